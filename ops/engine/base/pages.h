@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstddef>
+#include <utility>
+
+namespace mxrec {
+
+constexpr size_t kHugePageBytes = size_t{2} << 20;
+
+// Zeroed, page-aligned memory straight from the kernel, to which it returns on destruction. A page
+// takes RAM only once it is touched. Blocks of 2 MiB or more ask for huge pages.
+class Pages {
+ public:
+  Pages() = default;
+  explicit Pages(size_t bytes);  // Throws std::bad_alloc.
+  Pages(Pages&& other) noexcept { *this = std::move(other); }
+  Pages& operator=(Pages&& other) noexcept {
+    std::swap(data_, other.data_);
+    std::swap(bytes_, other.bytes_);
+    return *this;
+  }
+  ~Pages();
+
+  template <typename T>
+  T* as() const {
+    return static_cast<T*>(data_);
+  }
+  size_t bytes() const { return bytes_; }
+
+ private:
+  void* data_ = nullptr;
+  size_t bytes_ = 0;
+};
+
+// Zeroes heap memory that the caller owns. Where it can, it drops the pages in place of writing
+// them, so that they come back as huge pages when they are first used.
+void ZeroLazily(void* data, size_t bytes);
+
+}  // namespace mxrec

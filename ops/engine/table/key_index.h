@@ -1,0 +1,108 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <vector>
+
+#include "engine/base/keys.h"
+#include "engine/base/pages.h"
+#include "engine/table/location.h"
+
+namespace mxrec {
+
+// Maps keys to 32-bit values, with one "changed" mark for each, in about 22 bytes a key.
+//
+// It is an extendible hash table: a directory of 64 KiB segments, each of which splits alone when
+// it fills, so growth never rehashes more than 4,096 keys at once or holds two copies of anything.
+// A probe reads one cache line as a rule.
+//
+// Const methods and FindAndMark may run on several threads at once; the rest need exclusion.
+class KeyIndex {
+ public:
+  KeyIndex();
+
+  size_t size() const { return size_; }
+  size_t bytes() const;
+
+  // kNowhere for a key that is absent, and for kNoKey.
+  Location Find(Key key) const;
+  void Find(const Key* keys, size_t n, Location* values) const;
+  // As Find, and marks the keys that it finds as changed.
+  void FindAndMark(const Key* keys, size_t n, Location* values);
+
+  // `key` is absent and is not kNoKey. It starts out marked. On a throw nothing has changed.
+  void Insert(Key key, Location value);
+  // `key` is present. Set keeps its mark. Neither throws.
+  void Set(Key key, Location value);
+  void Erase(Key key);
+
+  void Prefetch(Key key) const { __builtin_prefetch(Home(Hash(key))); }
+  void ClearMarks();
+
+  // Calls `visit(key, value, changed)` for every key. `visit` may Set, but not Insert or Erase.
+  template <typename Visit>
+  void ForEach(Visit visit) const {
+    for (const Segment& segment : segments_) {
+      // A stride, because keys in bucket order would pile up in an index that they are copied to.
+      for (size_t i = 0; i < kBuckets; ++i) {
+        __builtin_prefetch(&segment.buckets[(i + 8) * kVisitStride % kBuckets]);
+        const Bucket& bucket = segment.buckets[i * kVisitStride % kBuckets];
+        for (int slot = 0; slot < kSlots; ++slot) {
+          if (bucket.keys[slot] == kNoKey) continue;
+          visit(bucket.keys[slot], bucket.values[slot], (bucket.marks >> slot & 1) != 0);
+        }
+      }
+    }
+  }
+
+ private:
+  static constexpr int kSlots = 5;
+  static constexpr size_t kBuckets = 1024;
+  static constexpr size_t kVisitStride = 389;
+  static constexpr uint32_t kSegmentKeys = 4096;
+
+  struct alignas(64) Bucket {
+    Key keys[kSlots];
+    Location values[kSlots];
+    uint16_t marks;
+    uint16_t passed;  // Keys that found this bucket full and went on; a probe stops at 0.
+
+    unsigned Match(Key key) const;  // One bit for each slot that holds `key`.
+  };
+  struct Segment {
+    Bucket* buckets;
+    uint32_t keys;
+    int depth;
+  };
+  struct Place {
+    Bucket* bucket;  // Null if the key is absent.
+    int slot;
+  };
+
+  static uint64_t Hash(Key key) { return Mix64(static_cast<uint64_t>(key)); }
+  // 32 bits whose density falls by half from one end of their range to the other. Segments thus
+  // fill at different rates, and the load stays level where uniform bits would make it swing.
+  static uint64_t Route(uint64_t hash) {
+    const uint64_t x = hash >> 32;
+    return (2 * x + (x * x >> 32)) * 0x55555555 >> 32;
+  }
+  size_t Entry(uint64_t hash) const { return Route(hash) >> (32 - depth_); }
+  Bucket* Home(uint64_t hash) const { return directory_[Entry(hash)] + hash % kBuckets; }
+
+  static Place Probe(Bucket* home, Key key);
+  static void Put(Segment& segment, Key key, Location value, bool marked);
+  template <bool kMark>
+  void FindMany(const Key* keys, size_t n, Location* values) const;
+  Bucket* NewBuckets();
+  void Split(size_t entry);
+
+  int depth_ = 0;
+  size_t size_ = 0;
+  std::vector<Bucket*> directory_;
+  std::vector<uint32_t> segment_of_;  // Parallel to `directory_`, which probes read alone.
+  std::vector<Segment> segments_;
+  std::vector<Pages> arenas_;
+  size_t arena_used_bytes_ = 0;
+};
+
+}  // namespace mxrec

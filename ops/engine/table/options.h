@@ -1,0 +1,75 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "engine/base/keys.h"
+
+namespace mxrec {
+
+class FileSystem;
+
+constexpr int kMaxDim = 8192;
+constexpr int64_t kMaxRamRows = int64_t{1} << 30;  // For the cache, and again for DDR, on one rank.
+constexpr int64_t kOff = -1;
+
+enum class Distribution { kConstant, kUniform, kNormal, kTruncatedNormal };
+
+// A new row is `center + spread * x`, where x is 0, uniform on [-1, 1), standard normal, or
+// standard normal cut at two deviations.
+struct InitializerOptions {
+  Distribution distribution = Distribution::kConstant;
+  float center = 0;
+  float spread = 0;
+  std::vector<float> constant_row;  // If not empty, `dim` values that replace `center`.
+  uint64_t seed = 0;
+};
+
+struct SlotOptions {
+  std::string name;  // As checkpoints know it, such as "Adagrad_accumulator".
+  float initial_value = 0;
+};
+
+// One rank's share of one table. Mirrors `mx_rec.core.options.TableOptions`.
+struct TableOptions {
+  std::string name;
+  uint64_t id = 0;  // Names the table in this process, across the sessions that run its graph.
+  int dim = 1;
+  InitializerOptions initializer;
+  std::vector<SlotOptions> slots;
+  std::vector<Key> padding_keys;  // Sorted. Their rows are never updated.
+
+  int64_t cache_rows = 1;
+  int64_t ddr_rows = 0;  // With SSD, DDR spills beyond this many rows.
+  int64_t ssd_rows = 0;  // 0 for no SSD tier.
+  bool unlimited = false;
+  int64_t max_ram_bytes = kOff;  // Covers the index, the key history and the DDR tier.
+  std::vector<std::string> ssd_directories;
+
+  // Either threshold costs about 40 bytes of RAM for each key seen.
+  int64_t access_threshold = kOff;
+  int64_t eviction_threshold = kOff;
+  int64_t count_per_occurrence = 1;
+
+  bool read_only = false;      // The graph has no training lookup of this table.
+  int64_t max_increments = 0;  // Incremental saves between two full ones; 0 for always full.
+
+  int rank = 0;
+  int ranks = 1;
+  bool replicated = false;  // Every rank holds every key, in place of those that it owns.
+
+  FileSystem* file_system = nullptr;  // Not owned; null for the real one. Tests inject faults here.
+
+  // A record is a row followed by its slots.
+  size_t planes() const { return 1 + slots.size(); }
+  size_t record_floats() const { return planes() * dim; }
+  int64_t capacity() const;
+  bool keeps_history() const { return access_threshold != kOff || eviction_threshold != kOff; }
+};
+
+// Reads the `name=value` lines that a graph stores (see docs/formats.md). Throws on anything else.
+TableOptions ParseOptions(std::string_view text);
+
+}  // namespace mxrec

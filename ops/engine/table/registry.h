@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+
+#include "engine/table/table.h"
+
+namespace mxrec {
+
+// The process's live tables, so that ops and Python can name one by a number. Thread-safe.
+
+// Keeps a table registered. Each session that runs a table's graph holds one.
+class TableHandle {
+ public:
+  explicit TableHandle(TableOptions options);
+  TableHandle(const TableHandle&) = delete;
+  TableHandle& operator=(const TableHandle&) = delete;
+  ~TableHandle();
+
+  int64_t number() const { return number_; }
+  // Makes this the table that LatestTable gives for its id.
+  void MarkUsed();
+
+ private:
+  std::shared_ptr<Table> table_;
+  int64_t number_;
+};
+
+// Throws if no live table has this handle number.
+std::shared_ptr<Table> TableOf(int64_t handle);
+
+// Of the live tables with this TableOptions::id, the one used last; or null.
+std::shared_ptr<Table> LatestTable(uint64_t id);
+
+// From Watch to Forget, StatsOf still answers once the last table with this id is gone.
+void WatchTable(uint64_t id);
+void ForgetTable(uint64_t id);
+std::optional<Stats> StatsOf(uint64_t id);
+
+}  // namespace mxrec

@@ -1,0 +1,118 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "engine/math/initializer.h"
+#include "engine/ssd/ssd_tier.h"
+#include "engine/table/cache_policy.h"
+#include "engine/table/ddr_tier.h"
+#include "engine/table/key_index.h"
+#include "engine/table/ledger.h"
+#include "engine/table/options.h"
+#include "engine/table/rows.h"
+#include "engine/table/stats.h"
+
+namespace mxrec {
+
+// The device cache as host code sees it: the variable, then each slot, every one [rows, dim].
+struct Planes {
+  std::vector<float*> data;
+  std::shared_ptr<void> owner;  // Keeps `data` alive.
+};
+
+// The rows that must enter the cache before a step can run.
+struct SwapPlan {
+  struct Move {
+    Key key;
+    Location source;  // kNowhere for a new key.
+    int32_t row;
+    Key victim;  // The key that `row` holds now, or kNoKey.
+  };
+  std::vector<Move> moves;
+};
+
+// All that one table holds: its keys, their records across the tiers, and their history.
+// Not thread-safe: Table has the lock. A call that throws leaves every key with its record.
+class RowStore final : public Rows {
+ public:
+  // `options` outlives the store. New rows come from `seed`, not from the seed in `options`.
+  RowStore(const TableOptions& options, uint64_t seed);
+
+  size_t size() const override { return index_.size(); }
+  uint64_t seed() const override { return seed_; }
+  int64_t clock() const override { return ledger_ ? ledger_->clock() : kNoTime; }
+  Counters& counters() { return counters_; }
+  Stats stats() const;
+
+  // Says where host code finds the cached records. Read and ScanRecords need it if there are any.
+  void Bind(Planes planes) { planes_ = std::move(planes); }
+  const Planes& planes() const { return planes_; }
+
+  // Training. Keys are unique within a call. Rows stay pinned until the next UnpinAll.
+
+  void UnpinAll() { cache_.BeginStep(); }
+  // Counts and stamps the keys, if the table keeps a history. `time` may be kNoTime.
+  void Observe(const Key* keys, const int32_t* occurrences, size_t n, int64_t time);
+  // Gives each key a cache row, or kNoRow for kNoKey and for keys not yet admitted. No record moves
+  // into the cache yet. Swap or Cancel must follow before the next Plan, Evict or ReadAhead.
+  SwapPlan Plan(const Key* keys, size_t n, int32_t* rows);
+  // Exchanges each move's record with its victim's, in the bound planes. A throw cancels the plan.
+  void Swap(const SwapPlan& plan);
+  // The same for a cache that host code cannot reach. `records` is [moves, record_floats]: it comes
+  // with the victims' records, and leaves with the records to put in their rows.
+  void SwapPacked(const SwapPlan& plan, float* records);
+  void Cancel(const SwapPlan& plan);
+  // A hint that these keys will be planned soon.
+  void ReadAhead(const Key* keys, size_t n);
+
+  void set_access_threshold(int64_t threshold) { access_threshold_ = threshold; }
+  // Drops the keys that are older than the eviction threshold. Returns how many had a row.
+  size_t Evict();
+
+  // Reading.
+
+  void Read(const Key* keys, size_t n, float* values, bool* found) override;
+  // As Read, but a cached key gives zeros, and its row in `cached_rows`; the others kNoRow.
+  void ReadUncached(const Key* keys, size_t n, float* values, bool* found, int32_t* cached_rows);
+  void ScanRecords(Selection selection, const RecordSink& sink) override;
+  void ScanHistory(Selection selection, const HistorySink& sink) override;
+
+  // Saving and restoring.
+
+  // Keys evicted since MarkSaved, if saves are incremental. One that came back is also changed.
+  const std::vector<Key>& removed_keys() const { return removed_; }
+  void MarkSaved();
+  void MarkChanged(const Key* keys, size_t n);
+  // Adds records to the host tiers, even in a table that has only a cache: they enter it on first
+  // use. A key that is already there keeps its record. Returns how many were added.
+  size_t Load(const Key* keys, const float* records, size_t n);
+  // Replaces these keys' history. Does nothing in a table that keeps none.
+  void LoadHistory(const KeyHistory* entries, size_t n, int64_t clock);
+
+ private:
+  template <typename Address>
+  void Exchange(const SwapPlan& plan, Address address);
+  std::vector<float> ReadFromSsd(const Key* keys, const Location* locations, size_t n);
+  void CheckRoomFor(size_t new_keys) const;
+  void Settle();
+  void Remove(Key key, Location location);
+  bool Admits(Key key) const;
+  size_t BookkeepingBytes() const;
+  void RequirePlanes() const;
+
+  const TableOptions& options_;
+  uint64_t seed_;
+  Initializer initializer_;
+  int64_t access_threshold_;
+  KeyIndex index_;
+  CachePolicy cache_;
+  DdrTier ddr_;
+  std::unique_ptr<SsdTier> ssd_;
+  std::unique_ptr<Ledger> ledger_;
+  Planes planes_;
+  std::vector<Key> removed_;
+  Counters counters_;
+};
+
+}  // namespace mxrec

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <limits>
+
+#include "engine/base/keys.h"
+
+namespace mxrec {
+
+constexpr int64_t kNoTime = std::numeric_limits<int64_t>::min();
+
+// What admission and eviction know of one key, which may or may not have a row.
+struct KeyHistory {
+  Key key;
+  int64_t count;
+  int64_t stamp;  // kNoTime if the key has never been seen with a timestamp.
+};
+
+// The pointers last for the call only. `records` is [n, record_floats], row first, then slots.
+using RecordSink = std::function<void(const Key* keys, const float* records, size_t n)>;
+using HistorySink = std::function<void(const KeyHistory* entries, size_t n)>;
+
+enum class Selection { kAll, kChanged };
+
+// A table's contents, as far as reading goes. The caller holds the table's lock.
+class Rows {
+ public:
+  virtual ~Rows() = default;
+
+  virtual size_t size() const = 0;
+  virtual uint64_t seed() const = 0;
+  virtual int64_t clock() const = 0;  // The largest timestamp seen, or kNoTime.
+
+  // Fills `values` [n, dim] and `found` [n]. An unknown key gives zeros. Changes nothing.
+  virtual void Read(const Key* keys, size_t n, float* values, bool* found) = 0;
+
+  // Stream through a fixed buffer, in no particular order. kChanged selects what has changed since
+  // the last save. A throw from `sink` ends the scan and harms nothing.
+  virtual void ScanRecords(Selection selection, const RecordSink& sink) = 0;
+  virtual void ScanHistory(Selection selection, const HistorySink& sink) = 0;
+};
+
+}  // namespace mxrec

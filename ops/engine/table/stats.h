@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace mxrec {
+
+// Totals since the table was last initialized or restored. Keys are unique within a lookup group.
+struct Counters {
+  int64_t steps = 0;
+  int64_t cache_hits = 0;
+  int64_t ddr_hits = 0;
+  int64_t ssd_hits = 0;
+  int64_t admitted = 0;  // New keys that got a row.
+  int64_t rejected = 0;  // New keys below the access threshold.
+  int64_t swapped_out = 0;
+  int64_t evicted = 0;
+  int64_t skipped_updates = 0;
+};
+
+// Named figures, as `table.stats()` shows them.
+using Stats = std::vector<std::pair<std::string, int64_t>>;
+
+}  // namespace mxrec

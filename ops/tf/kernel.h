@@ -1,0 +1,120 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <initializer_list>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "engine/base/error.h"
+#include "engine/table/registry.h"
+#include "tf/c_api.h"
+
+namespace mxrec::tf {
+
+using Shape = std::vector<int64_t>;
+
+// A tensor in host memory. Copies share its buffer, and keep it alive even beyond the op.
+class Tensor {
+ public:
+  explicit Tensor(TF_Tensor* tensor);
+
+  // Throws if the tensor has another type. T is float, int32_t, int64_t, uint8_t or bool.
+  template <typename T>
+  T* data() const {
+    return static_cast<T*>(Data(kDataType<T>));
+  }
+  // Throws unless the tensor has one element.
+  template <typename T>
+  T scalar() const {
+    ExpectSize(1, "a scalar input");
+    return *data<T>();
+  }
+  // The bytes of a uint8 tensor. String tensors differ between releases, so ops take none.
+  std::string text() const;
+
+  size_t size() const { return size_; }
+  Shape shape() const;
+  void ExpectSize(size_t size, const char* what) const;
+  TF_Tensor* get() const { return tensor_.get(); }
+
+ private:
+  void* Data(int type) const;
+
+  std::shared_ptr<TF_Tensor> tensor_;
+  size_t size_;
+};
+
+// One run of one op. Lists of inputs or outputs are numbered as if they were flattened.
+class Context {
+ public:
+  Context(TF_OpKernelContext* context, std::shared_ptr<void>* state, std::mutex* state_mutex)
+      : context_(context), state_(state), state_mutex_(state_mutex) {}
+
+  int inputs() const;
+  int outputs() const;
+  int64_t step() const;
+
+  Tensor input(int index);
+  // The table that a handle input names.
+  std::shared_ptr<Table> table(int index) { return TableOf(input(index).scalar<int64_t>()); }
+
+  // Sets an output, and returns its memory, not yet filled.
+  template <typename T>
+  T* output(int index, const Shape& shape) {
+    return static_cast<T*>(Allocate(index, kDataType<T>, sizeof(T), shape));
+  }
+  // As `output`, and keeps `owner` until TensorFlow is done with the tensor, however the step ends.
+  template <typename T>
+  T* output(int index, const Shape& shape, std::shared_ptr<void> owner) {
+    return static_cast<T*>(AllocateOwning(index, kDataType<T>, sizeof(T), shape, std::move(owner)));
+  }
+  void output_text(int index, const std::string& text);
+  // Sets an output to an existing tensor, with no copy.
+  void forward(int index, const Tensor& tensor);
+
+  // What `make` returned on the first run of this stateful op in this session, which frees it.
+  template <typename State, typename Make>
+  State& state(Make make) {
+    std::lock_guard<std::mutex> lock(*state_mutex_);
+    if (!*state_) *state_ = make();
+    return *static_cast<State*>(state_->get());
+  }
+
+ private:
+  void* Allocate(int index, int type, size_t element_bytes, const Shape& shape);
+  void* AllocateOwning(int index, int type, size_t element_bytes, const Shape& shape,
+                       std::shared_ptr<void> owner);
+
+  TF_OpKernelContext* context_;
+  std::shared_ptr<void>* state_;
+  std::mutex* state_mutex_;
+  std::vector<Tensor> held_;  // Pointers into inputs stay valid for the whole run.
+};
+
+enum class Effects { kPure, kStateful };
+
+// Specs are those of TensorFlow's REGISTER_OP. Kernels cannot read attributes on 1.15, so
+// attributes only size lists. Output shapes are unknown until Python sets them.
+struct OpSpec {
+  const char* name;
+  Effects effects;
+  std::initializer_list<const char*> inputs;
+  std::initializer_list<const char*> outputs;
+  std::initializer_list<const char*> attributes = {};
+};
+
+void RunKernel(void (*kernel)(Context&), void* instance, TF_OpKernelContext* context);
+bool RegisterOp(const OpSpec& spec, void (*compute)(void*, TF_OpKernelContext*));
+
+// Registers a CPU op while the library loads. What `kKernel` throws becomes the op's status.
+// Exported models hold these ops, so a released op's signature never changes.
+template <void (*kKernel)(Context&)>
+bool Register(const OpSpec& spec) {
+  return RegisterOp(spec, [](void* instance, TF_OpKernelContext* context) {
+    RunKernel(kKernel, instance, context);
+  });
+}
+
+}  // namespace mxrec::tf
