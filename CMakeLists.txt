@@ -1,0 +1,57 @@
+cmake_minimum_required(VERSION 3.18)
+project(mx_rec CXX)
+
+set(MXREC_PYTHONS "" CACHE STRING "The interpreters to build mxrec_pybind for")
+set(MXREC_PYBIND11_INCLUDE "" CACHE PATH "pybind11's include directory")
+set(MXREC_OUTPUT_DIR "${CMAKE_BINARY_DIR}" CACHE PATH "The directory that holds the mx_rec package")
+option(MXREC_TESTS "Build the engine's tests" OFF)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+# With no contraction a row gets the same bits from every instruction set and loop shape.
+add_compile_options(-O2 -Wall -Wextra -ffp-contract=off -fno-math-errno -fno-trapping-math)
+find_package(Threads REQUIRED)
+
+file(GLOB_RECURSE engine_sources CONFIGURE_DEPENDS ops/engine/*.cc)
+list(FILTER engine_sources EXCLUDE REGEX "ops/engine/(tests|tools)/")
+file(GLOB math_sources CONFIGURE_DEPENDS ops/engine/math/*.cc)
+set_source_files_properties(${math_sources} PROPERTIES COMPILE_OPTIONS -O3)
+add_library(mxrec_engine SHARED ${engine_sources})
+target_include_directories(mxrec_engine PUBLIC ops)
+target_compile_options(mxrec_engine PRIVATE -fno-semantic-interposition)
+target_link_libraries(mxrec_engine PUBLIC Threads::Threads)
+
+file(GLOB op_sources CONFIGURE_DEPENDS ops/tf/*.cc)
+add_library(mxrec_ops MODULE ${op_sources})
+target_link_libraries(mxrec_ops PRIVATE mxrec_engine ${CMAKE_DL_LIBS})
+set_target_properties(mxrec_ops PROPERTIES CXX_VISIBILITY_PRESET hidden)
+set_target_properties(mxrec_engine mxrec_ops PROPERTIES
+  LIBRARY_OUTPUT_DIRECTORY "${MXREC_OUTPUT_DIR}/mx_rec/native"
+  BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH "$ORIGIN")
+
+file(GLOB pybind_sources CONFIGURE_DEPENDS ops/pybind/*.cc)
+foreach(python IN LISTS MXREC_PYTHONS)
+  execute_process(
+    COMMAND "${python}" -c "import sysconfig as s; print(s.get_config_var('py_version_nodot'), s.get_paths()['include'], s.get_config_var('EXT_SUFFIX'), sep=';', end='')"
+    OUTPUT_VARIABLE facts)
+  list(GET facts 0 version)
+  list(GET facts 1 headers)
+  list(GET facts 2 suffix)
+  add_library(mxrec_pybind_${version} MODULE ${pybind_sources})
+  target_include_directories(mxrec_pybind_${version} SYSTEM PRIVATE "${MXREC_PYBIND11_INCLUDE}" "${headers}")
+  target_compile_options(mxrec_pybind_${version} PRIVATE -O1)
+  target_link_libraries(mxrec_pybind_${version} PRIVATE mxrec_engine)
+  set_target_properties(mxrec_pybind_${version} PROPERTIES
+    PREFIX "" OUTPUT_NAME mxrec_pybind SUFFIX "${suffix}" CXX_VISIBILITY_PRESET hidden
+    LIBRARY_OUTPUT_DIRECTORY "${MXREC_OUTPUT_DIR}"
+    BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH "$ORIGIN/mx_rec/native")
+endforeach()
+
+if(MXREC_TESTS)
+  find_package(GTest REQUIRED)
+  file(GLOB test_sources CONFIGURE_DEPENDS ops/engine/tests/*.cc)
+  add_executable(engine_tests ${test_sources})
+  target_compile_options(engine_tests PRIVATE -O1)
+  target_link_libraries(engine_tests PRIVATE mxrec_engine GTest::gtest_main)
+endif()
