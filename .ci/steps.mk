@@ -1,0 +1,16 @@
+# Which step of .ci/run waits for which. The longest chains come first.
+STEPS := compilers envs native packages test wheel tf115 tf26 tf221 asan tsan aarch64 install lint
+
+.PHONY: all $(STEPS)
+all: $(STEPS)
+	@echo "=== every step passed"
+
+$(STEPS):
+	@timeout 30m bash .ci/run $@ 2>&1
+
+envs packages asan tsan: compilers
+native lint: envs
+test: native packages
+wheel: native
+tf115 tf26 tf221 install: wheel
+aarch64: packages

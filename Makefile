@@ -1,0 +1,100 @@
+# Every target sets up what it needs, under .venvs/ and build/. See docs/development.md.
+
+RELEASES := tf115 tf26 tf215 tf221
+PYTHON_OF_tf115 := 3.7
+PYTHON_OF_tf26 := 3.9
+PYTHON_OF_tf215 := 3.11
+PYTHON_OF_tf221 := 3.11
+PYTHON_OF_bench := 3.11
+
+VENVS := $(CURDIR)/.venvs
+DEV := $(VENVS)/tf215/bin
+UV := $(or $(shell command -v uv),$(VENVS)/uv/bin/uv)
+JOBS ?= $(shell nproc)
+CXX_SOURCES = $(shell find ops -name '*.cc' -o -name '*.h')
+export PATH := $(DEV):$(PATH)
+export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+# CMake's own make is not a part of this one.
+unexport MAKEFLAGS MAKELEVEL
+
+.PHONY: demo test test-engine test-python lint format bench native wheel envs uv lock clean compiler
+.SECONDARY:
+
+demo: native
+	$(DEV)/python examples/movie_ratings/train.py $(if $(DATA),--data "$(DATA)") $(ARGS)
+
+test: test-engine test-python
+
+test-engine: native
+	cmake -S . -B build/native -DMXREC_TESTS=ON >/dev/null
+	cmake --build build/native --target engine_tests
+	build/native/engine_tests --gtest_brief=1
+
+test-python: native
+	$(DEV)/python -m pytest $(ARGS)
+
+lint: env-tf215
+	$(DEV)/ruff check .
+	$(DEV)/ruff format --check .
+	@$(DEV)/clang-format --dry-run --Werror $(CXX_SOURCES)
+	$(DEV)/mypy
+
+format: env-tf215
+	$(DEV)/ruff check --fix-only .
+	$(DEV)/ruff format .
+	@$(DEV)/clang-format -i $(CXX_SOURCES)
+
+bench: native
+	$(UV) pip install -q --python $(DEV)/python -r requirements/bench.txt
+	$(DEV)/python tools/bench.py $(ARGS)
+
+# The native code, built in place, with the checkout installed in the development environment.
+native: compiler build/native/installed
+	cmake --build build/native --target mxrec_ops mxrec_pybind_311
+
+build/native/installed: $(VENVS)/tf215/ready setup.py pyproject.toml | compiler
+	@echo "Building the native code. The first time takes a few minutes."
+	$(UV) pip install -q --python $(DEV)/python --no-deps --no-build-isolation --editable .
+	@touch $@
+
+compiler:
+	@command -v $(firstword $(CXX)) >/dev/null || { echo "mx_rec needs a C++17 compiler to build," \
+	  "and $(firstword $(CXX)) was not found. On Debian or Ubuntu: apt-get install g++" >&2; exit 1; }
+
+# One wheel for Python 3.7, 3.9 and 3.11, and so for all four TensorFlow releases.
+wheel: compiler env-tf215 $(VENVS)/python3.7.path $(VENVS)/python3.9.path
+	rm -rf dist build/lib.* build/bdist.*
+	MXREC_PYTHONS="$$(cat $(VENVS)/python3.7.path):$$(cat $(VENVS)/python3.9.path):$(DEV)/python" \
+	  $(UV) build --wheel --no-build-isolation --python $(DEV)/python
+
+envs: $(RELEASES:%=env-%)
+
+env-%: $(VENVS)/%/ready ;
+
+.SECONDEXPANSION:
+$(VENVS)/%/ready: requirements/%.txt $(VENVS)/python$$(PYTHON_OF_$$*).path | $(UV)
+	$(UV) venv -q --allow-existing --python "$$(cat $(word 2,$^))" $(@D)
+	$(UV) pip install -q --python $(@D)/bin/python -r $<
+	@touch $@
+
+$(VENVS)/python%.path: | $(UV)
+	@mkdir -p $(@D)
+	@found=$$(tools/find_python.sh $* $(UV) $(VENVS)/python$*) && echo "$$found" >$@
+
+uv: $(UV)
+	@echo $(UV)
+
+$(VENVS)/uv/bin/uv:
+	python3 -m venv $(VENVS)/uv
+	$(VENVS)/uv/bin/pip install -q 'uv==0.13.15'
+
+# Keeps the versions that are locked, unless ARGS=--upgrade.
+lock: $(RELEASES:%=lock-%) lock-bench
+
+lock-%: $(VENVS)/python3.11.path
+	$(UV) pip compile -q requirements/$*.in -o requirements/$*.txt --no-annotate $(ARGS) \
+	  --python "$$(cat $<)" --python-version $(PYTHON_OF_$*) \
+	  --python-platform x86_64-manylinux_2_28 --custom-compile-command 'make lock'
+
+clean:
+	rm -rf build dist *.egg-info mxrec_pybind.*.so mx_rec/native/*.so

@@ -1,0 +1,16 @@
+# Defines GTest::gtest_main. A cross build cannot use the host's library, so it builds the source.
+if(MXREC_GTEST_SOURCE)
+  set(BUILD_GMOCK OFF CACHE BOOL "")
+  set(INSTALL_GTEST OFF CACHE BOOL "")
+  add_subdirectory("${MXREC_GTEST_SOURCE}" gtest EXCLUDE_FROM_ALL)
+  target_compile_options(gtest PRIVATE -O0)
+  if(NOT TARGET GTest::gtest_main)
+    add_library(GTest::gtest_main ALIAS gtest_main)
+  endif()
+else()
+  find_package(GTest CONFIG QUIET)
+  if(NOT GTest_FOUND)
+    message(FATAL_ERROR "The engine's tests need GoogleTest. On Debian or Ubuntu, install "
+      "libgtest-dev; on Fedora or openEuler, gtest-devel.")
+  endif()
+endif()
