@@ -17,8 +17,11 @@ class Ledger {
   size_t bytes() const { return index_.bytes() + entries_.size() * sizeof(Entry); }
   int64_t clock() const { return clock_; }
 
-  // Moves the clock forward, never back. Keys with no stamp take the time of the next call.
+  // Moves the clock forward, never back. Keys with no stamp take the clock, unless `time` is
+  // kNoTime.
   void Advance(int64_t time);
+  // Moves the clock forward, and stamps nothing.
+  void RestoreClock(int64_t time) { clock_ = std::max(clock_, time); }
   // Adds `weight * occurrences[i]` to each key's count, and stamps it with the clock.
   void Observe(const Key* keys, const int32_t* occurrences, size_t n, int64_t weight);
   int64_t CountOf(Key key) const;

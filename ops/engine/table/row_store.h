@@ -91,10 +91,24 @@ class RowStore final : public Rows {
   void LoadHistory(const KeyHistory* entries, size_t n, int64_t clock);
 
  private:
+  // What a swap needs beyond its plan.
+  struct Staging {
+    struct Place {
+      uint32_t record;    // In DDR: where the key is, or else where its victim goes.
+      uint32_t from_ssd;  // The key's record in `from_ssd`.
+    };
+    std::vector<Place> places;
+    std::vector<float> from_ssd;
+  };
+
+  Staging Stage(const SwapPlan& plan);
   template <typename Address>
   void Exchange(const SwapPlan& plan, Address address);
   std::vector<float> ReadFromSsd(const Key* keys, const Location* locations, size_t n);
+  void CopyOut(const Key* keys, const Location* locations, size_t n, size_t planes, bool with_cache,
+               float* out);
   void CheckRoomFor(size_t new_keys) const;
+  void CheckRam(size_t more_ddr_records) const;
   void Settle();
   void Remove(Key key, Location location);
   bool Admits(Key key) const;

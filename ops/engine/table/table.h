@@ -7,6 +7,7 @@
 
 #include "engine/math/optimizers.h"
 #include "engine/table/row_store.h"
+#include "engine/table/row_sums.h"
 #include "engine/table/step_tracker.h"
 
 namespace mxrec {
@@ -38,6 +39,11 @@ class Table {
   void Update(StepId step, const UpdateRule& rule, const std::vector<float*>& planes,
               const int32_t* rows, const float* gradients, size_t n);
 
+  // Gradient accumulation. Adds `gradients` [n, dim] to the sums kept for these rows, which then
+  // stay pinned through later steps. With `release` it returns the sums, and starts again.
+  RowSums Accumulate(StepId step, const int32_t* rows, const float* gradients, size_t n,
+                     bool release);
+
   // For an update made outside the engine: no other step can begin while the result lives.
   std::shared_ptr<void> LeaseRows(StepId step);
 
@@ -47,7 +53,8 @@ class Table {
   // A hint. Does nothing in a table with no SSD tier.
   void ReadAhead(const Key* keys, size_t n);
 
-  // See RowStore::Evict. Ends the current step.
+  // See RowStore::Evict. Ends the current step. While gradients accumulate it returns 0, and the
+  // keys leave after their update.
   size_t Evict();
   void SetAccessThreshold(int64_t threshold);
   Stats stats();
@@ -100,6 +107,8 @@ class Table {
   StepTracker steps_;
   std::vector<Key> pinned_keys_;  // Kept only if saves are incremental.
   bool saved_while_pinned_ = false;
+  RowSums accumulated_;
+  bool eviction_waits_ = false;  // For the accumulated rows to be updated.
   std::map<std::type_index, std::shared_ptr<void>> attached_;
 };
 

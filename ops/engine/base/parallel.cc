@@ -1,0 +1,119 @@
+#include "engine/base/parallel.h"
+
+#include <pthread.h>
+#include <sched.h>
+
+#include <algorithm>
+#include <atomic>
+#include <condition_variable>
+#include <mutex>
+#include <system_error>
+#include <thread>
+
+namespace mxrec {
+namespace {
+
+// The loops are bound by memory, and gain little from more.
+constexpr int kMostDefaultThreads = 8;
+
+std::atomic<int> chosen_threads{0};
+
+int DefaultThreads() {
+  cpu_set_t cores;
+  if (sched_getaffinity(0, sizeof(cores), &cores) != 0) return kMostDefaultThreads;
+  return std::min(CPU_COUNT(&cores), kMostDefaultThreads);
+}
+
+struct Job {
+  size_t tasks;
+  void (*run)(const void*, size_t);
+  const void* body;
+  std::atomic<size_t> next{0};
+
+  void Work() {
+    for (size_t task = next++; task < tasks; task = next++) run(body, task);
+  }
+};
+
+// Serves one job at a time. A caller that finds it taken works alone.
+class Pool {
+ public:
+  void Run(Job& job, int helpers) {
+    const bool offered = Offer(job, helpers);
+    job.Work();
+    if (!offered) return;
+    std::unique_lock<std::mutex> lock(mutex_);
+    vacancies_ = 0;
+    finished_.wait(lock, [this] { return working_ == 0; });
+    job_ = nullptr;
+  }
+
+ private:
+  bool Offer(Job& job, int helpers) {
+    {
+      std::lock_guard<std::mutex> lock(mutex_);
+      if (job_ != nullptr) return false;
+      try {
+        for (; threads_ < helpers; ++threads_) std::thread([this] { Serve(); }).detach();
+      } catch (const std::system_error&) {
+        // With no more threads to be had, those that exist do the work.
+      }
+      job_ = &job;
+      vacancies_ = helpers;
+    }
+    for (int i = 0; i < helpers; ++i) offered_.notify_one();
+    return true;
+  }
+
+  void Serve() {
+    pthread_setname_np(pthread_self(), "mx_rec_worker");
+    std::unique_lock<std::mutex> lock(mutex_);
+    for (;;) {
+      offered_.wait(lock, [this] { return vacancies_ > 0; });
+      --vacancies_;
+      ++working_;
+      Job* job = job_;
+      lock.unlock();
+      job->Work();
+      lock.lock();
+      if (--working_ == 0) finished_.notify_one();
+    }
+  }
+
+  std::mutex mutex_;
+  std::condition_variable offered_;
+  std::condition_variable finished_;
+  Job* job_ = nullptr;
+  int threads_ = 0;
+  int vacancies_ = 0;
+  int working_ = 0;
+};
+
+// Never destroyed, since its threads outlive main. A forked child has none of them, and starts
+// anew.
+Pool& ThePool() {
+  static Pool* pool = [] {
+    pthread_atfork(nullptr, nullptr, [] { pool = new Pool; });
+    return new Pool;
+  }();
+  return *pool;
+}
+
+}  // namespace
+
+void SetThreads(int threads) { chosen_threads = threads; }
+
+int Threads() {
+  static const int default_threads = DefaultThreads();
+  const int chosen = chosen_threads;
+  return chosen > 0 ? chosen : default_threads;
+}
+
+void RunTasks(size_t tasks, void (*run)(const void*, size_t), const void* body) {
+  Job job{tasks, run, body};
+  const size_t threads = std::min<size_t>(Threads(), tasks);
+  if (threads <= 1) return job.Work();
+  ThePool().Run(job, static_cast<int>(threads) - 1);
+}
+
+}  // namespace mxrec

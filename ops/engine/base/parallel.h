@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstddef>
+
+namespace mxrec {
+
+// How many threads may work on one loop, the caller's among them. 0 chooses from the cores that the
+// process may use. It never changes a result.
+void SetThreads(int threads);
+int Threads();
+
+void RunTasks(size_t tasks, void (*run)(const void* body, size_t task), const void* body);
+
+// Calls `body(begin, end)` on pieces of [0, n) that are `grain` long. `body` does not throw.
+//
+// The caller starts at once, and the pool's threads join as they find a core. So a loop is never
+// slower for the cores being busy with TensorFlow's own work.
+template <typename Body>
+void ParallelFor(size_t n, size_t grain, const Body& body) {
+  const auto piece = [&](size_t task) {
+    const size_t begin = task * grain;
+    body(begin, n - begin < grain ? n : begin + grain);
+  };
+  RunTasks((n + grain - 1) / grain,
+           [](const void* run, size_t task) { (*static_cast<decltype(&piece)>(run))(task); },
+           &piece);
+}
+
+// A grain for rows of this many floats, long enough to pay for waking a thread.
+constexpr size_t GrainOfRows(size_t floats) { return 1 + (size_t{1} << 16) / (floats + 8); }
+
+}  // namespace mxrec

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace mxrec {
+
+// A row-major matrix that someone else owns.
+struct Matrix {
+  const float* data;
+  size_t rows;
+  size_t dim;
+
+  const float* row(size_t index) const { return data + index * dim; }
+};
+
+// One lookup's keys, as positions among its group's unique keys.
+struct Occurrences {
+  size_t n;
+  const int32_t* positions;
+  const int32_t* bags = nullptr;   // The result's row for each key. Null if each has its own.
+  const float* weights = nullptr;  // Null for all ones.
+};
+
+// Throws unless each index is in [0, end). The functions below trust theirs.
+void CheckIndices(const int32_t* indices, size_t n, size_t end, const char* what);
+
+// Fills `out` [n, dim] with the chosen rows. A negative index gives zeros.
+void GatherRows(Matrix from, const int32_t* indices, size_t n, float* out);
+
+// Fills `out` [bags, dim] with each bag's weighted sum, added in the order of its keys.
+void PoolRows(Matrix from, Occurrences keys, size_t bags, float* out);
+
+// The gradient of PoolRows with respect to the weights: fills `out` [keys.n].
+void PoolWeightGradient(Matrix from, Occurrences keys, Matrix gradient, float* out);
+
+}  // namespace mxrec

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+namespace mxrec {
+
+// Graphs store these numbers.
+enum class Algorithm { kSgd = 0, kAdagrad = 1, kAdam = 2, kFtrl = 3 };
+
+struct UpdateRule {
+  Algorithm algorithm = Algorithm::kSgd;
+  float learning_rate = 0;                  // For Adam, with the bias correction already in it.
+  float weight_decay = 0;                   // SGD.
+  float beta1 = 0, beta2 = 0, epsilon = 0;  // Adam.
+  float power = -0.5f, l1 = 0, l2 = 0, shrinkage = 0;  // FTRL.
+  bool skip_non_finite = false;  // One such value in the gradient cancels the whole update.
+
+  // `parameters` are the learning rate, then the algorithm's own in the order above. Throws if
+  // they are not.
+  static UpdateRule From(int algorithm, const float* parameters, size_t n);
+
+  // Adagrad has its accumulator, Adam its two moments, and FTRL its accumulator and linear term.
+  size_t slots() const;
+};
+
+// Applies `gradients` [n, dim] to distinct `rows` of `planes`: the variable, then the rule's slots.
+void ApplyUpdate(const UpdateRule& rule, const std::vector<float*>& planes, size_t dim,
+                 const int32_t* rows, const float* gradients, size_t n);
+
+bool AllFinite(const float* values, size_t n);
+
+}  // namespace mxrec

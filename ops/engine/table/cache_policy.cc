@@ -1,0 +1,93 @@
+#include "engine/table/cache_policy.h"
+
+#include <algorithm>
+
+namespace mxrec {
+
+CachePolicy::CachePolicy(size_t rows, bool replaces)
+    : rows_(rows),
+      replaces_(replaces),
+      keys_(replaces ? rows * sizeof(Key) : 0),
+      states_(replaces ? rows * sizeof(uint16_t) : 0) {}
+
+size_t CachePolicy::bytes() const {
+  return (replaces_ ? used_ * (sizeof(Key) + sizeof(uint16_t)) : 0) +
+         free_.capacity() * sizeof(int32_t);
+}
+
+void CachePolicy::BeginStep() {
+  if (!replaces_) return;
+  pinned_ = 0;
+  if (epoch_++ < kMaxEpoch) return;
+  for (size_t row = 0; row < used_; ++row) states()[row] &= kMaxUses;
+  epoch_ = 1;
+}
+
+void CachePolicy::Touch(const int32_t* rows, size_t n) {
+  if (!replaces_) return;
+  constexpr size_t kAhead = 24;
+  uint16_t* const all = states();
+  const unsigned now = unsigned{epoch_} << kUseBits;
+  size_t pinned = 0, warmed = 0;
+  for (size_t i = 0; i < n; ++i) {
+    if (i + kAhead < n) __builtin_prefetch(all + std::max(rows[i + kAhead], 0));
+    if (rows[i] < 0) continue;
+    const unsigned state = all[rows[i]], uses = state & kMaxUses;
+    if (state - uses == now) continue;
+    ++pinned;
+    warmed += uses == 0;
+    all[rows[i]] = static_cast<uint16_t>(now | (uses + (uses < kMaxUses)));
+  }
+  pinned_ += pinned;
+  warm_ += warmed;
+}
+
+void CachePolicy::Take(size_t n, int32_t* rows) {
+  size_t taken = 0;
+  for (; taken < n && !free_.empty(); free_.pop_back()) rows[taken++] = free_.back();
+  while (taken < n && used_ < rows_) rows[taken++] = static_cast<int32_t>(used_++);
+  if (!replaces_) return;
+  for (size_t i = 0; i < taken; ++i) states()[rows[i]] = epoch_ << kUseBits;
+  TakeVictims(n - taken, rows + taken);
+  pinned_ += n;
+}
+
+void CachePolicy::TakeVictims(size_t n, int32_t* rows) {
+  uint16_t* const all = states();
+  const unsigned now = unsigned{epoch_} << kUseBits;
+  const size_t most_warm = rows_ - std::min(rows_, std::max(rows_ / 4, 2 * n));
+  size_t hand = hand_, warm = warm_;
+  // Nothing here branches on a row's state, which cannot be predicted.
+  for (size_t taken = 0, passed = 0; taken < n; ++passed) {
+    const unsigned state = all[hand], uses = state & kMaxUses;
+    const bool unpinned = state - uses != now;
+    const bool takes = unpinned & (uses == 0);
+    // After a whole turn, the cold rows that are left are all pinned.
+    const bool cools = unpinned & (uses != 0) & ((warm > most_warm) | (passed >= rows_));
+    all[hand] = static_cast<uint16_t>(takes ? now : state - cools);
+    warm -= cools & (uses == 1);
+    rows[taken] = static_cast<int32_t>(hand);
+    taken += takes;
+    if (++hand == rows_) hand = 0;
+  }
+  hand_ = hand;
+  warm_ = warm;
+}
+
+void CachePolicy::GiveBack(int32_t row) {
+  if (occupant(row) == kNoKey) return Free(row);
+  states()[row] = 0;
+  --pinned_;
+}
+
+void CachePolicy::Free(int32_t row) {
+  free_.push_back(row);
+  if (!replaces_) return;
+  uint16_t& state = states()[row];
+  pinned_ -= state >> kUseBits == epoch_;
+  warm_ -= (state & kMaxUses) != 0;
+  state = 0;
+  Assign(row, kNoKey);
+}
+
+}  // namespace mxrec

@@ -1,0 +1,181 @@
+#include "engine/table/key_index.h"
+
+#include <cstring>
+
+#include "engine/base/error.h"
+
+namespace mxrec {
+namespace {
+
+constexpr size_t kProbesAhead = 16;
+// Hashed keys need about two directory entries a segment. Only keys made to collide need more.
+constexpr size_t kMostEntriesPerSegment = 4096;
+
+}  // namespace
+
+inline unsigned KeyIndex::Bucket::Match(Key key) const {
+  unsigned slots = 0;
+#pragma GCC unroll 5
+  for (int slot = 0; slot < kSlots; ++slot) slots |= unsigned{keys[slot] == key} << slot;
+  return slots;
+}
+
+KeyIndex::KeyIndex() {
+  segments_.push_back({NewBuckets(), 0, 0});
+  directory_.push_back(segments_[0].buckets);
+  segment_of_.push_back(0);
+}
+
+size_t KeyIndex::bytes() const {
+  return segments_.size() * (kBuckets * sizeof(Bucket) + sizeof(Segment)) +
+         directory_.size() * (sizeof(Bucket*) + sizeof(uint32_t));
+}
+
+inline KeyIndex::Place KeyIndex::Probe(Bucket* home, Key key) {
+  Bucket* bucket = home;
+  for (size_t distance = 1;; ++distance) {
+    if (const unsigned match = bucket->Match(key)) return {bucket, __builtin_ctz(match)};
+    if (bucket->passed == 0 || distance == kBuckets) return {nullptr, 0};
+    const size_t first = Hash(key) % kBuckets;
+    bucket = home - first + (first + distance) % kBuckets;
+  }
+}
+
+Location KeyIndex::Find(Key key) const {
+  if (key == kNoKey) return kNowhere;
+  const Place place = Probe(Home(Hash(key)), key);
+  return place.bucket != nullptr ? place.bucket->values[place.slot] : kNowhere;
+}
+
+template <bool kMark>
+void KeyIndex::FindMany(const Key* keys, size_t n, Location* values) const {
+  Bucket* homes[kProbesAhead];
+  const auto start = [&](size_t i) {
+    __builtin_prefetch(homes[i % kProbesAhead] = Home(Hash(keys[i])));
+  };
+  for (size_t i = 0; i < std::min(n, kProbesAhead); ++i) start(i);
+  for (size_t i = 0; i < n; ++i) {
+    Bucket* home = homes[i % kProbesAhead];
+    if (i + kProbesAhead < n) start(i + kProbesAhead);
+    const Place place = keys[i] != kNoKey ? Probe(home, keys[i]) : Place{nullptr, 0};
+    values[i] = place.bucket != nullptr ? place.bucket->values[place.slot] : kNowhere;
+    if (kMark && place.bucket != nullptr &&
+        (__atomic_load_n(&place.bucket->marks, __ATOMIC_RELAXED) >> place.slot & 1) == 0) {
+      __atomic_fetch_or(&place.bucket->marks, 1 << place.slot, __ATOMIC_RELAXED);
+    }
+  }
+}
+
+void KeyIndex::Find(const Key* keys, size_t n, Location* values) const {
+  FindMany<false>(keys, n, values);
+}
+
+void KeyIndex::FindAndMark(const Key* keys, size_t n, Location* values) {
+  FindMany<true>(keys, n, values);
+}
+
+void KeyIndex::Put(Segment& segment, Key key, Location value, bool marked) {
+  for (size_t i = Hash(key);; ++i) {
+    Bucket& bucket = segment.buckets[i % kBuckets];
+    if (const unsigned empty = bucket.Match(kNoKey)) {
+      const int slot = __builtin_ctz(empty);
+      bucket.keys[slot] = key;
+      bucket.values[slot] = value;
+      bucket.marks |= uint16_t{marked} << slot;
+      ++segment.keys;
+      return;
+    }
+    ++bucket.passed;
+  }
+}
+
+void KeyIndex::Insert(Key key, Location value) {
+  const uint64_t hash = Hash(key);
+  while (segments_[segment_of_[Entry(hash)]].keys == kSegmentKeys) Split(Entry(hash));
+  Put(segments_[segment_of_[Entry(hash)]], key, value, true);
+  ++size_;
+}
+
+void KeyIndex::Set(Key key, Location value) {
+  const Place place = Probe(Home(Hash(key)), key);
+  place.bucket->values[place.slot] = value;
+}
+
+void KeyIndex::Erase(Key key) {
+  const uint64_t hash = Hash(key);
+  Segment& segment = segments_[segment_of_[Entry(hash)]];
+  const Place place = Probe(Home(hash), key);
+  for (size_t i = hash; &segment.buckets[i % kBuckets] != place.bucket; ++i) {
+    --segment.buckets[i % kBuckets].passed;
+  }
+  place.bucket->keys[place.slot] = kNoKey;
+  place.bucket->marks &= ~(1 << place.slot);
+  --segment.keys;
+  --size_;
+}
+
+void KeyIndex::ClearMarks() {
+  for (Segment& segment : segments_) {
+    for (size_t i = 0; i < kBuckets; ++i) segment.buckets[i].marks = 0;
+  }
+}
+
+// Arenas double up to a huge page, so that a small table stays small.
+KeyIndex::Bucket* KeyIndex::NewBuckets() {
+  constexpr size_t kBytes = kBuckets * sizeof(Bucket);
+  if (arenas_.empty() || arena_used_bytes_ == arenas_.back().bytes()) {
+    arenas_.emplace_back(arenas_.empty() ? kBytes
+                                         : std::min(2 * arenas_.back().bytes(), kHugePageBytes));
+    arena_used_bytes_ = 0;
+  }
+  Bucket* buckets = arenas_.back().as<Bucket>() + arena_used_bytes_ / sizeof(Bucket);
+  arena_used_bytes_ += kBytes;
+  for (size_t i = 0; i < kBuckets; ++i) std::fill_n(buckets[i].keys, kSlots, kNoKey);
+  return buckets;
+}
+
+void KeyIndex::Split(size_t entry) {
+  const uint32_t low = segment_of_[entry];
+  if (segments_[low].depth == depth_) {
+    if (depth_ == 32 || directory_.size() >= kMostEntriesPerSegment * segments_.size()) {
+      Fail(Code::kInvalidArgument, "Over ", kSegmentKeys,
+           " keys have nearly the same hash, which happens only to keys that were made for it. "
+           "Pass them through another hash first.");
+    }
+    std::vector<Bucket*> directory(2 * directory_.size());
+    std::vector<uint32_t> segment_of(directory.size());
+    for (size_t i = 0; i < directory.size(); ++i) {
+      directory[i] = directory_[i / 2];
+      segment_of[i] = segment_of_[i / 2];
+    }
+    directory_.swap(directory);
+    segment_of_.swap(segment_of);
+    ++depth_;
+    entry *= 2;
+  }
+  Bucket* const buckets = segments_[low].buckets;
+  const std::vector<Bucket> old(buckets, buckets + kBuckets);
+  const int depth = segments_[low].depth + 1;
+  const auto high = static_cast<uint32_t>(segments_.size());
+  segments_.push_back({NewBuckets(), 0, depth});
+
+  const size_t half = size_t{1} << (depth_ - depth);
+  const size_t first_high = entry / (2 * half) * (2 * half) + half;
+  std::fill_n(&directory_[first_high], half, segments_[high].buckets);
+  std::fill_n(&segment_of_[first_high], half, high);
+  segments_[low] = {buckets, 0, depth};
+  for (size_t i = 0; i < kBuckets; ++i) {
+    std::fill_n(buckets[i].keys, kSlots, kNoKey);
+    buckets[i].marks = buckets[i].passed = 0;
+  }
+  for (const Bucket& bucket : old) {
+    for (int slot = 0; slot < kSlots; ++slot) {
+      const Key key = bucket.keys[slot];
+      if (key == kNoKey) continue;
+      Put(segments_[segment_of_[Entry(Hash(key))]], key, bucket.values[slot],
+          (bucket.marks >> slot & 1) != 0);
+    }
+  }
+}
+
+}  // namespace mxrec

@@ -1,0 +1,139 @@
+#include "engine/table/options.h"
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <limits>
+#include <locale>
+#include <map>
+
+#include "engine/base/error.h"
+
+namespace mxrec {
+namespace {
+
+constexpr int kVersion = 1;
+constexpr int64_t kLargest = std::numeric_limits<int64_t>::max();
+
+template <typename... Parts>
+[[noreturn]] void Reject(const Parts&... parts) {
+  Fail(Code::kInvalidArgument, "The graph's description of a table is not valid: ", parts...,
+       ". The graph is damaged, or comes from a newer release of mx_rec.");
+}
+
+template <typename T>
+T Number(const std::string& text) {
+  std::istringstream stream(text);
+  stream.imbue(std::locale::classic());
+  T value;
+  if (!(stream >> value) || !stream.eof()) Reject("'", text, "' is not a number");
+  return value;
+}
+
+// Paths and names have each special byte as a percent sign and two hexadecimal digits.
+std::string Unescape(const std::string& text) {
+  std::string plain;
+  for (size_t i = 0; i < text.size(); ++i) {
+    if (text[i] != '%') {
+      plain += text[i];
+      continue;
+    }
+    const std::string digits = text.substr(i + 1, 2);
+    if (digits.size() != 2 || digits.find_first_not_of("0123456789ABCDEF") != std::string::npos) {
+      Reject("'", text, "' has a bad escape");
+    }
+    plain += static_cast<char>(std::stoi(digits, nullptr, 16));
+    i += 2;
+  }
+  return plain;
+}
+
+using Setter = std::function<void(const std::string&)>;
+
+template <typename T>
+Setter Within(T* field, int64_t least, int64_t most) {
+  return [=](const std::string& text) {
+    const auto value = Number<int64_t>(text);
+    if (value < least || value > most) Reject(value, " is not in [", least, ", ", most, "]");
+    *field = static_cast<T>(value);
+  };
+}
+
+template <typename T>
+Setter Any(T* field) {
+  return [=](const std::string& text) { *field = Number<T>(text); };
+}
+
+template <typename T>
+Setter Each(std::vector<T>* list) {
+  return [=](const std::string& text) { list->push_back(Number<T>(text)); };
+}
+
+std::map<std::string, Setter> SettersOf(TableOptions& o) {
+  return {
+      {"name", [&](const std::string& text) { o.name = Unescape(text); }},
+      {"id", Any(&o.id)},
+      {"dim", Within(&o.dim, 1, kMaxDim)},
+      {"distribution", Within(&o.initializer.distribution, 0, 3)},
+      {"center", Any(&o.initializer.center)},
+      {"spread", Any(&o.initializer.spread)},
+      {"constant", Each(&o.initializer.constant_row)},
+      {"seed", Any(&o.initializer.seed)},
+      {"slot",
+       [&](const std::string& text) {
+         const size_t space = text.find(' ');
+         if (space == std::string::npos) Reject("slot '", text, "' has no initial value");
+         o.slots.push_back(
+             {Unescape(text.substr(0, space)), Number<float>(text.substr(space + 1))});
+       }},
+      {"padding_key", Each(&o.padding_keys)},
+      {"cache_rows", Within(&o.cache_rows, 1, kMaxRamRows)},
+      {"ddr_rows", Within(&o.ddr_rows, 0, kLargest / 2)},
+      {"ssd_rows", Within(&o.ssd_rows, 0, kLargest / 2)},
+      {"unlimited", Within(&o.unlimited, 0, 1)},
+      {"max_ram_bytes", Within(&o.max_ram_bytes, kOff, kLargest)},
+      {"ssd_directory",
+       [&](const std::string& text) { o.ssd_directories.push_back(Unescape(text)); }},
+      {"access_threshold", Within(&o.access_threshold, kOff, kLargest)},
+      {"eviction_threshold", Within(&o.eviction_threshold, kOff, kLargest)},
+      {"count_per_occurrence", Within(&o.count_per_occurrence, 1, kLargest)},
+      {"read_only", Within(&o.read_only, 0, 1)},
+      {"max_increments", Within(&o.max_increments, 0, kLargest)},
+      {"rank", Within(&o.rank, 0, 1 << 20)},
+      {"ranks", Within(&o.ranks, 1, 1 << 20)},
+      {"replicated", Within(&o.replicated, 0, 1)},
+  };
+}
+
+}  // namespace
+
+int64_t TableOptions::capacity() const {
+  if (unlimited) return kLargest;
+  return ddr_rows + ssd_rows > 0 ? ddr_rows + ssd_rows : cache_rows;
+}
+
+TableOptions ParseOptions(std::string_view text) {
+  TableOptions options;
+  const auto setters = SettersOf(options);
+  std::istringstream lines{std::string(text)};
+  std::string line;
+  if (!std::getline(lines, line) || line != "version=" + std::to_string(kVersion)) {
+    Reject("it does not start with version=", kVersion);
+  }
+  while (std::getline(lines, line)) {
+    const size_t equals = line.find('=');
+    const auto setter = setters.find(line.substr(0, equals));
+    if (equals == std::string::npos || setter == setters.end()) Reject("'", line, "' is unknown");
+    setter->second(line.substr(equals + 1));
+  }
+  const size_t constants = options.initializer.constant_row.size();
+  if (constants != 0 && constants != static_cast<size_t>(options.dim)) {
+    Reject("it has ", constants, " constants for dim ", options.dim);
+  }
+  if (options.rank >= options.ranks) Reject("rank ", options.rank, " of ", options.ranks);
+  if (options.ssd_rows > 0 && options.ssd_directories.empty()) Reject("its SSD has no directory");
+  std::sort(options.padding_keys.begin(), options.padding_keys.end());
+  return options;
+}
+
+}  // namespace mxrec

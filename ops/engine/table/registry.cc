@@ -1,0 +1,96 @@
+#include "engine/table/registry.h"
+
+#include <algorithm>
+#include <mutex>
+#include <unordered_map>
+
+#include "engine/base/error.h"
+
+namespace mxrec {
+namespace {
+
+struct Registry {
+  std::mutex mutex;
+  int64_t last_number = 0;
+  std::unordered_map<int64_t, std::shared_ptr<Table>> tables;
+  std::unordered_map<uint64_t, std::vector<int64_t>> numbers_by_id;  // The one used last is last.
+  std::unordered_map<uint64_t, std::optional<Stats>> last_stats;
+};
+
+// Never destroyed: a session may close while the process exits.
+Registry& TheRegistry() {
+  static auto* registry = new Registry;
+  return *registry;
+}
+
+}  // namespace
+
+TableHandle::TableHandle(TableOptions options)
+    : table_(std::make_shared<Table>(std::move(options))) {
+  Registry& registry = TheRegistry();
+  std::lock_guard<std::mutex> lock(registry.mutex);
+  number_ = ++registry.last_number;
+  registry.tables[number_] = table_;
+  registry.numbers_by_id[table_->options().id].push_back(number_);
+}
+
+TableHandle::~TableHandle() {
+  Stats stats = table_->stats();
+  const uint64_t id = table_->options().id;
+  Registry& registry = TheRegistry();
+  std::lock_guard<std::mutex> lock(registry.mutex);
+  registry.tables.erase(number_);
+  std::vector<int64_t>& numbers = registry.numbers_by_id[id];
+  numbers.erase(std::find(numbers.begin(), numbers.end(), number_));
+  if (numbers.empty()) registry.numbers_by_id.erase(id);
+  const auto watched = registry.last_stats.find(id);
+  if (watched != registry.last_stats.end()) watched->second = std::move(stats);
+}
+
+void TableHandle::MarkUsed() {
+  Registry& registry = TheRegistry();
+  std::lock_guard<std::mutex> lock(registry.mutex);
+  std::vector<int64_t>& numbers = registry.numbers_by_id[table_->options().id];
+  const auto place = std::find(numbers.begin(), numbers.end(), number_);
+  std::rotate(place, place + 1, numbers.end());
+}
+
+std::shared_ptr<Table> TableOf(int64_t handle) {
+  Registry& registry = TheRegistry();
+  std::lock_guard<std::mutex> lock(registry.mutex);
+  const auto entry = registry.tables.find(handle);
+  if (entry == registry.tables.end()) {
+    Fail(Code::kFailedPrecondition, "No live table has the handle ", handle,
+         ". A handle is valid only in its own process, while its session is open.");
+  }
+  return entry->second;
+}
+
+std::shared_ptr<Table> LatestTable(uint64_t id) {
+  Registry& registry = TheRegistry();
+  std::lock_guard<std::mutex> lock(registry.mutex);
+  const auto entry = registry.numbers_by_id.find(id);
+  return entry != registry.numbers_by_id.end() ? registry.tables[entry->second.back()] : nullptr;
+}
+
+void WatchTable(uint64_t id) {
+  Registry& registry = TheRegistry();
+  std::lock_guard<std::mutex> lock(registry.mutex);
+  registry.last_stats.try_emplace(id);
+}
+
+void ForgetTable(uint64_t id) {
+  Registry& registry = TheRegistry();
+  std::lock_guard<std::mutex> lock(registry.mutex);
+  registry.last_stats.erase(id);
+}
+
+std::optional<Stats> StatsOf(uint64_t id) {
+  if (const std::shared_ptr<Table> table = LatestTable(id)) return table->stats();
+  Registry& registry = TheRegistry();
+  std::lock_guard<std::mutex> lock(registry.mutex);
+  const auto entry = registry.last_stats.find(id);
+  return entry != registry.last_stats.end() ? entry->second : std::nullopt;
+}
+
+}  // namespace mxrec

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <unordered_map>
+#include <vector>
+
+namespace mxrec {
+
+// Gradients summed by cache row, over the micro-batches of one update.
+class RowSums {
+ public:
+  void Add(const int32_t* rows, const float* gradients, size_t n, size_t dim) {
+    for (size_t i = 0; i < n; ++i) {
+      const auto [entry, is_new] = places_.try_emplace(rows[i], rows_.size());
+      if (is_new) {
+        rows_.push_back(rows[i]);
+        sums_.resize(rows_.size() * dim);
+      }
+      for (size_t c = 0; c < dim; ++c) sums_[entry->second * dim + c] += gradients[i * dim + c];
+    }
+    ++batches_;
+  }
+
+  int64_t batches() const { return batches_; }
+  const std::vector<int32_t>& rows() const { return rows_; }
+  const std::vector<float>& sums() const { return sums_; }
+
+ private:
+  std::unordered_map<int32_t, size_t> places_;
+  std::vector<int32_t> rows_;
+  std::vector<float> sums_;
+  int64_t batches_ = 0;
+};
+
+}  // namespace mxrec

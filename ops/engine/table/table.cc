@@ -1,0 +1,179 @@
+#include "engine/table/table.h"
+
+#include <algorithm>
+
+#include "engine/base/error.h"
+#include "engine/base/stages.h"
+#include "engine/math/expand.h"
+
+namespace mxrec {
+
+Table::Table(TableOptions options) : options_(std::move(options)), steps_(options_.name) {}
+
+void Table::Reset() {
+  Locked(*this).Replace(std::make_unique<RowStore>(options_, options_.initializer.seed));
+}
+
+void Table::Observe(StepId step, const Key* keys, const int32_t* occurrences, size_t n,
+                    int64_t time) {
+  Locked locked(*this);
+  StageTimer timer(Stage::kAcquire);
+  locked.EnterStep(step, nullptr, 0).Observe(keys, occurrences, n, time);
+}
+
+void Table::Fetch(StepId step, Planes planes, const Key* keys, size_t n, float* values,
+                  int32_t* update_rows, bool* found) {
+  Locked locked(*this);
+  RowStore& store = locked.EnterStep(step, keys, n);
+  const Matrix cache{planes.data[0], static_cast<size_t>(options_.cache_rows),
+                     static_cast<size_t>(options_.dim)};
+  store.Bind(std::move(planes));
+  SwapPlan plan;
+  {
+    StageTimer timer(Stage::kAcquire);
+    plan = store.Plan(keys, n, update_rows);
+  }
+  {
+    StageTimer timer(Stage::kSwap);
+    store.Swap(plan);
+  }
+  StageTimer timer(Stage::kGather);
+  GatherRows(cache, update_rows, n, values);
+  for (size_t i = 0; i < n; ++i) found[i] = update_rows[i] != kNoRow;
+  locked.MaskPadding(keys, n, update_rows);
+}
+
+void Table::Update(StepId step, const UpdateRule& rule, const std::vector<float*>& planes,
+                   const int32_t* rows, const float* gradients, size_t n) {
+  CheckIndices(rows, n, options_.cache_rows, "A gradient's cache row");
+  Locked locked(*this);
+  StageTimer timer(Stage::kUpdate);
+  locked.BeforeUpdate(step);
+  if (rule.skip_non_finite && !AllFinite(gradients, n * options_.dim)) {
+    ++locked.store().counters().skipped_updates;
+    return;
+  }
+  ApplyUpdate(rule, planes, options_.dim, rows, gradients, n);
+}
+
+RowSums Table::Accumulate(StepId step, const int32_t* rows, const float* gradients, size_t n,
+                          bool release) {
+  Locked locked(*this);
+  locked.BeforeUpdate(step);
+  accumulated_.Add(rows, gradients, n, options_.dim);
+  return release ? std::exchange(accumulated_, {}) : RowSums();
+}
+
+std::shared_ptr<void> Table::LeaseRows(StepId step) {
+  Locked locked(*this);
+  locked.BeforeUpdate(step);
+  return steps_.Lease();
+}
+
+void Table::Read(const Key* keys, size_t n, float* values, bool* found) {
+  Locked locked(*this);
+  StageTimer timer(Stage::kRead);
+  locked.rows().Read(keys, n, values, found);
+}
+
+void Table::ReadAhead(const Key* keys, size_t n) {
+  if (options_.ssd_rows == 0) return;
+  Locked locked(*this);
+  if (store_ != nullptr) store_->ReadAhead(keys, n);
+}
+
+size_t Table::Evict() {
+  Locked locked(*this);
+  RowStore& store = locked.store();
+  steps_.End();
+  eviction_waits_ = accumulated_.batches() > 0;
+  return eviction_waits_ ? 0 : store.Evict();
+}
+
+void Table::SetAccessThreshold(int64_t threshold) {
+  if (threshold < 0) {
+    Fail(Code::kInvalidArgument, "The access threshold of table '", options_.name, "' cannot be ",
+         threshold, ". Pass 0 to admit every key, or a count.");
+  }
+  if (threshold > 0 && !options_.keeps_history()) {
+    Fail(Code::kFailedPrecondition, "Table '", options_.name,
+         "' does not count its keys, so it cannot take a threshold. Give its lookups an "
+         "access_threshold.");
+  }
+  Locked(*this).store().set_access_threshold(threshold);
+}
+
+Stats Table::stats() {
+  Locked locked(*this);
+  if (store_ != nullptr) return store_->stats();
+  return {{"keys", rows_ ? static_cast<int64_t>(rows_->size()) : 0}};
+}
+
+Rows& Table::Locked::rows() {
+  if (!initialized()) {
+    Fail(Code::kFailedPrecondition, "Table '", table_.options_.name,
+         "' is not initialized in this session. Run global_variables_initializer(), or restore a "
+         "checkpoint.");
+  }
+  return *table_.rows_;
+}
+
+RowStore& Table::Locked::store() {
+  rows();
+  if (table_.store_ == nullptr) {
+    Fail(Code::kFailedPrecondition, "Table '", table_.options_.name,
+         "' was restored for reading only, because its graph had no training lookup. Build the "
+         "training lookups before the restore.");
+  }
+  return *table_.store_;
+}
+
+RowStore& Table::Locked::EnterStep(StepId step, const Key* keys, size_t n) {
+  RowStore& rows = store();
+  if (table_.steps_.Enter(step)) {
+    ++rows.counters().steps;
+    if (table_.accumulated_.batches() == 0) {
+      rows.UnpinAll();
+      table_.pinned_keys_.clear();
+      table_.saved_while_pinned_ = false;
+      if (std::exchange(table_.eviction_waits_, false)) rows.Evict();
+    }
+  }
+  if (table_.options_.max_increments > 0) {
+    table_.pinned_keys_.insert(table_.pinned_keys_.end(), keys, keys + n);
+  }
+  return rows;
+}
+
+void Table::Locked::BeforeUpdate(StepId step) {
+  RowStore& rows = store();
+  table_.steps_.CheckCurrent(step);
+  if (table_.saved_while_pinned_) {
+    rows.MarkChanged(table_.pinned_keys_.data(), table_.pinned_keys_.size());
+  }
+}
+
+void Table::Locked::MaskPadding(const Key* keys, size_t n, int32_t* rows) const {
+  const std::vector<Key>& padding = table_.options_.padding_keys;
+  if (padding.empty()) return;
+  for (size_t i = 0; i < n; ++i) {
+    if (std::binary_search(padding.begin(), padding.end(), keys[i])) rows[i] = kNoRow;
+  }
+}
+
+void Table::Locked::MarkSaved() {
+  if (table_.store_ != nullptr) table_.store_->MarkSaved();
+  table_.saved_while_pinned_ = true;
+}
+
+void Table::Locked::Replace(std::unique_ptr<Rows> rows) {
+  table_.steps_.End();
+  table_.attached_.clear();
+  table_.rows_ = std::move(rows);
+  table_.store_ = dynamic_cast<RowStore*>(table_.rows_.get());
+  table_.pinned_keys_.clear();
+  table_.accumulated_ = {};
+  table_.saved_while_pinned_ = table_.eviction_waits_ = false;
+}
+
+}  // namespace mxrec

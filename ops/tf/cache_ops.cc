@@ -1,0 +1,129 @@
+// The ops that read and write a cache in host memory. Each serves one or more tables.
+
+#include <algorithm>
+
+#include "tf/kernel.h"
+
+namespace mxrec::tf {
+namespace {
+
+// Takes `count` planes of a table's cache from the inputs at `*next`.
+Planes TakePlanes(Context& context, const TableOptions& options, size_t count, int* next) {
+  auto tensors = std::make_shared<std::vector<Tensor>>();
+  Planes planes{{}, tensors};
+  for (size_t i = 0; i < count; ++i) {
+    const Tensor& plane = tensors->emplace_back(context.input((*next)++));
+    plane.ExpectSize(options.cache_rows * options.dim, "a table's cache");
+    planes.data.push_back(plane.data<float>());
+  }
+  return planes;
+}
+
+// Every group is counted before any is admitted, so their order does not matter.
+void Fetch(Context& context) {
+  const int groups = context.outputs() / 3;
+  for (int group = 0; group < groups; ++group) {
+    const auto table = context.table(group);
+    if (!table->options().keeps_history()) continue;
+    const Tensor keys = context.input(groups + group), counts = context.input(2 * groups + group);
+    const Tensor times = context.input(3 * groups + group);
+    counts.ExpectSize(keys.size(), "the keys' counts");
+    const int64_t* first = times.data<int64_t>();
+    const int64_t time =
+        times.size() != 0 ? *std::max_element(first, first + times.size()) : kNoTime;
+    table->Observe(context.step(), keys.data<Key>(), counts.data<int32_t>(), keys.size(), time);
+  }
+  int next_plane = 4 * groups;
+  for (int group = 0; group < groups; ++group) {
+    const auto table = context.table(group);
+    const TableOptions& options = table->options();
+    const Tensor keys = context.input(groups + group);
+    const auto n = static_cast<int64_t>(keys.size());
+    float* values = context.output<float>(group, {n, options.dim});
+    int32_t* rows = context.output<int32_t>(groups + group, {n});
+    bool* found = context.output<bool>(2 * groups + group, {n});
+    table->Fetch(context.step(), TakePlanes(context, options, options.planes(), &next_plane),
+                 keys.data<Key>(), n, values, rows, found);
+  }
+}
+
+void Read(Context& context) {
+  const auto table = context.table(0);
+  const Tensor keys = context.input(1);
+  const auto n = static_cast<int64_t>(keys.size());
+  float* values = context.output<float>(0, {n, table->options().dim});
+  table->Read(keys.data<Key>(), n, values, context.output<bool>(1, {n}));
+}
+
+void Update(Context& context) {
+  const Tensor settings = context.input(0), parameters = context.input(1);
+  settings.ExpectSize(3, "an update's settings");
+  const int32_t algorithm = settings.data<int32_t>()[0], tables = settings.data<int32_t>()[2];
+  UpdateRule rule = UpdateRule::From(algorithm, parameters.data<float>(), parameters.size());
+  rule.skip_non_finite = settings.data<int32_t>()[1] != 0;
+  if (tables < 1 || tables > context.inputs()) Fail(Code::kInvalidArgument, "No tables to update.");
+  int next_plane = 2 + 3 * tables;
+  for (int i = 0; i < tables; ++i) {
+    const auto table = context.table(2 + i);
+    const Tensor rows = context.input(2 + tables + i),
+                 gradients = context.input(2 + 2 * tables + i);
+    gradients.ExpectSize(rows.size() * table->options().dim, "a table's gradient");
+    const Planes planes = TakePlanes(context, table->options(), 1 + rule.slots(), &next_plane);
+    table->Update(context.step(), rule, planes.data, rows.data<int32_t>(), gradients.data<float>(),
+                  rows.size());
+  }
+}
+
+void Accumulate(Context& context) {
+  const auto table = context.table(0);
+  const Tensor rows = context.input(1), gradients = context.input(2);
+  const int64_t dim = table->options().dim;
+  gradients.ExpectSize(rows.size() * dim, "a table's gradient");
+  const RowSums sums =
+      table->Accumulate(context.step(), rows.data<int32_t>(), gradients.data<float>(), rows.size(),
+                        context.input(3).scalar<bool>());
+  const auto n = static_cast<int64_t>(sums.rows().size());
+  std::copy(sums.rows().begin(), sums.rows().end(), context.output<int32_t>(0, {n}));
+  std::copy(sums.sums().begin(), sums.sums().end(), context.output<float>(1, {n, dim}));
+  *context.output<int64_t>(2, {}) = sums.batches();
+}
+
+// The lease lasts as long as its tensor, which MxRecRelease holds until the update is done.
+void Lease(Context& context) {
+  *context.output<int32_t>(0, {}, context.table(0)->LeaseRows(context.step())) = 0;
+  context.forward(1, context.input(1));
+}
+
+void Release(Context&) {}
+
+const bool kRegistered[] = {
+    Register<Fetch>({"MxRecFetch",
+                     Effects::kStateful,
+                     {"handles: G * int64", "keys: G * int64", "counts: G * int32",
+                      "times: G * int64", "planes: P * float"},
+                     {"values: G * float", "rows: G * int32", "found: G * bool"},
+                     {"G: int >= 1", "P: int >= 1"}}),
+    Register<Read>({"MxRecRead",
+                    Effects::kStateful,
+                    {"handle: int64", "keys: int64"},
+                    {"values: float", "found: bool"}}),
+    // `settings` is the algorithm, whether to skip what is not finite, and the number of tables.
+    Register<Update>({"MxRecUpdate",
+                      Effects::kStateful,
+                      {"settings: int32", "parameters: float", "handles: T * int64",
+                       "rows: T * int32", "gradients: T * float", "planes: P * float"},
+                      {},
+                      {"T: int >= 1", "P: int >= 1"}}),
+    Register<Accumulate>({"MxRecAccumulate",
+                          Effects::kStateful,
+                          {"handle: int64", "rows: int32", "gradients: float", "release: bool"},
+                          {"summed_rows: int32", "sums: float", "batches: int64"}}),
+    Register<Lease>({"MxRecLease",
+                     Effects::kStateful,
+                     {"handle: int64", "rows: int32"},
+                     {"lease: int32", "leased_rows: int32"}}),
+    Register<Release>({"MxRecRelease", Effects::kStateful, {"lease: int32"}, {}}),
+};
+
+}  // namespace
+}  // namespace mxrec::tf

@@ -1,0 +1,171 @@
+#include "tf/kernel.h"
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+
+namespace mxrec::tf {
+namespace {
+
+class Status {
+ public:
+  Status() : status_(Api().NewStatus(), Api().DeleteStatus) {}
+
+  TF_Status* get() const { return status_.get(); }
+  bool ok() const { return Api().GetCode(get()) == 0; }
+  const char* message() const { return Api().Message(get()); }
+  void Check() const {
+    if (!ok()) Fail(Code::kInternal, "TensorFlow refused a call from an mx_rec op: ", message());
+  }
+
+ private:
+  std::unique_ptr<TF_Status, void (*)(TF_Status*)> status_;
+};
+
+struct Instance {
+  std::shared_ptr<void> state;
+  std::mutex mutex;
+};
+
+size_t BytesOf(const Shape& shape, size_t element_bytes) {
+  size_t bytes = element_bytes;
+  for (int64_t length : shape) {
+    if (length < 0 || __builtin_mul_overflow(bytes, length, &bytes) || bytes >> 62 != 0) {
+      Fail(Code::kInvalidArgument, "A result cannot have a dimension of ", length, ".");
+    }
+  }
+  return bytes;
+}
+
+}  // namespace
+
+Tensor::Tensor(TF_Tensor* tensor) : tensor_(tensor, Api().DeleteTensor), size_(1) {
+  for (int i = Api().NumDims(tensor) - 1; i >= 0; --i) size_ *= Api().Dim(tensor, i);
+}
+
+std::string Tensor::text() const {
+  const uint8_t* bytes = data<uint8_t>();
+  return std::string(bytes, bytes + size_);
+}
+
+Shape Tensor::shape() const {
+  Shape shape(Api().NumDims(get()));
+  for (size_t i = 0; i < shape.size(); ++i) shape[i] = Api().Dim(get(), static_cast<int>(i));
+  return shape;
+}
+
+void Tensor::ExpectSize(size_t size, const char* what) const {
+  if (size_ != size) {
+    Fail(Code::kInvalidArgument, "Expected ", size, " values in ", what, ", and got ", size_, ".");
+  }
+}
+
+void* Tensor::Data(int type) const {
+  if (Api().TensorType(get()) != type) {
+    Fail(Code::kInvalidArgument, "Expected a tensor of type ", type, ", and got one of type ",
+         Api().TensorType(get()), ".");
+  }
+  return Api().TensorData(get());
+}
+
+int Context::inputs() const { return Api().NumInputs(context_); }
+int Context::outputs() const { return Api().NumOutputs(context_); }
+int64_t Context::step() const { return Api().StepId(context_); }
+
+Tensor Context::input(int index) {
+  if (index >= inputs()) Fail(Code::kInvalidArgument, "The op has too few inputs: ", inputs(), ".");
+  Status status;
+  TF_Tensor* tensor = nullptr;
+  Api().GetInput(context_, index, &tensor, status.get());
+  status.Check();
+  return held_.emplace_back(tensor);
+}
+
+void Context::forward(int index, const Tensor& tensor) {
+  Status status;
+  Api().SetOutput(context_, index, tensor.get(), status.get());
+  status.Check();
+}
+
+void Context::output_text(int index, const std::string& text) {
+  std::copy(text.begin(), text.end(), output<uint8_t>(index, {static_cast<int64_t>(text.size())}));
+}
+
+void* Context::Allocate(int index, int type, size_t element_bytes, const Shape& shape) {
+  const size_t bytes = BytesOf(shape, element_bytes);
+  TF_Tensor* tensor =
+      Api().AllocateTensor(type, shape.data(), static_cast<int>(shape.size()), bytes);
+  if (tensor == nullptr) throw std::bad_alloc();
+  const Tensor& held = held_.emplace_back(tensor);
+  void* data = Api().TensorData(tensor);
+  if (data == nullptr && bytes != 0) throw std::bad_alloc();
+  forward(index, held);
+  return data;
+}
+
+void* Context::AllocateOwning(int index, int type, size_t element_bytes, const Shape& shape,
+                              std::shared_ptr<void> owner) {
+  // TensorFlow copies a buffer that is less aligned, and releases the original at once.
+  constexpr size_t kAlignment = 64;
+  const size_t bytes = BytesOf(shape, element_bytes);
+  auto kept = std::make_unique<std::shared_ptr<void>>(std::move(owner));
+  void* data = std::aligned_alloc(kAlignment, (bytes / kAlignment + 1) * kAlignment);
+  if (data == nullptr) throw std::bad_alloc();
+  const auto release = [](void* memory, size_t, void* argument) {
+    std::free(memory);
+    delete static_cast<std::shared_ptr<void>*>(argument);
+  };
+  forward(index,
+          held_.emplace_back(Api().NewTensor(type, shape.data(), static_cast<int>(shape.size()),
+                                             data, bytes, release, kept.release())));
+  return data;
+}
+
+void RunKernel(void (*kernel)(Context&), void* instance, TF_OpKernelContext* context) {
+  const auto fail = [&](Code code, const char* message) {
+    Status status;
+    Api().SetStatus(status.get(), static_cast<int>(code), message);
+    Api().OpKernelContext_Failure(context, status.get());
+  };
+  try {
+    auto* own = static_cast<Instance*>(instance);
+    Context run(context, &own->state, &own->mutex);
+    kernel(run);
+  } catch (const Error& error) {
+    fail(error.code(), error.what());
+  } catch (const std::bad_alloc&) {
+    fail(Code::kResourceExhausted,
+         "The host is out of memory. Lower device_vocabulary_size or host_vocabulary_size, or give "
+         "the tables an SSD tier and max_ram_bytes.");
+  } catch (const std::exception& error) {
+    fail(Code::kInternal, error.what());
+  }
+}
+
+bool RegisterOp(const OpSpec& spec, void (*compute)(void*, TF_OpKernelContext*)) {
+  const CApi& api = Api();
+  // Nothing can be thrown while a library loads. Python finds the op missing, and raises.
+  const auto give_up = [&](const char* reason) {
+    std::fprintf(stderr, "mx_rec cannot register %s with this TensorFlow: %s\n", spec.name, reason);
+    return false;
+  };
+  if (api.missing != nullptr) return give_up(api.missing);
+
+  TF_OpDefinitionBuilder* op = api.NewOpDefinitionBuilder(spec.name);
+  for (const char* input : spec.inputs) api.OpDefinitionBuilderAddInput(op, input);
+  for (const char* output : spec.outputs) api.OpDefinitionBuilderAddOutput(op, output);
+  for (const char* attribute : spec.attributes) api.OpDefinitionBuilderAddAttr(op, attribute);
+  api.OpDefinitionBuilderSetIsStateful(op, spec.effects == Effects::kStateful);
+  api.OpDefinitionBuilderSetShapeInferenceFunction(op, api.ShapeInferenceContextSetUnknownShape);
+  Status status;
+  api.RegisterOpDefinition(op, status.get());
+  if (!status.ok()) return give_up(status.message());
+
+  TF_KernelBuilder* kernel = api.NewKernelBuilder(
+      spec.name, "CPU", [](TF_OpKernelConstruction*) -> void* { return new Instance; }, compute,
+      [](void* instance) { delete static_cast<Instance*>(instance); });
+  api.RegisterKernelBuilder(spec.name, kernel, status.get());
+  return status.ok() || give_up(status.message());
+}
+
+}  // namespace mxrec::tf

@@ -1,0 +1,161 @@
+// From keys to a lookup's result, and from its gradient back to one sum for each key.
+
+#include <algorithm>
+#include <limits>
+
+#include "engine/base/stages.h"
+#include "engine/math/dedup.h"
+#include "engine/math/gradient_sum.h"
+#include "tf/kernel.h"
+
+namespace mxrec::tf {
+namespace {
+
+// `groups` has one of these for each group, whose lookups follow each other in `keys`.
+struct GroupSettings {
+  int64_t lookups;
+  int64_t counts_wanted;
+  int64_t read_ahead_table_id;  // 0 for none.
+};
+
+void Prepare(Context& context) {
+  StageTimer timer(Stage::kPrepare);
+  thread_local Dedup dedup;
+  const int lookups = context.inputs() - 1, groups = (context.outputs() - lookups) / 2;
+  const Tensor all_settings = context.input(0);
+  all_settings.ExpectSize(3 * groups, "the groups' settings");
+  int next = 0;
+  for (int group = 0; group < groups; ++group) {
+    const int64_t* fields = all_settings.data<int64_t>() + 3 * group;
+    const GroupSettings settings{fields[0], fields[1], fields[2]};
+    std::vector<Tensor> keys;
+    size_t total = 0;
+    for (int i = 0; i < settings.lookups; ++i) {
+      total += keys.emplace_back(context.input(1 + next + i)).size();
+    }
+    dedup.Begin(total);
+    std::vector<int32_t*> positions;
+    for (const Tensor& lookup : keys) {
+      positions.push_back(context.output<int32_t>(2 * groups + next++, lookup.shape()));
+      dedup.Add(lookup.data<Key>(), lookup.size(), positions.back());
+    }
+    const auto unique = static_cast<int64_t>(dedup.size());
+    std::copy_n(dedup.keys(), unique, context.output<Key>(group, {unique}));
+    int32_t* counts =
+        context.output<int32_t>(groups + group, {settings.counts_wanted ? unique : 0});
+    if (settings.counts_wanted) {
+      std::fill_n(counts, unique, 0);
+      for (size_t i = 0; i < keys.size(); ++i) CountPositions(positions[i], keys[i].size(), counts);
+    }
+    if (settings.read_ahead_table_id == 0) continue;
+    if (const auto table = LatestTable(settings.read_ahead_table_id)) {
+      table->ReadAhead(dedup.keys(), unique);
+    }
+  }
+  if (next != lookups) Fail(Code::kInvalidArgument, "Some keys belong to no group.");
+}
+
+Matrix MatrixOf(const Tensor& tensor) {
+  const Shape shape = tensor.shape();
+  if (shape.size() != 2) Fail(Code::kInvalidArgument, "Rows have rank 2, not ", shape.size(), ".");
+  return {tensor.data<float>(), static_cast<size_t>(shape[0]), static_cast<size_t>(shape[1])};
+}
+
+Occurrences OccurrencesOf(const Tensor& positions, size_t unique) {
+  CheckIndices(positions.data<int32_t>(), positions.size(), unique, "A key's position");
+  return {positions.size(), positions.data<int32_t>()};
+}
+
+// Empty `weights` are all ones.
+Occurrences InBags(Occurrences keys, const Tensor& bags, const Tensor& weights, size_t bag_count) {
+  bags.ExpectSize(keys.n, "the bags of a pooled lookup");
+  keys.bags = bags.data<int32_t>();
+  CheckIndices(keys.bags, keys.n, bag_count, "In a pooled lookup, the bag");
+  if (weights.size() != 0) {
+    weights.ExpectSize(keys.n, "the weights of a pooled lookup");
+    keys.weights = weights.data<float>();
+  }
+  return keys;
+}
+
+void Expand(Context& context) {
+  StageTimer timer(Stage::kExpand);
+  const Matrix values = MatrixOf(context.input(0));
+  const Tensor positions = context.input(1);
+  const Occurrences keys = OccurrencesOf(positions, values.rows);
+  Shape shape = positions.shape();
+  shape.push_back(values.dim);
+  GatherRows(values, keys.positions, keys.n, context.output<float>(0, shape));
+}
+
+void Pool(Context& context) {
+  StageTimer timer(Stage::kExpand);
+  const Matrix values = MatrixOf(context.input(0));
+  const int64_t bags = context.input(4).scalar<int32_t>();
+  float* out = context.output<float>(0, {bags, static_cast<int64_t>(values.dim)});
+  const Occurrences keys = OccurrencesOf(context.input(1), values.rows);
+  PoolRows(values, InBags(keys, context.input(2), context.input(3), bags), bags, out);
+}
+
+void WeightGradient(Context& context) {
+  const Matrix values = MatrixOf(context.input(0)), gradient = MatrixOf(context.input(4));
+  context.input(4).ExpectSize(gradient.rows * values.dim, "a pooled lookup's gradient");
+  const Occurrences keys = InBags(OccurrencesOf(context.input(1), values.rows), context.input(2),
+                                  context.input(3), gradient.rows);
+  PoolWeightGradient(values, keys, gradient,
+                     context.output<float>(0, {static_cast<int64_t>(keys.n)}));
+}
+
+// A term with no bags has a gradient row for each key. One with no keys adds nothing.
+void SumGradients(Context& context) {
+  StageTimer timer(Stage::kSum);
+  const Tensor rows = context.input(0);
+  const int64_t dim = context.input(1).scalar<int32_t>();
+  if (dim < 1) Fail(Code::kInvalidArgument, "A gradient cannot have dim ", dim, ".");
+  const int count = (context.inputs() - 2) / 4;
+  std::vector<GradientTerm> terms;
+  for (int i = 0; i < count; ++i) {
+    Occurrences keys = OccurrencesOf(context.input(2 + i), rows.size());
+    if (keys.n == 0) continue;
+    const Tensor gradient = context.input(2 + count + i), bags = context.input(2 + 2 * count + i);
+    if (bags.size() == 0) {
+      gradient.ExpectSize(keys.n * dim, "a lookup's gradient");
+    } else {
+      keys = InBags(keys, bags, context.input(2 + 3 * count + i), gradient.size() / dim);
+    }
+    terms.push_back({keys, gradient.data<float>()});
+  }
+  const GradientSum sum(rows.data<int32_t>(), rows.size(), terms);
+  const auto size = static_cast<int64_t>(sum.size());
+  int32_t* summed_rows = context.output<int32_t>(0, {size});
+  sum.Write(dim, summed_rows, context.output<float>(1, {size, dim}));
+}
+
+const bool kRegistered[] = {
+    Register<Prepare>({"MxRecPrepare",
+                       Effects::kPure,
+                       {"settings: int64", "keys: N * int64"},
+                       {"unique: G * int64", "counts: G * int32", "positions: N * int32"},
+                       {"N: int >= 1", "G: int >= 1"}}),
+    Register<Expand>(
+        {"MxRecExpand", Effects::kPure, {"values: float", "positions: int32"}, {"rows: float"}}),
+    Register<Pool>(
+        {"MxRecPool",
+         Effects::kPure,
+         {"values: float", "positions: int32", "bags: int32", "weights: float", "bag_count: int32"},
+         {"sums: float"}}),
+    Register<WeightGradient>(
+        {"MxRecPoolWeightGradient",
+         Effects::kPure,
+         {"values: float", "positions: int32", "bags: int32", "weights: float", "gradient: float"},
+         {"weight_gradient: float"}}),
+    Register<SumGradients>({"MxRecSumGradients",
+                            Effects::kPure,
+                            {"rows: int32", "dim: int32", "positions: N * int32",
+                             "gradients: N * float", "bags: N * int32", "weights: N * float"},
+                            {"summed_rows: int32", "sums: float"},
+                            {"N: int >= 1"}}),
+};
+
+}  // namespace
+}  // namespace mxrec::tf

@@ -1,0 +1,52 @@
+// A table's life and upkeep.
+
+#include "engine/base/pages.h"
+#include "tf/kernel.h"
+
+namespace mxrec::tf {
+namespace {
+
+void OpenTable(Context& context) {
+  auto& handle = context.state<TableHandle>(
+      [&] { return std::make_shared<TableHandle>(ParseOptions(context.input(0).text())); });
+  handle.MarkUsed();
+  *context.output<int64_t>(0, {}) = handle.number();
+}
+
+void Reset(Context& context) { context.table(0)->Reset(); }
+
+// Zeros that take no RAM until they are used.
+void Allocate(Context& context) {
+  const Tensor shape = context.input(0);
+  shape.ExpectSize(2, "a cache's shape");
+  const int64_t rows = shape.data<int64_t>()[0], dim = shape.data<int64_t>()[1];
+  float* data = context.output<float>(0, {rows, dim});
+  ZeroLazily(data, rows * dim * sizeof(float));
+}
+
+void Evict(Context& context) { *context.output<int64_t>(0, {}) = context.table(0)->Evict(); }
+
+void SetThreshold(Context& context) {
+  context.table(0)->SetAccessThreshold(context.input(1).scalar<int64_t>());
+  context.forward(0, context.input(1));
+}
+
+void Refuse(Context& context) { Fail(Code::kFailedPrecondition, context.input(0).text()); }
+
+const bool kRegistered[] = {
+    Register<OpenTable>({"MxRecTable", Effects::kStateful, {"options: uint8"}, {"handle: int64"}}),
+    Register<Reset>({"MxRecReset", Effects::kStateful, {"handle: int64"}, {}}),
+    Register<Allocate>({"MxRecAllocate", Effects::kStateful, {"shape: int64"}, {"zeros: float"}}),
+    Register<Evict>({"MxRecEvict", Effects::kStateful, {"handle: int64"}, {"evicted: int64"}}),
+    Register<SetThreshold>({"MxRecSetThreshold",
+                            Effects::kStateful,
+                            {"handle: int64", "threshold: int64"},
+                            {"threshold_set: int64"}}),
+    Register<Refuse>({"MxRecRefuse",
+                      Effects::kStateful,
+                      {"message: uint8"},
+                      {"values: float", "indices: int32", "flags: bool"}}),
+};
+
+}  // namespace
+}  // namespace mxrec::tf
