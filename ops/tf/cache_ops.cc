@@ -85,7 +85,6 @@ void Accumulate(Context& context) {
   const auto n = static_cast<int64_t>(sums.rows().size());
   std::copy(sums.rows().begin(), sums.rows().end(), context.output<int32_t>(0, {n}));
   std::copy(sums.sums().begin(), sums.sums().end(), context.output<float>(1, {n, dim}));
-  *context.output<int64_t>(2, {}) = sums.batches();
 }
 
 // The lease lasts as long as its tensor, which MxRecRelease holds until the update is done.
@@ -117,7 +116,7 @@ const bool kRegistered[] = {
     Register<Accumulate>({"MxRecAccumulate",
                           Effects::kStateful,
                           {"handle: int64", "rows: int32", "gradients: float", "release: bool"},
-                          {"summed_rows: int32", "sums: float", "batches: int64"}}),
+                          {"summed_rows: int32", "sums: float"}}),
     Register<Lease>({"MxRecLease",
                      Effects::kStateful,
                      {"handle: int64", "rows: int32"},

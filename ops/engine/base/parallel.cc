@@ -48,6 +48,14 @@ class Pool {
     job_ = nullptr;
   }
 
+  void KeepTo(const std::vector<int>& cpus) {
+    std::lock_guard<std::mutex> lock(mutex_);
+    CPU_ZERO(&cpus_);
+    for (int cpu : cpus) CPU_SET(cpu, &cpus_);
+    if (cpus.empty()) sched_getaffinity(0, sizeof(cpus_), &cpus_);
+    ++cpus_version_;
+  }
+
  private:
   bool Offer(Job& job, int helpers) {
     {
@@ -68,8 +76,10 @@ class Pool {
   void Serve() {
     pthread_setname_np(pthread_self(), "mx_rec_worker");
     std::unique_lock<std::mutex> lock(mutex_);
-    for (;;) {
+    for (int applied_version = 0;;) {
       offered_.wait(lock, [this] { return vacancies_ > 0; });
+      if (applied_version != cpus_version_) sched_setaffinity(0, sizeof(cpus_), &cpus_);
+      applied_version = cpus_version_;
       --vacancies_;
       ++working_;
       Job* job = job_;
@@ -87,6 +97,8 @@ class Pool {
   int threads_ = 0;
   int vacancies_ = 0;
   int working_ = 0;
+  cpu_set_t cpus_;
+  int cpus_version_ = 0;
 };
 
 // Never destroyed, since its threads outlive main. A forked child has none of them, and starts
@@ -101,7 +113,10 @@ Pool& ThePool() {
 
 }  // namespace
 
-void SetThreads(int threads) { chosen_threads = threads; }
+void SetThreads(int threads, const std::vector<int>& cpus) {
+  chosen_threads = threads;
+  ThePool().KeepTo(cpus);
+}
 
 int Threads() {
   static const int default_threads = DefaultThreads();

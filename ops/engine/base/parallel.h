@@ -1,12 +1,13 @@
 #pragma once
 
 #include <cstddef>
+#include <vector>
 
 namespace mxrec {
 
 // How many threads may work on one loop, the caller's among them. 0 chooses from the cores that the
-// process may use. It never changes a result.
-void SetThreads(int threads);
+// process may use. It never changes a result. The pool's threads keep to `cpus`, if there are any.
+void SetThreads(int threads, const std::vector<int>& cpus = {});
 int Threads();
 
 void RunTasks(size_t tasks, void (*run)(const void* body, size_t task), const void* body);

@@ -1,0 +1,140 @@
+"""The contract between tables and the device that holds their caches."""
+
+from __future__ import annotations
+
+import abc
+import enum
+from dataclasses import dataclass
+from typing import ContextManager, Sequence
+
+from mx_rec.compat import tf
+from mx_rec.native import ops
+from mx_rec.native.ops import Term
+
+
+@dataclass(frozen=True, eq=False)
+class Cache:
+    """One table on this rank, as a backend sees it."""
+
+    name: str
+    rows: int
+    dim: int
+    handle: tf.Tensor
+    planes: Sequence[tf.Variable]  # The variable, then slots: all for a swap, a rule's own for it.
+
+
+@dataclass(frozen=True, eq=False)
+class FetchRequest:
+    cache: Cache
+    keys: tf.Tensor  # [unique]
+    counts: tf.Tensor  # [unique], or empty if the table keeps no history.
+    times: tf.Tensor  # int64. The largest counts. May be empty.
+    most_keys: int | None = None  # What `send_count` allows, if every lookup gave one.
+
+
+@dataclass(frozen=True, eq=False)
+class Fetched:
+    values: tf.Tensor  # [unique, dim]; zeros for a key with no row.
+    found: tf.Tensor  # [unique]
+    rows: tf.Tensor | None = None  # [unique]: where each gradient goes, or -1. For training only.
+
+
+class Algorithm(enum.IntEnum):
+    """Each takes the learning rate, and then the parameters listed. Graphs store the numbers."""
+
+    SGD = 0  # weight_decay
+    ADAGRAD = 1
+    ADAM = 2  # beta1, beta2, epsilon. The learning rate has the bias correction in it.
+    FTRL = 3  # learning_rate_power, l1, l2, l2_shrinkage
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    algorithm: Algorithm
+    parameters: Sequence[tf.Tensor]  # float32 scalars.
+    skip_non_finite: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class UpdateRequest:
+    cache: Cache
+    rows: tf.Tensor  # Distinct.
+    gradients: tf.Tensor
+
+
+class Backend(abc.ABC):
+    """Builds the ops of a step in the default graph. Each graph has its own."""
+
+    name: str
+
+    @abc.abstractmethod
+    def host_scope(self) -> ContextManager[object]:
+        """For the engine's ops, and whatever else must stay on the host."""
+
+    @abc.abstractmethod
+    def device_scope(self) -> ContextManager[object]:
+        """For the cache and the rows taken from it."""
+
+    @abc.abstractmethod
+    def blank_plane(self, rows: int, dim: int) -> tf.Tensor:
+        """The starting value of a cache or a slot."""
+
+    @abc.abstractmethod
+    def fetch(self, requests: Sequence[FetchRequest]) -> list[Fetched]:
+        """Counts, admits and swaps in the keys. `rows` exist only once every swap is done."""
+
+    @abc.abstractmethod
+    def read(self, cache: Cache, keys: tf.Tensor) -> Fetched:
+        """Changes nothing. The cache may yet gain slots."""
+
+    @abc.abstractmethod
+    def expand(self, values: tf.Tensor, positions: tf.Tensor) -> tf.Tensor:
+        """`values[positions]`. It needs no gradient."""
+
+    @abc.abstractmethod
+    def pool(
+        self,
+        values: tf.Tensor,
+        positions: tf.Tensor,
+        bags: tf.Tensor,
+        weights: tf.Tensor | None,
+        bag_count: tf.Tensor,
+    ) -> tf.Tensor:
+        """See `native.ops.pool`. It needs a gradient for `weights` alone."""
+
+    @abc.abstractmethod
+    def sum_gradients(
+        self, rows: tf.Tensor, terms: Sequence[Term], dim: int
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """See `native.ops.sum_gradients`."""
+
+    @abc.abstractmethod
+    def merge_rows(
+        self, rows: tf.Tensor, gradients: tf.Tensor, dim: int
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Sums the gradients of repeated rows."""
+
+    @abc.abstractmethod
+    def update(self, rule: Rule, requests: Sequence[UpdateRequest]) -> tf.Operation:
+        """Fails, and changes nothing, if another step has begun since these rows were fetched."""
+
+    @abc.abstractmethod
+    def show_to_host(self, cache: Cache) -> tf.Operation:
+        """After this op the engine can read every cached record, as a save must."""
+
+    def evict(self, cache: Cache) -> tf.Tensor:
+        """Drops the keys that are too old, and gives their number."""
+        with self.host_scope():
+            return ops.evict(cache.handle)
+
+    def accumulate(
+        self, cache: Cache, rows: tf.Tensor, gradients: tf.Tensor, release: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """See `native.ops.accumulate`."""
+        with self.host_scope():
+            return ops.accumulate(cache.handle, rows, gradients, release)
+
+    def lease(self, cache: Cache, rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """See `native.ops.lease`."""
+        with self.host_scope():
+            return ops.lease(cache.handle, rows)

@@ -1,0 +1,93 @@
+"""Editing a graph, and telling where in one the caller is."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+from typing import Iterator
+
+from tensorflow.core.framework import attr_value_pb2
+from tensorflow.python.client import session
+from tensorflow.python.ops import control_flow_util
+
+from mx_rec.compat import tf
+
+_CONTROL_FLOW_BODIES = {"CondBranchFuncGraph", "WhileCondFuncGraph", "WhileBodyFuncGraph"}
+
+
+def replace_input(op: tf.Operation, index: int, tensor: tf.Tensor) -> None:
+    op._update_input(index, tensor)
+
+
+def add_control_input(op: tf.Operation, before: tf.Operation) -> None:
+    op._add_control_input(before)
+
+
+def replace_constant(op: tf.Operation, value: bytes) -> None:
+    op._set_attr("value", attr_value_pb2.AttrValue(tensor=tf.make_tensor_proto(value)))
+
+
+def set_flag(op: tf.Operation, name: str) -> None:
+    op._set_attr(name, attr_value_pb2.AttrValue(b=True))
+
+
+def set_gradient(op: tf.Operation, registered_name: str) -> None:
+    op._set_attr("_gradient_op_type", attr_value_pb2.AttrValue(s=registered_name.encode()))
+
+
+def outside_control_flow(graph: tf.Graph) -> tf.Graph:
+    """The graph around any function-style `cond` and `while` bodies that `graph` is among."""
+    while type(graph).__name__ in _CONTROL_FLOW_BODIES:
+        graph = graph.outer_graph
+    return graph
+
+
+def is_at_top_level(tensor: tf.Tensor) -> bool:
+    """Whether `tensor` exists outside every `cond`, `while` and function."""
+    return (
+        not tensor.graph.building_function and control_flow_util.GetOutputContext(tensor.op) is None
+    )
+
+
+def building_control_flow() -> bool:
+    graph = tf.get_default_graph()
+    return graph is not outside_control_flow(graph) or graph._get_control_flow_context() is not None
+
+
+def building_for_xla() -> bool:
+    graph = tf.get_default_graph()
+    scopes = graph._attr_scope_map
+    asked = "_XlaCompile" in scopes and scopes["_XlaCompile"].b
+    return bool(asked or control_flow_util.GraphOrParentsInXlaContext(graph))
+
+
+@contextlib.contextmanager
+def top_level(graph: tf.Graph) -> Iterator[None]:
+    """Builds in `graph`, free of the caller's control flow and control dependencies."""
+    with graph.as_default(), graph.control_dependencies(None):
+        yield
+
+
+@contextlib.contextmanager
+def counted_as(graph: tf.Graph, ops: int) -> Iterator[None]:
+    """Makes what is built inside count as this many ops, however many it is.
+
+    TensorFlow 1.15 seeds each random op with the count so far. So on it a model would otherwise
+    start from other dense weights on another backend or number of ranks.
+    """
+    if not tf.VERSION.startswith("1."):
+        yield
+        return
+    start = graph._next_id_counter
+    yield
+    graph._next_id_counter = max(graph._next_id_counter, start + ops)
+
+
+def has_open_session(graph: tf.Graph) -> bool:
+    """Searches the whole heap, so it is for rare calls."""
+    return any(
+        issubclass(type(found), session.BaseSession)
+        and getattr(found, "_graph", None) is graph
+        and not found._closed
+        for found in gc.get_objects()
+    )

@@ -1,0 +1,1 @@
+"""Constants that Rec SDK programs import."""

@@ -1,0 +1,32 @@
+"""Names of graph collections, and enumerations."""
+
+from __future__ import annotations
+
+import enum
+from typing import Any
+
+ASCEND_TIMESTAMP = "ASCEND_TIMESTAMP"
+ASCEND_GLOBAL_HASHTABLE_COLLECTION = "ASCEND_GLOBAL_HASHTABLE_COLLECTION"
+ASCEND_SPARSE_LOOKUP_ENTRANCE = "ASCEND_SPARSE_LOOKUP_ENTRANCE"
+ASCEND_CUTTING_POINT_INITIALIZER = "ASCEND_CUTTING_POINT_INITIALIZER"
+ASCEND_SPARSE_LOOKUP_LOCAL_EMB = "ASCEND_SPARSE_LOOKUP_LOCAL_EMB"
+ASCEND_SPARSE_LOOKUP_ID_OFFSET = "ASCEND_SPARSE_LOOKUP_ID_OFFSET"
+
+TRAIN_CHANNEL_ID = 0
+EVAL_CHANNEL_ID = 1
+
+
+class BaseEnum(enum.Enum):
+    @classmethod
+    def mapping(cls, value: object) -> Any:
+        """The member that is, or has, this value."""
+        for member in cls:
+            if value is member or value == member.value:
+                return member
+        choices = ", ".join(repr(member.value) for member in cls)
+        raise KeyError(f"{value!r} is not a {cls.__name__}. Choose from {choices}.")
+
+
+class All2allGradientsOp(BaseEnum):
+    SUM_GRADIENTS = "sum_gradients"
+    SUM_GRADIENTS_AND_DIV_BY_RANKSIZE = "sum_gradients_and_div_by_ranksize"

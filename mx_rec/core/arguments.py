@@ -1,0 +1,68 @@
+"""Checks of users' arguments. `what` names the argument, and its table if it has one."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from typing import Any, Mapping, Sequence
+
+import numpy as np
+
+from mx_rec.log import logger
+
+INT64_MAX = 2**63 - 1
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+
+_reported: set[tuple[str, str]] = set()
+
+
+def integer(what: str, value: Any, least: int, most: int = INT64_MAX) -> int:
+    if isinstance(value, (bool, np.bool_)) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{what} must be an integer, not {value!r}.")
+    if not least <= int(value) <= most:
+        limits = (
+            f"at least {least}"
+            if value < least and most == INT64_MAX
+            else f"from {least} to {most}"
+        )
+        raise ValueError(f"{what} must be {limits}, not {value}.")
+    return int(value)
+
+
+def number(what: str, value: Any, least: float = -math.inf, most: float = math.inf) -> float:
+    if isinstance(value, (bool, np.bool_)) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{what} must be a number, not {value!r}.")
+    if not abs(float(value)) <= _LARGEST_FLOAT32:
+        raise ValueError(f"{what} must be a finite float32, not {value}.")
+    if not least <= float(value) <= most:
+        raise ValueError(f"{what} must be from {least} to {most}, not {value}.")
+    return float(value)
+
+
+def positive(what: str, value: Any) -> float:
+    if number(what, value) <= 0:
+        raise ValueError(f"{what} must be above zero, not {value}.")
+    return float(value)
+
+
+def flag(what: str, value: Any) -> bool:
+    """Also takes 0 and 1, which programs get from their command lines."""
+    if not isinstance(value, (numbers.Integral, np.bool_)) or value not in (0, 1):
+        raise TypeError(f"{what} must be True or False, not {value!r}.")
+    return bool(value)
+
+
+def choice(what: str, value: Any, choices: Sequence[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{what} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+    return value
+
+
+def without_meaning(function: str, given: Mapping[str, bool]) -> None:
+    """Logs, once, each of Rec SDK's arguments that was given and has no effect here."""
+    for name, was_given in given.items():
+        if was_given and (function, name) not in _reported:
+            _reported.add((function, name))
+            logger.info(
+                "%s(%s=...) is accepted for Rec SDK programs, and has no effect.", function, name
+            )

@@ -1,0 +1,1 @@
+"""The manual mode of Rec SDK, in which a program builds its own input pipeline."""

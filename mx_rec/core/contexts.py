@@ -1,0 +1,31 @@
+"""Refuses the places where a table cannot be built or used."""
+
+from __future__ import annotations
+
+from mx_rec.compat import graphs, tf
+
+
+def current_graph(table_name: str) -> tf.Graph:
+    """The graph being built, outside any `cond` or `while` body."""
+    subject = f"Table '{table_name}' cannot be used"
+    if tf.executing_eagerly():
+        raise RuntimeError(
+            f"{subject} in eager mode. Call tf.compat.v1.disable_eager_execution() first, or build "
+            "the model in `with tf.Graph().as_default()`."
+        )
+    if graphs.building_for_xla():
+        raise RuntimeError(
+            f"{subject} in code that XLA compiles. Look the keys up outside it, and pass the rows in."
+        )
+    graph = graphs.outside_control_flow(tf.get_default_graph())
+    if graph.building_function:
+        raise RuntimeError(
+            f"{subject} inside tf.function or Dataset.map. Look the keys up in a tf.Graph, and pass "
+            "the rows in."
+        )
+    if tf.distribute.has_strategy():
+        raise RuntimeError(
+            f"{subject} under a tf.distribute strategy. Drop the strategy, and start the program "
+            "with mpiexec to train on several processes."
+        )
+    return graph

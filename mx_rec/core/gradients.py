@@ -1,0 +1,265 @@
+"""Routes the gradients of lookups to their table's variable.
+
+TensorFlow would add up a table's gradients by concatenating them, which copies every one. So they
+do not flow through its backward pass at all. Each lookup, group and table has a *tap*, an `IdentityN`
+with a gradient function of ours, and a scalar *thread* runs from the variable through the taps. A tap
+passes a marker back along the thread, and notes here what the marker stands for. The table's tap
+thus learns exactly which lookups gave a gradient, and sums them in one op.
+"""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Sequence
+
+from mx_rec.compat import graphs, tf
+from mx_rec.constants import constants
+from mx_rec.core import graph_state
+from mx_rec.core.group import Group, Lookup
+from mx_rec.native.ops import Term
+
+if TYPE_CHECKING:
+    from mx_rec.core.route import GroupGradient
+    from mx_rec.core.table import Table
+
+
+@dataclass(frozen=True, eq=False)
+class Bags:
+    """How a pooled lookup's keys fall into the rows of its result."""
+
+    of_keys: tf.Tensor
+    weights: tf.Tensor | None
+
+
+@dataclass(frozen=True, eq=False)
+class _TappedLookup:
+    order: int
+    lookup: Lookup
+    dim: int
+    bags: Bags | None
+    is_hoisted: bool
+
+
+class _Notes:
+    def __init__(self) -> None:
+        self.order = itertools.count()
+        self.owners: dict[tf.Operation, Any] = {}
+        self.markers: dict[tf.Operation, tuple[int, Any]] = {}
+        self.threads: dict[Group, tf.Tensor] = {}
+        self.group_order: dict[Group, int] = {}
+        self.group_of_address: dict[tf.Operation, Group] = {}
+        self.terms_of_dense: dict[tf.Operation, Sequence[Term]] = {}
+        self.reached: dict[Group, tf.Tensor] = {}  # The unique rows that have a gradient.
+        self.distinct_rows: set[str] = set()
+
+
+def _notes(graph: tf.Graph) -> _Notes:
+    return graph_state.of(graph).attached(_Notes)
+
+
+def _tap(tensors: list[tf.Tensor], gradient_name: str, owner: object) -> list[tf.Tensor]:
+    outputs = tf.identity_n(tensors, name="tap")
+    graphs.set_gradient(outputs[0].op, gradient_name)
+    _notes(outputs[0].graph).owners[outputs[0].op] = owner
+    return outputs
+
+
+def _owner_of(op: tf.Operation) -> Any:
+    owner = _notes(op.graph).owners.get(op)
+    if owner is None:
+        raise RuntimeError(
+            f"'{op.name}' belongs to a table in an imported graph, which cannot take new gradients. "
+            "Build the model with create_table and sparse_lookup, and restore its checkpoint."
+        )
+    return owner
+
+
+def _marker(order: int, meaning: object) -> tf.Tensor:
+    marker = tf.constant(0.0, name="marker")
+    _notes(marker.graph).markers[marker.op] = (order, meaning)
+    return marker
+
+
+def _meanings(total: tf.Tensor) -> list[Any]:
+    """What the markers that were added up to `total` stand for, in the order of the model."""
+    markers, found, stack = _notes(total.graph).markers, {}, [total.op]
+    while stack:
+        op = stack.pop()
+        if op in markers:
+            found[op] = markers[op]
+        elif op.type.startswith(("Add", "AccumulateN", "Identity")):
+            stack += [tensor.op for tensor in op.inputs]
+    return [meaning for _, meaning in sorted(found.values(), key=lambda entry: entry[0])]
+
+
+def _behind_identities(tensor: tf.Tensor) -> tf.Tensor:
+    while tensor.op.type == "Identity":
+        tensor = tensor.op.inputs[0]
+    return tensor
+
+
+# The table.
+
+
+def tap_table(table: Table) -> tf.Tensor:
+    """The start of the table's thread."""
+    read = table.variable.value()
+    graphs.set_gradient(read.op, "MxRecVariable")
+    _notes(table.graph).owners[read.op] = table
+    with table.backend.device_scope():
+        return _tap([read, tf.constant(0.0)], "MxRecTableTap", table)[1]
+
+
+def summed(table: Table, parts: Sequence[GroupGradient]) -> tf.IndexedSlices:
+    rows, sums = table.route.gradient(table, parts)
+    return distinct_slices(table, rows, sums)
+
+
+def distinct_slices(table: Table, rows: tf.Tensor, values: tf.Tensor) -> tf.IndexedSlices:
+    """A table's gradient, noted as naming no row twice."""
+    _notes(table.graph).distinct_rows.add(rows.name)
+    return tf.IndexedSlices(values, rows, tf.constant([table.options.cache_rows, table.dim]))
+
+
+def has_distinct_rows(table: Table, gradient: tf.IndexedSlices) -> bool:
+    known, rows = _notes(table.graph).distinct_rows, gradient.indices
+    while rows.name not in known and rows.op.type == "Identity":
+        rows = rows.op.inputs[0]
+    return rows.graph is table.graph and rows.name in known
+
+
+def dense_gradient_error(table: Table) -> ValueError:
+    return ValueError(
+        f"Table '{table.table_name}' got a dense gradient, which would move whichever keys happen to "
+        "be cached. Keep table.variable out of the loss, and regularize the result of sparse_lookup "
+        "in its place. Transform an IndexedSlices gradient through its `values`."
+    )
+
+
+@tf.RegisterGradient("MxRecTableTap")
+def _table_gradient(op: tf.Operation, _: object, thread: tf.Tensor) -> list[Any]:
+    parts = _meanings(thread)
+    return [summed(_owner_of(op), parts) if parts else None, None]
+
+
+@tf.RegisterGradient("MxRecVariable")
+def _variable_gradient(op: tf.Operation, gradient: Any) -> tf.IndexedSlices:
+    table = _owner_of(op)
+    if not isinstance(gradient, tf.IndexedSlices) or not has_distinct_rows(table, gradient):
+        raise dense_gradient_error(table)
+    return gradient
+
+
+# Groups. Each has two taps, and between them the unique rows that `_by_addr` programs differentiate.
+
+
+def _thread_of(group: Group) -> tf.Tensor:
+    table, notes = group.table, _notes(group.table.graph)
+    if group not in notes.threads:
+        anchors = group.lookups[0].fetched
+        with graphs.top_level(table.graph), table.backend.device_scope():
+            rows, _ = _tap([anchors.values, table.gradient_tap], "MxRecUniqueRows", group)
+            notes.threads[group] = _tap([rows, tf.constant(0.0)], "MxRecGroup", group)[1]
+        notes.group_order[group] = next(notes.order)
+        notes.group_of_address[anchors.rows.op] = group
+        table.graph.add_to_collection(constants.ASCEND_SPARSE_LOOKUP_LOCAL_EMB, rows)
+        table.graph.add_to_collection(constants.ASCEND_SPARSE_LOOKUP_ID_OFFSET, anchors.rows)
+    return notes.threads[group]
+
+
+@tf.RegisterGradient("MxRecGroup")
+def _group_gradient(op: tf.Operation, _: object, thread: tf.Tensor) -> list[Any]:
+    """The dense gradient of the unique rows. It runs only if a program transforms it."""
+    group, notes, terms = _owner_of(op), _notes(op.graph), _meanings(thread)
+    group.close()
+    if not terms:
+        return [None, None]
+    backend, rows = group.table.backend, op.inputs[0]
+    with backend.device_scope():
+        unique = tf.shape(rows)[0]
+        reached, sums = backend.sum_gradients(tf.range(unique), terms, group.table.dim)
+        dense = tf.unsorted_segment_sum(sums, reached, unique)
+    dense.set_shape(rows.shape)
+    notes.terms_of_dense[dense.op], notes.reached[group] = terms, reached
+    return [dense, None]
+
+
+def _terms_of(group: Group, gradient: Any, reached: tf.Tensor | None) -> Sequence[Term]:
+    dense = tf.convert_to_tensor(gradient)
+    terms = _notes(group.table.graph).terms_of_dense.get(_behind_identities(dense).op)
+    if terms is not None:
+        return terms
+    if reached is None:
+        return [Term(tf.range(tf.shape(dense)[0]), dense)]
+    return [Term(reached, tf.gather(dense, reached))]
+
+
+@tf.RegisterGradient("MxRecUniqueRows")
+def _unique_rows_gradient(op: tf.Operation, gradient: Any, _: object) -> list[Any]:
+    group = _owner_of(op)
+    group.close()
+    order = _notes(op.graph).group_order[group]
+    return [None, _marker(order, (group, _terms_of(group, gradient, None)))]
+
+
+def by_address(address: object, gradient: Any) -> GroupGradient | None:
+    """What a pair from the ID_OFFSET and LOCAL_EMB collections means; None for another tensor."""
+    if not isinstance(address, tf.Tensor):
+        return None
+    notes = _notes(address.graph)
+    group = notes.group_of_address.get(address.op)
+    if group is None:
+        return None
+    # If the program also used the unique rows themselves, each of them has a gradient.
+    rows = notes.threads[group].op.inputs[0]
+    is_used = any(op.type not in ("IdentityN", "Shape", "ZerosLike") for op in rows.consumers())
+    return group, _terms_of(group, gradient, None if is_used else notes.reached.get(group))
+
+
+# Lookups.
+
+
+def tap_lookup(
+    group: Group, lookup: Lookup, result: tf.Tensor, bags: Bags | None, is_hoisted: bool
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """`result`, now with a gradient to the table, and the thread that `visit` takes."""
+    table = group.table
+    tapped = _TappedLookup(next(_notes(table.graph).order), lookup, table.dim, bags, is_hoisted)
+    thread = _thread_of(group)
+    with table.backend.device_scope():
+        output, visits = _tap([result, thread], "MxRecLookup", tapped)
+    return output, visits
+
+
+def visit(result: tf.Tensor, visits: tf.Tensor) -> tf.Tensor:
+    """A hoisted result, for use inside a `cond` or `while`. Its gradient counts the uses.
+
+    A branch that is not taken gives a gradient of zeros, which would still move the rows.
+    """
+    output, _ = tf.identity_n([result, visits], name="visit")
+    graphs.set_gradient(output.op, "MxRecVisit")
+    return output
+
+
+@tf.RegisterGradient("MxRecVisit")
+def _visit_gradient(op: tf.Operation, gradient: Any, _: object) -> list[Any]:
+    return [None if gradient is None else tf.convert_to_tensor(gradient), tf.constant(1.0)]
+
+
+@tf.RegisterGradient("MxRecLookup")
+def _lookup_gradient(op: tf.Operation, gradient: Any, visits: tf.Tensor) -> list[Any]:
+    tapped: _TappedLookup = _owner_of(op)
+    gradient = tf.convert_to_tensor(gradient)
+    by_key = {"positions": tf.reshape(tapped.lookup.positions, [-1])}
+    whole = {}
+    if tapped.bags is None:
+        by_key["gradient"] = tf.reshape(gradient, [-1, tapped.dim])
+    else:
+        whole["gradient"] = gradient
+        by_key.update(bags=tapped.bags.of_keys, weights=tapped.bags.weights)
+    if tapped.is_hoisted:
+        count = tf.size(by_key["positions"]) * tf.cast(visits > 0, tf.int32)
+        by_key = {name: None if part is None else part[:count] for name, part in by_key.items()}
+    has_weights = by_key.get("weights") is not None
+    return [gradient if has_weights else None, _marker(tapped.order, Term(**by_key, **whole))]

@@ -1,0 +1,116 @@
+"""Lookups of one table that share their unique rows, and the anchors that they are built on."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from mx_rec.backends.base import Fetched
+from mx_rec.compat import graphs, tf
+from mx_rec.core.sources import Sources
+from mx_rec.native import ops
+
+if TYPE_CHECKING:
+    from mx_rec.core.table import Table
+
+
+def anchor(tensor: tf.Tensor, shape: object, name: str) -> tf.Tensor:
+    """A tensor that passes `tensor` on until it is bound to another."""
+    result = tf.identity(tensor, name)
+    result.set_shape(shape)
+    return result
+
+
+def bind(anchored: tf.Tensor, tensor: tf.Tensor) -> None:
+    graphs.replace_input(anchored.op, 0, tensor)
+
+
+@dataclass(frozen=True, eq=False)
+class HandPrepared:
+    """What `get_asc_insert_func` put in the batch for one lookup."""
+
+    unique: tf.Tensor
+    counts: tf.Tensor
+    positions: tf.Tensor
+    features: int  # How many features `unique` covers.
+
+
+@dataclass(eq=False)
+class Lookup:
+    name: str
+    keys: tf.Tensor  # The cutting point: int64, and -1 for no key.
+    is_grad: bool
+    send_count: int | None
+    hand_prepared: HandPrepared | None
+    positions: tf.Tensor = field(init=False)  # An anchor.
+    fetched: Fetched = field(init=False)  # Anchors. A training group's lookups share theirs.
+    output: tf.Tensor = field(init=False)
+
+
+@dataclass(eq=False)
+class Group:
+    table: Table
+    is_train: bool
+    sources: Sources
+    lookups: list[Lookup] = field(default_factory=list)
+    is_lowered: bool = False
+    # From lowering on: what can be computed ahead of the step.
+    prepared: ops.Prepared | None = None
+
+    def close(self) -> None:
+        """Later lookups start another group."""
+        key = (self.table.table_name, self.is_train, self.sources)
+        if self.table.state.open_groups.get(key) is self:
+            del self.table.state.open_groups[key]
+
+    @property
+    def most_keys(self) -> int | None:
+        counts = [lookup.send_count for lookup in self.lookups]
+        return None if None in counts else sum(filter(None, counts))
+
+    def bind(self, prepared: ops.Prepared, fetched: Fetched) -> None:
+        for lookup, positions in zip(self.lookups, prepared.positions):
+            bind(lookup.positions, positions)
+        for anchors in dict.fromkeys(lookup.fetched for lookup in self.lookups):
+            bind(anchors.values, fetched.values)
+            bind(anchors.found, fetched.found)
+            if anchors.rows is not None:
+                bind(anchors.rows, fetched.rows)
+        self.is_lowered = True
+        self.close()
+
+
+def group_for(table: Table, is_train: bool, keys: tf.Tensor) -> Group:
+    """The open group that a lookup of `keys` joins, or a new one."""
+    state = table.state
+    key = (table.table_name, is_train, state.sources.of(keys))
+    if key not in state.open_groups:
+        state.open_groups[key] = Group(table, is_train, key[2])
+        state.groups.append(state.open_groups[key])
+    return state.open_groups[key]
+
+
+def anchors_for(table: Table, fetched: Fetched) -> Fetched:
+    with table.backend.device_scope():
+        anchors = Fetched(
+            anchor(fetched.values, [None, table.dim], "unique_rows"),
+            anchor(fetched.found, [None], "found"),
+            None if fetched.rows is None else anchor(fetched.rows, [None], "cache_rows"),
+        )
+    for tensor in (anchors.values, anchors.found, anchors.rows):
+        if tensor is not None:
+            table.state.sources.declare(tensor.op, anchors.values.op)
+    return anchors
+
+
+def unbound(table: Table) -> Fetched:
+    """What a training lookup reads until it is lowered."""
+    message = (
+        f"A training lookup of table '{table.table_name}' ran before the graph was rewritten. Add "
+        "GraphModifierHook() to the session's hooks, or call modify_graph_and_start_emb_cache() or "
+        "start_asc_pipeline() after building the model and before the first Session.run. To only "
+        "read the table, pass is_train=False."
+    )
+    with table.backend.host_scope():
+        values, rows, found = ops.refuse(message)
+    return Fetched(values, found, rows)

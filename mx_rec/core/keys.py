@@ -1,0 +1,126 @@
+"""From what a user looks up to int64 keys, and to the bags that a pooled lookup has."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mx_rec.compat import tf
+from mx_rec.core.table import Table
+
+NO_KEY = -1
+COMBINERS = ("sum", "mean", "sqrtn")
+
+
+@dataclass(frozen=True, eq=False)
+class Keys:
+    values: tf.Tensor
+    # For a pooled lookup: each key's bag and weight, and the shape of the bags.
+    bags: tf.Tensor | None = None
+    weights: tf.Tensor | None = None
+    bag_shape: tf.Tensor | None = None
+    static_bag_shape: tf.TensorShape | None = None
+
+
+def tensors_in(value: Any) -> list[tf.Tensor]:
+    parts = tf.nest.flatten(value, expand_composites=True)
+    return [part for part in parts if isinstance(part, tf.Tensor)]
+
+
+def parse(table: Table, ids: Any, combiner: str | None, weights: Any) -> Keys:
+    of = f"a lookup of table '{table.table_name}'"
+    if not isinstance(ids, (tf.SparseTensor, tf.RaggedTensor)):
+        values = _as_int64(table, ids)
+        if combiner is None:
+            return Keys(values)
+        return _dense_bags(of, values, weights)
+    if combiner is None:
+        raise ValueError(
+            f"The ids of {of} are sparse or ragged, so it needs a combiner: {COMBINERS}."
+        )
+    if weights is not None and not isinstance(weights, type(ids)):
+        raise TypeError(f"The weights of {of} must be a {type(ids).__name__}, as its ids are.")
+    if isinstance(ids, tf.SparseTensor):
+        return _sparse_bags(of, table, ids, weights)
+    if ids.ragged_rank != 1 or ids.values.shape.ndims not in (1, None):
+        raise ValueError(f"Ragged ids of {of} must have rank 2, not {ids.shape}. Use to_sparse().")
+    return Keys(
+        _as_int64(table, ids.values),
+        tf.cast(ids.value_rowids(), tf.int32),
+        None if weights is None else _weights(of, weights.values, ids.values),
+        tf.reshape(tf.cast(ids.nrows(), tf.int32), [1]),
+        ids.shape[:1],
+    )
+
+
+def _as_int64(table: Table, ids: Any) -> tf.Tensor:
+    wants_text = table.traits.key_dtype == tf.string
+    if not isinstance(ids, (tf.Tensor, tf.Variable)) and not tensors_in(ids):
+        ids = np.asarray(ids)
+        ids = ids.astype(object if wants_text else np.int64) if ids.size == 0 else ids
+    ids = tf.convert_to_tensor(ids)
+    dtype = ids.dtype.base_dtype
+    if dtype not in ([tf.string] if wants_text else [tf.int32, tf.int64]):
+        hint = "create it with key_dtype=tf.string" if dtype == tf.string else "pass that dtype"
+        raise TypeError(
+            f"Table '{table.table_name}' has key_dtype {table.traits.key_dtype.name}, and was looked "
+            f"up with {dtype.name}. Convert the ids, or {hint}."
+        )
+    return _fingerprints(ids) if wants_text else tf.cast(ids, tf.int64)
+
+
+def _fingerprints(texts: tf.Tensor) -> tf.Tensor:
+    """FarmHash's Fingerprint64, which never changes. The empty string is no key."""
+    flat = tf.reshape(texts, [-1])
+    # Fingerprint divides by its batch size in some releases, so the batch is never left empty.
+    padded = tf.concat([flat, [""]], 0)
+    hashes = tf.bitcast(tf.fingerprint(padded), tf.int64)[:-1]
+    # One text in 2**64 has the fingerprint -1, and takes the next one down.
+    hashes -= tf.cast(tf.equal(hashes, NO_KEY), tf.int64)
+    keys = tf.where_v2(tf.equal(flat, ""), tf.constant(NO_KEY, tf.int64), hashes)
+    keys = tf.reshape(keys, tf.shape(texts))
+    keys.set_shape(texts.shape)
+    return keys
+
+
+def _weights(of: str, weights: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+    message = f"The weights of {of} must have one value for each id."
+    if not weights.shape.is_compatible_with(values.shape):
+        raise ValueError(f"{message} Their shape is {weights.shape}, and the ids' {values.shape}.")
+    same = tf.debugging.assert_equal(tf.shape(weights), tf.shape(values), message=message)
+    with tf.control_dependencies([same]):
+        return tf.reshape(tf.cast(weights, tf.float32), [-1])
+
+
+def _dense_bags(of: str, values: tf.Tensor, weights: Any) -> Keys:
+    if not values.shape.ndims:
+        raise ValueError(
+            f"To pool over their last axis, the ids of {of} need a known rank above 0."
+        )
+    shape = tf.shape(values)
+    return Keys(
+        values,
+        tf.range(tf.size(values)) // tf.maximum(shape[-1], 1),
+        None if weights is None else _weights(of, tf.convert_to_tensor(weights), values),
+        shape[:-1],
+        values.shape[:-1],
+    )
+
+
+def _sparse_bags(of: str, table: Table, ids: tf.SparseTensor, weights: Any) -> Keys:
+    shape = tf.cast(ids.dense_shape[:-1], tf.int32)
+    static = ids.get_shape()
+    if static.ndims == 2:
+        bags = tf.cast(ids.indices[:, 0], tf.int32)
+    else:
+        strides = tf.cumprod(shape, exclusive=True, reverse=True)
+        bags = tf.reduce_sum(tf.cast(ids.indices[:, :-1], tf.int32) * strides, axis=1)
+    return Keys(
+        _as_int64(table, ids.values),
+        bags,
+        None if weights is None else _weights(of, weights.values, ids.values),
+        shape,
+        static[:-1],
+    )

@@ -1,0 +1,95 @@
+"""Completes the lookups once the model is whole, and the members of each group and the slots known."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Sequence
+
+from mx_rec.backends.base import Fetched
+from mx_rec.compat import graphs, tf
+from mx_rec.core import graph_state, history, manual, updates
+from mx_rec.core.group import Group
+from mx_rec.core.table import Table
+from mx_rec.native.ops import Prepared
+
+
+@dataclass(frozen=True, eq=False)
+class _Binding:
+    group: Group
+    prepared: Prepared
+    fetched: Fetched
+
+
+class Plan:
+    """Ops that are built but not yet used. Until `apply`, the model runs as it did before."""
+
+    def __init__(self, bindings: Sequence[_Binding], views: dict[Table, tf.Operation]) -> None:
+        self._bindings = bindings
+        self._views = views
+        self.groups = [binding.group for binding in bindings]
+
+    def swap_of(self, group: Group) -> tf.Operation:
+        """The op that gives a group its rows."""
+        return next(b.fetched.values.op for b in self._bindings if b.group is group)
+
+    def apply(self) -> None:
+        for binding in self._bindings:
+            binding.group.bind(binding.prepared, binding.fetched)
+        for table, view in self._views.items():
+            graphs.add_control_input(table.variable.synced, view)
+            table.is_lowered = True
+        if self.groups:
+            with graphs.top_level(self.groups[0].table.graph), tf.name_scope("mx_rec/"):
+                self.groups[0].table.route.finish(self.groups)
+
+
+def plan(graph: tf.Graph) -> Plan:
+    """Checks the model, and builds the ops of each group that is not lowered yet."""
+    state = graph_state.of(graph)
+    groups = [group for group in state.groups if group.lookups and not group.is_lowered]
+    if not groups:
+        return Plan([], {})
+    state.check_editable("rewrite the graph")
+    trained = list(dict.fromkeys(group.table for group in groups if group.is_train))
+    for table in trained:
+        updates.check_writers(table)
+    for group in groups:
+        _check_is_updated(group)
+    times = {group: history.timestamps_for(group) for group in groups if group.is_train}
+
+    bindings, views = [], {}
+    for bundle in groups[0].table.route.bundles(groups):
+        with bundle[0].table.building(), updates.by_backend([group.table for group in bundle]):
+            bindings += _build(bundle, times)
+    for table in trained:
+        with table.building(), updates.by_backend([table]):
+            views[table] = table.backend.show_to_host(table.cache())
+    return Plan(bindings, views)
+
+
+def _check_is_updated(group: Group) -> None:
+    table = group.table
+    if not table.is_updated and any(lookup.is_grad for lookup in group.lookups):
+        raise ValueError(
+            f"Table '{table.table_name}' is looked up for training, and nothing updates it: tables "
+            "are not among the trainable variables. Get them from get_dense_and_sparse_variable() "
+            "and apply their gradients with an optimizer from mx_rec.optimizers, or look the table "
+            "up with is_grad=False or is_train=False."
+        )
+
+
+def _build(bundle: Sequence[Group], times: dict[Group, list[tf.Tensor]]) -> list[_Binding]:
+    route = bundle[0].table.route
+    by_hand = {group: manual.prepared_for(group) for group in bundle}
+    rest = [group for group in bundle if by_hand[group] is None]
+    computed = dict(zip(rest, route.prepare(rest) if rest else ()))
+    prepared = [by_hand[group] or computed[group] for group in bundle]
+    for group, keys in zip(bundle, prepared):
+        group.prepared = keys
+    if bundle[0].is_train:
+        with route.backend.host_scope():
+            stamps = [history.as_one_tensor(times[group]) for group in bundle]
+        fetched = route.fetch(bundle, prepared, stamps)
+    else:
+        fetched = [route.read(group.table, keys) for group, keys in zip(bundle, prepared)]
+    return [_Binding(*parts) for parts in zip(bundle, prepared, fetched)]

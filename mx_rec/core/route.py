@@ -1,0 +1,104 @@
+"""How keys reach the rank that holds them, and how rows and gradients come back."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Sequence, Tuple
+
+from mx_rec import backends
+from mx_rec.backends.base import Fetched, FetchRequest, Rule, UpdateRequest
+from mx_rec.compat import tf
+from mx_rec.core import settings
+from mx_rec.core.graph_state import GraphState
+from mx_rec.core.group import Group
+from mx_rec.core.options import TableOptions
+from mx_rec.native import ops
+
+if TYPE_CHECKING:
+    from mx_rec.core.table import Table
+
+GroupGradient = Tuple[Group, Sequence[ops.Term]]
+
+
+class Route:
+    """In one process, every key is already where it belongs. Each graph has its own route."""
+
+    def __init__(self, backend: backends.Backend) -> None:
+        self.backend = backend
+
+    def share_of(self, whole: TableOptions) -> TableOptions:
+        """This rank's part of a table."""
+        return whole
+
+    def bundles(self, groups: Sequence[Group]) -> list[list[Group]]:
+        """Splits `groups` into those that share their ops. All of a bundle run if one does."""
+        bundles: dict[object, list[Group]] = {}
+        for group in groups:
+            table = group.table
+            slots = tuple(slot.name for slot in table.options.slots)
+            kind = (table.dim, slots) if table.traits.enable_merge else table
+            bundles.setdefault((kind, group.is_train, group.sources), []).append(group)
+        return list(bundles.values())
+
+    def prepare(self, bundle: Sequence[Group]) -> list[ops.Prepared]:
+        """Pure ops on the keys alone, which the rewrite moves into the dataset."""
+        with self.backend.host_scope():
+            return ops.prepare(
+                [
+                    ops.KeysToPrepare(
+                        [lookup.keys for lookup in group.lookups],
+                        with_counts=group.is_train and group.table.options.keeps_history,
+                        read_ahead_table_id=group.table.options.id if group.is_train else 0,
+                    )
+                    for group in bundle
+                ]
+            )
+
+    def fetch(
+        self, bundle: Sequence[Group], prepared: Sequence[ops.Prepared], times: Sequence[tf.Tensor]
+    ) -> list[Fetched]:
+        return self.backend.fetch(
+            [
+                FetchRequest(group.table.cache(), keys.unique, keys.counts, time, group.most_keys)
+                for group, keys, time in zip(bundle, prepared, times)
+            ]
+        )
+
+    def read(self, table: Table, prepared: ops.Prepared) -> Fetched:
+        return self.backend.read(table.cache(), prepared.unique)
+
+    def gradient(self, table: Table, parts: Sequence[GroupGradient]) -> tuple[tf.Tensor, tf.Tensor]:
+        """Distinct rows of this rank's cache, and their gradients."""
+        sums = [
+            self.backend.sum_gradients(group.lookups[0].fetched.rows, terms, table.dim)
+            for group, terms in parts
+        ]
+        if len(sums) == 1:
+            return sums[0]
+        with self.backend.device_scope():
+            rows, gradients = (tf.concat(list(column), 0) for column in zip(*sums))
+        return self.backend.merge_rows(rows, gradients, table.dim)
+
+    def update(self, rule: Rule, requests: Sequence[UpdateRequest]) -> tf.Operation:
+        return self.backend.update(rule, requests)
+
+    def evict(self, table: Table) -> tf.Tensor:
+        """Runs between steps. Gives how many keys this rank dropped."""
+        return self.backend.evict(table.cache())
+
+    def finish(self, groups: Sequence[Group]) -> None:
+        """Called once these groups are lowered, to bind any anchors of the route's own."""
+
+
+class _Chosen:
+    route: Route | None = None
+
+
+def of(state: GraphState) -> Route:
+    """The graph's route. The settings at its first table choose it."""
+    chosen = state.attached(_Chosen)
+    if chosen.route is None:
+        current = settings.current()
+        chosen.route = Route(
+            backends.choose(current.backend, static_shapes=not current.use_dynamic)
+        )
+    return chosen.route

@@ -1,0 +1,100 @@
+"""What `init` holds. A table reads them when it is created, and the rewrite when it runs."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from typing import Iterable
+
+from mx_rec import backends
+from mx_rec.constants.constants import ASCEND_GLOBAL_HASHTABLE_COLLECTION
+from mx_rec.core import arguments
+from mx_rec.native import engine
+
+NO_CAP = -1
+
+
+@dataclass(frozen=True)
+class Settings:
+    """See `init` in docs/api.md."""
+
+    max_steps: int = NO_CAP
+    eval_steps: int = NO_CAP
+    use_dynamic: bool = True
+    use_dynamic_expansion: bool = False
+    backend: str = "auto"
+    incremental_saves: int = 0
+
+    engine_threads: int = 0
+    prepare_threads: int = 1
+    pipeline_threads: int = 0
+    prefetch_batches: int = 10
+    pipeline_cpus: tuple[int, ...] | None = None
+    engine_cpus: tuple[int, ...] | None = None
+
+    sync_mode: str = "sync"
+    sync_every_steps: int = 8
+    gradient_queue_size: int = 8
+    gradient_merge: str = "sum"
+    peer_timeout_seconds: float = 300.0
+
+    def __post_init__(self) -> None:
+        for name, least, most in (
+            ("max_steps", NO_CAP, arguments.INT64_MAX),
+            ("eval_steps", NO_CAP, arguments.INT64_MAX),
+            ("incremental_saves", 0, 1000),
+            ("engine_threads", 0, 1024),
+            ("prepare_threads", 1, 1024),
+            ("pipeline_threads", 0, 1024),
+            ("prefetch_batches", 0, 2**20),
+            ("sync_every_steps", 1, arguments.INT64_MAX),
+            ("gradient_queue_size", 1, 2**20),
+        ):
+            arguments.integer(f"init's {name}", getattr(self, name), least, most)
+        arguments.flag("init's use_dynamic", self.use_dynamic)
+        arguments.flag("init's use_dynamic_expansion", self.use_dynamic_expansion)
+        arguments.choice("init's backend", self.backend, backends.NAMES)
+        arguments.choice("init's sync_mode", self.sync_mode, ("sync", "half_async", "async", "geo"))
+        arguments.choice("init's gradient_merge", self.gradient_merge, ("sum", "mean"))
+        arguments.positive("init's peer_timeout_seconds", self.peer_timeout_seconds)
+
+
+def cpu_list(name: str, cpus: Iterable[int] | None) -> tuple[int, ...] | None:
+    if cpus is None:
+        return None
+    allowed = os.sched_getaffinity(0)
+    listed = list(cpus) if isinstance(cpus, Iterable) else []
+    if not listed or any(cpu not in allowed for cpu in listed):
+        raise ValueError(
+            f"init's {name} must list some of the CPUs that this process may use, {sorted(allowed)}, "
+            f"and is {cpus!r}."
+        )
+    return tuple(sorted({int(cpu) for cpu in listed}))
+
+
+@dataclass
+class Assigned:
+    """What programs assign through ConfigInitializer."""
+
+    if_load: bool = False
+    table_collection: str = ASCEND_GLOBAL_HASHTABLE_COLLECTION
+
+
+_current = Settings()
+assigned = Assigned()
+
+
+def current() -> Settings:
+    return _current
+
+
+def install(settings: Settings) -> None:
+    global _current
+    engine.set_threads(settings.engine_threads, list(settings.engine_cpus or ()))
+    _current = settings
+
+
+def reset() -> None:
+    global assigned
+    install(Settings())
+    assigned = Assigned()

@@ -1,0 +1,70 @@
+"""Finds what a tensor is fed by: iterators, queues, placeholders and earlier lookups."""
+
+from __future__ import annotations
+
+from typing import FrozenSet
+
+from mx_rec.compat import tf
+
+Sources = FrozenSet[tf.Operation]
+
+_CONSUMING = ("GetNext", "Dequeue", "Unstage", "ReaderRead")
+
+
+def _before(op: tf.Operation) -> list[tf.Operation]:
+    return [tensor.op for tensor in op.inputs] + list(op.control_inputs)
+
+
+def _is_source(op: tf.Operation) -> bool:
+    kind = op.type
+    if kind.startswith("Placeholder") or any(word in kind for word in _CONSUMING):
+        return True
+    return kind.endswith("PyFunc") and not op.inputs
+
+
+class SourceFinder:
+    """Remembers its answers, so all the lookups of a graph cost one walk over it."""
+
+    def __init__(self) -> None:
+        self._known: dict[tf.Operation, Sources] = {}
+
+    def declare(self, op: tf.Operation, source: tf.Operation) -> None:
+        """Says that `op` is fed by `source` alone, whatever its inputs are."""
+        self._known[op] = frozenset([source])
+
+    def of(self, tensor: tf.Tensor) -> Sources:
+        """`tensor` is outside every Switch/Merge loop."""
+        known, stack = self._known, [tensor.op]
+        while stack:
+            op = stack.pop()
+            if op in known:
+                continue
+            if op.type in ("Exit", "RefExit"):
+                known[op] = self._through_loop(op)
+                continue
+            own = frozenset([op] if _is_source(op) else [])
+            inputs = [] if own and op.type != "PlaceholderWithDefault" else _before(op)
+            waiting = [other for other in inputs if other not in known]
+            if waiting:
+                stack += [op, *waiting]
+                continue
+            for other in inputs:
+                if not known[other] <= own:
+                    own = own | known[other] if own else known[other]
+            known[op] = own
+        return known[tensor.op]
+
+    def _through_loop(self, exit_op: tf.Operation) -> Sources:
+        found: set[tf.Operation] = set()
+        seen, stack = {exit_op}, [exit_op]
+        while stack:
+            op = stack.pop()
+            if op in self._known:
+                found |= self._known[op]
+                continue
+            if _is_source(op):
+                found.add(op)
+            fresh = [other for other in _before(op) if other not in seen]
+            seen.update(fresh)
+            stack += fresh
+        return frozenset(found)

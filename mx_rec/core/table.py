@@ -1,0 +1,122 @@
+"""A table in one graph. It holds no rows: each session that runs the graph has its own."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import weakref
+from dataclasses import dataclass
+from typing import Any, Iterator, Sequence
+
+from mx_rec.backends.base import Cache
+from mx_rec.compat import graphs, tf
+from mx_rec.core import arguments, gradients, graph_state, route, settings
+from mx_rec.core.options import SlotOptions, TableOptions
+from mx_rec.core.variable import CacheVariable, SlotVariable
+from mx_rec.native import engine, ops
+
+# More than any backend or route builds for a table, a slot or a lookup. See `graphs.counted_as`.
+OPS_COUNTED = 1000
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What `create_table` was told that the engine need not know."""
+
+    key_dtype: tf.DType
+    is_save: bool
+    averages_over_ranks: bool
+    enable_merge: bool
+
+
+class Table:
+    """`table_name`, `variable`, `dim`, `size`, `capacity` and `stats` are public."""
+
+    def __init__(self, graph: tf.Graph, whole: TableOptions, traits: Traits) -> None:
+        self.graph = graph
+        self.state = graph_state.of(graph)
+        self.route = route.of(self.state)
+        self.backend = self.route.backend
+        self.traits = traits
+        self.whole_options = whole
+        self.options = self.route.share_of(whole)
+        self.history_rule: object = None  # What its lookups have said of admission and eviction.
+        self.is_updated = False
+        self.is_lowered = False  # A swap is built, and covers the slots that there are.
+        self.known_writers: set[tf.Operation] = set()
+
+        self._scope = graph.unique_name(f"mx_rec/{whole.name}") + "/"
+        with self.building():
+            with self.backend.host_scope():
+                self._options_text = tf.constant(self.options.text(), name="options")
+                self.handle = ops.table(self._options_text)
+            self.variable = CacheVariable(self, settings.assigned.table_collection)
+            self.gradient_tap = gradients.tap_table(self)
+        self.state.tables[whole.name] = self
+        engine.watch_table(whole.id)
+        weakref.finalize(self, engine.forget_table, whole.id)
+
+    def __repr__(self) -> str:
+        return f"<mx_rec table '{self.table_name}', dim {self.dim}>"
+
+    @property
+    def table_name(self) -> str:
+        return self.options.name
+
+    @property
+    def dim(self) -> int:
+        return self.options.dim
+
+    def size(self) -> int:
+        """The keys held by this rank, in the session that used the table last."""
+        return self.stats()["keys"]
+
+    def capacity(self) -> int:
+        """The most keys that it can hold, over all ranks."""
+        whole = self.whole_options
+        if whole.unlimited:
+            return arguments.INT64_MAX
+        return whole.ddr_rows + whole.ssd_rows or whole.cache_rows
+
+    def stats(self) -> dict[str, int]:
+        """This rank's figures, in the session that used the table last. See docs/monitoring.md."""
+        return dict(engine.stats_of(self.options.id) or [("keys", 0)])
+
+    @contextlib.contextmanager
+    def building(self) -> Iterator[None]:
+        """For ops that belong to the table, wherever in the model the caller is."""
+        graph = self.graph
+        with graphs.top_level(graph), graphs.counted_as(graph, OPS_COUNTED):
+            with tf.name_scope(self._scope), tf.colocate_with(None, ignore_existing=True):
+                yield
+
+    def cache(self, slots: Sequence[tf.Variable] | None = None) -> Cache:
+        """The table for its backend, with these slots or else all."""
+        planes = [self.variable, *(self.variable.slots if slots is None else slots)]
+        return Cache(self.table_name, self.options.cache_rows, self.dim, self.handle, planes)
+
+    def change_options(self, action: str, **changes: Any) -> None:
+        changed = dataclasses.replace(self.options, **changes)
+        if changed != self.options:
+            self.state.check_editable(f"{action} table '{self.table_name}'")
+            graphs.replace_constant(self._options_text.op, changed.text().encode())
+            self.options = changed
+
+    def add_slot(self, name: str, initial_value: float) -> SlotVariable:
+        """A variable whose rows follow the table's through every tier and checkpoint."""
+        if self.is_lowered:
+            raise RuntimeError(
+                f"Table '{self.table_name}' got an optimizer's slot after its swap was built. Call "
+                "apply_gradients before modify_graph_and_start_emb_cache or start_asc_pipeline."
+            )
+        taken = {slot.name for slot in self.options.slots}
+        names = (f"{name}_{i}" if i else name for i in range(len(taken) + 1))
+        name = next(candidate for candidate in names if candidate not in taken)
+        slots = (*self.options.slots, SlotOptions(name, float(initial_value)))
+        self.change_options("add an optimizer to", slots=slots)
+        with self.building():
+            return self.variable.add_slot(name)
+
+
+def table_of(variable: object) -> Table | None:
+    return variable.table if isinstance(variable, CacheVariable) else None

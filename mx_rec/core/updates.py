@@ -1,0 +1,91 @@
+"""What may write to a table's cache, and the guard around updates made of stock ops."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import TYPE_CHECKING, Any, Callable, Iterator, Sequence
+
+from mx_rec.compat import tf
+from mx_rec.core import gradients
+from mx_rec.native import ops
+
+if TYPE_CHECKING:
+    from mx_rec.core.table import Table
+
+_WRITES_ROWS = ("Scatter", "SparseApply")
+_WRITES_ALL = ("Assign", "Apply")
+
+
+def distinct(table: Table, gradient: Any) -> tuple[tf.Tensor, tf.Tensor]:
+    """A gradient's rows and values, with each row once."""
+    if not isinstance(gradient, tf.IndexedSlices):
+        raise gradients.dense_gradient_error(table)
+    values = gradient.values
+    if values.dtype != tf.float32 or not values.shape.is_compatible_with([None, table.dim]):
+        raise ValueError(
+            f"The gradient for table '{table.table_name}' must be float32 [rows, {table.dim}], and "
+            f"is {values.dtype.name} {values.shape}. Pair each gradient with its own variable."
+        )
+    values.set_shape([None, table.dim])
+    if gradients.has_distinct_rows(table, gradient):
+        return gradient.indices, values
+    return table.backend.merge_rows(tf.cast(gradient.indices, tf.int32), values, table.dim)
+
+
+def outside_engine(
+    table: Table, gradient: Any, update: Callable[[tf.IndexedSlices], Any]
+) -> tf.Operation:
+    """Builds `update` so that the rows keep their keys while it runs, or it does not run."""
+    rows, values = distinct(table, gradient)
+    before = _writers(table)
+    with tf.colocate_with(None, ignore_existing=True):
+        lease, rows = table.backend.lease(table.cache(), rows)
+    done = update(gradients.distinct_slices(table, rows, values))
+    added = _writers(table) - before
+    for op in added:
+        if op.type.startswith(_WRITES_ALL):
+            raise ValueError(
+                f"The optimizer of table '{table.table_name}' writes every cached row, with "
+                f"'{op.name}' ({op.type}), so its result would depend on the cache. Scatter into "
+                "grad.indices only. For Adam, use mx_rec.optimizers.lazy_adam."
+            )
+    table.known_writers |= added
+    table.is_updated = True
+    with tf.colocate_with(None, ignore_existing=True), table.backend.host_scope():
+        with tf.control_dependencies([done]):
+            return ops.release(lease)
+
+
+@contextlib.contextmanager
+def by_backend(tables: Sequence[Table]) -> Iterator[None]:
+    """For building a backend's ops, which may write to these caches as they like."""
+    before = [_writers(table) for table in tables]
+    yield
+    for table, writers in zip(tables, before):
+        table.known_writers |= _writers(table) - writers
+
+
+def check_writers(table: Table) -> None:
+    for op in sorted(_writers(table) - table.known_writers, key=lambda op: op.name):
+        if op.type == "Assign":
+            continue  # Allocation, by the initializer or a restore.
+        if op.type.startswith("Apply"):
+            raise gradients.dense_gradient_error(table)
+        raise ValueError(
+            f"Table '{table.table_name}' is updated by '{op.name}' ({op.type}), from a plain "
+            "optimizer whose state would not follow the rows in and out of the cache. Use one from "
+            "mx_rec.optimizers, or wrap this one in mx_rec.optimizers.for_tables."
+        )
+
+
+def _writers(table: Table) -> set[tf.Operation]:
+    found = set()
+    stack = [plane.op for plane in table.cache().planes]
+    while stack:
+        for tensor in stack.pop().outputs:
+            for op in tensor.consumers():
+                if op.type in ("RefSwitch", "RefEnter", "RefIdentity"):
+                    stack.append(op)
+                elif op.type.startswith(_WRITES_ROWS + _WRITES_ALL):
+                    found.add(op)
+    return found

@@ -1,0 +1,1 @@
+"""Several ranks: who they are, and what they exchange."""

@@ -1,0 +1,159 @@
+"""Typed functions for the ops of a table's life and of a step. See docs/architecture.md."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Sequence
+
+import numpy as np
+
+from mx_rec.compat import tf
+from mx_rec.native.library import as_bytes, library, shaped
+
+for _op_type in ("MxRecRefuse", "MxRecFetch", "MxRecRead", "MxRecExpand", "MxRecSumGradients"):
+    tf.no_gradient(_op_type)
+
+
+@dataclass(frozen=True, eq=False)
+class Prepared:
+    """One group's keys, deduplicated."""
+
+    unique: tf.Tensor
+    counts: tf.Tensor  # Of each unique key; empty unless they were asked for.
+    positions: Sequence[tf.Tensor]  # For each lookup, in its keys' shape: places in `unique`.
+
+    @property
+    def tensors(self) -> list[tf.Tensor]:
+        return [self.unique, self.counts, *self.positions]
+
+
+@dataclass(frozen=True, eq=False)
+class KeysToPrepare:
+    lookups: Sequence[tf.Tensor]  # int64, any shapes.
+    with_counts: bool = False
+    read_ahead_table_id: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """What one lookup adds to its group's gradient."""
+
+    positions: tf.Tensor  # [n]
+    gradient: tf.Tensor  # [n, dim], or [bags, dim] if the lookup is pooled.
+    bags: tf.Tensor | None = None
+    weights: tf.Tensor | None = None
+
+
+def empty(dtype: tf.DType) -> tf.Tensor:
+    return tf.constant(np.empty(0, dtype.as_numpy_dtype))
+
+
+def _or_empty(tensor: tf.Tensor | None, dtype: tf.DType) -> tf.Tensor:
+    return empty(dtype) if tensor is None else tensor
+
+
+def table(options: tf.Tensor) -> tf.Tensor:
+    return shaped(library.mx_rec_table(as_bytes(options), name="handle"), [])
+
+
+def reset(handle: tf.Tensor) -> tf.Operation:
+    return library.mx_rec_reset(handle)
+
+
+def allocate(rows: int, dim: int) -> tf.Tensor:
+    return shaped(library.mx_rec_allocate(tf.constant([rows, dim], tf.int64)), [rows, dim])
+
+
+def evict(handle: tf.Tensor) -> tf.Tensor:
+    return shaped(library.mx_rec_evict(handle), [])
+
+
+def set_threshold(handle: tf.Tensor, threshold: tf.Tensor) -> tf.Tensor:
+    return shaped(library.mx_rec_set_threshold(handle, threshold), threshold.shape)
+
+
+def refuse(message: str) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """A float, an int32 and a bool tensor of any shape, each of which fails with `message`."""
+    return library.mx_rec_refuse(as_bytes(message))
+
+
+def prepare(groups: Sequence[KeysToPrepare]) -> list[Prepared]:
+    settings = [[len(g.lookups), int(g.with_counts), g.read_ahead_table_id] for g in groups]
+    keys = [lookup for group in groups for lookup in group.lookups]
+    unique, counts, positions = library.mx_rec_prepare(
+        tf.constant(settings, tf.int64), keys, G=len(groups)
+    )
+    remaining = (shaped(tensor, lookup.shape) for tensor, lookup in zip(positions, keys))
+    return [
+        Prepared(
+            shaped(unique[i], [None]),
+            shaped(counts[i], [None]),
+            [next(remaining) for _ in group.lookups],
+        )
+        for i, group in enumerate(groups)
+    ]
+
+
+def read(handle: tf.Tensor, keys: tf.Tensor, dim: int) -> tuple[tf.Tensor, tf.Tensor]:
+    """The keys' rows, and whether each has one."""
+    values, found = library.mx_rec_read(handle, keys)
+    return shaped(values, [None, dim]), shaped(found, [None])
+
+
+def expand(values: tf.Tensor, positions: tf.Tensor) -> tf.Tensor:
+    shape = positions.shape.concatenate(values.shape[1:])
+    return shaped(library.mx_rec_expand(values, positions), shape)
+
+
+def pool(
+    values: tf.Tensor,
+    positions: tf.Tensor,
+    bags: tf.Tensor,
+    weights: tf.Tensor | None,
+    bag_count: tf.Tensor,
+) -> tf.Tensor:
+    """Weighted sums [bag_count, dim]. Its gradient reaches `weights`, and not `values`."""
+    sums = library.mx_rec_pool(values, positions, bags, _or_empty(weights, tf.float32), bag_count)
+    return shaped(sums, [None, values.shape.as_list()[1]])
+
+
+@tf.RegisterGradient("MxRecPool")
+def _pool_gradient(op: tf.Operation, gradient: tf.Tensor) -> list[tf.Tensor | None]:
+    values, positions, bags, weights, _ = op.inputs
+    if weights.shape.is_fully_defined() and weights.shape.num_elements() == 0:
+        return [None] * 5
+    result = library.mx_rec_pool_weight_gradient(values, positions, bags, weights, gradient)
+    return [None, None, None, shaped(result, weights.shape), None]
+
+
+def sum_gradients(rows: tf.Tensor, terms: Sequence[Term], dim: int) -> tuple[tf.Tensor, tf.Tensor]:
+    """The entries of `rows` that some term reaches, less the negative ones, and their sums."""
+    no_bags, no_weights = empty(tf.int32), empty(tf.float32)
+    summed_rows, sums = library.mx_rec_sum_gradients(
+        rows,
+        dim,
+        [term.positions for term in terms],
+        [term.gradient for term in terms],
+        [no_bags if term.bags is None else term.bags for term in terms],
+        [no_weights if term.weights is None else term.weights for term in terms],
+    )
+    return shaped(summed_rows, [None]), shaped(sums, [None, dim])
+
+
+def accumulate(
+    handle: tf.Tensor, rows: tf.Tensor, gradients: tf.Tensor, release: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """With `release`, the rows and their sums since the last release; otherwise no rows."""
+    summed_rows, sums = library.mx_rec_accumulate(handle, rows, gradients, release)
+    dim = gradients.shape.as_list()[1]
+    return shaped(summed_rows, [None]), shaped(sums, [None, dim])
+
+
+def lease(handle: tf.Tensor, rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """A lease to pass to `release`, and `rows`, which keep their keys until then."""
+    held, leased_rows = library.mx_rec_lease(handle, rows)
+    return shaped(held, []), shaped(leased_rows, rows.shape)
+
+
+def release(held: tf.Tensor) -> tf.Operation:
+    return library.mx_rec_release(held)

@@ -1,0 +1,96 @@
+"""Gradient accumulation over micro-batches."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Iterable
+
+from mx_rec.compat import graphs, tf
+from mx_rec.core import arguments, gradients, updates
+from mx_rec.core.table import Table
+from mx_rec.optimizers import pairs
+
+
+class AccumulatingOptimizer(tf.train.Optimizer):
+    """Sums the gradients of `micro_batches` runs, and lets `optimizer` apply them on the last.
+
+    It serves tables and dense variables alike. A table's rows stay in its cache until their update,
+    so the cache must hold the distinct keys of all the micro-batches. The global step counts updates.
+    What has accumulated is not saved: after a restore, a new round begins.
+    """
+
+    def __init__(
+        self, optimizer: tf.train.Optimizer, micro_batches: int, average: bool = False
+    ) -> None:
+        if not isinstance(optimizer, tf.train.Optimizer):
+            raise TypeError(f"Expected a tf.compat.v1.train.Optimizer, not {optimizer!r}.")
+        super().__init__(use_locking=False, name="Accumulate")
+        self._optimizer = optimizer
+        self._micro_batches = arguments.integer("micro_batches", micro_batches, 1)
+        self._scale = 1 / micro_batches if arguments.flag("average", average) else 1.0
+
+    def compute_gradients(self, *args: Any, **kwargs: Any) -> Any:
+        return self._optimizer.compute_gradients(*args, **kwargs)
+
+    def get_slot(self, var: tf.Variable, name: str) -> tf.Variable | None:
+        return self._optimizer.get_slot(var, name)
+
+    def get_slot_names(self) -> list[str]:
+        return self._optimizer.get_slot_names()
+
+    def variables(self) -> list[tf.Variable]:
+        return self._optimizer.variables()
+
+    def apply_gradients(
+        self,
+        grads_and_vars: Iterable[tuple[Any, Any]],
+        global_step: tf.Variable | None = None,
+        name: str | None = None,
+    ) -> tf.Operation:
+        by_table, dense = pairs.split(grads_and_vars)
+        ready = [*(gradient.values for gradient in by_table.values()), *(g for g, _ in dense)]
+        with pairs.in_graph_of(ready[0].graph), tf.name_scope(name, self.get_name()):
+            seen = _local_variable("micro_batches", tf.zeros([], tf.int64))
+            with tf.control_dependencies(ready):
+                place = (seen.assign_add(1) - 1) % self._micro_batches
+            is_last = tf.equal(place, self._micro_batches - 1)
+            summed = [self._of_table(table, g, is_last) for table, g in by_table.items()]
+            summed += [self._of_dense(variable, g, tf.equal(place, 0)) for g, variable in dense]
+            with tf.control_dependencies([getattr(g, "values", g) for g, _ in summed]):
+                return _only_if(
+                    tf.identity(is_last),
+                    lambda: self._optimizer.apply_gradients(summed, global_step),
+                )
+
+    def _of_table(
+        self, table: Table, gradient: tf.IndexedSlices, is_last: tf.Tensor
+    ) -> tuple[Any, Any]:
+        rows, values = updates.distinct(table, gradient)
+        rows, sums = table.backend.accumulate(table.cache(), rows, values, is_last)
+        return gradients.distinct_slices(table, rows, sums * self._scale), table.variable
+
+    def _of_dense(
+        self, variable: tf.Variable, gradient: Any, is_first: tf.Tensor
+    ) -> tuple[Any, Any]:
+        gradient = tf.convert_to_tensor(gradient)
+        with graphs.top_level(variable.graph):
+            total = _local_variable("sum", tf.zeros(variable.shape, gradient.dtype))
+        with tf.control_dependencies([is_first]):
+            fresh = tf.where_v2(is_first, gradient, total.read_value() + gradient)
+        return total.assign(fresh) * self._scale, variable
+
+
+def _local_variable(name: str, value: tf.Tensor) -> tf.Variable:
+    variable = tf.Variable(
+        value, False, [tf.GraphKeys.LOCAL_VARIABLES], name=name, use_resource=True
+    )
+    return variable
+
+
+def _only_if(condition: tf.Tensor, build: Callable[[], tf.Operation]) -> tf.Operation:
+    """Not `tf.cond`, whose function-style form cannot scatter into a cache."""
+    skipped, taken = tf.raw_ops.Switch(data=condition, pred=condition)
+    with tf.control_dependencies([tf.identity(taken)]):
+        done = build()
+    with tf.control_dependencies([done]):
+        finished = tf.identity(taken)
+    return tf.raw_ops.Merge(inputs=[skipped, finished])[0].op

@@ -1,0 +1,66 @@
+"""TensorFlow's FTRL."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Sequence
+
+from mx_rec.backends.base import Algorithm
+from mx_rec.core import arguments
+from mx_rec.core.table import Table
+from mx_rec.optimizers.fused import FusedOptimizer, hyperparameter
+
+__all__ = ["create_hash_optimizer"]
+
+
+class Ftrl(FusedOptimizer):
+    _algorithm = Algorithm.FTRL
+
+    def __init__(
+        self,
+        learning_rate: Any,
+        use_locking: bool,
+        name: str,
+        initial_value: float,
+        rest: Sequence[Any],
+    ) -> None:
+        super().__init__(learning_rate, use_locking, name)
+        self._initial_accumulator_value = initial_value
+        self._rest = tuple(rest)
+
+    def _slot_layout(self) -> Sequence[tuple[str, str, float]]:
+        return [
+            ("accum", "ftrl_accum", self._initial_accumulator_value),
+            ("linear", "ftrl_linear", 0.0),
+        ]
+
+    def _parameters(self, table: Table) -> Sequence[Any]:
+        return [self._learning_rate, *self._rest]
+
+
+def create_hash_optimizer(
+    learning_rate: Any,
+    use_locking: bool = False,
+    name: str = "Ftrl",
+    learning_rate_power: Any = -0.5,
+    initial_accumulator_value: float = 0.1,
+    l1_regularization_strength: Any = 0.0,
+    l2_regularization_strength: Any = 0.0,
+    l2_shrinkage_regularization_strength: Any = 0.0,
+    accum_name: str | None = None,
+    linear_name: str | None = None,
+) -> FusedOptimizer:
+    arguments.without_meaning(
+        "create_hash_optimizer",
+        {"accum_name": accum_name is not None, "linear_name": linear_name is not None},
+    )
+    rest = [
+        hyperparameter("learning_rate_power", learning_rate_power, -math.inf, 0),
+        hyperparameter("l1_regularization_strength", l1_regularization_strength),
+        hyperparameter("l2_regularization_strength", l2_regularization_strength),
+        hyperparameter(
+            "l2_shrinkage_regularization_strength", l2_shrinkage_regularization_strength
+        ),
+    ]
+    initial_value = arguments.number("initial_accumulator_value", initial_accumulator_value, 0)
+    return Ftrl(learning_rate, use_locking, name, initial_value, rest)

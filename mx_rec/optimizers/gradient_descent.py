@@ -1,0 +1,39 @@
+"""`w -= lr * (g + weight_decay * w)`, on the rows that were looked up."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+from mx_rec.backends.base import Algorithm
+from mx_rec.core import arguments
+from mx_rec.core.table import Table
+from mx_rec.optimizers.fused import FusedOptimizer, hyperparameter
+
+__all__ = ["create_hash_optimizer"]
+
+
+class GradientDescent(FusedOptimizer):
+    _algorithm = Algorithm.SGD
+
+    def __init__(self, learning_rate: Any, weight_decay: Any, use_locking: bool, name: str) -> None:
+        super().__init__(learning_rate, use_locking, name)
+        self._weight_decay = hyperparameter(
+            "weight_decay", 0.0 if weight_decay is None else weight_decay
+        )
+
+    def _slot_layout(self) -> Sequence[tuple[str, str, float]]:
+        return []
+
+    def _parameters(self, table: Table) -> Sequence[Any]:
+        return [self._learning_rate, self._weight_decay]
+
+
+def create_hash_optimizer(
+    learning_rate: Any,
+    use_locking: bool = False,
+    name: str = "GradientDescent",
+    use_fusion_optim: bool = False,
+    weight_decay: Any = None,
+) -> FusedOptimizer:
+    arguments.without_meaning("create_hash_optimizer", {"use_fusion_optim": bool(use_fusion_optim)})
+    return GradientDescent(learning_rate, weight_decay, use_locking, name)

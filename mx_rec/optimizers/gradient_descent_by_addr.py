@@ -1,0 +1,19 @@
+"""Gradient descent as Rec SDK's programs with dynamic expansion call it: it decays by default."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from mx_rec.optimizers.fused import FusedOptimizer
+from mx_rec.optimizers.gradient_descent import GradientDescent
+
+__all__ = ["create_hash_optimizer_by_addr"]
+
+
+def create_hash_optimizer_by_addr(
+    learning_rate: Any,
+    weight_decay: Any = 0.0001,
+    use_locking: bool = False,
+    name: str = "GradientDescentByAddr",
+) -> FusedOptimizer:
+    return GradientDescent(learning_rate, weight_decay, use_locking, name)

@@ -1,0 +1,44 @@
+"""The ops that Rec SDK programs call by hand."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from mx_rec.compat import tf
+from mx_rec.constants.constants import EVAL_CHANNEL_ID, TRAIN_CHANNEL_ID
+from mx_rec.core import arguments, graph_state
+from mx_rec.native import ops
+
+__all__ = ["import_host_pipeline_ops"]
+
+
+class HostPipelineOps:
+    @staticmethod
+    def return_timestamp(x: Any) -> tf.Tensor:
+        """The wall clock in seconds once `x` is ready, as int64 [1]."""
+        with tf.control_dependencies([tf.convert_to_tensor(x)]):
+            return tf.reshape(tf.cast(tf.timestamp(), tf.int64), [1])
+
+    @staticmethod
+    def set_threshold(value: Any, emb_name: str, ids_name: str | None = None) -> tf.Tensor:
+        """When run, replaces the table's access threshold. 0 admits every key, and counts none."""
+        arguments.without_meaning("set_threshold", {"ids_name": ids_name is not None})
+        table = graph_state.of().table_named(emb_name)
+        threshold = tf.convert_to_tensor(value)
+        if not threshold.dtype.is_integer:
+            raise TypeError(
+                f"The threshold for table '{emb_name}' must be an integer, not {value!r}."
+            )
+        with table.backend.host_scope():
+            return ops.set_threshold(table.handle, tf.cast(threshold, tf.int64))
+
+    @staticmethod
+    def clear_channel(channel_id: int) -> tf.Operation:
+        """There is nothing to clear: a prefetched batch has left no trace in any table."""
+        arguments.integer("channel_id", channel_id, TRAIN_CHANNEL_ID, EVAL_CHANNEL_ID)
+        arguments.without_meaning("clear_channel", {"channel_id": True})
+        return tf.no_op(name="clear_channel")
+
+
+def import_host_pipeline_ops() -> HostPipelineOps:
+    return HostPipelineOps()

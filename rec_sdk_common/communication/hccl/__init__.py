@@ -1,0 +1,1 @@
+"""Import paths that newer Rec SDK programs use."""
