@@ -1,0 +1,1 @@
+"""The `mx-rec` command."""

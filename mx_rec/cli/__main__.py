@@ -1,0 +1,5 @@
+import sys
+
+from mx_rec.cli.main import main
+
+sys.exit(main())
