@@ -1,0 +1,134 @@
+"""What a rewrite did, as plain data. It holds names only, and needs no TensorFlow."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import typing
+from dataclasses import dataclass
+from typing import Any, Optional, Tuple
+
+FORMAT = "mx_rec.rewrite_report"
+VERSION = 1
+
+Names = Tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Stay:
+    """An op before a lookup that stays in the step."""
+
+    op: str
+    type: str
+    reason: str  # A phrase that follows the op's name: "reads a variable".
+    cause: str  # The op that the reason starts at. It is `op` itself, or one before it.
+
+
+@dataclass(frozen=True)
+class Edge:
+    """An input that was moved from one tensor to another. A control input has index -1."""
+
+    consumer: str
+    index: int
+    old: str
+    new: str
+
+
+@dataclass(frozen=True)
+class LookupReport:
+    """An op that several lookups need is listed under the first, which `shares_with` names."""
+
+    name: str
+    table: str
+    is_train: bool
+    keys: str  # The cutting point's op.
+    output: str  # The op that gives the lookup's result.
+    sources: Names  # The GetNext ops, placeholders and earlier lookups that feed the keys.
+    path: Names  # A shortest way from a source to `keys`, with both ends.
+    moved: Names
+    stayed: Tuple[Stay, ...]  # noqa: UP006
+    shares_with: Names
+    prepare: str  # The op that deduplicates the keys.
+    is_prepared_ahead: bool  # Whether that happens in the dataset.
+    swap_ops: Names  # The ops that lowering added to give the lookup its rows.
+
+
+@dataclass(frozen=True)
+class PipelineReport:
+    """One GetNext op that feeds lookups."""
+
+    get_next: str
+    new_get_next: Optional[str]  # None if the iterator was left as it was.  # noqa: UP045
+    left_because: Optional[str]  # Why it was.  # noqa: UP045
+    moved: Names  # Ops that now run in the dataset. The graph keeps them, but no step runs them.
+    copied: Names  # Constants and the like, which the dataset has its own copy of.
+    rewired: Tuple[Edge, ...]  # noqa: UP006
+    step_cap: Optional[int]  # noqa: UP045
+    dump: Optional[str]  # The name of its cut_graph file, if one was written.  # noqa: UP045
+
+
+@dataclass(frozen=True)
+class Report:
+    lookups: Tuple[LookupReport, ...] = ()  # noqa: UP006
+    pipelines: Tuple[PipelineReport, ...] = ()  # noqa: UP006
+
+    def __str__(self) -> str:
+        ahead = sum(lookup.is_prepared_ahead for lookup in self.lookups)
+        moved = sum(len(pipeline.moved) for pipeline in self.pipelines)
+        lines = [
+            f"{ahead} of {len(self.lookups)} lookups are prepared in the input pipeline. "
+            f"{moved} ops moved there."
+        ]
+        notes = [
+            f"  '{pipeline.get_next}' was not rewritten: {pipeline.left_because}."
+            for pipeline in self.pipelines
+            if pipeline.left_because
+        ]
+        notes += [
+            f"  '{stay.op}', before lookup '{lookup.name}', stays in the step: it {stay.reason}."
+            for lookup in self.lookups
+            for stay in lookup.stayed
+            if stay.cause == stay.op
+        ]
+        if len(notes) > 10:
+            notes[9:] = [f"  And {len(notes) - 9} more. Pass dump_graph=True to see them all."]
+        return "\n".join(lines + notes)
+
+    def to_json(self) -> str:
+        fields = {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}
+        return json.dumps(fields, indent=1)
+
+    @staticmethod
+    def from_json(text: str | bytes) -> Report:
+        """Raises ValueError unless `text` is a report that this release can read."""
+        try:
+            fields = json.loads(text.lstrip("\ufeff") if isinstance(text, str) else text)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"The report is not valid JSON: {error}.") from error
+        if not isinstance(fields, dict) or fields.get("format") != FORMAT:
+            raise ValueError("This is not a report of mx_rec's rewrite.")
+        if fields.get("version") != VERSION:
+            raise ValueError(
+                f"The report has version {fields.get('version')!r}, and this release of mx_rec "
+                f"reads version {VERSION}. Use the release that wrote it."
+            )
+        return _parse(Report, fields, "report")
+
+
+def _parse(kind: Any, value: Any, where: str) -> Any:
+    parts = getattr(kind, "__args__", ())
+    if type(None) in parts:
+        return None if value is None else _parse(parts[0], value, where)
+    if parts and isinstance(value, list):
+        return tuple(_parse(parts[0], item, where) for item in value)
+    if dataclasses.is_dataclass(kind) and isinstance(value, dict):
+        fields = _FIELDS[kind].items()
+        return kind(*(_parse(of, value.get(name), f"{where}.{name}") for name, of in fields))
+    if type(value) is not kind:
+        raise ValueError(f"The report is damaged: {where} is missing, or has the wrong type.")
+    return value
+
+
+_FIELDS: dict[Any, dict[str, Any]] = {
+    kind: typing.get_type_hints(kind) for kind in (Stay, Edge, LookupReport, PipelineReport, Report)
+}
