@@ -8,6 +8,6 @@ from mx_rec.backends.cpu import CpuBackend
 NAMES = ("auto", "cpu")
 
 
-def choose(name: str, static_shapes: bool) -> Backend:
+def choose(name: str, static_shapes: bool, device: str | None = None) -> Backend:
     """A new backend for one graph."""
     return CpuBackend()

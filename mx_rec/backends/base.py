@@ -21,6 +21,7 @@ class Cache:
     dim: int
     handle: tf.Tensor
     planes: Sequence[tf.Variable]  # The variable, then slots: all for a swap, a rule's own for it.
+    places: Sequence[int] = ()  # Of `planes` in a record.
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,11 +30,13 @@ class FetchRequest:
     keys: tf.Tensor  # [unique]
     counts: tf.Tensor  # [unique], or empty if the table keeps no history.
     times: tf.Tensor  # int64. The largest counts. May be empty.
-    most_keys: int | None = None  # What `send_count` allows, if every lookup gave one.
+    most_keys: int | None = None  # What static shapes pad `keys` to, if that is known.
 
 
 @dataclass(frozen=True, eq=False)
 class Fetched:
+    """With static shapes each is longer than the keys, by entries that are not found."""
+
     values: tf.Tensor  # [unique, dim]; zeros for a key with no row.
     found: tf.Tensor  # [unique]
     rows: tf.Tensor | None = None  # [unique]: where each gradient goes, or -1. For training only.
@@ -84,7 +87,7 @@ class Backend(abc.ABC):
         """Counts, admits and swaps in the keys. `rows` exist only once every swap is done."""
 
     @abc.abstractmethod
-    def read(self, cache: Cache, keys: tf.Tensor) -> Fetched:
+    def read(self, cache: Cache, keys: tf.Tensor, most_keys: int | None = None) -> Fetched:
         """Changes nothing. The cache may yet gain slots."""
 
     @abc.abstractmethod
@@ -106,13 +109,13 @@ class Backend(abc.ABC):
     def sum_gradients(
         self, rows: tf.Tensor, terms: Sequence[Term], dim: int
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """See `native.ops.sum_gradients`."""
+        """See `native.ops.sum_gradients`. With static shapes, what it leaves out is -1 and zeros."""
 
     @abc.abstractmethod
     def merge_rows(
         self, rows: tf.Tensor, gradients: tf.Tensor, dim: int
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """Sums the gradients of repeated rows."""
+        """Sums the gradients of repeated rows. Negative rows go as in `sum_gradients`."""
 
     @abc.abstractmethod
     def update(self, rule: Rule, requests: Sequence[UpdateRequest]) -> tf.Operation:
@@ -128,7 +131,12 @@ class Backend(abc.ABC):
             return ops.evict(cache.handle)
 
     def accumulate(
-        self, cache: Cache, rows: tf.Tensor, gradients: tf.Tensor, release: tf.Tensor
+        self,
+        cache: Cache,
+        rows: tf.Tensor,
+        gradients: tf.Tensor,
+        release: tf.Tensor,
+        micro_batches: int = 1,
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """See `native.ops.accumulate`."""
         with self.host_scope():
@@ -138,3 +146,23 @@ class Backend(abc.ABC):
         """See `native.ops.lease`."""
         with self.host_scope():
             return ops.lease(cache.handle, rows)
+
+    def release(self, cache: Cache, lease: tf.Tensor, rows: tf.Tensor) -> tf.Operation:
+        """Ends a lease, under which `rows` of any plane may have changed."""
+        with self.host_scope():
+            return ops.release(lease)
+
+    def as_indices(self, cache: Cache, rows: tf.Tensor) -> tf.Tensor:
+        """The rows of a gradient, as stock ops can index the cache with them."""
+        return rows
+
+    def only_if(self, condition: tf.Tensor, term: Term) -> Term:
+        """`term`, or one that reaches no row."""
+        count = tf.size(term.positions) * tf.cast(condition, tf.int32)
+        if term.bags is None:
+            return Term(term.positions[:count], term.gradient[:count])
+        weights = None if term.weights is None else term.weights[:count]
+        return Term(term.positions[:count], term.gradient, term.bags[:count], weights)
+
+    def on_session(self, session: tf.Session) -> None:  # noqa: B027
+        """Refuses a session whose settings this backend cannot serve."""
