@@ -1,0 +1,58 @@
+"""Taking part in a `tf.train.Saver` while it builds its ops, with no patch to it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tensorflow.python.training.saving.saveable_object import SaveableObject, SaveSpec
+
+from mx_rec.compat import tf
+
+__all__ = [
+    "SaveSpec",
+    "SaveableObject",
+    "WarmStartableShape",
+    "last_save_op",
+    "prefix_being_built",
+    "reads_of",
+]
+
+_READS = ("RestoreV2",)
+
+
+def prefix_being_built() -> tf.Tensor | None:
+    """The checkpoint prefix of the Saver whose name scope the caller is in."""
+    graph = tf.get_default_graph()
+    scope = graph.get_name_scope()
+    while scope:
+        try:
+            op = graph.get_operation_by_name(f"{scope}/Const")
+            if op.type == "PlaceholderWithDefault" and op.outputs[0].dtype == tf.string:
+                return op.outputs[0]
+        except KeyError:
+            pass
+        scope = scope.rpartition("/")[0]
+    return None
+
+
+def last_save_op(prefix: tf.Tensor) -> tf.Operation | None:
+    """What `Saver.save` fetches. Its control inputs write TensorFlow's files."""
+    ends = [
+        op
+        for op in prefix.consumers()
+        if op.type in ("Identity", "ShardedFilespec") and op.control_inputs
+    ]
+    return max(ends, key=lambda op: op._id, default=None)
+
+
+def reads_of(prefix: tf.Tensor) -> list[tf.Operation]:
+    """The ops built so far that read tensors from this checkpoint."""
+    return [op for op in prefix.consumers() if op.type in _READS]
+
+
+class WarmStartableShape(tf.TensorShape):
+    """`init_from_checkpoint` compares a variable's shape with its entry's, which for us is text."""
+
+    def is_compatible_with(self, other: Any) -> bool:
+        is_entry = isinstance(other, list) and len(other) == 1
+        return is_entry or super().is_compatible_with(other)

@@ -1,0 +1,80 @@
+"""The ops through which a user's Saver writes the tables."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Sequence
+
+from mx_rec.compat import graphs, savers, tf
+from mx_rec.native import checkpoint_ops, engine
+from mx_rec.native.library import as_bytes
+
+if TYPE_CHECKING:
+    from mx_rec.core.graph_state import GraphState
+    from mx_rec.core.table import Table
+
+
+class Writer:
+    """How one process saves. A route over several ranks puts its own in `of(state).writer`.
+
+    Both methods build ops on the host, once for each Saver. A Saver's tables are written one after
+    another, in the order of their names.
+    """
+
+    def shards(self, table: Table, prefix: tf.Tensor) -> tf.Tensor:
+        """Has every rank write its shard, and gives their descriptions, joined."""
+        return checkpoint_ops.write_shard(table.handle, prefix)
+
+    def finish(self, prefix: tf.Tensor, manifests: Sequence[tf.Tensor]) -> tf.Operation:
+        """Runs once the checkpoint is whole."""
+        return checkpoint_ops.finish_save(prefix, manifests)
+
+
+@dataclass
+class _Save:
+    """One Saver's."""
+
+    manifests: dict[str, tf.Tensor] = field(default_factory=dict)
+    is_finished: bool = False
+
+
+class Saves:
+    def __init__(self) -> None:
+        self.writer = Writer()
+        self._by_prefix: dict[tf.Operation, _Save] = {}
+
+    def manifest(self, table: Table) -> tf.Tensor:
+        """The table's entry for the Saver being built. Computing it writes the table's files."""
+        prefix = savers.prefix_being_built()
+        if prefix is None:
+            raise RuntimeError(
+                f"Table '{table.table_name}' can be saved only by a tf.compat.v1.train.Saver."
+            )
+        manifests = self._by_prefix.setdefault(prefix.op, _Save()).manifests
+        if table.table_name not in manifests:
+            before = [table.variable.synced, *list(manifests.values())[-1:]]
+            with table.building(), table.backend.host_scope():
+                manifests[table.table_name] = self._write(table, prefix, before)
+        return manifests[table.table_name]
+
+    def _write(self, table: Table, prefix: tf.Tensor, before: list[tf.Operation]) -> tf.Tensor:
+        with tf.control_dependencies(before):
+            if not table.traits.is_save:
+                return as_bytes(engine.unsaved_manifest(table.table_name, table.dim))
+            shards = self.writer.shards(table, prefix)
+            return checkpoint_ops.commit_shards(prefix, shards, table.variable.counters.text)
+
+    def finish(self, table: Table, prefix: tf.Tensor) -> None:
+        """Adds a last step to a Saver whose save ops are all built."""
+        save, last = self._by_prefix.get(prefix.op), savers.last_save_op(prefix)
+        if save is None or save.is_finished or last is None:
+            return
+        save.is_finished = True
+        with table.building(), table.backend.host_scope():
+            with tf.control_dependencies(last.control_inputs):
+                finished = self.writer.finish(prefix, list(save.manifests.values()))
+        graphs.add_control_input(last, finished)
+
+
+def of(state: GraphState) -> Saves:
+    return state.attached(Saves)

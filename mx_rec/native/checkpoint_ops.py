@@ -1,0 +1,69 @@
+"""Typed functions for the ops that save and restore. See ops/engine/checkpoint/{save,restore}.h.
+
+A prefix is a string scalar. Shards, manifests and counters are text, as uint8 vectors.
+"""
+
+from __future__ import annotations
+
+import enum
+from typing import Sequence
+
+from mx_rec.compat import tf
+from mx_rec.native.library import as_bytes, library, shaped
+
+
+class Contents(enum.IntEnum):
+    """What a table takes from a checkpoint. Graphs store the numbers."""
+
+    EVERYTHING = 0
+    ALL_BUT_SEED = 1
+    ROWS = 2
+
+
+def entry_name(table: str) -> str:
+    """The name of a table's manifest in the TensorFlow checkpoint. Warm start looks for this one."""
+    return f"{table}:0"
+
+
+def write_shard(handle: tf.Tensor, prefix: tf.Tensor) -> tf.Tensor:
+    """Writes this rank's files, and describes them. Empty for a replica other than rank 0's."""
+    return shaped(library.mx_rec_write_shard(handle, as_bytes(prefix)), [None])
+
+
+def commit_shards(prefix: tf.Tensor, shards: tf.Tensor, counters: tf.Tensor) -> tf.Tensor:
+    """The manifest. `shards` is what every rank's `write_shard` gave, joined in any order."""
+    return shaped(library.mx_rec_commit_shards(as_bytes(prefix), shards, counters), [None])
+
+
+def finish_save(prefix: tf.Tensor, manifests: Sequence[tf.Tensor]) -> tf.Operation:
+    """Once TensorFlow has written its files, removes those of ours that no checkpoint needs."""
+    return library.mx_rec_finish_save(as_bytes(prefix), list(manifests))
+
+
+def expect_saved(prefix: tf.Tensor, table: str) -> tf.Operation:
+    """Fails, with a remedy, if the checkpoint has no file of this table."""
+    return library.mx_rec_expect_saved(as_bytes(prefix), as_bytes(table))
+
+
+def stage_restore(
+    handle: tf.Tensor, prefix: tf.Tensor, manifest: tf.Tensor, contents: Contents
+) -> tf.Tensor:
+    """Reads the files and leaves the table alone. What it read lives as long as the result."""
+    return shaped(
+        library.mx_rec_stage_restore(handle, as_bytes(prefix), manifest, int(contents)), []
+    )
+
+
+def install(staged: tf.Tensor) -> tf.Operation:
+    return library.mx_rec_install(staged)
+
+
+def merge(
+    handle: tf.Tensor, prefix: tf.Tensor, manifest: tf.Tensor, contents: Contents
+) -> tf.Operation:
+    return library.mx_rec_merge_saved(handle, as_bytes(prefix), manifest, int(contents))
+
+
+def saved_counter(manifest: tf.Tensor, name: str) -> tf.Tensor:
+    """Zero if the manifest has no such counter."""
+    return shaped(library.mx_rec_saved_counter(manifest, as_bytes(name)), [])

@@ -1,0 +1,1 @@
+"""Checkpoints outside a Saver: reading and writing them, warm start, and export for serving."""

@@ -1,0 +1,89 @@
+"""The TensorFlow side of a checkpoint: finding it, and the tables' entries in it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from typing import Any, Iterator, Mapping
+
+import numpy as np
+
+from mx_rec.compat import tf
+from mx_rec.native.checkpoint_ops import entry_name
+
+_SUFFIX = re.compile(r"\.(index|meta|sparse|data-\d{5}-of-\d{5})$")
+
+
+@contextlib.contextmanager
+def errors_as(error_type: type[Exception], path: str) -> Iterator[None]:
+    try:
+        yield
+    except (tf.errors.OpError, OSError, UnicodeError) as error:
+        reason = getattr(error, "message", error)
+        raise error_type(f"Cannot use checkpoint '{path}': {reason}") from None
+
+
+def resolve(path: str) -> str:
+    """The prefix that `path` stands for."""
+    path = path.rstrip("/") or path
+    if os.path.basename(path) in ("checkpoint", "saved_model.pb") and os.path.isfile(path):
+        path = os.path.dirname(path) or "."
+    candidates = [
+        path,
+        _SUFFIX.sub("", path),
+        os.path.join(path, "variables", "variables"),
+        *_latest_in(path),
+    ]
+    for prefix in candidates:
+        if os.path.isfile(prefix + ".index"):
+            return prefix
+    raise FileNotFoundError(
+        "it is not a checkpoint's prefix, such as model.ckpt-100, a directory with a latest "
+        "checkpoint, or a SavedModel."
+    )
+
+
+def _latest_in(directory: str) -> list[str]:
+    if not os.path.isdir(directory):
+        return []
+    state = tf.train.get_checkpoint_state(directory) if _has_state(directory) else None
+    if state is None:
+        indexes = [name for name in os.listdir(directory) if name.endswith(".index")]
+        return [os.path.join(directory, _SUFFIX.sub("", indexes[0]))] if len(indexes) == 1 else []
+    # The state of a directory that was moved or copied still names the old one.
+    latest = state.model_checkpoint_path
+    return [os.path.join(directory, os.path.basename(latest)), latest]
+
+
+def _has_state(directory: str) -> bool:
+    path = os.path.join(directory, "checkpoint")
+    return os.path.isfile(path) and os.path.getsize(path) > 0
+
+
+def read_entries(prefix: str) -> list[bytes]:
+    """The manifest of each table, in the order of their names."""
+    reader = tf.train.NewCheckpointReader(prefix)
+    return [
+        reader.get_tensor(name).tobytes()
+        for name, dtype in sorted(reader.get_variable_to_dtype_map().items())
+        if name.endswith(entry_name("")) and dtype == tf.uint8
+    ]
+
+
+def write(prefix: str, manifests: Mapping[str, bytes], dense: Mapping[str, Any]) -> None:
+    arrays = {name: np.asarray(value) for name, value in dense.items()}
+    for table, manifest in manifests.items():
+        arrays[entry_name(table)] = np.frombuffer(manifest, np.uint8)
+    if not arrays:
+        raise ValueError("A checkpoint needs at least one table or dense array.")
+    with tf.Graph().as_default():
+        inputs = [tf.placeholder(tf.as_dtype(array.dtype)) for array in arrays.values()]
+        save = tf.raw_ops.SaveV2(
+            prefix=prefix,
+            tensor_names=list(arrays),
+            shape_and_slices=[""] * len(arrays),
+            tensors=inputs,
+        )
+        with tf.Session() as session:
+            session.run(save, dict(zip(inputs, arrays.values())))
