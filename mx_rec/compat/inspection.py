@@ -1,0 +1,46 @@
+"""Labels on ops, and ways into control flow that is already built."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Iterator
+
+from tensorflow.core.framework import attr_value_pb2
+from tensorflow.python.ops import cond_v2
+
+from mx_rec.compat import graphs, tf
+
+# On an Identity that a table's gradient passes on its way to an optimizer: the table's name.
+GRADIENT_OF = "_mx_rec_gradient_of"
+
+
+def labelled(tensor: tf.Tensor, label: str, text: str) -> tf.Tensor:
+    """An Identity of `tensor` with an attribute, which it keeps inside a function too."""
+    result = tf.identity(tensor)
+    result.op._set_attr(label, attr_value_pb2.AttrValue(s=text.encode()))
+    return result
+
+
+def label_of(op: tf.Operation, label: str) -> str | None:
+    try:
+        return op.get_attr(label).decode()
+    except ValueError:
+        return None
+
+
+def branches_of(op: tf.Operation) -> list[tuple[bool, tf.Graph]]:
+    """A function-style cond's bodies, by their condition. Their `inputs` are `op.inputs[1:]`."""
+    if op.type not in ("If", "StatelessIf"):
+        return []
+    with op.graph.as_default():
+        return list(zip((True, False), cond_v2.get_func_graphs(op)))
+
+
+@contextlib.contextmanager
+def beside(op: tf.Operation) -> Iterator[None]:
+    """Builds ops that run only when `op` can: in its branch or loop, after its control inputs."""
+    graph = op.graph
+    with graphs.top_level(graph):
+        graph._set_control_flow_context(op._get_control_flow_context())
+        with graph.control_dependencies(op.control_inputs):
+            yield

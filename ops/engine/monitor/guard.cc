@@ -1,0 +1,104 @@
+#include "engine/monitor/guard.h"
+
+#include <random>
+#include <unordered_map>
+
+#include "engine/base/error.h"
+
+namespace mxrec {
+namespace {
+
+// The hook takes them after every run. This bounds those of runs that go around it.
+constexpr size_t kMostWaitingEvents = 1 << 16;
+
+struct Guards {
+  std::mutex mutex;
+  std::unordered_map<int64_t, std::weak_ptr<Guard>> by_id;
+};
+
+// Never destroyed: a session may run while the process exits.
+Guards& TheGuards() {
+  static auto* guards = new Guards;
+  return *guards;
+}
+
+}  // namespace
+
+std::shared_ptr<Guard> Guard::Make(SpikeRule rule) {
+  // Random, so that a graph imported from another process names none of ours.
+  std::random_device source;
+  const int64_t id = std::uniform_int_distribution<int64_t>(1)(source);
+  std::shared_ptr<Guard> guard(new Guard(id, rule));
+  Guards& guards = TheGuards();
+  std::lock_guard<std::mutex> lock(guards.mutex);
+  guards.by_id[id] = guard;
+  return guard;
+}
+
+std::shared_ptr<Guard> Guard::Find(int64_t id) {
+  Guards& guards = TheGuards();
+  std::lock_guard<std::mutex> lock(guards.mutex);
+  const auto entry = guards.by_id.find(id);
+  return entry == guards.by_id.end() ? nullptr : entry->second.lock();
+}
+
+Guard::~Guard() {
+  Guards& guards = TheGuards();
+  std::lock_guard<std::mutex> lock(guards.mutex);
+  guards.by_id.erase(id_);
+}
+
+int64_t Guard::AddChannel(std::string name) {
+  std::lock_guard<std::mutex> lock(mutex_);
+  channels_.push_back({std::move(name), {}});
+  return static_cast<int64_t>(channels_.size()) - 1;
+}
+
+void Guard::Observe(int64_t channel, double sample) {
+  std::lock_guard<std::mutex> lock(mutex_);
+  if (ChannelAt(channel).detector.Observe(rule_, sample)) AddEvent(channel, sample);
+}
+
+void Guard::Report(int64_t channel, double value) {
+  std::lock_guard<std::mutex> lock(mutex_);
+  AddEvent(channel, value);
+}
+
+std::vector<Guard::Event> Guard::TakeEvents() {
+  std::lock_guard<std::mutex> lock(mutex_);
+  return std::exchange(events_, {});
+}
+
+void Guard::Suspect(const std::string& reason) {
+  std::lock_guard<std::mutex> lock(mutex_);
+  if (suspicion_.empty()) suspicion_ = reason;
+}
+
+void Guard::CheckMaySave() {
+  std::lock_guard<std::mutex> lock(mutex_);
+  if (suspicion_.empty()) return;
+  Fail(Code::kFailedPrecondition, "SilentFaultHook refuses to save suspect state: it saw ",
+       suspicion_,
+       ". Restart from the last checkpoint, or call the hook's clear() to accept this state.");
+}
+
+void Guard::Clear() {
+  std::lock_guard<std::mutex> lock(mutex_);
+  suspicion_.clear();
+  for (Channel& channel : channels_) channel.detector = {};
+}
+
+Guard::Channel& Guard::ChannelAt(int64_t channel) {
+  if (static_cast<size_t>(channel) >= channels_.size()) {
+    Fail(Code::kInvalidArgument, "The guard has no channel ", channel, ".");
+  }
+  return channels_[channel];
+}
+
+void Guard::AddEvent(int64_t channel, double value) {
+  const std::string& name = ChannelAt(channel).name;
+  if (suspicion_.empty()) suspicion_ = "a fault in '" + name + "'";
+  if (events_.size() < kMostWaitingEvents) events_.emplace_back(channel, value);
+}
+
+}  // namespace mxrec
