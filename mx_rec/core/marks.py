@@ -1,0 +1,35 @@
+"""Notes on a table's ops that survive an export, so that `freeze` can find each lookup again."""
+
+from __future__ import annotations
+
+import json
+from typing import TYPE_CHECKING
+
+from mx_rec.compat import tf
+from mx_rec.compat.saved_models import set_text
+
+if TYPE_CHECKING:
+    from mx_rec.core.group import Lookup
+    from mx_rec.core.table import Table
+
+ATTRIBUTE = "_mx_rec"
+VERSION = 1
+
+
+def _mark(op: tf.Operation, role: str, **fields: object) -> None:
+    set_text(op, ATTRIBUTE, json.dumps({"version": VERSION, "role": role, **fields}))
+
+
+def plane(variable: tf.Variable) -> None:
+    """A cache, or one of its slots."""
+    _mark(variable.op, "plane")
+
+
+def lookup(table: Table, marked: Lookup) -> None:
+    """Its cutting point and its anchors. Names serve only as labels, as an export may change them."""
+    group, own = marked.fetched.values.op.name, marked.keys.op.name
+    _mark(marked.keys.op, "keys", lookup=own)
+    _mark(marked.positions.op, "positions", lookup=own, group=group)
+    _mark(marked.fetched.found.op, "found", group=group)
+    about = {"table": table.table_name, "dim": table.dim, "is_save": table.traits.is_save}
+    _mark(marked.fetched.values.op, "rows", group=group, **about)
