@@ -12,7 +12,7 @@ namespace mxrec {
 
 // The tier below DDR. Every call is made under the table's lock; its own threads never touch
 // `index` or `ddr`. Locations are those of the index, from kSsdBase up. A call that throws leaves
-// every record readable where the index says it is.
+// every record readable where the index says it is. See docs/storage.md.
 class SsdTier {
  public:
   // The arguments outlive the tier. `ddr` keeps keys.
@@ -20,22 +20,25 @@ class SsdTier {
   virtual ~SsdTier() = default;  // Removes its files.
 
   virtual size_t size() const = 0;
+  // What grows with the records. Its I/O buffers have a fixed bound, and are not counted.
   virtual size_t ram_bytes() const = 0;
   virtual void AddStats(Stats* stats) const = 0;
 
   // Spills DDR until it holds at most `max_ddr_records` records in at most `max_ddr_bytes`, and
-  // takes in what compaction has done. The only call that changes locations in the index.
+  // advances compaction. It may move any record that is not in the cache.
   virtual void Settle(size_t max_ddr_records, size_t max_ddr_bytes) = 0;
+  // Whether DDR has reached the limits of the last Settle.
+  virtual bool DdrIsFull() const = 0;
+  // Stores a record, and indexes its key, which was absent. It may move records, as Settle does.
+  virtual void Insert(Key key, const float* record) = 0;
 
-  // Stores `records` [n, record_floats] and gives their locations, for the caller to index.
-  virtual void Append(const Key* keys, const float* records, size_t n, Location* locations) = 0;
-  // Fills `records` [n, record_floats], with many reads in flight.
+  // Fills `records` [n, record_floats], with many reads in flight. Keys may repeat.
   virtual void Read(const Key* keys, const Location* locations, size_t n, float* records) = 0;
   // A hint that Read will follow. Returns at once, and does not throw.
   virtual void ReadAhead(const Key* keys, const Location* locations, size_t n) = 0;
   // The record has left this tier. Does not throw.
   virtual void Free(Location location) = 0;
-  // Every live record, at the disk's sequential rate.
+  // Every live record, at the disk's sequential rate. It writes nothing, so a full disk is no bar.
   virtual void Scan(const RecordSink& sink) = 0;
 };
 

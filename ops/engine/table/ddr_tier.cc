@@ -1,5 +1,8 @@
 #include "engine/table/ddr_tier.h"
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstring>
 
@@ -8,22 +11,26 @@
 
 namespace mxrec {
 
-DdrTier::DdrTier(size_t record_floats, bool keep_keys)
+DdrTier::DdrTier(size_t record_floats, bool keep_keys, int64_t max_bytes)
     : record_floats_(record_floats), keep_keys_(keep_keys) {
-  while ((record_floats * sizeof(float) << chunk_shift_) < 2 * kHugePageBytes) ++chunk_shift_;
-}
-
-size_t DdrTier::ChunkBytes(const Chunk& chunk) const {
-  return chunk.pages.bytes() + chunk.keys.size() * sizeof(Key);
+  constexpr size_t kChunksPerLimit = 64, kLeastChunkBytes = 16 << 10;
+  size_t least = 2 * kHugePageBytes;
+  if (max_bytes >= 0) least = std::clamp(max_bytes / kChunksPerLimit, kLeastChunkBytes, least);
+  const size_t record_bytes = record_floats * sizeof(float);
+  while ((record_bytes << chunk_shift_) < least) ++chunk_shift_;
+  keys_offset_ = ((record_bytes << chunk_shift_) + sizeof(Key) - 1) / sizeof(Key) * sizeof(Key);
+  const size_t page = sysconf(_SC_PAGESIZE);
+  const size_t bytes =
+      keys_offset_ + (keep_keys ? (sizeof(Key) + sizeof(bool)) << chunk_shift_ : 0);
+  chunk_bytes_ = (bytes + page - 1) / page * page;
 }
 
 uint32_t DdrTier::AllocateOne() {
-  const uint32_t chunk_records = uint32_t{1} << chunk_shift_;
-  while (first_with_room_ < chunks_.size() && chunks_[first_with_room_].live == chunk_records) {
+  while (first_with_room_ < chunks_.size() && chunks_[first_with_room_].live == chunk_records()) {
     ++first_with_room_;
   }
   if (first_with_room_ == chunks_.size()) {
-    if (end() + chunk_records > static_cast<size_t>(kMaxRamRows)) {
+    if (end() + chunk_records() > static_cast<size_t>(kMaxRamRows)) {
       Fail(Code::kResourceExhausted, "A table's DDR tier holds at most ", kMaxRamRows,
            " rows on one rank. Add an SSD tier or more ranks.");
     }
@@ -31,10 +38,10 @@ uint32_t DdrTier::AllocateOne() {
   }
   Chunk& chunk = chunks_[first_with_room_];
   if (chunk.pages.bytes() == 0) {
-    Pages pages(chunk_records * record_floats_ * sizeof(float));
-    if (keep_keys_) chunk.keys.assign(chunk_records, kNoKey);
-    chunk.pages = std::move(pages);
-    bytes_ += ChunkBytes(chunk);
+    chunk.pages = Pages(chunk_bytes_);
+    // So that a small table takes only the pages that it fills.
+    if (first_with_room_ == 0) madvise(chunk.pages.as<void>(), chunk_bytes_, MADV_NOHUGEPAGE);
+    bytes_ += chunk_bytes_;
   }
   const auto first = static_cast<uint32_t>(first_with_room_ << chunk_shift_);
   ++chunk.live;
@@ -70,8 +77,25 @@ void DdrTier::Free(uint32_t record) {
 void DdrTier::ReleaseEmptyChunks() {
   for (size_t number = first_with_room_; number < chunks_.size(); ++number) {
     if (chunks_[number].live != 0) continue;
-    bytes_ -= ChunkBytes(chunks_[number]);
+    bytes_ -= chunks_[number].pages.bytes();
     chunks_[number] = Chunk();
+  }
+  while (!chunks_.empty() && chunks_.back().live == 0) chunks_.pop_back();
+}
+
+void DdrTier::Coldest(size_t n, std::vector<uint32_t>* records) {
+  records->clear();
+  for (size_t passed = 0; passed < end() && records->size() < n;) {
+    if (hand_ >= end()) hand_ = 0;
+    const Chunk& chunk = chunks_[hand_ >> chunk_shift_];
+    const size_t offset = Offset(hand_);
+    const bool used = offset < chunk.touched;
+    if (used && KeysOf(chunk)[offset] != kNoKey && !std::exchange(RecentOf(chunk)[offset], false)) {
+      records->push_back(hand_);
+    }
+    const size_t step = used ? 1 : chunk_records() - offset;
+    hand_ += step;
+    passed += step;
   }
 }
 
