@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import time
+from time import monotonic
 
 from mx_rec.compat import tf
 from mx_rec.core import arguments, graph_state
@@ -51,7 +51,7 @@ class EvictHook(tf.train.SessionRunHook):
             )
 
     def after_create_session(self, session: tf.Session, coord: tf.train.Coordinator) -> None:
-        self._last_time = time.monotonic()
+        self._last_time = monotonic()
         if self._evictions and self._steps is not None:
             self._last_step = session.run(self._global_step)
 
@@ -60,7 +60,7 @@ class EvictHook(tf.train.SessionRunHook):
     ) -> None:
         if not self._evictions:
             return
-        is_due = time.monotonic() - self._last_time >= self._seconds
+        is_due = monotonic() - self._last_time >= self._seconds
         if self._steps is not None:
             # Fetched with the step itself, it could be from before or after the increment.
             step = run_context.session.run(self._global_step)
@@ -69,7 +69,7 @@ class EvictHook(tf.train.SessionRunHook):
         if is_due:
             for name, count in run_context.session.run(self._evictions).items():
                 logger.info("Evicted %d keys from table '%s'.", count, name)
-            self._last_time = time.monotonic()
+            self._last_time = monotonic()
 
     def end(self, session: tf.Session) -> None:
         # A hook outlives its graph under Estimator, and must not keep it alive.

@@ -87,7 +87,7 @@ class Table:
         """For ops that belong to the table, wherever in the model the caller is."""
         graph = self.graph
         with graphs.top_level(graph), graphs.counted_as(graph, OPS_COUNTED):
-            with tf.name_scope(self._scope), tf.colocate_with(None, ignore_existing=True):
+            with tf.name_scope(self._scope), graph.colocate_with(None, ignore_existing=True):
                 yield
 
     def cache(self, slots: Sequence[tf.Variable] | None = None) -> Cache:

@@ -38,7 +38,7 @@ def outside_engine(
     """Builds `update` so that the rows keep their keys while it runs, or it does not run."""
     rows, values = distinct(table, gradient)
     before = _writers(table)
-    with tf.colocate_with(None, ignore_existing=True):
+    with tf.get_default_graph().colocate_with(None, ignore_existing=True):
         lease, rows = table.backend.lease(table.cache(), rows)
     done = update(gradients.distinct_slices(table, rows, values))
     added = _writers(table) - before
@@ -51,7 +51,9 @@ def outside_engine(
             )
     table.known_writers |= added
     table.is_updated = True
-    with tf.colocate_with(None, ignore_existing=True), table.backend.host_scope():
+    with tf.get_default_graph().colocate_with(
+        None, ignore_existing=True
+    ), table.backend.host_scope():
         with tf.control_dependencies([done]):
             return ops.release(lease)
 

@@ -1,0 +1,114 @@
+"""Users' own optimizers, accumulation, and what the built-in ones let programs change."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from mx_rec.compat import tf
+from mx_rec.core.embedding import sparse_lookup
+from mx_rec.optimizers import AccumulatingOptimizer, for_tables, gradient_descent, lazy_adam
+from mx_rec.optimizers.base import CustomizedOptimizer
+from tests.support.models import (
+    Model,
+    ids_placeholder,
+    loss_of,
+    make_table,
+    started_session,
+    zipf_batches,
+)
+from tests.support.reference import OPTIMIZERS, ReferenceTable, initial_rows
+
+ALL_KEYS = np.arange(300)
+
+
+class OwnAdagrad(tf.train.AdagradOptimizer, CustomizedOptimizer):
+    def __init__(self):
+        self.optimizer_type = "Own"
+        super()._get_name(name="Own")
+        super().__init__(0.1, name=self.unique_name)
+        self._slot_num, self._derivative = 1, 2
+
+    def get_slot_init_values(self):
+        return [0.5]
+
+    def _create_slots(self, var_list):
+        for var in var_list:
+            self._zeros_slot(var, "sum", self._name)
+
+    def _apply_sparse_duplicate_indices(self, grad, var):
+        slot = self.get_slot(var, "sum")
+        total = tf.gather(slot, grad.indices) + tf.square(grad.values)
+        return tf.group(
+            tf.scatter_update(slot, grad.indices, total),
+            tf.scatter_nd_add(var, grad.indices[:, None], -0.1 * grad.values / tf.sqrt(total)),
+        )
+
+
+def test_the_slots_of_a_users_optimizer_follow_the_rows():
+    model = Model(make_table(tier="ddr"), OwnAdagrad())
+    reference, batches = ReferenceTable(model.table), zipf_batches()
+    with started_session() as session:
+        assert_allclose(
+            model.train(session, batches), list(map(reference.train, batches)), rtol=1e-5
+        )
+        session.run(tf.variables_initializer(model.optimizer.variables()))
+        assert_allclose(
+            model.train(session, batches), list(map(reference.train, batches)), rtol=1e-5
+        )
+
+
+@pytest.mark.parametrize("attribute", ["_lr", "_learning_rate"])
+def test_a_wrapper_can_replace_the_learning_rate_with_a_tensor(attribute):
+    optimizer, rate = (
+        lazy_adam.create_hash_optimizer(5.0, epsilon=1e-3),
+        tf.placeholder_with_default(0.01, []),
+    )
+    setattr(optimizer, attribute, rate)
+    model = Model(optimizer=optimizer)
+    reference, batches = ReferenceTable(model.table, "adam"), zipf_batches(5)
+    with started_session() as session:
+        assert_allclose(
+            model.train(session, batches), list(map(reference.train, batches)), rtol=1e-5
+        )
+
+
+@pytest.mark.parametrize("name", ["adam", "own"])
+def test_accumulated_micro_batches_equal_one_batch(name):
+    table, ids = make_table(device_vocabulary_size=24, host_vocabulary_size=999), ids_placeholder()
+    dense, global_step = tf.Variable(0.0), tf.train.get_or_create_global_step()
+    rows = sparse_lookup(table, ids)
+    inner = OwnAdagrad() if name == "own" else OPTIMIZERS[name][0]()
+    step = tf.group(
+        AccumulatingOptimizer(inner, 3).minimize(loss_of(rows), global_step, [table.variable]),
+        AccumulatingOptimizer(tf.train.GradientDescentOptimizer(1.0), 3, average=True).minimize(
+            dense * tf.cast(tf.reduce_sum(ids), tf.float32)
+        ),
+    )
+    reference = ReferenceTable(table, "adagrad" if name == "own" else name)
+    read, batches = sparse_lookup(table, ALL_KEYS, is_train=False), zipf_batches(10, (3, 8))
+    with started_session() as session:
+        for batch in batches:
+            for keys in batch:
+                session.run(step, {ids: keys})
+            reference.train(batch)
+        assert_allclose(session.run(read), reference.read(ALL_KEYS), atol=1e-5)
+        assert_allclose(session.run([global_step, dense]), [10, -batches.sum() / 3], rtol=1e-5)
+    assert table.stats()["swapped_out"] > 0
+
+
+def test_an_update_that_is_not_finite_can_be_skipped():
+    table, scale = make_table(), tf.placeholder(tf.float32, [])
+    optimizer = gradient_descent.create_hash_optimizer(1.0)
+    optimizer.skip_non_finite = True
+    rows = sparse_lookup(table, [1, 2])
+    step = optimizer.minimize(tf.reduce_sum(rows * [[1.0], [0.0]]) * scale)
+    with started_session() as session:
+        for value in (np.nan, 1, np.inf):
+            session.run(step, {scale: value})
+        assert_array_equal(session.run(rows), initial_rows(table, [1, 2]) - np.float32([[1], [0]]))
+    assert table.stats()["skipped_updates"] == 2
+
+
+def test_stock_adam_is_refused_because_it_moves_every_cached_row():
+    with pytest.raises(ValueError, match=r"'items' writes every cached row.*lazy_adam"):
+        Model(optimizer=for_tables(tf.train.AdamOptimizer()))

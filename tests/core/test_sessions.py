@@ -1,0 +1,145 @@
+"""Host state follows the session, and nothing is left when the graph is gone."""
+
+import gc
+import subprocess
+import sys
+import threading
+import weakref
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from mx_rec.compat import tf
+from mx_rec.core.embedding import sparse_lookup
+from mx_rec.native import engine
+from mx_rec.optimizers import gradient_descent
+from tests.support.models import (
+    Model,
+    ids_placeholder,
+    initialized_session,
+    make_table,
+    started_session,
+    zipf_batches,
+)
+from tests.support.reference import initial_rows
+
+
+def test_reading_never_writes():
+    model, batches = (
+        Model(make_table(tier="ddr"), access_and_evict_config={"access_threshold": 2}),
+        zipf_batches(),
+    )
+    with started_session() as plain, initialized_session() as read_often:
+        expected, losses = model.train(plain, batches), []
+        for keys in batches:
+            losses += model.train(read_often, [keys])
+            before = model.table.stats()
+            model.read(read_often, range(500))
+            assert model.table.stats() == before
+    assert_array_equal(losses, expected)
+
+
+def test_the_initializer_empties_only_its_own_sessions_table():
+    model, batches = Model(make_table(tier="ddr"), "adam"), zipf_batches()
+    with started_session() as first, initialized_session() as second:
+        losses = model.train(first, batches)
+        rows = model.read(first)
+        assert_array_equal(model.train(second, batches), losses)
+        second.run(tf.global_variables_initializer())
+        assert model.table.size() == 0
+        assert_array_equal(model.read(first), rows)
+        assert_array_equal(model.train(second, batches), losses)
+
+
+@pytest.mark.parametrize(
+    "make", [gradient_descent.create_hash_optimizer, tf.train.GradientDescentOptimizer]
+)
+def test_steps_at_once_are_whole_or_refused(make):
+    table, ids = make_table(tier="ddr", emb_initializer=tf.zeros_initializer()), ids_placeholder()
+    step = make(1.0).minimize(-tf.reduce_sum(sparse_lookup(table, ids)), var_list=[table.variable])
+    rows, applied = sparse_lookup(table, np.arange(300), is_train=False), []
+
+    def train(seed):
+        for keys in zipf_batches(100, seed=seed):
+            try:
+                session.run(step, {ids: keys})
+                applied.append(keys)
+            except tf.errors.FailedPreconditionError as error:
+                assert "one training step at a time" in error.message
+
+    with started_session() as session:
+        threads = [threading.Thread(target=train, args=[seed]) for seed in range(3)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+        train(3)
+        assert_array_equal(session.run(rows)[:, 0], np.bincount(np.ravel(applied), minlength=300))
+
+
+def test_a_step_that_fails_after_its_swap_loses_nothing():
+    table, ids = make_table(tier="ddr"), ids_placeholder()
+    scale = tf.placeholder(tf.float32, [])
+    loss = (
+        tf.reduce_sum(
+            tf.square(tf.debugging.check_numerics(sparse_lookup(table, ids) * scale, "rows"))
+        )
+        / 2
+    )
+    step = gradient_descent.create_hash_optimizer(0.01).minimize(loss)
+    rows, factors = sparse_lookup(table, np.arange(300), is_train=False), np.zeros(300)
+    with started_session() as session:
+        for i, keys in enumerate(zipf_batches()):
+            factors[keys[factors[keys] == 0]] = 1
+            if i % 2:
+                with pytest.raises(tf.errors.InvalidArgumentError):
+                    session.run(step, {ids: keys, scale: np.nan})
+            else:
+                session.run(step, {ids: keys, scale: 1})
+                factors *= 1 - 0.01 * np.bincount(keys.ravel(), minlength=300)
+        assert_allclose(
+            session.run(rows), initial_rows(table, range(300)) * factors[:, None], atol=1e-5
+        )
+
+
+def test_a_table_is_freed_with_its_graph():
+    def train():
+        with tf.Graph().as_default() as graph:
+            model = Model()
+            with started_session() as session:
+                model.train(session, [[1]])
+                assert engine.is_live(model.table.options.id)
+        return weakref.ref(graph), model.table.options.id
+
+    graph, table_id = train()
+    gc.collect()
+    assert graph() is None and not engine.is_live(table_id) and engine.stats_of(table_id) is None
+
+
+IMPORT_EVERYTHING = """
+import importlib, inspect, pkgutil, sys, threading
+import tensorflow.compat.v1 as tf
+
+def callables():
+    modules = [m for name, m in list(sys.modules.items()) if name.startswith("tensorflow.python.")]
+    owners = modules + [c for m in modules for c in list(vars(m).values()) if type(c) is type]
+    return {(id(o), name): v for o in owners for name, v in list(vars(o).items()) if type(v) is type(callables)}
+
+before, state = callables(), (tf.executing_eagerly(), threading.active_count())
+import mx_rec
+for module in pkgutil.walk_packages(mx_rec.__path__, "mx_rec."):
+    if not module.name.endswith("__main__") and ".libmxrec" not in module.name:
+        importlib.import_module(module.name)
+mx_rec.util.initialize.init()
+after = callables()
+assert [place for place, value in before.items() if after.get(place) is not value] == []
+assert state == (tf.executing_eagerly(), threading.active_count())
+assert tf.get_default_graph().get_operations() == [] and "mpi4py.MPI" not in sys.modules
+"""
+
+
+def test_importing_changes_nothing(pytestconfig):
+    subprocess.run(
+        [sys.executable, "-c", IMPORT_EVERYTHING], check=True, cwd=str(pytestconfig.rootpath)
+    )
