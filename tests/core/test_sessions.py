@@ -118,13 +118,14 @@ def test_a_table_is_freed_with_its_graph():
 
 
 IMPORT_EVERYTHING = """
-import importlib, inspect, pkgutil, sys, threading
+import importlib, pkgutil, sys, threading
 import tensorflow.compat.v1 as tf
 
 def callables():
     modules = [m for name, m in list(sys.modules.items()) if name.startswith("tensorflow.python.")]
     owners = modules + [c for m in modules for c in list(vars(m).values()) if type(c) is type]
-    return {(id(o), name): v for o in owners for name, v in list(vars(o).items()) if type(v) is type(callables)}
+    places = {(id(o), name): value for o in owners for name, value in list(vars(o).items())}
+    return {place: value for place, value in places.items() if type(value) is type(callables)}
 
 before, state = callables(), (tf.executing_eagerly(), threading.active_count())
 import mx_rec

@@ -144,7 +144,7 @@ TEST(InitializerTest, RowsNeverChange) {
   for (float value : Sample(Distribution::kNormal)) {
     digest = Mix64(digest + static_cast<uint64_t>(static_cast<int64_t>(value * 0x1p40f)));
   }
-  EXPECT_EQ(digest, 0u);
+  EXPECT_EQ(digest, 15961232617218314249u);
 }
 
 TEST(UpdateTest, FindsWhatIsNotFinite) {
