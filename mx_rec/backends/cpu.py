@@ -41,7 +41,7 @@ class CpuBackend(Backend):
             for i, request in enumerate(requests)
         ]
 
-    def read(self, cache: Cache, keys: tf.Tensor) -> Fetched:
+    def read(self, cache: Cache, keys: tf.Tensor, most_keys: int | None = None) -> Fetched:
         with self.host_scope():
             return Fetched(*ops.read(cache.handle, keys, cache.dim))
 

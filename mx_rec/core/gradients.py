@@ -36,7 +36,7 @@ class Bags:
 class _TappedLookup:
     order: int
     lookup: Lookup
-    dim: int
+    table: Table
     bags: Bags | None
     is_hoisted: bool
 
@@ -118,8 +118,9 @@ def summed(table: Table, parts: Sequence[GroupGradient]) -> tf.IndexedSlices:
 
 def distinct_slices(table: Table, rows: tf.Tensor, values: tf.Tensor) -> tf.IndexedSlices:
     """A table's gradient, noted as naming no row twice."""
+    rows = table.backend.as_indices(table.cache(), rows)
     _notes(table.graph).distinct_rows.add(rows.name)
-    return tf.IndexedSlices(values, rows, tf.constant([table.options.cache_rows, table.dim]))
+    return tf.IndexedSlices(values, rows, tf.constant(table.variable.shape.as_list()))
 
 
 def has_distinct_rows(table: Table, gradient: tf.IndexedSlices) -> bool:
@@ -192,7 +193,7 @@ def _terms_of(group: Group, gradient: Any, reached: tf.Tensor | None) -> Sequenc
         return terms
     if reached is None:
         return [Term(tf.range(tf.shape(dense)[0]), dense)]
-    return [Term(reached, tf.gather(dense, reached))]
+    return [Term(reached, tf.gather(dense, tf.maximum(reached, 0)))]
 
 
 @tf.RegisterGradient("MxRecUniqueRows")
@@ -225,7 +226,7 @@ def tap_lookup(
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """`result`, now with a gradient to the table, and the thread that `visit` takes."""
     table = group.table
-    tapped = _TappedLookup(next(_notes(table.graph).order), lookup, table.dim, bags, is_hoisted)
+    tapped = _TappedLookup(next(_notes(table.graph).order), lookup, table, bags, is_hoisted)
     thread = _thread_of(group)
     with table.backend.device_scope():
         output, visits = _tap([result, thread], "MxRecLookup", tapped)
@@ -251,15 +252,13 @@ def _visit_gradient(op: tf.Operation, gradient: Any, _: object) -> list[Any]:
 def _lookup_gradient(op: tf.Operation, gradient: Any, visits: tf.Tensor) -> list[Any]:
     tapped: _TappedLookup = _owner_of(op)
     gradient = tf.convert_to_tensor(gradient)
-    by_key = {"positions": tf.reshape(tapped.lookup.positions, [-1])}
-    whole = {}
-    if tapped.bags is None:
-        by_key["gradient"] = tf.reshape(gradient, [-1, tapped.dim])
-    else:
-        whole["gradient"] = gradient
-        by_key.update(bags=tapped.bags.of_keys, weights=tapped.bags.weights)
-    if tapped.is_hoisted:
-        count = tf.size(by_key["positions"]) * tf.cast(visits > 0, tf.int32)
-        by_key = {name: None if part is None else part[:count] for name, part in by_key.items()}
-    has_weights = by_key.get("weights") is not None
-    return [gradient if has_weights else None, _marker(tapped.order, Term(**by_key, **whole))]
+    backend = tapped.table.backend
+    with backend.device_scope():
+        positions = tf.reshape(tapped.lookup.positions, [-1])
+        if tapped.bags is None:
+            term = Term(positions, tf.reshape(gradient, [-1, tapped.table.dim]))
+        else:
+            term = Term(positions, gradient, tapped.bags.of_keys, tapped.bags.weights)
+        if tapped.is_hoisted:
+            term = backend.only_if(visits > 0, term)
+    return [None if term.weights is None else gradient, _marker(tapped.order, term)]

@@ -65,7 +65,8 @@ class Group:
 
     @property
     def most_keys(self) -> int | None:
-        counts = [lookup.send_count for lookup in self.lookups]
+        """Each lookup's `send_count`, or else the number of its ids, if all are known."""
+        counts = [lookup.send_count or lookup.keys.shape.num_elements() for lookup in self.lookups]
         return None if None in counts else sum(filter(None, counts))
 
     def bind(self, prepared: ops.Prepared, fetched: Fetched) -> None:

@@ -131,8 +131,9 @@ def _join(
         group = Group(table, is_train, frozenset())
     lookup = Lookup(name, keys, is_grad, send_count, by_hand)
     if not is_train:
-        (prepared,) = table.route.prepare([Group(table, is_train, group.sources, [lookup])])
-        lookup.fetched = anchors_for(table, table.route.read(table, prepared))
+        alone = Group(table, is_train, group.sources, [lookup])
+        (prepared,) = table.route.prepare([alone])
+        lookup.fetched = anchors_for(table, table.route.read(table, prepared, alone.most_keys))
         positions = prepared.positions[0]
     elif group.lookups:
         lookup.fetched = group.lookups[0].fetched

@@ -91,5 +91,5 @@ def _build(bundle: Sequence[Group], times: dict[Group, list[tf.Tensor]]) -> list
             stamps = [history.as_one_tensor(times[group]) for group in bundle]
         fetched = route.fetch(bundle, prepared, stamps)
     else:
-        fetched = [route.read(group.table, keys) for group, keys in zip(bundle, prepared)]
+        fetched = [route.read(g.table, keys, g.most_keys) for g, keys in zip(bundle, prepared)]
     return [_Binding(*parts) for parts in zip(bundle, prepared, fetched)]

@@ -63,8 +63,8 @@ class Route:
             ]
         )
 
-    def read(self, table: Table, prepared: ops.Prepared) -> Fetched:
-        return self.backend.read(table.cache(), prepared.unique)
+    def read(self, table: Table, prepared: ops.Prepared, most_keys: int | None = None) -> Fetched:
+        return self.backend.read(table.cache(), prepared.unique, most_keys)
 
     def gradient(self, table: Table, parts: Sequence[GroupGradient]) -> tuple[tf.Tensor, tf.Tensor]:
         """Distinct rows of this rank's cache, and their gradients."""
@@ -88,6 +88,10 @@ class Route:
     def finish(self, groups: Sequence[Group]) -> None:
         """Called once these groups are lowered, to bind any anchors of the route's own."""
 
+    def on_session(self, session: tf.Session) -> None:
+        """Called by GraphModifierHook with each new session."""
+        self.backend.on_session(session)
+
 
 class _Chosen:
     route: Route | None = None
@@ -99,6 +103,6 @@ def of(state: GraphState) -> Route:
     if chosen.route is None:
         current = settings.current()
         chosen.route = Route(
-            backends.choose(current.backend, static_shapes=not current.use_dynamic)
+            backends.choose(current.backend, not current.use_dynamic, current.device)
         )
     return chosen.route

@@ -23,6 +23,7 @@ class Settings:
     use_dynamic: bool = True
     use_dynamic_expansion: bool = False
     backend: str = "auto"
+    device: str | None = None
     incremental_saves: int = 0
 
     engine_threads: int = 0
@@ -54,6 +55,8 @@ class Settings:
         arguments.flag("init's use_dynamic", self.use_dynamic)
         arguments.flag("init's use_dynamic_expansion", self.use_dynamic_expansion)
         arguments.choice("init's backend", self.backend, backends.NAMES)
+        if self.device is not None:
+            backends.device_name("init's device", self.device)
         arguments.choice("init's sync_mode", self.sync_mode, ("sync", "half_async", "async", "geo"))
         arguments.choice("init's gradient_merge", self.gradient_merge, ("sum", "mean"))
         arguments.positive("init's peer_timeout_seconds", self.peer_timeout_seconds)

@@ -93,7 +93,10 @@ class Table:
     def cache(self, slots: Sequence[tf.Variable] | None = None) -> Cache:
         """The table for its backend, with these slots or else all."""
         planes = [self.variable, *(self.variable.slots if slots is None else slots)]
-        return Cache(self.table_name, self.options.cache_rows, self.dim, self.handle, planes)
+        record = [id(plane) for plane in (self.variable, *self.variable.slots)]
+        places = [record.index(id(plane)) for plane in planes]
+        rows = self.options.cache_rows
+        return Cache(self.table_name, rows, self.dim, self.handle, planes, places)
 
     def change_options(self, action: str, **changes: Any) -> None:
         changed = dataclasses.replace(self.options, **changes)

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, Callable, Iterator, Sequence
 
 from mx_rec.compat import tf
 from mx_rec.core import gradients
-from mx_rec.native import ops
 
 if TYPE_CHECKING:
     from mx_rec.core.table import Table
@@ -51,11 +50,9 @@ def outside_engine(
             )
     table.known_writers |= added
     table.is_updated = True
-    with tf.get_default_graph().colocate_with(
-        None, ignore_existing=True
-    ), table.backend.host_scope():
+    with tf.get_default_graph().colocate_with(None, ignore_existing=True):
         with tf.control_dependencies([done]):
-            return ops.release(lease)
+            return table.backend.release(table.cache(), lease, rows)
 
 
 @contextlib.contextmanager

@@ -65,7 +65,9 @@ class AccumulatingOptimizer(tf.train.Optimizer):
         self, table: Table, gradient: tf.IndexedSlices, is_last: tf.Tensor
     ) -> tuple[Any, Any]:
         rows, values = updates.distinct(table, gradient)
-        rows, sums = table.backend.accumulate(table.cache(), rows, values, is_last)
+        rows, sums = table.backend.accumulate(
+            table.cache(), rows, values, is_last, self._micro_batches
+        )
         return gradients.distinct_slices(table, rows, sums * self._scale), table.variable
 
     def _of_dense(

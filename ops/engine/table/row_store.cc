@@ -278,6 +278,19 @@ void RowStore::SwapPacked(const SwapPlan& plan, float* records) {
   Exchange(plan, [=](size_t i, size_t plane) { return records + i * floats + plane * dim; });
 }
 
+void RowStore::TakeBack(const SwapPlan& plan, const float* records) {
+  const size_t floats = options_.record_floats();
+  std::vector<uint32_t> homes;
+  ddr_.Allocate(plan.moves.size(), &homes);
+  for (size_t i = 0; i < homes.size(); ++i) {
+    const SwapPlan::Move& move = plan.moves[i];
+    CopyRow(ddr_.data(homes[i]), records + i * floats, floats);
+    ddr_.SetKey(homes[i], move.key);
+    index_.Set(move.key, kDdrBase + homes[i]);
+    cache_.Free(move.row);
+  }
+}
+
 void RowStore::Remove(Key key, Location location) {
   if (InCache(location)) {
     cache_.Free(static_cast<int32_t>(location));

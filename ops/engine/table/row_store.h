@@ -55,7 +55,7 @@ class RowStore final : public Rows {
   // Counts and stamps the keys, if the table keeps a history. `time` may be kNoTime.
   void Observe(const Key* keys, const int32_t* occurrences, size_t n, int64_t time);
   // Gives each key a cache row, or kNoRow for kNoKey and for keys not yet admitted. No record moves
-  // into the cache yet. Swap or Cancel must follow before the next Plan, Evict or ReadAhead.
+  // into the cache yet. Swap or Cancel must follow before the next Plan or Evict.
   SwapPlan Plan(const Key* keys, size_t n, int32_t* rows);
   // Exchanges each move's record with its victim's, in the bound planes. A throw cancels the plan.
   void Swap(const SwapPlan& plan);
@@ -63,6 +63,9 @@ class RowStore final : public Rows {
   // with the victims' records, and leaves with the records to put in their rows.
   void SwapPacked(const SwapPlan& plan, float* records);
   void Cancel(const SwapPlan& plan);
+  // After a SwapPacked whose `records` may not have reached the cache: keeps them in DDR instead,
+  // and frees their rows. No Plan or Evict may come in between.
+  void TakeBack(const SwapPlan& plan, const float* records);
   // A hint that these keys will be planned soon.
   void ReadAhead(const Key* keys, size_t n);
 
