@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from typing import TYPE_CHECKING, Any, Callable, Iterator, Sequence
 
-from mx_rec.compat import tf
+from mx_rec.compat import inspection, tf
 from mx_rec.core import gradients
 
 if TYPE_CHECKING:
@@ -26,6 +26,8 @@ def distinct(table: Table, gradient: Any) -> tuple[tf.Tensor, tf.Tensor]:
             f"is {values.dtype.name} {values.shape}. Pair each gradient with its own variable."
         )
     values.set_shape([None, table.dim])
+    with table.backend.device_scope():
+        values = inspection.labelled(values, inspection.GRADIENT_OF, table.table_name)
     if gradients.has_distinct_rows(table, gradient):
         return gradient.indices, values
     return table.backend.merge_rows(tf.cast(gradient.indices, tf.int32), values, table.dim)

@@ -19,7 +19,8 @@ struct GroupSettings {
 };
 
 void Prepare(Context& context) {
-  StageTimer timer(Stage::kPrepare);
+  // tf.data runs its functions with negative step ids.
+  StageTimer timer(Stage::kPrepare, context.step() < 0);
   thread_local Dedup dedup;
   const int lookups = context.inputs() - 1, groups = (context.outputs() - lookups) / 2;
   const Tensor all_settings = context.input(0);
