@@ -8,7 +8,7 @@ from typing import Any, Mapping
 
 from mx_rec.compat import graphs, tf
 from mx_rec.constants.constants import ASCEND_SPARSE_LOOKUP_ENTRANCE
-from mx_rec.core import arguments, contexts, gradients, history, manual, pooling
+from mx_rec.core import arguments, contexts, gradients, history, manual, marks, pooling
 from mx_rec.core import keys as key_parsing
 from mx_rec.core.asc.feature_spec import FeatureSpec
 from mx_rec.core.group import Group, HandPrepared, Lookup, anchor, anchors_for, group_for, unbound
@@ -145,6 +145,7 @@ def _join(
         positions = refusal.rows
     with table.backend.device_scope():
         lookup.positions = anchor(positions, keys.shape, "positions")
+    marks.lookup(table, lookup)
     group.lookups.append(lookup)
     return group, lookup
 

@@ -10,7 +10,7 @@ from typing import Any, Iterator, Sequence
 
 from mx_rec.backends.base import Cache
 from mx_rec.compat import graphs, tf
-from mx_rec.core import arguments, gradients, graph_state, route, settings
+from mx_rec.core import arguments, gradients, graph_state, marks, route, settings
 from mx_rec.core.options import SlotOptions, TableOptions
 from mx_rec.core.variable import CacheVariable, SlotVariable
 from mx_rec.native import engine, ops
@@ -51,6 +51,7 @@ class Table:
                 self._options_text = tf.constant(self.options.text(), name="options")
                 self.handle = ops.table(self._options_text)
             self.variable = CacheVariable(self, settings.assigned.table_collection)
+            marks.plane(self.variable)
             self.gradient_tap = gradients.tap_table(self)
         self.state.tables[whole.name] = self
         engine.watch_table(whole.id)
@@ -118,7 +119,9 @@ class Table:
         slots = (*self.options.slots, SlotOptions(name, float(initial_value)))
         self.change_options("add an optimizer to", slots=slots)
         with self.building():
-            return self.variable.add_slot(name)
+            slot = self.variable.add_slot(name)
+        marks.plane(slot)
+        return slot
 
 
 def table_of(variable: object) -> Table | None:
