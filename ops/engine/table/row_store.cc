@@ -23,7 +23,7 @@ RowStore::RowStore(const TableOptions& options, uint64_t seed)
       initializer_(options, seed),
       access_threshold_(options.access_threshold),
       cache_(options.cache_rows, options.capacity() > options.cache_rows),
-      ddr_(options.record_floats(), options.ssd_rows > 0),
+      ddr_(options.record_floats(), options.ssd_rows > 0, options.max_ram_bytes),
       ssd_(options.ssd_rows > 0 ? SsdTier::Open(options, &index_, &ddr_) : nullptr),
       ledger_(options.keeps_history() ? std::make_unique<Ledger>() : nullptr) {}
 

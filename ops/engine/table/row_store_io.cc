@@ -148,6 +148,11 @@ size_t RowStore::Load(const Key* keys, const float* records, size_t n) {
     CheckRoomFor(1);
     CheckRam(1);
     if (ledger_) ledger_->PutIfAbsent(keys[i]);
+    // A scan gives the rows that were in RAM first, so these are the ones that stay there.
+    if (ssd_ && ssd_->DdrIsFull()) {
+      ssd_->Insert(keys[i], records + i * floats);
+      continue;
+    }
     record.clear();
     ddr_.Allocate(1, &record);
     try {
