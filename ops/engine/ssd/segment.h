@@ -16,6 +16,7 @@ namespace mxrec {
 struct Segment {
   std::shared_ptr<File> file;
   uint64_t serial = 0;  // Never used again, as locations are.
+  size_t directory = 0;
   Location base = 0;
   uint32_t capacity = 0;
   uint32_t record_bytes = 0;

@@ -13,6 +13,7 @@ constexpr size_t kBlocksPerSegment = 4;
 constexpr size_t kMostBlockBytes = kHugePageBytes;
 constexpr size_t kLeastBlockRecords = 16;  // Bounds the padding at a block's end.
 constexpr size_t kWritesInFlight = 4;
+constexpr uint64_t kSegmentsAfterFailure = 8;  // For so many, a directory that failed is avoided.
 
 struct Gap {
   Location base;
@@ -44,7 +45,8 @@ SegmentLog::SegmentLog(const TableOptions& options)
     : options_(options),
       system_(FileSystem::OrReal(options.file_system)),
       format_(options.record_floats()),
-      next_directory_(options.rank) {
+      next_directory_(options.rank),
+      avoided_until_(options.ssd_directories.size()) {
   for (const std::string& directory : options.ssd_directories) {
     PrepareScratchDirectory(system_, directory);
   }
@@ -54,6 +56,15 @@ uint64_t SegmentLog::file_bytes() const {
   uint64_t bytes = 0;
   for (const auto& segment : segments_) bytes += segment->BytesFor(segment->appended);
   return bytes;
+}
+
+// They take turns. If all have failed lately, it is the one that failed first.
+size_t SegmentLog::ChooseDirectory() {
+  for (size_t i = 0; i < avoided_until_.size(); ++i) {
+    const size_t directory = next_directory_++ % avoided_until_.size();
+    if (avoided_until_[directory] < serials_) return directory;
+  }
+  return std::min_element(avoided_until_.begin(), avoided_until_.end()) - avoided_until_.begin();
 }
 
 std::shared_ptr<Segment> SegmentLog::NewSegment() {
@@ -75,10 +86,12 @@ std::shared_ptr<Segment> SegmentLog::NewSegment() {
   segment->base = gap.base;
   segment->capacity = gap.size;
   segment->live_bits.resize((size_t{gap.size} + 63) / 64);
-  const std::vector<std::string>& directories = options_.ssd_directories;
-  segment->file = CreateScratchFile(system_, directories[next_directory_++ % directories.size()],
-                                    options_.name);
   segment->serial = serials_++;
+  segment->directory = ChooseDirectory();
+  avoided_until_[segment->directory] = serials_ + kSegmentsAfterFailure;
+  segment->file =
+      CreateScratchFile(system_, options_.ssd_directories[segment->directory], options_.name);
+  avoided_until_[segment->directory] = 0;
   segments_.insert(FirstAfter(segments_, gap.base), segment);
   bitmap_bytes_ += segment->live_bits.size() * sizeof(uint64_t);
   return segment;
@@ -147,7 +160,10 @@ void SegmentLog::Collect(bool wait) {
 }
 
 void SegmentLog::TakeBackUnwritten(const std::function<void()>& rescue) {
-  for (const Write& write : writes_) write.job->Wait();
+  for (const Write& write : writes_) {
+    if (!write.job->Wait()) continue;
+    avoided_until_[write.block.segment->directory] = serials_ + kSegmentsAfterFailure;
+  }
   rescue();
   writes_.clear();
   open_ = {};

@@ -12,7 +12,8 @@ namespace mxrec {
 // A table's segments, and the blocks on their way to them. A block stays in RAM, and readable,
 // until it is written. Not thread-safe.
 //
-// Once a write has failed, Add and Collect throw its error until TakeBackUnwritten is called.
+// Once a write has failed, Add and Collect throw its error until TakeBackUnwritten is called. The
+// next segments then go to other directories.
 class SegmentLog {
  public:
   using Segments = std::vector<std::shared_ptr<Segment>>;
@@ -55,6 +56,7 @@ class SegmentLog {
     std::shared_ptr<Job> job;
   };
 
+  size_t ChooseDirectory();
   void StartBlock();
   std::shared_ptr<Segment> NewSegment();
   void Submit();
@@ -66,6 +68,7 @@ class SegmentLog {
   Segments segments_;
   uint64_t serials_ = 0;
   size_t next_directory_;
+  std::vector<uint64_t> avoided_until_;  // For each directory, a serial.
   size_t live_ = 0, appended_ = 0, expected_ = 0, bitmap_bytes_ = 0;
   int64_t bytes_written_ = 0;
 

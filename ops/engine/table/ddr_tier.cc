@@ -46,7 +46,10 @@ uint32_t DdrTier::AllocateOne() {
   const auto first = static_cast<uint32_t>(first_with_room_ << chunk_shift_);
   ++chunk.live;
   ++size_;
-  if (chunk.free_head == kNone) return first + chunk.touched++;
+  if (chunk.free_head == kNone) {
+    if (keep_keys_) KeysOf(chunk)[chunk.touched] = kNoKey;
+    return first + chunk.touched++;
+  }
   const uint32_t record = chunk.free_head;
   std::memcpy(&chunk.free_head, data(record), sizeof(uint32_t));
   return record;

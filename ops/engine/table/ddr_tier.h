@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 #include "engine/base/keys.h"
@@ -37,8 +38,8 @@ class DdrTier {
   void SetKey(uint32_t record, Key key) {
     if (!keep_keys_) return;
     const Chunk& chunk = chunks_[record >> chunk_shift_];
-    KeysOf(chunk)[Offset(record)] = key;
-    RecentOf(chunk)[Offset(record)] = true;
+    // A free place is as a rule just behind the clock's hand, and so has a whole turn already.
+    RecentOf(chunk)[Offset(record)] = std::exchange(KeysOf(chunk)[Offset(record)], key) != kNoKey;
   }
   // With `keep_keys` only: the key of any record below `end()`, or kNoKey if it is free.
   Key key(uint32_t record) const {

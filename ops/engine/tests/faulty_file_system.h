@@ -82,7 +82,8 @@ class FaultyFileSystem : public FileSystem {
 // A new directory, removed with all that it holds.
 class TemporaryDirectory {
  public:
-  TemporaryDirectory() : path_(std::filesystem::temp_directory_path() / "mxrec-test-XXXXXX") {
+  explicit TemporaryDirectory(const std::string& root = std::filesystem::temp_directory_path())
+      : path_(root + "/mxrec-test-XXXXXX") {
     if (mkdtemp(path_.data()) == nullptr) throw std::runtime_error("Cannot make " + path_);
   }
   TemporaryDirectory(const TemporaryDirectory&) = delete;

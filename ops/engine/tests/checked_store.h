@@ -1,0 +1,165 @@
+#pragma once
+
+#include <gtest/gtest.h>
+#include <unistd.h>
+
+#include <map>
+#include <numeric>
+#include <random>
+
+#include "engine/base/error.h"
+#include "engine/table/row_store.h"
+#include "engine/tests/faulty_file_system.h"
+
+namespace mxrec {
+
+// A RowStore with an SSD tier, beside a plain map of what it should hold.
+class CheckedStore {
+ public:
+  static TableOptions Options(int dim, int64_t cache_rows, int64_t ddr_rows,
+                              std::vector<std::string> directories, FileSystem* system = nullptr) {
+    TableOptions options;
+    options.name = "items";
+    options.dim = dim;
+    options.slots = {{"slot", 0}};
+    options.cache_rows = cache_rows;
+    options.ddr_rows = ddr_rows;
+    options.ssd_rows = 1 << 24;
+    options.ssd_directories = std::move(directories);
+    options.file_system = system;
+    return options;
+  }
+
+  explicit CheckedStore(TableOptions options)
+      : options_(std::move(options)),
+        cache_(options_.cache_rows * options_.record_floats()),
+        store_(options_, 0) {
+    store_.Bind({{cache_.data(), cache_.data() + cache_.size() / 2}, nullptr});
+  }
+
+  RowStore* operator->() { return &store_; }
+  size_t size() const { return expected_.size(); }
+
+  int64_t Stat(const std::string& name) const {
+    const Stats stats = store_.stats();
+    return std::map<std::string, int64_t>(stats.begin(), stats.end()).at(name);
+  }
+
+  // A training step: checks each key's record in the cache, and then changes it.
+  void Step(const std::vector<Key>& keys, int64_t time = kNoTime) {
+    std::vector<int32_t> rows(keys.size()), once(keys.size(), 1);
+    store_.UnpinAll();
+    store_.Observe(keys.data(), once.data(), keys.size(), time);
+    store_.Swap(store_.Plan(keys.data(), keys.size(), rows.data()));
+    const size_t dim = options_.dim;
+    for (size_t i = 0; i < keys.size(); ++i) {
+      Entry& entry = expected_[keys[i]];
+      const Entry old = std::exchange(entry, {++versions_, time});
+      for (size_t c = 0; c < 2 * dim; ++c) {
+        float& cached = store_.planes().data[c / dim][rows[i] * dim + c % dim];
+        if (cached != old.Value(c)) FAIL() << "key " << keys[i] << ", column " << c;
+        cached = entry.Value(c);
+      }
+    }
+  }
+
+  void Load(const std::vector<Key>& keys) {
+    for (Key key : keys) {
+      const Entry entry{++versions_, kNoTime};
+      std::vector<float> record(options_.record_floats());
+      for (size_t c = 0; c < record.size(); ++c) record[c] = entry.Value(c);
+      if (store_.Load(&key, record.data(), 1) == 1) expected_[key] = entry;
+    }
+  }
+
+  void EvictUpTo(int64_t time) {
+    size_t evicted = 0;
+    for (auto entry = expected_.begin(); entry != expected_.end();) {
+      const bool old = entry->second.time <= time;
+      evicted += old;
+      entry = old ? expected_.erase(entry) : std::next(entry);
+    }
+    EXPECT_EQ(store_.Evict(), evicted);
+  }
+
+  void CheckRead(const std::vector<Key>& keys) {
+    const size_t dim = options_.dim;
+    std::vector<float> values(keys.size() * dim);
+    const auto found = std::make_unique<bool[]>(keys.size());
+    store_.Read(keys.data(), keys.size(), values.data(), found.get());
+    for (size_t i = 0; i < keys.size(); ++i) {
+      const auto entry = expected_.find(keys[i]);
+      ASSERT_EQ(found[i], entry != expected_.end()) << "key " << keys[i];
+      ASSERT_TRUE((found[i] ? entry->second : Entry()).Matches(&values[i * dim], dim)) << keys[i];
+    }
+  }
+
+  void CheckScan() {
+    std::map<Key, Entry> unseen = expected_;
+    const size_t floats = options_.record_floats();
+    store_.ScanRecords(Selection::kAll, [&](const Key* keys, const float* records, size_t n) {
+      for (size_t i = 0; i < n; ++i) {
+        const auto entry = unseen.extract(keys[i]);
+        ASSERT_TRUE(entry && entry.mapped().Matches(records + i * floats, floats)) << keys[i];
+      }
+    });
+    EXPECT_EQ(unseen.size(), 0u);
+    EXPECT_EQ(Stat("cache_keys") + Stat("ddr_keys") + Stat("ssd_keys"), int64_t(size()));
+  }
+
+ private:
+  struct Entry {
+    int version = 0;  // 0 for a new row, which is all zeros.
+    int64_t time = kNoTime;
+
+    float Value(size_t column) const { return version == 0 ? 0 : version + 0.25f * column; }
+    bool Matches(const float* values, size_t n) const {
+      for (size_t c = 0; c < n; ++c) {
+        if (values[c] != Value(c)) return false;
+      }
+      return true;
+    }
+  };
+
+  TableOptions options_;
+  std::vector<float> cache_;
+  RowStore store_;
+  std::map<Key, Entry> expected_;
+  int versions_ = 0;
+};
+
+inline std::vector<Key> KeyRange(Key first, size_t n) {
+  std::vector<Key> keys(n);
+  std::iota(keys.begin(), keys.end(), first);
+  return keys;
+}
+
+// Up to `n` distinct keys below `end`.
+inline std::vector<Key> SomeKeys(std::mt19937& random, size_t n, Key end) {
+  std::vector<Key> keys(n);
+  for (Key& key : keys) key = random() % end;
+  std::sort(keys.begin(), keys.end());
+  keys.erase(std::unique(keys.begin(), keys.end()), keys.end());
+  return keys;
+}
+
+template <typename Action>
+std::optional<Error> ErrorOf(Action action) {
+  try {
+    action();
+  } catch (const Error& error) {
+    return error;
+  }
+  return std::nullopt;
+}
+
+inline bool Mentions(const std::optional<Error>& error, const std::string& text) {
+  return error && std::string(error->what()).find(text) != std::string::npos;
+}
+
+// In memory where that is possible, for tests that make thousands of files.
+inline std::string FastTemporaryRoot() {
+  return access("/dev/shm", W_OK) == 0 ? "/dev/shm" : std::filesystem::temp_directory_path();
+}
+
+}  // namespace mxrec
