@@ -6,11 +6,36 @@ import pytest
 
 from mx_rec.compat import tf
 from mx_rec.util.initialize import terminate_config_initializer
+from tests.support import accelerator
 
 tf.logging.set_verbosity(tf.logging.ERROR)
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--accelerator",
+        choices=["dynamic", "static"],
+        help="keep the tables' caches on --device, with these shapes",
+    )
+    parser.addoption("--device", default=accelerator.SECOND_CPU, help="default: %(default)s")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cpu_backend: skipped with --accelerator")
+    if "GPU" not in config.getoption("device").upper():
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    os.environ.pop("MXREC_DEVICE", None)
+    os.environ.pop("MXREC_STATIC_SHAPES", None)
+    shapes = config.getoption("accelerator")
+    if shapes is not None:
+        patch = pytest.MonkeyPatch()
+        config.add_cleanup(patch.undo)
+        accelerator.use_everywhere(patch, config.getoption("device"), shapes == "static")
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("cpu_backend") and item.config.getoption("accelerator"):
+        pytest.skip("this tests the CPU backend")
     if item.get_closest_marker("estimator") and not hasattr(tf, "estimator"):
         pytest.skip("this TensorFlow has no tf.estimator")
 

@@ -1,13 +1,84 @@
-"""What differs between a CPU and an accelerator."""
+"""What differs between a CPU and an accelerator. See docs/accelerators.md."""
 
 from __future__ import annotations
 
+import functools
+import os
+import re
+
+from mx_rec.backends import npu
+from mx_rec.backends.accelerator import AcceleratorBackend
+from mx_rec.backends.ascend import AscendBackend
 from mx_rec.backends.base import Backend
 from mx_rec.backends.cpu import CpuBackend
+from mx_rec.compat import devices
+from mx_rec.distributed import ranks
+from mx_rec.log import logger
 
-NAMES = ("auto", "cpu")
+NAMES = ("auto", "cpu", "gpu", "ascend")
+
+
+def device_name(what: str, value: object) -> str:
+    """Takes "GPU:1", "/gpu:1" or "/device:GPU:1", and gives the last."""
+    match = isinstance(value, str) and re.fullmatch(
+        r"/?(?:device:)?([A-Za-z_]+):([0-9]{1,4})", value
+    )
+    if not match:
+        raise ValueError(f"{what} must name a device of this process, like 'GPU:1', not {value!r}.")
+    return f"/device:{match[1].upper()}:{int(match[2])}"
 
 
 def choose(name: str, static_shapes: bool, device: str | None = None) -> Backend:
     """A new backend for one graph."""
-    return CpuBackend()
+    static_shapes = _static_by_environment() or static_shapes
+    if device is not None:
+        device = device_name("init's device", device)
+        if name in ("cpu", "ascend"):
+            hint = "ASCEND_DEVICE_ID chooses the card" if name == "ascend" else "Use backend='gpu'"
+            raise ValueError(f"init's device has no meaning with backend={name!r}. {hint}.")
+    elif name in ("auto", "gpu") and os.environ.get("MXREC_DEVICE"):
+        device = device_name("MXREC_DEVICE", os.environ["MXREC_DEVICE"])
+    if name == "auto":
+        name = "gpu" if device is not None else _best_available()
+
+    if name == "cpu":
+        if static_shapes:
+            _log_cpu_is_dynamic()
+        return CpuBackend()
+    # A rank answers its peers from a thread that has no session to reach the device with.
+    mirrored = ranks.get_rank_size() > 1
+    if name == "ascend":
+        npu.load()
+        return AscendBackend(static_shapes, mirrored)
+    return AcceleratorBackend(device or _own_gpu(), static_shapes, mirrored)
+
+
+def _best_available() -> str:
+    if npu.installed() is not None:
+        return "ascend"
+    return "gpu" if devices.visible_gpus() else "cpu"
+
+
+def _own_gpu() -> str:
+    count = devices.visible_gpus()
+    if count == 0:
+        raise RuntimeError(
+            "init's backend is 'gpu', and TensorFlow sees no GPU. Check CUDA_VISIBLE_DEVICES and "
+            "the CUDA libraries, or use backend='auto'."
+        )
+    return f"/device:GPU:{ranks.get_device_id() % count}"
+
+
+def _static_by_environment() -> bool:
+    value = os.environ.get("MXREC_STATIC_SHAPES") or "0"
+    if value not in ("0", "1"):
+        raise ValueError(f"MXREC_STATIC_SHAPES must be 0 or 1, not {value!r}.")
+    return value == "1"
+
+
+@functools.lru_cache(maxsize=None)
+def _log_cpu_is_dynamic() -> None:
+    logger.info(
+        "use_dynamic=False has no effect on the CPU backend: its kernels take any shape, so nothing "
+        "is padded and send_count is no limit."
+    )

@@ -152,6 +152,10 @@ class Backend(abc.ABC):
         with self.host_scope():
             return ops.release(lease)
 
+    def to_device(self, tensor: tf.Tensor, most_keys: int | None, fill: object = 0) -> tf.Tensor:
+        """A host tensor with an entry for each key, padded as `fetch` and `read` pad theirs."""
+        return tensor
+
     def as_indices(self, cache: Cache, rows: tf.Tensor) -> tf.Tensor:
         """The rows of a gradient, as stock ops can index the cache with them."""
         return rows

@@ -1,0 +1,115 @@
+"""Ascend, in mixed mode: the card runs the stock ops, and the host keeps those that are marked."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from typing import Any, Iterator
+
+from mx_rec.backends import npu
+from mx_rec.backends.accelerator import HOST, AcceleratorBackend
+from mx_rec.compat import devices, tf
+from mx_rec.log import logger
+
+__all__ = ["run_config", "session_config"]
+
+_STAYS_ON_HOST = "_without_npu_compile"
+_OPTIMIZER = "NpuOptimizer"
+
+# The settings that tables cannot do without: each one's field, its value, and the reason.
+_REQUIRED = {
+    "iterations_per_loop": (
+        "i",
+        1,
+        "the card would make several steps in one run, and the host swaps rows for each step",
+    ),
+    "mix_compile_mode": ("b", True, "every step has host ops, between the card's"),
+    "enable_data_pre_proc": (
+        "b",
+        False,
+        "batches would go straight to the card, and the host needs their keys",
+    ),
+}
+_BRIDGE_DEFAULTS = {"iterations_per_loop": 1, "mix_compile_mode": False}
+
+
+class AscendBackend(AcceleratorBackend):
+    """The plug-in takes its ops from those placed on the CPU, so a mark is all that parts them."""
+
+    name = "ascend"
+
+    def __init__(self, static_shapes: bool, mirrored: bool) -> None:
+        super().__init__(HOST, static_shapes, mirrored)
+
+    @contextlib.contextmanager
+    def host_scope(self) -> Iterator[None]:
+        with super().host_scope(), devices.flagged(_STAYS_ON_HOST, True):
+            yield
+
+    @contextlib.contextmanager
+    def device_scope(self) -> Iterator[None]:
+        with super().device_scope(), devices.flagged(_STAYS_ON_HOST, False):
+            yield
+
+    def on_session(self, session: tf.Session) -> None:
+        options = devices.config_of(session).graph_options.rewrite_options
+        entries = [entry for entry in options.custom_optimizers if entry.name == _OPTIMIZER]
+        if not entries:
+            logger.warning(
+                "This session has no %s, so nothing runs on the card. Create it with "
+                "config=mx_rec.backends.ascend.session_config().",
+                _OPTIMIZER,
+            )
+        for entry in entries:
+            _check({**_BRIDGE_DEFAULTS, **_settings_of(entry)})
+        if entries and options.remapping != options.OFF:
+            logger.warning(
+                "This session's remapping is on, and makes fused ops that the card lacks. Create it "
+                "with config=mx_rec.backends.ascend.session_config()."
+            )
+
+
+def session_config(config: tf.ConfigProto | None = None) -> tf.ConfigProto:
+    """A copy of `config` that offloads to the card in mixed mode. Its other settings are kept."""
+    result = _without_fusions(config)
+    options = result.graph_options.rewrite_options
+    entries = [entry for entry in options.custom_optimizers if entry.name == _OPTIMIZER]
+    for entry in entries or [options.custom_optimizers.add(name=_OPTIMIZER)]:
+        _check(_settings_of(entry))
+        for name, (field, value, _) in _REQUIRED.items():
+            setattr(entry.parameter_map[name], field, value)
+        if "use_off_line" not in entry.parameter_map:
+            entry.parameter_map["use_off_line"].b = True
+    return result
+
+
+def run_config(**arguments: Any) -> Any:
+    """An `NPURunConfig` for `NPUEstimator`, with these arguments and those that tables need."""
+    _check(arguments)
+    config = _without_fusions(arguments.get("session_config"))
+    required = {name: value for name, (_, value, _) in _REQUIRED.items()}
+    make = npu.load("estimator.npu.npu_config").NPURunConfig
+    return make(**{**arguments, **required, "session_config": config})
+
+
+def _without_fusions(config: tf.ConfigProto | None) -> tf.ConfigProto:
+    if config is not None and not isinstance(config, tf.ConfigProto):
+        raise TypeError(f"Expected a tf.compat.v1.ConfigProto, not {config!r}.")
+    result = tf.ConfigProto() if config is None else copy.deepcopy(config)
+    options = result.graph_options.rewrite_options
+    options.remapping, options.memory_optimization = options.OFF, options.NO_MEM_OPT
+    return result
+
+
+def _settings_of(entry: Any) -> dict[str, Any]:
+    given = entry.parameter_map
+    return {name: getattr(given[name], _REQUIRED[name][0]) for name in _REQUIRED if name in given}
+
+
+def _check(settings: dict[str, Any]) -> None:
+    for name, (_, wanted, reason) in _REQUIRED.items():
+        if settings.get(name, wanted) != wanted:
+            raise ValueError(
+                f"Tables cannot be used on Ascend with {name}={settings[name]!r}: {reason}. Set it "
+                f"to {wanted}, as session_config() and run_config() in mx_rec.backends.ascend do."
+            )

@@ -1,0 +1,33 @@
+"""Placing ops, and asking a session for its settings."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import ContextManager, Iterator
+
+from tensorflow.core.framework import attr_value_pb2
+
+from mx_rec.compat import tf
+
+
+@contextlib.contextmanager
+def placed_on(device: str) -> Iterator[None]:
+    """Like `tf.device`, and it also holds inside a `colocate_with`."""
+    with tf.colocate_with(None, ignore_existing=True), tf.device(device):
+        yield
+
+
+def flagged(name: str, is_set: bool) -> ContextManager[object]:
+    """Ops that are built inside have this attribute, or lack it."""
+    graph = tf.get_default_graph()
+    if not is_set and name not in graph._attr_scope_map:
+        return contextlib.nullcontext()
+    return graph._attr_scope({name: attr_value_pb2.AttrValue(b=True) if is_set else None})
+
+
+def config_of(session: tf.Session) -> tf.ConfigProto:
+    return session._config or tf.ConfigProto()
+
+
+def visible_gpus() -> int:
+    return len(tf.config.experimental.get_visible_devices("GPU"))

@@ -1,0 +1,224 @@
+#include "engine/device/device_cache.h"
+
+#include <algorithm>
+#include <atomic>
+#include <numeric>
+
+#include "engine/base/error.h"
+#include "engine/base/pages.h"
+#include "engine/base/stages.h"
+#include "engine/math/dedup.h"
+#include "engine/math/vector.h"
+
+namespace mxrec {
+namespace {
+
+constexpr DeviceCache::Ticket kNoSwap = 0;
+// One count for the process, so that a ticket from before a restore matches none after it.
+std::atomic<DeviceCache::Ticket> last_ticket{kNoSwap};
+
+// The keys of several groups, each once.
+class Union {
+ public:
+  explicit Union(const std::vector<DeviceFetch>& groups) : groups_(groups) {
+    size_t total = 0;
+    for (const DeviceFetch& group : groups) total += group.n;
+    dedup_.Begin(total);
+    for (const DeviceFetch& group : groups) dedup_.Add(group.keys, group.n, group.rows);
+    rows_.resize(dedup_.size());
+  }
+
+  SwapPlan Plan(RowStore& store) {
+    SwapPlan plan = store.Plan(dedup_.keys(), dedup_.size(), rows_.data());
+    for (const DeviceFetch& group : groups_) {
+      for (size_t i = 0; i < group.n; ++i) group.rows[i] = rows_[group.rows[i]];
+    }
+    return plan;
+  }
+
+ private:
+  const std::vector<DeviceFetch>& groups_;
+  Dedup dedup_;
+  std::vector<int32_t> rows_;
+};
+
+}  // namespace
+
+struct DeviceCache::State {
+  Ticket ticket = kNoSwap;
+  SwapPlan plan;
+  bool exchanged = false;
+  std::vector<float> incoming;  // The only sure copy of these records, from Exchange to Confirm.
+
+  size_t rows_ever_used = 0;
+  bool mirrored = false;
+  Planes copy;  // The mirror, or else what a save asked for.
+};
+
+DeviceCache::DeviceCache(Table& table)
+    : options_(table.options()), locked_(table), state_(locked_.attached<State>()) {}
+
+void DeviceCache::Settle() {
+  if (state_.ticket == kNoSwap) return;
+  if (state_.exchanged) {
+    locked_.store().TakeBack(state_.plan, state_.incoming.data());
+  } else {
+    locked_.store().Cancel(state_.plan);
+  }
+  state_.ticket = kNoSwap;
+}
+
+DeviceCache::Swap DeviceCache::Plan(StepId step, const std::vector<DeviceFetch>& groups,
+                                    bool mirrored) {
+  StageTimer timer(Stage::kAcquire);
+  RowStore& store = locked_.store();
+  Settle();
+  for (const DeviceFetch& group : groups) locked_.EnterStep(step, group.keys, group.n);
+  if (mirrored && !state_.mirrored) {
+    if (state_.copy.data.empty()) MakeCopy();
+    store.Bind(state_.copy);
+    state_.mirrored = true;
+  }
+  DropStaleCopy();
+  for (const DeviceFetch& group : groups) {
+    store.Observe(group.keys, group.occurrences, group.n, group.time);
+  }
+  state_.plan = groups.size() == 1 ? store.Plan(groups[0].keys, groups[0].n, groups[0].rows)
+                                   : Union(groups).Plan(store);
+  state_.ticket = ++last_ticket;
+  state_.exchanged = false;
+
+  for (const DeviceFetch& group : groups) {
+    std::copy_n(group.rows, group.n, group.update_rows);
+    locked_.MaskPadding(group.keys, group.n, group.update_rows);
+  }
+  Swap swap{state_.ticket, {}, {}};
+  for (const SwapPlan::Move& move : state_.plan.moves) {
+    swap.rows.push_back(move.row);
+    if (move.victim != kNoKey) swap.victim_rows.push_back(move.row);
+    state_.rows_ever_used = std::max<size_t>(state_.rows_ever_used, move.row + 1);
+  }
+  return swap;
+}
+
+void DeviceCache::CheckTicket(Ticket ticket, bool exchanged) const {
+  if (ticket != kNoSwap && ticket == state_.ticket && exchanged == state_.exchanged) return;
+  Fail(Code::kFailedPrecondition, "Table '", options_.name,
+       "' refused a step, because the table changed during its swap. Run one training step at a "
+       "time, and initialize or restore only between steps.");
+}
+
+void DeviceCache::Exchange(Ticket ticket, const float* victims, size_t victim_room, float* incoming,
+                           size_t incoming_room) {
+  StageTimer timer(Stage::kSwap);
+  CheckTicket(ticket, false);
+  const std::vector<SwapPlan::Move>& moves = state_.plan.moves;
+  const size_t floats = options_.record_floats();
+  const size_t victim_count = std::count_if(
+      moves.begin(), moves.end(), [](const SwapPlan::Move& move) { return move.victim != kNoKey; });
+  if (victim_count > victim_room || moves.size() > incoming_room) {
+    Fail(Code::kInvalidArgument, "A swap of table '", options_.name, "' moves ", victim_count,
+         " records out and ", moves.size(), " in, and has room for ", victim_room, " and ",
+         incoming_room, ".");
+  }
+  state_.incoming.resize(moves.size() * floats);
+  std::vector<int32_t> rows(moves.size());
+  for (size_t i = 0; i < moves.size(); ++i) {
+    rows[i] = moves[i].row;
+    if (moves[i].victim == kNoKey) continue;
+    CopyRow(&state_.incoming[i * floats], victims, floats);
+    victims += floats;
+  }
+  const std::vector<int32_t> places = AllPlaces();
+  state_.ticket = kNoSwap;  // A throw cancels the plan.
+  locked_.store().SwapPacked(state_.plan, state_.incoming.data());
+  state_.ticket = ticket;
+  state_.exchanged = true;
+
+  if (state_.mirrored) Store(places, rows.data(), state_.incoming.data(), rows.size());
+  float* spare = std::copy(state_.incoming.begin(), state_.incoming.end(), incoming);
+  std::fill(spare, incoming + incoming_room * floats, 0.0f);
+}
+
+void DeviceCache::Confirm(Ticket ticket) {
+  CheckTicket(ticket, true);
+  state_.ticket = kNoSwap;
+}
+
+void DeviceCache::Read(const Key* keys, size_t n, float* values, bool* found,
+                       int32_t* cached_rows) {
+  StageTimer timer(Stage::kRead);
+  Settle();
+  if (RowStore* store = locked_.store_if_writable()) {
+    return store->ReadUncached(keys, n, values, found, cached_rows);
+  }
+  locked_.rows().Read(keys, n, values, found);
+  std::fill_n(cached_rows, n, kNoRow);
+}
+
+std::shared_ptr<void> DeviceCache::BeginUpdate(StepId step) {
+  locked_.BeforeUpdate(step);
+  DropStaleCopy();
+  return locked_.steps().Lease();
+}
+
+void DeviceCache::FinishUpdate(bool skipped, const std::vector<int32_t>& places,
+                               const int32_t* rows, const float* records, size_t n) {
+  StageTimer timer(Stage::kUpdate);
+  locked_.store().counters().skipped_updates += skipped;
+  DropStaleCopy();
+  if (state_.mirrored) Store(places, rows, records, n);
+}
+
+size_t DeviceCache::RowsToCopy(size_t begin, size_t end) {
+  locked_.rows();
+  Settle();
+  if (begin == 0 && state_.copy.data.empty()) MakeCopy();
+  return std::clamp(state_.rows_ever_used, begin, std::max(begin, end)) - begin;
+}
+
+void DeviceCache::Copy(const int32_t* rows, const float* records, size_t n, bool is_last) {
+  if (state_.copy.data.empty()) {
+    Fail(Code::kFailedPrecondition, "Table '", options_.name,
+         "' changed while its cache was copied from the device. Save between training steps.");
+  }
+  Store(AllPlaces(), rows, records, n);
+  RowStore* store = locked_.store_if_writable();
+  if (is_last && store != nullptr) store->Bind(state_.copy);
+}
+
+std::vector<int32_t> DeviceCache::AllPlaces() const {
+  std::vector<int32_t> places(options_.planes());
+  std::iota(places.begin(), places.end(), 0);
+  return places;
+}
+
+void DeviceCache::Store(const std::vector<int32_t>& places, const int32_t* rows,
+                        const float* records, size_t n) {
+  const size_t dim = options_.dim;
+  for (size_t p = 0; p < places.size(); ++p) {
+    float* plane = state_.copy.data.at(places[p]);
+    for (size_t i = 0; i < n; ++i) {
+      if (rows[i] < 0 || static_cast<size_t>(rows[i]) >= state_.rows_ever_used) continue;
+      CopyRow(plane + rows[i] * dim, records + (i * places.size() + p) * dim, dim);
+    }
+  }
+}
+
+void DeviceCache::MakeCopy() {
+  const size_t floats = options_.cache_rows * options_.dim;
+  const auto pages = std::make_shared<Pages>(options_.planes() * floats * sizeof(float));
+  Planes copy{{}, pages};
+  for (size_t p = 0; p < options_.planes(); ++p)
+    copy.data.push_back(pages->as<float>() + p * floats);
+  state_.copy = std::move(copy);
+}
+
+// Reading the cached rows with no copy is an error, where reading an old copy would be wrong.
+void DeviceCache::DropStaleCopy() {
+  if (state_.mirrored || state_.copy.data.empty()) return;
+  state_.copy = {};
+  locked_.store().Bind({});
+}
+
+}  // namespace mxrec

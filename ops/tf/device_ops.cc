@@ -1,0 +1,222 @@
+// The host's ops for a cache on a device. None takes the cache: stock ops gather and scatter for
+// them. See engine/device/device_cache.h.
+//
+// What goes to the device can be padded. Padding names the spare row, which follows the cache's
+// last.
+
+#include <algorithm>
+#include <numeric>
+
+#include "engine/device/device_cache.h"
+#include "engine/math/expand.h"
+#include "tf/kernel.h"
+
+namespace mxrec::tf {
+namespace {
+
+// A `size` input is one of these, or else the exact length.
+constexpr int64_t kUnpadded = -1;
+constexpr int64_t kPowerOfTwo = -2;
+
+int64_t PaddedLength(const TableOptions& options, size_t keys, int64_t size) {
+  const auto n = static_cast<int64_t>(keys);
+  if (size == kUnpadded) return n;
+  if (size == kPowerOfTwo) {
+    int64_t length = 1;
+    while (length < n) length *= 2;
+    return length;
+  }
+  if (n <= size) return size;
+  Fail(Code::kInvalidArgument, "A batch has ", n, " distinct keys for table '", options.name,
+       "', and its static shapes have room for ", size,
+       ". Raise send_count, so that the lookups of this batch add up to at least ", n,
+       ", or call init(use_dynamic=True).");
+}
+
+int32_t SpareRow(const TableOptions& options) { return static_cast<int32_t>(options.cache_rows); }
+
+void OutputRows(Context& context, int index, const std::vector<int32_t>& rows, int64_t length,
+                int32_t spare) {
+  int32_t* out = context.output<int32_t>(index, {length});
+  std::fill(std::copy(rows.begin(), rows.end(), out), out + length, spare);
+}
+
+template <typename T>
+T* FilledOutput(Context& context, int index, int64_t length, T value) {
+  T* out = context.output<T>(index, {length});
+  std::fill_n(out, length, value);
+  return out;
+}
+
+// Makes `rows` safe to gather, and notes which of them were real.
+void Mask(int32_t* rows, int64_t n, bool* is_real) {
+  for (int64_t i = 0; i < n; ++i) {
+    is_real[i] = rows[i] != kNoRow;
+    rows[i] = std::max(rows[i], 0);
+  }
+}
+
+size_t RecordsIn(const Tensor& records, size_t floats) {
+  records.ExpectSize(records.size() / floats * floats, "a swap's records");
+  return records.size() / floats;
+}
+
+void PlanSwap(Context& context) {
+  constexpr int kFirst = 3;  // Of the lists, among the inputs and among the outputs.
+  const int count = (context.inputs() - kFirst) / 3;
+  const auto table = context.table(0);
+  const TableOptions& options = table->options();
+  const Tensor sizes = context.input(2);
+  sizes.ExpectSize(count, "the groups' sizes");
+  std::vector<DeviceFetch> groups;
+  std::vector<int64_t> lengths;
+  for (int i = 0; i < count; ++i) {
+    const Tensor keys = context.input(kFirst + i), counts = context.input(kFirst + count + i);
+    const Tensor times = context.input(kFirst + 2 * count + i);
+    if (options.keeps_history()) counts.ExpectSize(keys.size(), "the keys' counts");
+    const int64_t* first = times.data<int64_t>();
+    const int64_t length = PaddedLength(options, keys.size(), sizes.data<int64_t>()[i]);
+    lengths.push_back(length);
+    groups.push_back({keys.data<Key>(), keys.size(), counts.data<int32_t>(),
+                      times.size() != 0 ? *std::max_element(first, first + times.size()) : kNoTime,
+                      FilledOutput<int32_t>(context, kFirst + i, length, kNoRow),
+                      FilledOutput<int32_t>(context, kFirst + count + i, length, kNoRow)});
+  }
+  const DeviceCache::Swap swap =
+      DeviceCache(*table).Plan(context.step(), groups, context.input(1).scalar<bool>());
+
+  for (int i = 0; i < count; ++i) {
+    Mask(groups[i].rows, lengths[i], context.output<bool>(kFirst + 2 * count + i, {lengths[i]}));
+  }
+  const bool padded = sizes.data<int64_t>()[0] != kUnpadded;
+  const size_t most =
+      std::min(options.cache_rows, std::accumulate(lengths.begin(), lengths.end(), int64_t{0}));
+  const int32_t spare = SpareRow(options);
+  *context.output<int64_t>(0, {}) = swap.ticket;
+  OutputRows(context, 1, swap.victim_rows, padded ? most : swap.victim_rows.size(), spare);
+  OutputRows(context, 2, swap.rows, padded ? most : swap.rows.size(), spare);
+}
+
+void Exchange(Context& context) {
+  const auto table = context.table(0);
+  const Tensor victims = context.input(2);
+  const size_t floats = table->options().record_floats(), room = context.input(3).size();
+  float* incoming =
+      context.output<float>(0, {static_cast<int64_t>(room), static_cast<int64_t>(floats)});
+  DeviceCache(*table).Exchange(context.input(1).scalar<int64_t>(), victims.data<float>(),
+                               RecordsIn(victims, floats), incoming, room);
+}
+
+void ConfirmSwap(Context& context) {
+  const auto table = context.table(0);
+  DeviceCache(*table).Confirm(context.input(1).scalar<int64_t>());
+}
+
+void SettleSwap(Context& context) {
+  const auto table = context.table(0);
+  DeviceCache(*table).Settle();
+}
+
+void ReadUncached(Context& context) {
+  const auto table = context.table(0);
+  const Tensor keys = context.input(1);
+  const int64_t dim = table->options().dim;
+  const int64_t length =
+      PaddedLength(table->options(), keys.size(), context.input(2).scalar<int64_t>());
+  float* values = context.output<float>(0, {length, dim});
+  std::fill(values + keys.size() * dim, values + length * dim, 0.0f);
+  bool* found = FilledOutput(context, 1, length, false);
+  int32_t* rows = FilledOutput<int32_t>(context, 2, length, kNoRow);
+  DeviceCache(*table).Read(keys.data<Key>(), keys.size(), values, found, rows);
+  Mask(rows, length, context.output<bool>(3, {length}));
+}
+
+// A device may not check its indices, so they are checked here. So are a rule's parameters.
+void BeginUpdate(Context& context) {
+  const auto table = context.table(0);
+  const Tensor rows = context.input(1), parameters = context.input(4);
+  const bool padded = context.input(2).scalar<bool>();
+  const int32_t algorithm = context.input(3).scalar<int32_t>(), spare = SpareRow(table->options());
+  if (algorithm >= 0) UpdateRule::From(algorithm, parameters.data<float>(), parameters.size());
+  int32_t* leased = context.output<int32_t>(1, rows.shape());
+  std::transform(rows.data<int32_t>(), rows.data<int32_t>() + rows.size(), leased,
+                 [=](int32_t row) { return padded && row == kNoRow ? spare : row; });
+  CheckIndices(leased, rows.size(), spare + padded, "A gradient's cache row");
+  *context.output<int32_t>(0, {}, DeviceCache(*table).BeginUpdate(context.step())) = 0;
+}
+
+// `records` is empty unless the table is mirrored.
+void FinishUpdate(Context& context) {
+  const auto table = context.table(0);
+  const Tensor places = context.input(3), rows = context.input(4), records = context.input(5);
+  const int32_t* first = places.data<int32_t>();
+  CheckIndices(first, places.size(), table->options().planes(), "An updated plane");
+  records.ExpectSize(rows.size() * places.size() * table->options().dim, "the updated records");
+  DeviceCache(*table).FinishUpdate(context.input(2).scalar<bool>(), {first, first + places.size()},
+                                   rows.data<int32_t>(), records.data<float>(), rows.size());
+}
+
+void RowsToCopy(Context& context) {
+  const auto table = context.table(0);
+  const int64_t begin = context.input(1).scalar<int32_t>(),
+                end = context.input(2).scalar<int32_t>();
+  if (begin < 0 || end < begin || end > table->options().cache_rows) {
+    Fail(Code::kInvalidArgument, "The cache has no rows from ", begin, " to ", end, ".");
+  }
+  const auto used = static_cast<int64_t>(DeviceCache(*table).RowsToCopy(begin, end));
+  const int64_t length = context.input(3).scalar<bool>() ? end - begin : used;
+  int32_t* rows = FilledOutput(context, 0, length, SpareRow(table->options()));
+  std::iota(rows, rows + used, static_cast<int32_t>(begin));
+}
+
+void CopyToHost(Context& context) {
+  const auto table = context.table(0);
+  const Tensor rows = context.input(1), records = context.input(2);
+  records.ExpectSize(rows.size() * table->options().record_floats(), "the cache's records");
+  DeviceCache(*table).Copy(rows.data<int32_t>(), records.data<float>(), rows.size(),
+                           context.input(3).scalar<bool>());
+}
+
+const bool kRegistered[] = {
+    Register<PlanSwap>({"MxRecPlanSwap",
+                        Effects::kStateful,
+                        {"handle: int64", "mirrored: bool", "sizes: int64", "keys: G * int64",
+                         "counts: G * int32", "times: G * int64"},
+                        {"ticket: int64", "victim_rows: int32", "incoming_rows: int32",
+                         "rows: G * int32", "update_rows: G * int32", "found: G * bool"},
+                        {"G: int >= 1"}}),
+    Register<Exchange>(
+        {"MxRecSwapRecords",
+         Effects::kStateful,
+         {"handle: int64", "ticket: int64", "victims: float", "incoming_rows: int32"},
+         {"incoming: float"}}),
+    Register<ConfirmSwap>(
+        {"MxRecConfirmSwap", Effects::kStateful, {"handle: int64", "ticket: int64"}, {}}),
+    Register<SettleSwap>({"MxRecSettleSwap", Effects::kStateful, {"handle: int64"}, {}}),
+    Register<ReadUncached>({"MxRecReadUncached",
+                            Effects::kStateful,
+                            {"handle: int64", "keys: int64", "size: int64"},
+                            {"values: float", "found: bool", "rows: int32", "is_cached: bool"}}),
+    // `algorithm` is -1 for an optimizer that is not one of the engine's rules.
+    Register<BeginUpdate>(
+        {"MxRecBeginUpdate",
+         Effects::kStateful,
+         {"handle: int64", "rows: int32", "padded: bool", "algorithm: int32", "parameters: float"},
+         {"lease: int32", "leased_rows: int32"}}),
+    Register<FinishUpdate>({"MxRecFinishUpdate",
+                            Effects::kStateful,
+                            {"handle: int64", "lease: int32", "skipped: bool", "places: int32",
+                             "rows: int32", "records: float"},
+                            {}}),
+    Register<RowsToCopy>({"MxRecRowsToCopy",
+                          Effects::kStateful,
+                          {"handle: int64", "begin: int32", "end: int32", "padded: bool"},
+                          {"rows: int32"}}),
+    Register<CopyToHost>({"MxRecCopyToHost",
+                          Effects::kStateful,
+                          {"handle: int64", "rows: int32", "records: float", "is_last: bool"},
+                          {}}),
+};
+
+}  // namespace
+}  // namespace mxrec::tf
