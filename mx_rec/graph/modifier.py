@@ -3,26 +3,37 @@
 from __future__ import annotations
 
 from mx_rec.compat import tf
-from mx_rec.core import graph_state, lowering, route
+from mx_rec.core import arguments, graph_state, route
+from mx_rec.graph import rewrite, startup
 from mx_rec.graph.report import Report
+
+__all__ = ["GraphModifierHook", "modify_graph_and_start_emb_cache"]
 
 
 def modify_graph_and_start_emb_cache(
     full_graph: tf.Graph | None = None, dump_graph: bool = False
 ) -> Report:
-    lowering.plan(full_graph or tf.get_default_graph()).apply()
-    return Report()
+    """Rewrites a graph whose model is complete, before its first run. See docs/rewrite.md."""
+    if full_graph is not None and not isinstance(full_graph, tf.Graph):
+        raise TypeError(f"full_graph must be a tf.Graph, or None, not {full_graph!r}.")
+    graph = tf.get_default_graph() if full_graph is None else full_graph
+    return rewrite.rewrite(graph, arguments.flag("dump_graph", dump_graph), moves=True)
 
 
 class GraphModifierHook(tf.train.SessionRunHook):
+    """Rewrites each graph that it is used with, and holds none. `report` is on the latest."""
+
     def __init__(self, dump_graph: bool = False, modify_graph: bool = True) -> None:
-        self._dump_graph = dump_graph
+        self._dump_graph = arguments.flag("dump_graph", dump_graph)
+        self._modify_graph = arguments.flag("modify_graph", modify_graph)
+        self.report: Report | None = None
 
     def begin(self) -> None:
-        self.report = modify_graph_and_start_emb_cache(dump_graph=self._dump_graph)
+        self.report = rewrite.rewrite(tf.get_default_graph(), self._dump_graph, self._modify_graph)
 
     def after_create_session(self, session: tf.Session, coord: tf.train.Coordinator) -> None:
         _tell_route("on_session", session)
+        startup.start_iterators(session)
 
     def end(self, session: tf.Session) -> None:
         _tell_route("on_end", session)

@@ -1,9 +1,11 @@
-"""`start_asc_pipeline`: readies the tables, and leaves the dataset alone."""
+"""`start_asc_pipeline`: readies the tables, and moves nothing into the dataset."""
 
 from mx_rec.compat import tf
-from mx_rec.core import lowering
+from mx_rec.core import caps, lowering
 
 
 def start_asc_pipeline() -> None:
-    """Inserts the swap ops in the default graph. Call it once the model is complete."""
-    lowering.plan(tf.get_default_graph()).apply()
+    """Inserts the swap ops and step caps in the default graph. Call it once the model is complete."""
+    plan = lowering.plan(tf.get_default_graph())
+    caps.apply(plan.groups)
+    plan.apply()

@@ -1,0 +1,111 @@
+"""Writes a rewrite's report on its lookups."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import AbstractSet, Iterable
+
+from mx_rec.core import lowering
+from mx_rec.core.group import Group, Lookup
+from mx_rec.graph.report import LookupReport, Names, Stay
+from mx_rec.graph.walk import Op, Walk, reach
+
+NOT_REWRITTEN = "reads an iterator that was not rewritten"
+
+
+def names(ops: Iterable[Op]) -> Names:
+    return tuple(op.name for op in ops)
+
+
+class Describer:
+    """Use it before the edges move. `added` are the ops that lowering built."""
+
+    def __init__(
+        self, plan: lowering.Plan, added: AbstractSet[Op], walk: Walk, moved: AbstractSet[Op]
+    ) -> None:
+        self._plan, self._added, self._walk, self._moved = plan, added, walk, moved
+        self._owners: dict[Op, str] = {}
+        self._swaps: dict[Op, Names] = {}
+        after = defaultdict(list)
+        for op, earlier in walk.before.items():
+            for other in earlier:
+                after[other].append(op)
+        sources = {source for group in plan.groups for source in group.sources}
+        # Iterators come first, so that a path starts at one wherever it can.
+        starts = [op for op in walk.before if op in sources or op in walk.reasons]
+        self._came_from = {
+            **reach(starts, after.__getitem__),
+            **reach([op for op in starts if "GetNext" in op.type], after.__getitem__),
+        }
+
+    def lookups(self) -> tuple[LookupReport, ...]:
+        found = []
+        for group in self._plan.groups:
+            prepare = [tensor.op for tensor in group.prepared.tensors] if group.prepared else []
+            sources = tuple(sorted(names(group.sources)))
+            is_ahead = all(op in self._moved or "GetNext" in op.type for op in prepare)
+            for lookup in group.lookups:
+                ops, shared = self._claim(lookup)
+                found.append(
+                    LookupReport(
+                        name=lookup.name,
+                        table=group.table.table_name,
+                        is_train=group.is_train,
+                        keys=lookup.keys.op.name,
+                        output=lookup.output.op.name,
+                        sources=sources,
+                        path=self._path(lookup.keys.op),
+                        moved=names(op for op in ops if op in self._moved),
+                        stayed=self._stays(ops),
+                        shares_with=shared,
+                        prepare=prepare[0].name,
+                        is_prepared_ahead=is_ahead,
+                        swap_ops=self._swap_ops(group, set(prepare)),
+                    )
+                )
+        return tuple(found)
+
+    def _claim(self, lookup: Lookup) -> tuple[list[Op], Names]:
+        """The ops before a lookup that no earlier one has, and the lookups that have the rest."""
+        walk, owners = self._walk, self._owners
+        reached = reach([lookup.keys.op], lambda op: () if op in owners else walk.before[op])
+        shared = [
+            owners[op]
+            for op in reached
+            if op in owners and walk.before[op] and (op in walk.reader or op in walk.cause)
+        ]
+        own = [op for op in reversed(list(reached)) if op not in owners]
+        owners.update(dict.fromkeys(own, lookup.name))
+        return own, tuple(dict.fromkeys(shared))
+
+    def _stays(self, ops: list[Op]) -> tuple[Stay, ...]:
+        walk, stays = self._walk, []
+        for op in ops:
+            cause = walk.cause.get(op) or walk.reader.get(op)
+            if cause is None or op in self._moved or "GetNext" in op.type:
+                continue
+            reason = walk.reasons.get(cause, NOT_REWRITTEN)
+            if cause is not op:
+                reason = f"needs '{cause.name}', which {reason}"
+            stays.append(Stay(op.name, op.type, reason, cause.name))
+        return tuple(stays)
+
+    def _path(self, op: Op | None) -> Names:
+        path = []
+        while op is not None:
+            path.append(op)
+            op = self._came_from.get(op)
+        return names(reversed(path))
+
+    def _swap_ops(self, group: Group, prepare: AbstractSet[Op]) -> Names:
+        def before(op: Op) -> list[Op]:
+            earlier = [tensor.op for tensor in op.inputs] + list(op.control_inputs)
+            return [other for other in earlier if other in self._added and other not in prepare]
+
+        swap = self._plan.swap_of(group)
+        if swap not in self._swaps:
+            found = reversed(list(reach([swap], before)))
+            self._swaps[swap] = names(
+                op for op in found if op.type != "Const" and op not in self._walk.before
+            )
+        return self._swaps[swap]

@@ -1,0 +1,54 @@
+"""Hooks that ask the rewrite to move more. List them before GraphModifierHook."""
+
+from __future__ import annotations
+
+from typing import Iterable
+
+from mx_rec.compat import functions, tf
+from mx_rec.graph import rewrite
+from mx_rec.log import logger
+
+__all__ = ["LookupSubgraphSlicerHook", "OrphanLookupKeySlicerHook"]
+
+
+class _SlicerHook(tf.train.SessionRunHook):
+    def begin(self) -> None:
+        record = rewrite.record_of(tf.get_default_graph())
+        asked = (set(record.named_types), record.adopts_orphans, record.wants_dump)
+        self._ask(record)
+        # A second session on one graph begins its hooks again, and asks for nothing new.
+        if record.report and asked != (
+            record.named_types,
+            record.adopts_orphans,
+            record.wants_dump,
+        ):
+            raise RuntimeError(
+                f"{type(self).__name__} began after the graph was rewritten. List it before "
+                "GraphModifierHook."
+            )
+
+    def _ask(self, record: rewrite.Record) -> None:
+        raise NotImplementedError
+
+
+class LookupSubgraphSlicerHook(_SlicerHook):
+    """Moves ops of these types into the dataset, even if they are stateful or feed no lookup."""
+
+    def __init__(self, op_types: Iterable[str]) -> None:
+        is_list = isinstance(op_types, Iterable) and not isinstance(op_types, str)
+        self._op_types = list(op_types) if is_list else []
+        if not self._op_types or not all(isinstance(name, str) for name in self._op_types):
+            raise TypeError(f"op_types must be a list such as ['PyFunc'], not {op_types!r}.")
+
+    def _ask(self, record: rewrite.Record) -> None:
+        record.named_types.update(self._op_types)
+        for name in self._op_types:
+            if not functions.is_op_type(tf.get_default_graph(), name):
+                logger.warning("LookupSubgraphSlicerHook names %r, which is no op type.", name)
+
+
+class OrphanLookupKeySlicerHook(_SlicerHook):
+    """Moves keys that come from no dataset into the dataset of the other lookups of their mode."""
+
+    def _ask(self, record: rewrite.Record) -> None:
+        record.adopts_orphans = True

@@ -1,0 +1,95 @@
+"""Which ops may run ahead of the step, judged one at a time."""
+
+from __future__ import annotations
+
+from typing import AbstractSet, Any, NamedTuple
+
+from mx_rec.compat import edges, functions, tf
+
+VOCABULARY = "HashTableV2"
+
+_VARIABLES = ("Variable", "VariableV2", "VarHandleOp", "TemporaryVariable")
+_CALLS = ("If", "While", "Case", "StatefulPartitionedCall")
+# Marked as stateful, though their result depends on their inputs alone. A table that can change
+# is stateful itself, and so holds back the ops that read it.
+_REPEATABLE = ("Assert", VOCABULARY, "LookupTableFindV2", "LookupTableSizeV2", *_CALLS)
+
+
+class Kind(NamedTuple):
+    stays_because: str | None = None
+    has_effects: bool = False  # It moves only because a slicer hook named it.
+
+
+_PURE = Kind()
+
+
+class Kinds:
+    def __init__(self, graph: tf.Graph, named_types: AbstractSet[str]) -> None:
+        self._graph = graph
+        self._named_types = named_types
+        self._types: dict[str, tuple[Kind, list[str]]] = {}
+        self._functions: dict[str, Kind] = {}
+
+    def of(self, op: tf.Operation) -> Kind:
+        op_type = op.type
+        if op_type in ("Switch", "Enter") and not any(
+            map(edges.has_context, [op, *op.outputs[0].consumers()])
+        ):
+            return Kind("is control flow that was imported, or built by hand")
+        kind, attributes = self._of_type(op_type)
+        return self._with_calls(kind, attributes, op.node_def) if attributes else kind
+
+    def _of_type(self, op_type: str) -> tuple[Kind, list[str]]:
+        """Also gives the attributes that name functions."""
+        if op_type not in self._types:
+            if functions.body(self._graph, op_type) is not None:
+                self._types[op_type] = self._of_function(op_type), []
+            else:
+                definition = functions.op_def(self._graph, op_type)
+                calls = [a.name for a in definition.attr if a.type in ("func", "list(func)")]
+                self._types[op_type] = self._of_definition(definition), calls
+        return self._types[op_type]
+
+    def _of_definition(self, definition: Any) -> Kind:
+        name = definition.name
+        if name in _VARIABLES:
+            return Kind("reads a variable")
+        if name.startswith("Placeholder"):
+            return Kind("is a placeholder")
+        if name in _REPEATABLE or (name.startswith("TensorArray") and name.endswith("V3")):
+            return _PURE
+        if not definition.is_stateful and "PyFunc" not in name:
+            return _PURE
+        if name.startswith("MxRec"):
+            return Kind("reads a table")
+        resource = tf.resource.as_datatype_enum
+        if any(output.is_ref or output.type == resource for output in definition.output_arg):
+            return Kind(f"holds state that can change ({name})")
+        if name in self._named_types:
+            return Kind(has_effects=True)
+        what = "calls Python" if "PyFunc" in name else "is random or stateful"
+        return Kind(f"{what} ({name}), and no LookupSubgraphSlicerHook names that type")
+
+    def _with_calls(self, kind: Kind, attributes: list[str], node: Any) -> Kind:
+        for attribute in attributes:
+            value = node.attr[attribute]
+            for called in [value.func] if value.func.name else value.list.func:
+                kind = _both(kind, self._of_function(called.name))
+        return kind
+
+    def _of_function(self, name: str) -> Kind:
+        if name not in self._functions:
+            self._functions[name] = kind = Kind("calls a function that cannot be inspected")
+            nodes = functions.body(self._graph, name)
+            if nodes is not None:
+                kind = _PURE
+                for node in nodes:
+                    kind = _both(kind, self._with_calls(*self._of_type(node.op), node))
+                if kind.stays_because and not kind.stays_because.startswith("calls a function"):
+                    kind = Kind(f"calls a function with an op that {kind.stays_because}")
+            self._functions[name] = kind
+        return self._functions[name]
+
+
+def _both(one: Kind, other: Kind) -> Kind:
+    return Kind(one.stays_because or other.stays_because, one.has_effects or other.has_effects)

@@ -1,0 +1,70 @@
+"""The initializers and batches that Rec SDK programs ask for, and that the hook runs."""
+
+from __future__ import annotations
+
+import functools
+from typing import Mapping, Sequence
+
+from mx_rec.compat import datasets, graphs, tf
+from mx_rec.constants.constants import ASCEND_CUTTING_POINT_INITIALIZER
+from mx_rec.core import graph_state, iterators
+from mx_rec.graph.walk import Op
+
+
+class _Startup:
+    def __init__(self) -> None:
+        self.has_started: dict[Op, tf.Tensor] = {}  # By initializer.
+        self.by_mode: dict[bool, list[Op]] = {True: [], False: []}
+
+
+def sole_initializers(behind: Sequence[Op]) -> dict[Op, Op]:
+    """By iterator. Among several initializers, only the program can choose."""
+    found = {iterator: iterators.initializers(iterator) for iterator in behind}
+    return {iterator: ops[0] for iterator, ops in found.items() if len(ops) == 1}
+
+
+def publish(
+    graph: tf.Graph, modes: Mapping[Op, set[bool]], initializers: Mapping[Op, Mapping[Op, Op]]
+) -> None:
+    """Both mappings are by GetNext op."""
+    state = graph_state.of(graph)
+    startup = state.attached(_Startup)
+    for get_next, fed in modes.items():
+        for iterator, initializer in initializers[get_next].items():
+            if initializer not in graph.get_collection(ASCEND_CUTTING_POINT_INITIALIZER):
+                graph.add_to_collection(ASCEND_CUTTING_POINT_INITIALIZER, initializer)
+                if not _needs_feeding(initializer):
+                    startup.has_started[initializer] = _watch(iterator, initializer)
+            for is_train in fed:
+                startup.by_mode[is_train].append(initializer)
+    for is_train in sorted(set().union(*modes.values())):
+        state.initializers[is_train] = tf.group(*startup.by_mode[is_train], name="initializer")
+
+
+def publish_batch(fed: set[bool], get_next: Op, batch: Sequence[tf.Tensor]) -> None:
+    """Call it while `get_next` still reads the program's iterator."""
+    nested = functools.partial(datasets.nested_batch, get_next.inputs[0], get_next.outputs, batch)
+    for is_train in fed:
+        graph_state.of(get_next.graph).target_batches.setdefault(is_train, nested)
+
+
+def start_iterators(session: tf.Session) -> None:
+    """Initializes those that need no feed, unless the program has started or restored them."""
+    has_started = graph_state.of(session.graph).attached(_Startup).has_started
+    if has_started:
+        states = session.run(list(has_started.values()))
+        session.run([op for op, is_started in zip(has_started, states) if not is_started])
+
+
+def _needs_feeding(initializer: Op) -> bool:
+    return any(op.type.startswith("Placeholder") for op in iterators.ancestors(initializer))
+
+
+def _watch(iterator: Op, initializer: Op) -> tf.Tensor:
+    """TensorFlow cannot say whether an iterator has started, so a hidden variable records it."""
+    with tf.name_scope("has_started") as scope, tf.device(iterator.device):
+        flag = tf.raw_ops.VarHandleOp(dtype=tf.bool, shape=[], shared_name=scope)
+        raised = tf.raw_ops.AssignVariableOp(resource=flag, value=True)
+        for op in [initializer, *iterators.users(iterator, "DeserializeIterator")]:
+            graphs.add_control_input(op, raised)
+        return tf.raw_ops.VarIsInitializedOp(resource=flag)
