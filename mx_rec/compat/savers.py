@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from tensorflow.python.framework.ops import strip_name_scope
 from tensorflow.python.training.saving.saveable_object import SaveableObject, SaveSpec
 
 from mx_rec.compat import tf
@@ -13,11 +14,11 @@ __all__ = [
     "SaveableObject",
     "WarmStartableShape",
     "last_save_op",
+    "names_saved_with",
     "prefix_being_built",
     "reads_of",
+    "stand_in_proto",
 ]
-
-_READS = ("RestoreV2",)
 
 
 def prefix_being_built() -> tf.Tensor | None:
@@ -45,9 +46,29 @@ def last_save_op(prefix: tf.Tensor) -> tf.Operation | None:
     return max(ends, key=lambda op: op._id, default=None)
 
 
+def names_saved_with(entry: tf.Tensor) -> list[str] | None:
+    """All the entries of the op that saves this one, or None until that op is built."""
+    for op in entry.consumers():
+        if op.type in ("SaveV2", "SaveSlices"):
+            return [name.decode() for name in tf.get_static_value(op.inputs[1])]
+    return None
+
+
+def stand_in_proto(
+    variable: tf.Variable, read: tf.Tensor, initializer: tf.Operation, export_scope: str | None
+) -> Any:
+    """Describes a resource variable to a MetaGraph, with another initializer and another `read`,
+    which is what a new Saver saves."""
+    proto = variable.to_proto(export_scope)
+    if proto is not None:
+        proto.snapshot_name = strip_name_scope(read.name, export_scope)
+        proto.initializer_name = strip_name_scope(initializer.name, export_scope)
+    return proto
+
+
 def reads_of(prefix: tf.Tensor) -> list[tf.Operation]:
     """The ops built so far that read tensors from this checkpoint."""
-    return [op for op in prefix.consumers() if op.type in _READS]
+    return [op for op in prefix.consumers() if op.type == "RestoreV2"]
 
 
 class WarmStartableShape(tf.TensorShape):

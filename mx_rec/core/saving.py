@@ -43,7 +43,25 @@ class Saves:
         self.writer = Writer()
         self._by_prefix: dict[tf.Operation, _Save] = {}
 
-    def manifest(self, table: Table) -> tf.Tensor:
+    def specs(self, table: Table) -> list[savers.SaveSpec]:
+        """What the Saver being built writes for a table, and later, what it reads.
+
+        It reads nothing, because an entry that is missing would fail its read of all the others.
+        The table reads its own. But a read of nothing is refused too, so where tables are alone
+        they keep their specs, and nothing uses that read.
+        """
+        prefix = savers.prefix_being_built()
+        save = None if prefix is None else self._by_prefix.get(prefix.op)
+        if save is not None and table.table_name in save.manifests:
+            names = savers.names_saved_with(save.manifests[table.table_name]) or []
+            if set(names) - set(map(checkpoint_ops.entry_name, save.manifests)):
+                return []
+        name = checkpoint_ops.entry_name(table.table_name)
+        return [
+            savers.SaveSpec(lambda: self._manifest(table), "", name, tf.uint8, table.handle.device)
+        ]
+
+    def _manifest(self, table: Table) -> tf.Tensor:
         """The table's entry for the Saver being built. Computing it writes the table's files."""
         prefix = savers.prefix_being_built()
         if prefix is None:

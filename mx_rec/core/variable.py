@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Sequence
+from typing import TYPE_CHECKING, Any, Sequence
 
-from mx_rec.compat import graphs, tf
+from mx_rec.compat import graphs, savers, tf
 from mx_rec.compat.variables import RefVariable, set_initializer
-from mx_rec.core import updates
+from mx_rec.core import restoring, saving, updates
+from mx_rec.core.counters import Counters
 from mx_rec.native import ops
 
 if TYPE_CHECKING:
@@ -46,44 +47,98 @@ class SlotVariable(Plane):
         set_initializer(self, tf.no_op())
 
 
-class CacheVariable(Plane):
-    """Its initializer allocates the slots as well, and empties the table."""
+class CacheVariable(Plane, savers.SaveableObject):
+    """Its initializer allocates the slots as well, and empties the table.
+
+    To a Saver it stands for the whole table, and the cache itself is never saved.
+    """
 
     def __init__(self, table: Table, collection: str) -> None:
         with tf.name_scope(None):
             super().__init__(table, table.table_name, [tf.GraphKeys.GLOBAL_VARIABLES, collection])
         self.slots: list[SlotVariable] = []
+        self.is_warm_started = False
         self._allocations: list[tuple[tf.Operation, Sequence[tf.Operation]]] = []
         with table.backend.host_scope():
-            emptied = ops.reset(table.handle)
+            self.counters = Counters(table)
+            self.fallback = restoring.Fallback(table)
+            self._stand_in, self._stand_in_read = _stand_in(table.table_name)
             # Lowering makes this wait for whatever a save needs first.
             self.synced = tf.no_op(name="synced")
-            with tf.control_dependencies([self.first_allocation, emptied]):
+            fresh = [ops.reset(table.handle), self.first_allocation, self._stand_in.initializer]
+            with tf.control_dependencies(fresh):
+                self.emptied = tf.no_op(name="emptied")
+            with tf.control_dependencies([self.emptied]):
                 set_initializer(self, tf.no_op(name="initializer"))
-        self._table_initializer = self.initializer
 
     def add_slot(self, name: str) -> SlotVariable:
         slot = SlotVariable(self.table, name)
         self.slots.append(slot)
-        graphs.add_control_input(self._table_initializer, slot.first_allocation)
+        graphs.add_control_input(self.emptied, slot.first_allocation)
         for done, after in self._allocations:
             with tf.control_dependencies(after):
                 graphs.add_control_input(done, slot.new_allocation())
         return slot
 
     def add_counter(self, name: str) -> tf.Variable:
-        """An int64 of an optimizer's, which starts at zero and is kept in the dense checkpoint."""
-        with self.table.backend.host_scope():
-            return tf.Variable(0, False, name=name, dtype=tf.int64, use_resource=True)
+        """An int64 of an optimizer's, which starts at zero and is kept in the table's entry."""
+        counter = self.counters.add(name)
+        graphs.add_control_input(self.emptied, counter.initializer)
+        return counter
 
     def allocate_after(self, after: Sequence[tf.Operation]) -> tf.Operation:
         """An op that allocates the cache and its slots, those added later too."""
         with tf.control_dependencies(after):
             planes = [plane.new_allocation() for plane in (self, *self.slots)]
+            with self.table.backend.host_scope():
+                planes.append(self._stand_in.assign(0.0, read_value=False))
         with tf.control_dependencies(planes):
             done = tf.no_op(name="allocated")
         self._allocations.append((done, after))
         return done
+
+    def start_from(self, prefix: str, manifest: bytes, with_slots: bool = False) -> None:
+        """Makes the initializer load a saved table."""
+        self._start_from(restoring.constant_source(self.table, prefix, manifest, with_slots))
+
+    def _start_from(self, source: restoring.Source) -> None:
+        if self.is_warm_started:
+            raise ValueError(
+                f"Table '{self.table.table_name}' has two warm starts. Name it in only one."
+            )
+        loaded = restoring.load(self.table, source, after=[self.emptied])
+        graphs.add_control_input(self.initializer, loaded)
+        self.is_warm_started = True
+
+    def if_missing(
+        self, prefix: str = "", manifest: bytes | None = None, with_slots: bool = False
+    ) -> None:
+        """Makes a restore from a checkpoint that lacks the table load this one, or else nothing."""
+        if manifest is None:
+            self.fallback.bind(restoring.empty_source(self.table))
+        else:
+            self.fallback.bind(restoring.constant_source(self.table, prefix, manifest, with_slots))
+
+    @property
+    def specs(self) -> list[savers.SaveSpec]:
+        return saving.of(self.table.state).specs(self.table)
+
+    def restore(self, restored_tensors: Sequence[tf.Tensor], restored_shapes: Any) -> tf.Operation:
+        """A Saver calls this, and so does `init_from_checkpoint`, for the new initializer."""
+        prefix = savers.prefix_being_built()
+        if prefix is None:
+            self._start_from(restoring.source_of_read(self.table, restored_tensors[0].op))
+            return self.initializer
+        saving.of(self.table.state).finish(self.table, prefix)
+        return restoring.restore(self.table, prefix)
+
+    def get_shape(self) -> tf.TensorShape:
+        return savers.WarmStartableShape(self.shape)
+
+    def to_proto(self, export_scope: str | None = None) -> Any:
+        return savers.stand_in_proto(
+            self._stand_in, self._stand_in_read, self.initializer, export_scope
+        )
 
     def scatter_sub(
         self, sparse_delta: tf.IndexedSlices, use_locking: bool = False, name: str | None = None
@@ -97,3 +152,17 @@ class CacheVariable(Plane):
 
         with tf.control_dependencies([updates.outside_engine(self.table, sparse_delta, subtract)]):
             return tf.identity(results[0])
+
+
+def _stand_in(table_name: str) -> tuple[tf.Variable, tf.Tensor]:
+    """What an imported MetaGraph has for a table among its variables, and the read of it, which
+    fails. The cache would come back as a plain variable, and be saved without the table."""
+    variable = tf.Variable(
+        0.0, False, collections=[], name="needs_the_imported_saver", use_resource=True
+    )
+    refusal, _, _ = ops.refuse(
+        f"Table '{table_name}' was imported from a MetaGraph, and a new Saver cannot save it. Use "
+        "the Saver that import_meta_graph returned, or build the model from its code."
+    )
+    with tf.control_dependencies([refusal]):
+        return variable, tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=tf.float32)

@@ -1,6 +1,7 @@
 """Typed functions for the ops that save and restore. See ops/engine/checkpoint/{save,restore}.h.
 
 A prefix is a string scalar. Shards, manifests and counters are text, as uint8 vectors.
+`contents` is an int32 scalar, one of `Contents`.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ class Contents(enum.IntEnum):
 
     EVERYTHING = 0
     ALL_BUT_SEED = 1
-    ROWS = 2
+    ROWS_AND_HISTORY = 2
 
 
 def entry_name(table: str) -> str:
@@ -40,18 +41,16 @@ def finish_save(prefix: tf.Tensor, manifests: Sequence[tf.Tensor]) -> tf.Operati
     return library.mx_rec_finish_save(as_bytes(prefix), list(manifests))
 
 
-def expect_saved(prefix: tf.Tensor, table: str) -> tf.Operation:
-    """Fails, with a remedy, if the checkpoint has no file of this table."""
-    return library.mx_rec_expect_saved(as_bytes(prefix), as_bytes(table))
+def has_saved(prefix: tf.Tensor, table: str, required: tf.Tensor | bool) -> tf.Tensor:
+    """Whether the checkpoint has files of this table. If not, and it is `required`, it fails."""
+    return shaped(library.mx_rec_has_saved(as_bytes(prefix), as_bytes(table), required), [])
 
 
 def stage_restore(
-    handle: tf.Tensor, prefix: tf.Tensor, manifest: tf.Tensor, contents: Contents
+    handle: tf.Tensor, prefix: tf.Tensor, manifest: tf.Tensor, contents: tf.Tensor
 ) -> tf.Tensor:
     """Reads the files and leaves the table alone. What it read lives as long as the result."""
-    return shaped(
-        library.mx_rec_stage_restore(handle, as_bytes(prefix), manifest, int(contents)), []
-    )
+    return shaped(library.mx_rec_stage_restore(handle, as_bytes(prefix), manifest, contents), [])
 
 
 def install(staged: tf.Tensor) -> tf.Operation:
@@ -59,11 +58,11 @@ def install(staged: tf.Tensor) -> tf.Operation:
 
 
 def merge(
-    handle: tf.Tensor, prefix: tf.Tensor, manifest: tf.Tensor, contents: Contents
+    handle: tf.Tensor, prefix: tf.Tensor, manifest: tf.Tensor, contents: tf.Tensor
 ) -> tf.Operation:
-    return library.mx_rec_merge_saved(handle, as_bytes(prefix), manifest, int(contents))
+    return library.mx_rec_merge_saved(handle, as_bytes(prefix), manifest, contents)
 
 
-def saved_counter(manifest: tf.Tensor, name: str) -> tf.Tensor:
-    """Zero if the manifest has no such counter."""
-    return shaped(library.mx_rec_saved_counter(manifest, as_bytes(name)), [])
+def saved_counter(manifest: tf.Tensor, contents: tf.Tensor, name: str) -> tf.Tensor:
+    """Zero if the manifest has no such counter, or `contents` leaves it out."""
+    return shaped(library.mx_rec_saved_counter(manifest, contents, as_bytes(name)), [])

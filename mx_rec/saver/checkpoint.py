@@ -83,7 +83,7 @@ class SavedTable:
     manifest: bytes = field(repr=False)  # Its entry in the TensorFlow checkpoint.
 
     def chunks(self) -> Iterator[Chunk]:
-        """Every key once, in no particular order, about a megabyte at a time."""
+        """Every key once, in no particular order, at most a megabyte at a time."""
         with _reported():
             reader = engine.CheckpointReader(os.fsencode(self.prefix), self.manifest)
             for keys, records in iter(reader.next_records, None):
@@ -211,7 +211,9 @@ class TableWriter:
             self._writer.add_records(keys, np.concatenate(planes, axis=1))
 
     def add_history(self, keys: Any, counts: Any, stamps: Any) -> None:
-        columns = [_integers(*named) for named in zip(History.__annotations__, (keys, counts, stamps))]
+        columns = [
+            _integers(*named) for named in zip(History.__annotations__, (keys, counts, stamps))
+        ]
         with _reported():
             self._writer.add_history(np.stack(columns, axis=1))
 
@@ -243,7 +245,9 @@ def write_checkpoint(
         local = os.fsdecode(engine.local_path(os.fsencode(prefix)))
     for table in tables:
         if os.path.abspath(table.prefix) != os.path.abspath(prefix):
-            raise ValueError(f"Table '{table.name}' was written at '{table.prefix}', not '{local}'.")
+            raise ValueError(
+                f"Table '{table.name}' was written at '{table.prefix}', not '{local}'."
+            )
     entries = {table.name: table.manifest for table in tables}
     if len(entries) < len(tables):
         raise ValueError(f"Two tables have one name: {[table.name for table in tables]}.")
@@ -259,7 +263,7 @@ def load_op(
 ) -> tf.Operation:
     """An op that puts `saved`, whatever its name, in place of the contents of `table`.
 
-    It takes the rows. `with_slots` adds the slots of the same names, the counters and the history.
+    It takes the rows and their history. `with_slots` adds the slots of the same names, and counters.
     With `merge` the table, which must be initialized and have a training lookup, keeps what it
     holds and gains the keys that it lacks, with no counters or history. It keeps its own seed.
     """
@@ -270,4 +274,5 @@ def load_op(
             f"Table '{saved.name}' of checkpoint '{saved.prefix}' has dim {saved.dim}, and cannot be "
             f"loaded into table '{table.table_name}' of dim {table.dim}."
         )
-    return restoring.load(table, os.path.abspath(saved.prefix), saved.manifest, with_slots, merge)
+    build = restoring.merge if merge else restoring.load
+    return build(table, restoring.constant_source(table, saved.prefix, saved.manifest, with_slots))

@@ -1,0 +1,112 @@
+#include "engine/checkpoint/file_rows.h"
+
+#include <algorithm>
+#include <cstring>
+#include <exception>
+#include <mutex>
+
+#include "engine/base/crc32c.h"
+#include "engine/base/error.h"
+#include "engine/base/parallel.h"
+
+namespace mxrec::checkpoint {
+namespace {
+
+constexpr size_t kReadsPerTask = 128;
+constexpr size_t kKeysAhead = 16;
+
+uint32_t ChecksumOf(const std::vector<float>& records) {
+  return Crc32c(records.data(), records.size() * sizeof(float));
+}
+
+}  // namespace
+
+FileRows::FileRows(TableReader& reader, uint64_t seed)
+    : dim_(reader.manifest().dim), record_floats_(reader.manifest().record_floats()), seed_(seed) {
+  while (const Block* block = reader.Next()) {
+    if (block->kind == BlockKind::kRecords) Index(reader, *block);
+  }
+}
+
+void FileRows::Index(const TableReader& reader, const Block& block) {
+  const std::vector<Key>& keys = block.keys;
+  const uint64_t first = extents_.empty() ? 0 : extents_.back().first + extents_.back().count;
+  if (first + keys.size() >= kNowhere) {
+    Fail(Code::kResourceExhausted, "One rank can read at most ", kNowhere, " rows of table '",
+         reader.manifest().name, "' in place. Use more ranks.");
+  }
+  const size_t before = size();
+  for (size_t i = 0; i < keys.size(); ++i) {
+    if (i + kKeysAhead < keys.size()) index_.Prefetch(keys[i + kKeysAhead]);
+    if (keys[i] == kNoKey) continue;
+    if (index_.Find(keys[i]) != kNowhere) reader.RejectRepeatedKey();
+    index_.Insert(keys[i], static_cast<Location>(first + i));
+  }
+  if (size() == before) return;
+  extents_.push_back({static_cast<Location>(first), static_cast<uint32_t>(keys.size()),
+                      static_cast<uint32_t>(size() - before), ChecksumOf(block.records),
+                      block.records_offset, reader.file()});
+}
+
+void FileRows::Copy(const Key* keys, size_t n, size_t floats, float* out, bool* found) const {
+  std::vector<Location> locations(n);
+  index_.Find(keys, n, locations.data());
+  const auto copy = [&](size_t i) {
+    found[i] = locations[i] != kNowhere;
+    if (!found[i]) return void(std::fill_n(out + i * floats, floats, 0.0f));
+    const Extent& extent = *--std::partition_point(
+        extents_.begin(), extents_.end(), [&](const Extent& e) { return e.first <= locations[i]; });
+    const uint64_t skipped = uint64_t{locations[i] - extent.first} * record_floats_;
+    extent.file->Read(extent.offset + skipped * sizeof(float), out + i * floats,
+                      floats * sizeof(float));
+  };
+  std::mutex mutex;
+  std::exception_ptr failure;
+  ParallelFor(n, kReadsPerTask, [&](size_t begin, size_t end) {
+    try {
+      for (size_t i = begin; i < end; ++i) copy(i);
+    } catch (...) {
+      std::lock_guard lock(mutex);
+      failure = std::current_exception();
+    }
+  });
+  if (failure) std::rethrow_exception(failure);
+}
+
+void FileRows::Read(const Key* keys, size_t n, float* values, bool* found) {
+  Copy(keys, n, dim_, values, found);
+}
+
+void FileRows::ReadRecords(const Key* keys, size_t n, float* records, bool* found) const {
+  Copy(keys, n, record_floats_, records, found);
+}
+
+void FileRows::ScanRecords(Selection selection, const RecordSink& sink) {
+  if (selection == Selection::kChanged) return;
+  std::vector<Key> keys;
+  std::vector<Location> locations;
+  std::vector<float> records;
+  for (const Extent& extent : extents_) {
+    keys.resize(extent.count);
+    locations.resize(extent.count);
+    records.resize(extent.count * record_floats_);
+    const size_t key_bytes = keys.size() * sizeof(Key);
+    extent.file->Read(extent.offset - key_bytes, keys.data(), key_bytes);
+    extent.file->Read(extent.offset, records.data(), records.size() * sizeof(float));
+    const bool is_whole = ChecksumOf(records) == extent.checksum;
+    index_.Find(keys.data(), keys.size(), locations.data());
+    size_t kept = 0;
+    for (size_t i = 0; i < keys.size(); ++i) {
+      if (locations[i] != extent.first + i) continue;
+      keys[kept] = keys[i];
+      std::memmove(&records[kept++ * dim_], &records[i * record_floats_], dim_ * sizeof(float));
+    }
+    if (!is_whole || kept != extent.live) {
+      Fail(Code::kDataLoss, "'", extent.file->path(),
+           "' has been damaged since it was restored. Restore from another checkpoint.");
+    }
+    sink(keys.data(), records.data(), kept);
+  }
+}
+
+}  // namespace mxrec::checkpoint

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "engine/checkpoint/reader.h"
+
+namespace mxrec::checkpoint {
+
+// A saved table, read in place. It checks every file once, and then holds an index and the open
+// files, so it outlives their deletion. Its scans give rows with no slots, and no history.
+class FileRows final : public Rows {
+ public:
+  FileRows(TableReader& reader, uint64_t seed);
+
+  size_t record_floats() const { return record_floats_; }
+  size_t size() const override { return index_.size(); }
+  uint64_t seed() const override { return seed_; }
+  int64_t clock() const override { return kNoTime; }
+
+  void Read(const Key* keys, size_t n, float* values, bool* found) override;
+  // As Read, with each row followed by its saved slots. May run on several threads at once.
+  void ReadRecords(const Key* keys, size_t n, float* records, bool* found) const;
+  void ScanRecords(Selection selection, const RecordSink& sink) override;
+  void ScanHistory(Selection, const HistorySink&) override {}
+
+ private:
+  // A block of records. A key's location is its record's number among those of all the extents.
+  struct Extent {
+    Location first;
+    uint32_t count;
+    uint32_t live;      // The records that the index points to.
+    uint32_t checksum;  // Of its records, so that a scan never passes on later damage.
+    uint64_t offset;    // Of its records, which its keys precede.
+    std::shared_ptr<File> file;
+  };
+
+  void Index(const TableReader& reader, const Block& block);
+  void Copy(const Key* keys, size_t n, size_t floats, float* out, bool* found) const;
+
+  size_t dim_;
+  size_t record_floats_;
+  uint64_t seed_;
+  KeyIndex index_;
+  std::vector<Extent> extents_;
+};
+
+}  // namespace mxrec::checkpoint

@@ -1,0 +1,247 @@
+#include "engine/checkpoint/manifest.h"
+
+#include <algorithm>
+#include <charconv>
+#include <locale>
+#include <set>
+
+#include "engine/base/error.h"
+#include "engine/table/options.h"
+
+namespace mxrec::checkpoint {
+namespace {
+
+constexpr std::string_view kFirstLine = "format=mx_rec.table";
+constexpr std::string_view kExtension = ".rows";
+constexpr std::string_view kHexDigits = "0123456789abcdef";
+constexpr size_t kIdDigits = 16;
+constexpr uint32_t kMaxShards = 1 << 20;
+constexpr uint64_t kMaxCount = uint64_t{1} << 40;
+
+bool IsPlain(char c) {
+  return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || (c >= '0' && c <= '9') || c == '_' ||
+         c == '.';
+}
+
+std::string Hex(uint64_t value, size_t digits) {
+  std::string text(digits, '0');
+  for (size_t i = digits; i-- > 0; value >>= 4) text[i] = kHexDigits[value & 15];
+  return text;
+}
+
+std::string Escape(std::string_view text) {
+  std::string escaped;
+  for (char c : text) {
+    escaped += IsPlain(c) ? std::string(1, c) : "%" + Hex(static_cast<uint8_t>(c), 2);
+  }
+  return escaped;
+}
+
+// Takes the text up to `separator` off the front of `rest`.
+std::string_view Cut(std::string_view* rest, char separator) {
+  const std::string_view front = rest->substr(0, rest->find(separator));
+  rest->remove_prefix(std::min(rest->size(), front.size() + 1));
+  return front;
+}
+
+class Parser {
+ public:
+  Parser(std::string_view text, const std::string& prefix) : rest_(text), prefix_(prefix) {}
+
+  bool done() const { return rest_.empty(); }
+
+  Manifest ReadManifest() {
+    if (Cut(&rest_, '\n') != kFirstLine) Reject("it does not start with ", kFirstLine);
+    const auto version = Number<int>(Expect("version"));
+    if (version != kFormatVersion) {
+      Fail(Code::kFailedPrecondition, "A table in checkpoint '", prefix_, "' has format version ",
+           version, ", and this release of mx_rec reads version ", kFormatVersion,
+           ". Upgrade mx_rec.");
+    }
+    Manifest manifest;
+    manifest.name = Expect("name");
+    if (!IsTableName(manifest.name)) Reject("'", Shown(manifest.name), "' is not a table's name");
+    manifest.dim = Within(Expect("dim"), 1, kMaxDim);
+    std::set<std::string> slots;
+    while (const auto slot = Accept("slot")) {
+      if (!slots.insert(manifest.slots.emplace_back(Unescape(*slot))).second) {
+        Reject("two slots are named ", Shown(*slot));
+      }
+      if (manifest.record_floats() > kMaxRecordFloats) Reject("it has too many slots");
+    }
+    manifest.has_history = Within(Expect("history"), 0, 1);
+    while (const auto counter = Accept("counter")) ReadCounter(*counter, &manifest.counters);
+    manifest.shard_count = Within<uint32_t>(Expect("shards"), 0, kMaxShards);
+    while (const auto number = Accept("shard")) {
+      if (manifest.shard_count == 0) Reject("it has a shard and counts none");
+      manifest.shards.push_back(ReadShard(Within<uint32_t>(*number, 0, manifest.shard_count - 1),
+                                          manifest.record_floats()));
+    }
+    if (Expect("end") != manifest.name) Reject("it does not end with its name");
+    return manifest;
+  }
+
+  SavedCounters ReadCounters() {
+    SavedCounters counters;
+    while (!done()) ReadCounter(Cut(&rest_, '\n'), &counters);
+    return counters;
+  }
+
+  template <typename... Parts>
+  [[noreturn]] void Reject(const Parts&... parts) const {
+    Fail(Code::kDataLoss, "A table's entry in checkpoint '", prefix_, "' is damaged: ", parts...,
+         ". Restore from another checkpoint.");
+  }
+
+ private:
+  static std::string Shown(std::string_view text) { return Escape(text.substr(0, 100)); }
+
+  Shard ReadShard(uint32_t number, size_t record_floats) {
+    Shard shard;
+    shard.number = number;
+    shard.keys = Within<uint64_t>(Expect("keys"), 0, kMaxCount);
+    if (const auto clock = Accept("clock")) shard.clock = Number<int64_t>(*clock);
+    if (const auto seed = Accept("seed")) shard.seed = Number<uint64_t>(*seed);
+    uint64_t records = 0;
+    for (std::optional line = Expect("file"); line; line = Accept("file")) {
+      Segment& segment = shard.segments.emplace_back();
+      segment.id = Number<uint64_t>(Cut(&*line, ' '), 16);
+      segment.bytes = Number<uint64_t>(Cut(&*line, ' '));
+      segment.records = Within<uint64_t>(Cut(&*line, ' '), 0, kMaxCount);
+      segment.histories = Within<uint64_t>(Cut(&*line, ' '), 0, kMaxCount);
+      segment.removals = Within<uint64_t>(Cut(&*line, ' '), 0, kMaxCount);
+      segment.checksum = Number<uint32_t>(*line, 16);
+      if (segment.records > segment.bytes / (sizeof(Key) + record_floats * sizeof(float))) {
+        Reject(segment.records, " rows do not fit in ", segment.bytes, " bytes");
+      }
+      records += segment.records;
+    }
+    if (shard.keys > records) Reject("it counts ", shard.keys, " keys and ", records, " rows");
+    return shard;
+  }
+
+  void ReadCounter(std::string_view line, SavedCounters* counters) const {
+    const std::string name = Unescape(Cut(&line, ' '));
+    (*counters)[name] = Number<int64_t>(line);
+  }
+
+  // The next line's value, if the line has this name.
+  std::optional<std::string_view> Accept(std::string_view name) {
+    if (rest_.size() <= name.size() || rest_.substr(0, name.size()) != name ||
+        rest_[name.size()] != '=') {
+      return std::nullopt;
+    }
+    return Cut(&rest_, '\n').substr(name.size() + 1);
+  }
+
+  std::string_view Expect(std::string_view name) {
+    const auto value = Accept(name);
+    if (!value) Reject("'", name, "' is missing");
+    return *value;
+  }
+
+  template <typename T>
+  T Number(std::string_view text, int base = 10) const {
+    T value{};
+    const char* end = text.data() + text.size();
+    const auto [stop, error] = std::from_chars(text.data(), end, value, base);
+    if (error != std::errc() || stop != end) Reject("'", Shown(text), "' is not a number");
+    return value;
+  }
+
+  template <typename T>
+  T Within(std::string_view text, T least, T most) const {
+    const T value = Number<T>(text);
+    if (value < least || value > most) Reject(value, " is not in [", least, ", ", most, "]");
+    return value;
+  }
+
+  std::string Unescape(std::string_view text) const {
+    std::string plain;
+    for (size_t i = 0; i < text.size(); ++i) {
+      if (IsPlain(text[i])) {
+        plain += text[i];
+      } else if (text[i] == '%' && i + 2 < text.size()) {
+        plain += static_cast<char>(Number<uint8_t>(text.substr(i + 1, 2), 16));
+        i += 2;
+      } else {
+        Reject("'", Shown(text), "' is not a name");
+      }
+    }
+    return plain;
+  }
+
+  std::string_view rest_;
+  const std::string& prefix_;
+};
+
+}  // namespace
+
+bool Manifest::HasLayoutOf(const Manifest& other) const {
+  return name == other.name && dim == other.dim && slots == other.slots &&
+         has_history == other.has_history && shard_count == other.shard_count;
+}
+
+std::string Manifest::FileName(const Segment& segment) const {
+  return name + "-" + Hex(segment.id, kIdDigits) + std::string(kExtension);
+}
+
+std::string Manifest::Text() const {
+  std::ostringstream text;
+  text.imbue(std::locale::classic());
+  text << kFirstLine << "\nversion=" << kFormatVersion << "\nname=" << name << "\ndim=" << dim;
+  for (const std::string& slot : slots) text << "\nslot=" << Escape(slot);
+  text << "\nhistory=" << has_history;
+  for (const auto& [counter, value] : counters) {
+    text << "\ncounter=" << Escape(counter) << ' ' << value;
+  }
+  text << "\nshards=" << shard_count;
+  for (const Shard& shard : shards) {
+    text << "\nshard=" << shard.number << "\nkeys=" << shard.keys;
+    if (shard.clock != kNoTime) text << "\nclock=" << shard.clock;
+    if (shard.seed) text << "\nseed=" << *shard.seed;
+    for (const Segment& s : shard.segments) {
+      text << "\nfile=" << Hex(s.id, kIdDigits) << ' ' << s.bytes << ' ' << s.records << ' '
+           << s.histories << ' ' << s.removals << ' ' << Hex(s.checksum, 8);
+    }
+  }
+  text << "\nend=" << name << '\n';
+  return text.str();
+}
+
+Manifest ParseManifest(std::string_view text, const std::string& prefix) {
+  Parser parser(text, prefix);
+  Manifest manifest = parser.ReadManifest();
+  if (!parser.done()) parser.Reject("text follows its end");
+  for (uint32_t i = 0; i < manifest.shard_count || i < manifest.shards.size(); ++i) {
+    if (i >= manifest.shards.size() || manifest.shards[i].number != i) {
+      parser.Reject("it does not list each of its ", manifest.shard_count, " shards once");
+    }
+  }
+  return manifest;
+}
+
+std::vector<Manifest> ParseParts(std::string_view text, const std::string& prefix) {
+  std::vector<Manifest> parts;
+  for (Parser parser(text, prefix); !parser.done();) parts.push_back(parser.ReadManifest());
+  return parts;
+}
+
+SavedCounters ParseCounters(std::string_view text, const std::string& prefix) {
+  return Parser(text, prefix).ReadCounters();
+}
+
+bool IsTableName(std::string_view name) {
+  return !name.empty() && name.size() <= 100 && std::all_of(name.begin(), name.end(), IsPlain);
+}
+
+std::optional<std::string> TableOfFile(std::string_view file_name) {
+  const std::string_view table = Cut(&file_name, '-');
+  if (!IsTableName(table) || file_name.find_first_not_of(kHexDigits) != kIdDigits ||
+      file_name.substr(kIdDigits) != kExtension) {
+    return std::nullopt;
+  }
+  return std::string(table);
+}
+
+}  // namespace mxrec::checkpoint

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "engine/table/rows.h"
+
+namespace mxrec::checkpoint {
+
+constexpr int kFormatVersion = 1;
+constexpr size_t kMaxRecordFloats = size_t{1} << 22;
+
+// What one file holds.
+struct Segment {
+  uint64_t id = 0;  // Random, so that a save never writes over a file of an earlier one.
+  uint64_t bytes = 0;
+  uint64_t records = 0;
+  uint64_t histories = 0;
+  uint64_t removals = 0;
+  uint32_t checksum = 0;
+};
+
+// One rank's keys.
+struct Shard {
+  uint32_t number = 0;
+  uint64_t keys = 0;
+  int64_t clock = kNoTime;
+  std::optional<uint64_t> seed;
+  std::vector<Segment> segments;  // A full save, then its increments.
+};
+
+using SavedCounters = std::map<std::string, int64_t>;
+
+// A table's entry in the TensorFlow checkpoint. See docs/formats.md.
+struct Manifest {
+  std::string name;
+  int dim = 1;
+  std::vector<std::string> slots;
+  bool has_history = false;
+  SavedCounters counters;
+  uint32_t shard_count = 0;  // 0 for a table that is not saved.
+  std::vector<Shard> shards;
+
+  size_t record_floats() const { return (1 + slots.size()) * dim; }
+  bool HasLayoutOf(const Manifest& other) const;
+  std::string FileName(const Segment& segment) const;
+  std::string Text() const;
+};
+
+// Reads a manifest that lists all its shards. Anything else is kDataLoss, and names `prefix`.
+Manifest ParseManifest(std::string_view text, const std::string& prefix);
+// Reads manifests laid end to end, each of which may list only some shards.
+std::vector<Manifest> ParseParts(std::string_view text, const std::string& prefix);
+// Reads lines of a name, a space and a number.
+SavedCounters ParseCounters(std::string_view text, const std::string& prefix);
+
+bool IsTableName(std::string_view name);
+// The table that a file of ours belongs to; nothing for any other file's name.
+std::optional<std::string> TableOfFile(std::string_view file_name);
+
+}  // namespace mxrec::checkpoint

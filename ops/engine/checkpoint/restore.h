@@ -1,0 +1,46 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "engine/checkpoint/chain.h"
+#include "engine/table/table.h"
+
+namespace mxrec::checkpoint {
+
+// What a table takes from a checkpoint. Graphs store the numbers.
+enum class Contents {
+  kEverything = 0,
+  kAllButSeed = 1,
+  kRowsAndHistory = 2,
+};
+
+// New contents for a table, read and checked while the table stays as it is. It takes the keys that
+// its rank owns, from any number of shards. A table that is not saved comes back empty.
+//
+// For a read-only table with more keys than its cache has rows, the rows stay in their files.
+class StagedRestore {
+ public:
+  StagedRestore(std::shared_ptr<Table> table, const std::string& prefix, std::string_view manifest,
+                Contents contents);
+
+  // Puts them in the table. Call it once.
+  void Install();
+
+ private:
+  std::shared_ptr<Table> table_;  // First, because `rows_` refers to its options.
+  std::unique_ptr<Rows> rows_;
+  Chain chain_;
+  std::string warning_;
+};
+
+// Adds the saved keys that the table lacks, with no history. The files are checked first, but a
+// table that fills up keeps the keys added until then.
+void MergeSaved(Table& table, const std::string& prefix, std::string_view manifest,
+                Contents contents);
+
+// Whether the checkpoint has files of this table. If not, and it is `required`, that is an error.
+bool HasSaved(const std::string& prefix, const std::string& table, bool required);
+
+}  // namespace mxrec::checkpoint

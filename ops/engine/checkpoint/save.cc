@@ -1,0 +1,245 @@
+#include "engine/checkpoint/save.h"
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+
+#include "engine/base/error.h"
+#include "engine/checkpoint/chain.h"
+#include "engine/checkpoint/reader.h"
+#include "engine/checkpoint/warning.h"
+
+namespace mxrec::checkpoint {
+namespace {
+
+// Attached to a table: the lock on the file that it wrote last. FinishSave has no table to ask, and
+// releases it through `Guards`. On a rank that does not finish, the next save does.
+struct Guard {
+  std::shared_ptr<std::unique_ptr<File>> file;
+};
+
+class Guards {
+ public:
+  static Guards& Instance() {
+    static auto* guards = new Guards;
+    return *guards;
+  }
+
+  Guard Keep(std::unique_ptr<File> file) {
+    const std::string path = file->path();
+    Guard guard{std::make_shared<std::unique_ptr<File>>(std::move(file))};
+    std::lock_guard lock(mutex_);
+    for (auto entry = by_path_.begin(); entry != by_path_.end();) {
+      entry = entry->second.expired() ? by_path_.erase(entry) : std::next(entry);
+    }
+    by_path_[path] = guard.file;
+    return guard;
+  }
+
+  void Release(const std::string& path) {
+    std::lock_guard lock(mutex_);
+    if (const auto entry = by_path_.extract(path)) {
+      if (const auto file = entry.mapped().lock()) file->reset();
+    }
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<std::string, std::weak_ptr<std::unique_ptr<File>>> by_path_;
+};
+
+// Past either bound a restore would read more than a full save is worth avoiding.
+bool CanGrow(const std::vector<Segment>& chain, int64_t max_increments) {
+  if (chain.empty() || static_cast<int64_t>(chain.size()) > max_increments) return false;
+  uint64_t increment_bytes = 0;
+  for (size_t i = 1; i < chain.size(); ++i) increment_bytes += chain[i].bytes;
+  return increment_bytes < chain[0].bytes;
+}
+
+// The segments that the next one builds on, now also in `folder`; none if it must be a full save.
+std::vector<Segment> AdoptChain(const Chain& chain, const Folder& folder, const Manifest& layout,
+                                int64_t max_increments) {
+  if (!CanGrow(chain.segments, max_increments)) return {};
+  for (const Segment& segment : chain.segments) {
+    if (!folder.Adopt(*chain.folder, layout.FileName(segment), segment.bytes)) return {};
+  }
+  return chain.segments;
+}
+
+}  // namespace
+
+Manifest LayoutOf(const TableOptions& options) {
+  Manifest layout;
+  layout.name = options.name;
+  layout.dim = options.dim;
+  for (const SlotOptions& slot : options.slots) layout.slots.push_back(slot.name);
+  layout.has_history = options.keeps_history();
+  layout.shard_count = Share::Of(options).ranks;
+  return layout;
+}
+
+std::string WriteShard(Table& table, const std::string& prefix) {
+  const TableOptions& options = table.options();
+  const Folder folder(prefix, options.file_system);
+  Table::Locked locked(table);
+  Rows& rows = locked.rows();
+  if (options.replicated && options.rank != 0) {
+    locked.MarkSaved();
+    return "";
+  }
+  Manifest part = LayoutOf(options);
+  RowStore* store = locked.store_if_writable();
+  if (store == nullptr) {
+    part.slots.clear();
+    part.has_history = false;
+  }
+  Chain& chain = locked.attached<Chain>();
+  Guard& guard = locked.attached<Guard>();
+
+  SegmentWriter writer(folder, part);
+  Shard& shard = part.shards.emplace_back(
+      Shard{Share::Of(options).rank, rows.size(), rows.clock(), rows.seed(), {}});
+  if (store != nullptr) shard.segments = AdoptChain(chain, folder, part, options.max_increments);
+  const Selection selection = shard.segments.empty() ? Selection::kAll : Selection::kChanged;
+  rows.ScanRecords(selection, [&](const Key* keys, const float* records, size_t n) {
+    writer.AddRecords(keys, records, n);
+  });
+  rows.ScanHistory(selection,
+                   [&](const KeyHistory* entries, size_t n) { writer.AddHistory(entries, n); });
+  if (selection == Selection::kChanged) {
+    writer.AddRemovals(store->removed_keys().data(), store->removed_keys().size());
+  }
+  std::unique_ptr<File> lock;
+  shard.segments.push_back(writer.Close(&lock));
+
+  std::string description = part.Text();
+  Chain longer{folder, shard.segments};
+  guard = Guards::Instance().Keep(std::move(lock));
+  chain = std::move(longer);
+  locked.MarkSaved();
+  return description;
+}
+
+std::string CommitShards(const std::string& prefix, std::string_view shards,
+                         std::string_view counters, FileSystem* file_system) {
+  const Folder folder(prefix, file_system);
+  const std::vector<Manifest> parts = ParseParts(shards, prefix);
+  if (parts.empty()) Fail(Code::kFailedPrecondition, "No rank wrote a shard of '", prefix, "'.");
+  Manifest manifest = parts[0];
+  manifest.counters = ParseCounters(counters, prefix);
+  manifest.shards.clear();
+  for (const Manifest& part : parts) {
+    if (!part.HasLayoutOf(manifest)) {
+      Fail(Code::kFailedPrecondition,
+           "The ranks disagree on the name, dim, slots or thresholds of ", "table '", manifest.name,
+           "', so '", prefix, "' is not saved. Build one model on all.");
+    }
+    manifest.shards.insert(manifest.shards.end(), part.shards.begin(), part.shards.end());
+  }
+  std::sort(manifest.shards.begin(), manifest.shards.end(),
+            [](const Shard& a, const Shard& b) { return a.number < b.number; });
+  for (uint32_t i = 0; i < manifest.shard_count || i < manifest.shards.size(); ++i) {
+    if (i >= manifest.shards.size() || manifest.shards[i].number != i) {
+      Fail(Code::kFailedPrecondition, "Table '", manifest.name, "' needs one shard from each of ",
+           manifest.shard_count, " ranks, and ", manifest.shards.size(), " came, so '", prefix,
+           "' is not saved. Check that every rank is running.");
+    }
+    const std::string path = folder.PathOf(manifest.FileName(manifest.shards[i].segments.back()));
+    if (folder.system().TypeOf(path) != FileType::kRegular) {
+      Fail(Code::kFailedPrecondition, "Rank ", i, "'s shard of table '", manifest.name,
+           "' is not at '", path, "'. Save to one path on a file system that all the ranks share.");
+    }
+  }
+  return manifest.Text();
+}
+
+void FinishSave(const std::string& prefix, const std::vector<std::string>& manifests,
+                FileSystem* file_system) {
+  std::vector<Manifest> tables;
+  for (const std::string& text : manifests) tables.push_back(ParseManifest(text, prefix));
+  const auto is_saved = [](const Manifest& table) { return table.shard_count != 0; };
+  if (std::none_of(tables.begin(), tables.end(), is_saved)) return;
+
+  const Folder folder(prefix, file_system);
+  std::set<std::string> listed;
+  for (const Manifest& table : tables) {
+    for (const Shard& shard : table.shards) {
+      for (const Segment& segment : shard.segments) listed.insert(table.FileName(segment));
+    }
+  }
+  for (const std::string& name : listed) Guards::Instance().Release(folder.PathOf(name));
+  for (const bool is_own : {true, false}) {
+    try {
+      is_own ? folder.RemoveAllBut(listed) : folder.CollectOrphans();
+    } catch (const Error& error) {
+      if (error.code() == Code::kNotFound) continue;  // Another rank was first.
+      Warn("Checkpoint '", prefix, "' is saved, but older files are left. ", error.what());
+    }
+  }
+}
+
+std::string UnsavedManifest(const std::string& name, int dim) {
+  Manifest manifest;
+  manifest.name = name;
+  manifest.dim = dim;
+  return manifest.Text();
+}
+
+TableWriter::TableWriter(const Folder& folder, Manifest layout, std::optional<uint64_t> seed)
+    : manifest_(std::move(layout)) {
+  const std::set<std::string> slots(manifest_.slots.begin(), manifest_.slots.end());
+  if (!IsTableName(manifest_.name) || manifest_.dim < 1 || manifest_.dim > kMaxDim ||
+      slots.size() < manifest_.slots.size()) {
+    Fail(Code::kInvalidArgument, "Cannot write a table named '", manifest_.name, "' of dim ",
+         manifest_.dim, ". A name is 1 to 100 letters, digits, dots and underscores, dim is 1 to ",
+         kMaxDim, ", and slots have different names.");
+  }
+  manifest_.shard_count = 1;
+  shard_.seed = seed;
+  writer_ = std::make_unique<SegmentWriter>(folder, manifest_);
+}
+
+std::unique_ptr<SegmentWriter> TableWriter::TakeWriter() {
+  if (!writer_) {
+    Fail(Code::kFailedPrecondition, "The writer of table '", manifest_.name,
+         "' is closed, or has failed. Start a new one.");
+  }
+  return std::move(writer_);
+}
+
+void TableWriter::Claim(KeyIndex& seen, Key key) const {
+  if (key == kNoKey || seen.Find(key) != kNowhere) {
+    Fail(Code::kInvalidArgument, "Table '", manifest_.name, "' cannot hold key ", key,
+         key == kNoKey ? ", which means no key. Leave it out." : " twice. Keep one of them.");
+  }
+  seen.Insert(key, 0);
+}
+
+void TableWriter::AddRecords(const Key* keys, const float* records, size_t n) {
+  std::unique_ptr<SegmentWriter> writer = TakeWriter();
+  for (size_t i = 0; i < n; ++i) Claim(with_record_, keys[i]);
+  writer->AddRecords(keys, records, n);
+  writer_ = std::move(writer);
+}
+
+void TableWriter::AddHistory(const KeyHistory* entries, size_t n) {
+  std::unique_ptr<SegmentWriter> writer = TakeWriter();
+  for (size_t i = 0; i < n; ++i) {
+    Claim(with_history_, entries[i].key);
+    shard_.clock = std::max(shard_.clock, entries[i].stamp);
+  }
+  writer->AddHistory(entries, n);
+  manifest_.has_history = true;
+  writer_ = std::move(writer);
+}
+
+std::string TableWriter::Close() {
+  shard_.segments = {TakeWriter()->Close(&lock_)};
+  shard_.keys = with_record_.size();
+  manifest_.shards = {shard_};
+  with_record_ = KeyIndex();
+  with_history_ = KeyIndex();
+  return manifest_.Text();
+}
+
+}  // namespace mxrec::checkpoint

@@ -1,0 +1,194 @@
+#include "engine/checkpoint/segment.h"
+
+#include <algorithm>
+#include <cstring>
+#include <random>
+
+#include "engine/base/crc32c.h"
+#include "engine/base/error.h"
+
+namespace mxrec::checkpoint {
+namespace {
+
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ && sizeof(KeyHistory) == 24);
+
+// A block's entries fill at most this, unless it has only one. Part of the format.
+constexpr size_t kMaxBlockBytes = size_t{1} << 20;
+// Small enough to stay in the processor's cache between its checksum and its use.
+constexpr size_t kUsualBlockBytes = size_t{256} << 10;
+
+struct FileHeader {
+  char magic[8] = {'M', 'X', 'R', 'E', 'C', 'R', 'O', 'W'};
+  uint32_t version = kFormatVersion;
+  uint32_t record_floats = 0;
+  uint64_t id = 0;
+};
+
+struct BlockHeader {
+  BlockKind kind;
+  uint32_t count;
+};
+
+FileHeader HeaderOf(size_t record_floats, uint64_t id) {
+  FileHeader header;
+  header.record_floats = static_cast<uint32_t>(record_floats);
+  header.id = id;
+  return header;
+}
+
+size_t EntryBytes(BlockKind kind, size_t record_floats) {
+  if (kind == BlockKind::kHistory) return sizeof(KeyHistory);
+  return sizeof(Key) + (kind == BlockKind::kRecords ? record_floats * sizeof(float) : 0);
+}
+
+uint64_t& CountOf(BlockKind kind, Segment& segment) {
+  if (kind == BlockKind::kRecords) return segment.records;
+  return kind == BlockKind::kHistory ? segment.histories : segment.removals;
+}
+
+// Calls `write(first, count)` for each block's worth of `n` entries.
+template <typename Write>
+void InBlocks(size_t n, size_t entry_bytes, Write write) {
+  const size_t most = std::max<size_t>(1, kUsualBlockBytes / entry_bytes);
+  for (size_t first = 0; first < n; first += most) write(first, std::min(most, n - first));
+}
+
+}  // namespace
+
+SegmentWriter::SegmentWriter(const Folder& folder, const Manifest& manifest)
+    : folder_(folder), record_floats_(manifest.record_floats()) {
+  if (record_floats_ > kMaxRecordFloats) {
+    Fail(Code::kInvalidArgument, "Table '", manifest.name, "' cannot be saved with ",
+         manifest.slots.size(), " slots of dim ", manifest.dim, ". Use fewer optimizers on it.");
+  }
+  std::random_device entropy;
+  segment_.id = uint64_t{entropy()} << 32 | entropy();
+  file_ = folder_.Create(manifest.FileName(segment_));
+  stream_.emplace(file_.get());
+  const FileHeader header = HeaderOf(record_floats_, segment_.id);
+  Append(&header, sizeof(header));
+}
+
+SegmentWriter::~SegmentWriter() {
+  stream_.reset();
+  try {
+    if (file_) folder_.system().Remove(file_->path());
+  } catch (const Error&) {
+    // No manifest lists it, so a later save collects it.
+  }
+}
+
+void SegmentWriter::Append(const void* data, size_t bytes) {
+  segment_.checksum = Crc32c(data, bytes, segment_.checksum);
+  stream_->Write(data, bytes);
+}
+
+void SegmentWriter::BeginBlock(BlockKind kind, size_t count) {
+  const BlockHeader header{kind, static_cast<uint32_t>(count)};
+  Append(&header, sizeof(header));
+  CountOf(kind, segment_) += count;
+}
+
+void SegmentWriter::EndBlock() { stream_->Write(&segment_.checksum, sizeof(segment_.checksum)); }
+
+void SegmentWriter::AddRecords(const Key* keys, const float* records, size_t n) {
+  InBlocks(n, EntryBytes(BlockKind::kRecords, record_floats_), [&](size_t first, size_t count) {
+    BeginBlock(BlockKind::kRecords, count);
+    Append(keys + first, count * sizeof(Key));
+    Append(records + first * record_floats_, count * record_floats_ * sizeof(float));
+    EndBlock();
+  });
+}
+
+void SegmentWriter::AddHistory(const KeyHistory* entries, size_t n) {
+  InBlocks(n, sizeof(KeyHistory), [&](size_t first, size_t count) {
+    BeginBlock(BlockKind::kHistory, count);
+    Append(entries + first, count * sizeof(KeyHistory));
+    EndBlock();
+  });
+}
+
+void SegmentWriter::AddRemovals(const Key* keys, size_t n) {
+  InBlocks(n, sizeof(Key), [&](size_t first, size_t count) {
+    BeginBlock(BlockKind::kRemovals, count);
+    Append(keys + first, count * sizeof(Key));
+    EndBlock();
+  });
+}
+
+Segment SegmentWriter::Close(std::unique_ptr<File>* lock) {
+  segment_.bytes = stream_->Finish();
+  folder_.Sync();
+  stream_.reset();
+  *lock = std::move(file_);
+  return segment_;
+}
+
+SegmentReader::SegmentReader(const Folder& folder, const Manifest& manifest, const Segment& segment,
+                             Caching caching)
+    : record_floats_(manifest.record_floats()),
+      expected_(segment),
+      file_(folder.Open(manifest.FileName(segment), segment.bytes, caching)),
+      stream_(file_.get(), segment.bytes) {
+  const FileHeader wanted = HeaderOf(record_floats_, segment.id);
+  FileHeader header;
+  Take(&header, sizeof(header));
+  if (std::memcmp(&header, &wanted, sizeof(header)) != 0) {
+    Reject("its header is not the one that the checkpoint expects");
+  }
+}
+
+void SegmentReader::Reject(const char* reason) const {
+  Fail(Code::kDataLoss, "'", file_->path(), "' is damaged before byte ", position(), ": ", reason,
+       ". Replace it with a whole copy, or use another checkpoint.");
+}
+
+void SegmentReader::Take(void* data, size_t bytes) {
+  if (bytes > stream_.remaining()) Reject("a block runs past the end of the file");
+  stream_.Read(data, bytes);
+  seen_.checksum = Crc32c(data, bytes, seen_.checksum);
+}
+
+template <typename T>
+void SegmentReader::TakeArray(std::vector<T>* array, size_t size) {
+  array->resize(size);
+  if (size != 0) Take(array->data(), size * sizeof(T));
+}
+
+bool SegmentReader::Next(Block* block) {
+  if (stream_.remaining() == 0) {
+    if (seen_.records != expected_.records || seen_.histories != expected_.histories ||
+        seen_.removals != expected_.removals || seen_.checksum != expected_.checksum) {
+      Reject("it does not hold what the checkpoint lists");
+    }
+    return false;
+  }
+  BlockHeader header;
+  Take(&header, sizeof(header));
+  const auto [kind, count] = header;
+  if (kind < BlockKind::kRecords || kind > BlockKind::kRemovals || count == 0 ||
+      (count > 1 && count > kMaxBlockBytes / EntryBytes(kind, record_floats_)) ||
+      (CountOf(kind, seen_) += count) > CountOf(kind, expected_)) {
+    Reject("a block's header is not valid");
+  }
+  block->kind = kind;
+  TakeArray(&block->history, kind == BlockKind::kHistory ? count : 0);
+  TakeArray(&block->keys, kind != BlockKind::kHistory ? count : 0);
+  block->records_offset = position();
+  TakeArray(&block->records, kind == BlockKind::kRecords ? count * record_floats_ : 0);
+
+  const uint32_t computed = seen_.checksum;
+  uint32_t stored;
+  Take(&stored, sizeof(stored));
+  if (stored != computed) Reject("a checksum is wrong");
+  seen_.checksum = computed;
+
+  const auto is_no_key = [](const KeyHistory& entry) { return entry.key == kNoKey; };
+  if (std::count(block->keys.begin(), block->keys.end(), kNoKey) != 0 ||
+      std::any_of(block->history.begin(), block->history.end(), is_no_key)) {
+    Reject("it holds key -1");
+  }
+  return true;
+}
+
+}  // namespace mxrec::checkpoint

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "engine/checkpoint/folder.h"
+#include "engine/checkpoint/manifest.h"
+#include "engine/checkpoint/stream.h"
+
+namespace mxrec::checkpoint {
+
+// One file of a table: a header, then checksummed blocks. See docs/formats.md.
+
+enum class BlockKind : uint32_t { kRecords = 1, kHistory = 2, kRemovals = 3 };
+
+struct Block {
+  BlockKind kind = BlockKind::kRecords;
+  std::vector<Key> keys;       // Of records and of removals.
+  std::vector<float> records;  // [keys, record_floats]
+  std::vector<KeyHistory> history;
+  uint64_t records_offset = 0;  // In the file.
+};
+
+// Writes a new file in `folder`, and removes it on destruction unless it was closed.
+class SegmentWriter {
+ public:
+  SegmentWriter(const Folder& folder, const Manifest& manifest);
+  SegmentWriter(const SegmentWriter&) = delete;
+  SegmentWriter& operator=(const SegmentWriter&) = delete;
+  ~SegmentWriter();
+
+  void AddRecords(const Key* keys, const float* records, size_t n);
+  void AddHistory(const KeyHistory* entries, size_t n);
+  void AddRemovals(const Key* keys, size_t n);
+  // Makes the file durable. It stays locked while `*lock` lives.
+  Segment Close(std::unique_ptr<File>* lock);
+
+ private:
+  void Append(const void* data, size_t bytes);
+  void BeginBlock(BlockKind kind, size_t count);
+  void EndBlock();
+
+  Folder folder_;
+  size_t record_floats_;
+  Segment segment_;
+  std::unique_ptr<File> file_;
+  std::optional<OutputStream> stream_;
+};
+
+class SegmentReader {
+ public:
+  SegmentReader(const Folder& folder, const Manifest& manifest, const Segment& segment,
+                Caching caching);
+
+  const std::shared_ptr<File>& file() const { return file_; }
+  uint64_t position() const { return stream_.position(); }
+  // False at the end of a file that is all that the manifest says. Any other file is kDataLoss.
+  bool Next(Block* block);
+
+ private:
+  void Take(void* data, size_t bytes);
+  template <typename T>
+  void TakeArray(std::vector<T>* array, size_t size);
+  [[noreturn]] void Reject(const char* reason) const;
+
+  size_t record_floats_;
+  Segment expected_;
+  Segment seen_;
+  std::shared_ptr<File> file_;
+  InputStream stream_;
+};
+
+}  // namespace mxrec::checkpoint

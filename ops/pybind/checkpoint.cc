@@ -1,0 +1,175 @@
+// Paths, shards and manifests cross as bytes.
+
+#include <algorithm>
+
+#include "engine/base/error.h"
+#include "engine/checkpoint/file_rows.h"
+#include "engine/checkpoint/save.h"
+#include "engine/table/registry.h"
+#include "pybind/module.h"
+
+namespace mxrec::python {
+namespace {
+
+namespace py = pybind11;
+using namespace checkpoint;
+
+template <typename Work>
+auto WithoutGil(Work work) {
+  py::gil_scoped_release released;
+  return work();
+}
+
+py::object Describe(const std::string& prefix, const std::string& text) {
+  using namespace py::literals;
+  const Manifest manifest = ParseManifest(text, prefix);
+  if (manifest.shard_count == 0) return py::none();
+  const Folder folder(prefix, nullptr);
+  uint64_t keys = 0;
+  size_t increments = 0;
+  int64_t clock = kNoTime;
+  py::list files;
+  for (const Shard& shard : manifest.shards) {
+    keys += shard.keys;
+    increments = std::max(increments, shard.segments.size() - 1);
+    clock = std::max(clock, shard.clock);
+    for (const Segment& segment : shard.segments) {
+      files.append(
+          py::make_tuple(py::bytes(folder.PathOf(manifest.FileName(segment))), segment.bytes));
+    }
+  }
+  return py::dict("name"_a = manifest.name, "dim"_a = manifest.dim, "size"_a = keys,
+                  "slots"_a = py::tuple(py::cast(manifest.slots)), "counters"_a = manifest.counters,
+                  "has_history"_a = manifest.has_history, "seed"_a = manifest.shards[0].seed,
+                  "clock"_a = clock == kNoTime ? std::nullopt : std::optional(clock),
+                  "shards"_a = manifest.shard_count, "increments"_a = increments, "files"_a = files,
+                  "version"_a = kFormatVersion);
+}
+
+std::unique_ptr<TableReader> OpenReader(const std::string& prefix, const std::string& manifest) {
+  return std::make_unique<TableReader>(Folder(prefix, nullptr), ParseManifest(manifest, prefix),
+                                       Share(), Caching::kBuffered);
+}
+
+const Block* NextOf(TableReader& reader, BlockKind kind) {
+  py::gil_scoped_release released;
+  const Block* block = reader.Next();
+  while (block != nullptr && block->kind != kind) block = reader.Next();
+  return block;
+}
+
+// (keys, records), never empty; or None at the end.
+py::object NextRecords(TableReader& reader) {
+  const size_t floats = reader.manifest().record_floats();
+  while (const Block* block = NextOf(reader, BlockKind::kRecords)) {
+    const size_t n =
+        block->keys.size() - std::count(block->keys.begin(), block->keys.end(), kNoKey);
+    if (n == 0) continue;
+    Array<Key> keys(n);
+    Array<float> records({n, floats});
+    for (size_t i = 0, kept = 0; kept < n; ++i) {
+      if (block->keys[i] == kNoKey) continue;
+      std::copy_n(&block->records[i * floats], floats, records.mutable_data() + kept * floats);
+      keys.mutable_data()[kept++] = block->keys[i];
+    }
+    return py::make_tuple(keys, records);
+  }
+  return py::none();
+}
+
+// (keys, counts, stamps), likewise.
+py::object NextHistory(TableReader& reader) {
+  while (const Block* block = NextOf(reader, BlockKind::kHistory)) {
+    std::vector<KeyHistory> live;
+    std::copy_if(block->history.begin(), block->history.end(), std::back_inserter(live),
+                 [](const KeyHistory& entry) { return entry.key != kNoKey; });
+    if (live.empty()) continue;
+    const auto column = [&](int64_t KeyHistory::* field) {
+      Array<int64_t> values(live.size());
+      for (size_t i = 0; i < live.size(); ++i) values.mutable_data()[i] = live[i].*field;
+      return values;
+    };
+    return py::make_tuple(column(&KeyHistory::key), column(&KeyHistory::count),
+                          column(&KeyHistory::stamp));
+  }
+  return py::none();
+}
+
+std::unique_ptr<FileRows> OpenRows(const std::string& prefix, const std::string& manifest) {
+  py::gil_scoped_release released;
+  return std::make_unique<FileRows>(*OpenReader(prefix, manifest), 0);
+}
+
+py::tuple LookUp(const FileRows& rows, const Array<Key>& keys) {
+  const size_t n = keys.size();
+  Array<float> records({n, rows.record_floats()});
+  Array<bool> found(n);
+  WithoutGil(
+      [&] { rows.ReadRecords(keys.data(), n, records.mutable_data(), found.mutable_data()); });
+  return py::make_tuple(records, found);
+}
+
+std::unique_ptr<TableWriter> OpenWriter(const std::string& prefix, const std::string& name, int dim,
+                                        const std::vector<std::string>& slots,
+                                        std::optional<uint64_t> seed,
+                                        const SavedCounters& counters) {
+  return std::make_unique<TableWriter>(Folder(prefix, nullptr),
+                                       Manifest{name, dim, slots, false, counters, 1, {}}, seed);
+}
+
+void AddRecords(TableWriter& writer, const Array<Key>& keys, const Array<float>& records) {
+  if (static_cast<size_t>(records.size()) != keys.size() * writer.record_floats()) {
+    Fail(Code::kInvalidArgument, records.size(), " values are not ", keys.size(), " records.");
+  }
+  writer.AddRecords(keys.data(), records.data(), keys.size());
+}
+
+// `entries` is [n, 3].
+void AddHistory(TableWriter& writer, const Array<int64_t>& entries) {
+  writer.AddHistory(reinterpret_cast<const KeyHistory*>(entries.data()), entries.size() / 3);
+}
+
+void BindSaving(py::module_& module) {
+  module.def("local_path", [](const std::string& path) { return py::bytes(LocalPath(path)); });
+  module.def("unsaved_manifest", UnsavedManifest);
+  module.def("write_shard", [](int64_t handle, const std::string& prefix) {
+    return py::bytes(WithoutGil([&] { return WriteShard(*TableOf(handle), prefix); }));
+  });
+  module.def(
+      "commit_shards",
+      [](const std::string& prefix, const std::string& shards, const std::string& counters) {
+        return py::bytes(WithoutGil([&] { return CommitShards(prefix, shards, counters); }));
+      },
+      py::arg("prefix"), py::arg("shards"), py::arg("counters") = "");
+  module.def("finish_save", [](const std::string& prefix, const std::vector<std::string>& texts) {
+    WithoutGil([&] { FinishSave(prefix, texts); });
+  });
+  py::class_<TableWriter>(module, "CheckpointWriter")
+      .def(py::init(&OpenWriter))
+      .def("add_records", AddRecords)
+      .def("add_history", AddHistory)
+      .def("close", [](TableWriter& writer) { return py::bytes(writer.Close()); })
+      .def("abandon", &TableWriter::Abandon);
+}
+
+void BindReading(py::module_& module) {
+  module.def("describe_checkpoint", Describe);
+  module.def("verify_checkpoint", [](const std::string& prefix, const std::string& manifest,
+                                     const py::function& progress) {
+    py::gil_scoped_release released;
+    Verify(Folder(prefix, nullptr), ParseManifest(manifest, prefix), [&](uint64_t bytes) {
+      py::gil_scoped_acquire acquired;
+      progress(bytes);
+    });
+  });
+  py::class_<TableReader>(module, "CheckpointReader")
+      .def(py::init(&OpenReader))
+      .def("next_records", NextRecords)
+      .def("next_history", NextHistory);
+  py::class_<FileRows>(module, "CheckpointRows").def(py::init(&OpenRows)).def("lookup", LookUp);
+}
+
+const bool kBound = AddBindings(BindSaving) && AddBindings(BindReading);
+
+}  // namespace
+}  // namespace mxrec::python

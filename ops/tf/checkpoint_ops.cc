@@ -1,0 +1,134 @@
+// Saving and restoring. See engine/checkpoint/{save,restore}.h.
+
+#include <map>
+#include <mutex>
+
+#include "engine/checkpoint/restore.h"
+#include "engine/checkpoint/save.h"
+#include "tf/kernel.h"
+
+namespace mxrec::tf {
+namespace {
+
+using checkpoint::Contents;
+using checkpoint::StagedRestore;
+
+// Staged restores by number. Each belongs to the tensor that holds its number, so a step that fails
+// frees it.
+class Staging {
+ public:
+  static Staging& Instance() {
+    static auto* staging = new Staging;
+    return *staging;
+  }
+
+  int64_t Add(const std::shared_ptr<StagedRestore>& restore) {
+    std::lock_guard lock(mutex_);
+    for (auto entry = staged_.begin(); entry != staged_.end();) {
+      entry = entry->second.expired() ? staged_.erase(entry) : std::next(entry);
+    }
+    staged_[++last_number_] = restore;
+    return last_number_;
+  }
+
+  std::shared_ptr<StagedRestore> Take(int64_t number) {
+    std::lock_guard lock(mutex_);
+    const auto entry = staged_.extract(number);
+    if (auto restore = entry ? entry.mapped().lock() : nullptr) return restore;
+    Fail(Code::kFailedPrecondition, "Restore ", number,
+         " is not staged. A table's restore ops must run in one step and on one device.");
+  }
+
+ private:
+  std::mutex mutex_;
+  int64_t last_number_ = 0;
+  std::map<int64_t, std::weak_ptr<StagedRestore>> staged_;
+};
+
+Contents ContentsOf(const Tensor& tensor) {
+  const int32_t number = tensor.scalar<int32_t>();
+  if (number < 0 || number > static_cast<int32_t>(Contents::kRowsAndHistory)) {
+    Fail(Code::kInvalidArgument, "The graph asks for a restore of kind ", number,
+         ", which is unknown. Upgrade mx_rec.");
+  }
+  return static_cast<Contents>(number);
+}
+
+void WriteShard(Context& context) {
+  context.output_text(0, checkpoint::WriteShard(*context.table(0), context.input(1).text()));
+}
+
+void CommitShards(Context& context) {
+  context.output_text(0, checkpoint::CommitShards(context.input(0).text(), context.input(1).text(),
+                                                  context.input(2).text()));
+}
+
+void FinishSave(Context& context) {
+  std::vector<std::string> manifests;
+  for (int i = 1; i < context.inputs(); ++i) manifests.push_back(context.input(i).text());
+  checkpoint::FinishSave(context.input(0).text(), manifests);
+}
+
+void HasSaved(Context& context) {
+  *context.output<bool>(0, {}) = checkpoint::HasSaved(
+      context.input(0).text(), context.input(1).text(), context.input(2).scalar<bool>());
+}
+
+void StageRestore(Context& context) {
+  const auto restore =
+      std::make_shared<StagedRestore>(context.table(0), context.input(1).text(),
+                                      context.input(2).text(), ContentsOf(context.input(3)));
+  *context.output<int64_t>(0, {}, restore) = Staging::Instance().Add(restore);
+}
+
+void Install(Context& context) {
+  Staging::Instance().Take(context.input(0).scalar<int64_t>())->Install();
+}
+
+void MergeSaved(Context& context) {
+  checkpoint::MergeSaved(*context.table(0), context.input(1).text(), context.input(2).text(),
+                         ContentsOf(context.input(3)));
+}
+
+void SavedCounter(Context& context) {
+  auto counters = checkpoint::ParseManifest(context.input(0).text(), "").counters;
+  const bool is_taken = ContentsOf(context.input(1)) != Contents::kRowsAndHistory;
+  *context.output<int64_t>(0, {}) = is_taken ? counters[context.input(2).text()] : 0;
+}
+
+const bool kRegistered[] = {
+    Register<WriteShard>({"MxRecWriteShard",
+                          Effects::kStateful,
+                          {"handle: int64", "prefix: uint8"},
+                          {"shard: uint8"}}),
+    Register<CommitShards>({"MxRecCommitShards",
+                            Effects::kStateful,
+                            {"prefix: uint8", "shards: uint8", "counters: uint8"},
+                            {"manifest: uint8"}}),
+    Register<FinishSave>({"MxRecFinishSave",
+                          Effects::kStateful,
+                          {"prefix: uint8", "manifests: T * uint8"},
+                          {},
+                          {"T: int >= 1"}}),
+    Register<HasSaved>({"MxRecHasSaved",
+                        Effects::kStateful,
+                        {"prefix: uint8", "table: uint8", "required: bool"},
+                        {"is_saved: bool"}}),
+    Register<StageRestore>(
+        {"MxRecStageRestore",
+         Effects::kStateful,
+         {"handle: int64", "prefix: uint8", "manifest: uint8", "contents: int32"},
+         {"staged: int64"}}),
+    Register<Install>({"MxRecInstall", Effects::kStateful, {"staged: int64"}, {}}),
+    Register<MergeSaved>({"MxRecMergeSaved",
+                          Effects::kStateful,
+                          {"handle: int64", "prefix: uint8", "manifest: uint8", "contents: int32"},
+                          {}}),
+    Register<SavedCounter>({"MxRecSavedCounter",
+                            Effects::kPure,
+                            {"manifest: uint8", "contents: int32", "counter: uint8"},
+                            {"value: int64"}}),
+};
+
+}  // namespace
+}  // namespace mxrec::tf
