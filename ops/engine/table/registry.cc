@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <mutex>
 #include <unordered_map>
+#include <utility>
 
 #include "engine/base/error.h"
 
@@ -15,6 +16,7 @@ struct Registry {
   std::unordered_map<int64_t, std::shared_ptr<Table>> tables;
   std::unordered_map<uint64_t, std::vector<int64_t>> numbers_by_id;  // The one used last is last.
   std::unordered_map<uint64_t, std::optional<Stats>> last_stats;
+  std::unordered_map<uint64_t, std::vector<KeptTable>> kept;
 };
 
 // Never destroyed: a session may close while the process exits.
@@ -32,6 +34,8 @@ TableHandle::TableHandle(TableOptions options)
   number_ = ++registry.last_number;
   registry.tables[number_] = table_;
   registry.numbers_by_id[table_->options().id].push_back(number_);
+  const auto kept = registry.kept.find(table_->options().id);
+  if (kept != registry.kept.end()) kept->second.push_back({number_, true});
 }
 
 TableHandle::~TableHandle() {
@@ -39,7 +43,15 @@ TableHandle::~TableHandle() {
   const uint64_t id = table_->options().id;
   Registry& registry = TheRegistry();
   std::lock_guard<std::mutex> lock(registry.mutex);
-  registry.tables.erase(number_);
+  bool stays = false;
+  if (const auto kept = registry.kept.find(id); kept != registry.kept.end()) {
+    for (KeptTable& table : kept->second) {
+      if (table.handle != number_) continue;
+      table.is_open = false;
+      stays = true;
+    }
+  }
+  if (!stays) registry.tables.erase(number_);
   std::vector<int64_t>& numbers = registry.numbers_by_id[id];
   numbers.erase(std::find(numbers.begin(), numbers.end(), number_));
   if (numbers.empty()) registry.numbers_by_id.erase(id);
@@ -91,6 +103,38 @@ std::optional<Stats> StatsOf(uint64_t id) {
   std::lock_guard<std::mutex> lock(registry.mutex);
   const auto entry = registry.last_stats.find(id);
   return entry != registry.last_stats.end() ? entry->second : std::nullopt;
+}
+
+void KeepTables(uint64_t id) {
+  Registry& registry = TheRegistry();
+  std::lock_guard<std::mutex> lock(registry.mutex);
+  registry.kept.try_emplace(id);
+}
+
+std::vector<KeptTable> KeptTables(uint64_t id) {
+  Registry& registry = TheRegistry();
+  std::lock_guard<std::mutex> lock(registry.mutex);
+  const auto kept = registry.kept.find(id);
+  return kept != registry.kept.end() ? kept->second : std::vector<KeptTable>();
+}
+
+void DropKept(uint64_t id, size_t session) {
+  std::shared_ptr<Table> freed_after_the_lock;
+  Registry& registry = TheRegistry();
+  std::lock_guard<std::mutex> lock(registry.mutex);
+  const auto kept = registry.kept.find(id);
+  if (kept == registry.kept.end() || session >= kept->second.size()) return;
+  KeptTable& table = kept->second[session];
+  if (table.is_open || table.handle == 0) return;
+  freed_after_the_lock = std::move(registry.tables[table.handle]);
+  registry.tables.erase(std::exchange(table.handle, 0));
+}
+
+void StopKeeping(uint64_t id) {
+  for (size_t session = KeptTables(id).size(); session-- > 0;) DropKept(id, session);
+  Registry& registry = TheRegistry();
+  std::lock_guard<std::mutex> lock(registry.mutex);
+  registry.kept.erase(id);
 }
 
 }  // namespace mxrec

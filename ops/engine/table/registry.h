@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <vector>
 
 #include "engine/table/table.h"
 
@@ -37,5 +38,18 @@ std::shared_ptr<Table> LatestTable(uint64_t id);
 void WatchTable(uint64_t id);
 void ForgetTable(uint64_t id);
 std::optional<Stats> StatsOf(uint64_t id);
+
+// Other ranks may need a shard after its session has closed. From KeepTables on, each new table with
+// this id stays, and its handle valid, until DropKept or StopKeeping.
+struct KeptTable {
+  int64_t handle;  // 0 once dropped.
+  bool is_open;    // Its session is.
+};
+void KeepTables(uint64_t id);
+// One for each session, oldest first.
+std::vector<KeptTable> KeptTables(uint64_t id);
+// Does nothing while that session is open.
+void DropKept(uint64_t id, size_t session);
+void StopKeeping(uint64_t id);
 
 }  // namespace mxrec

@@ -171,6 +171,7 @@ void Table::Locked::Replace(std::unique_ptr<Rows> rows) {
   table_.attached_.clear();
   table_.rows_ = std::move(rows);
   table_.store_ = dynamic_cast<RowStore*>(table_.rows_.get());
+  ++table_.replacements_;
   table_.pinned_keys_.clear();
   table_.accumulated_ = {};
   table_.saved_while_pinned_ = table_.eviction_waits_ = false;

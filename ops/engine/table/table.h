@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -24,6 +25,8 @@ class Table {
 
   // Empties the table.
   void Reset();
+  // How many times it was emptied or restored.
+  int64_t replacements() const { return replacements_; }
 
   // Counts and stamps a step's unique keys, ahead of Fetch.
   void Observe(StepId step, const Key* keys, const int32_t* occurrences, size_t n, int64_t time);
@@ -104,6 +107,7 @@ class Table {
   std::mutex mutex_;
   std::unique_ptr<Rows> rows_;
   RowStore* store_ = nullptr;  // `rows_`, if it can be written.
+  std::atomic<int64_t> replacements_{0};
   StepTracker steps_;
   std::vector<Key> pinned_keys_;  // Kept only if saves are incremental.
   bool saved_while_pinned_ = false;
