@@ -25,7 +25,7 @@ class GraphState:
         self.sources = SourceFinder()
         # What the rewrite leaves for ConfigInitializer, by whether it is for training.
         self.initializers: dict[bool, tf.Operation] = {}
-        self.target_batches: dict[bool, Any] = {}
+        self.target_batches: dict[bool, Callable[[], Any]] = {}
         self._attached: dict[object, Any] = {}
 
     def attached(self, make: Callable[[], T]) -> T:

@@ -88,7 +88,8 @@ class _TrainParamsConfig:
         return graph_state.of().initializers.get(bool(is_training))
 
     def get_target_batch(self, is_training: bool) -> Any:
-        return graph_state.of().target_batches.get(bool(is_training))
+        find = graph_state.of().target_batches.get(bool(is_training))
+        return None if find is None else find()
 
     def get_training_mode_channel_id(self, is_training: bool) -> int | None:
         if not any(group.is_train == bool(is_training) for group in graph_state.of().groups):
