@@ -1,0 +1,235 @@
+"""The cases of the standard benchmark. Each yields comparisons from interleaved rounds."""
+
+from __future__ import annotations
+
+import gc
+import statistics
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Callable, Iterator, Mapping
+
+import numpy as np
+
+from examples.dlrm.model import dlrm
+from mx_rec.compat import tf
+from mx_rec.core.embedding import sparse_lookup
+from mx_rec.native import engine
+from tools import contenders, workload
+from tools.contenders import Dense, Embedding, Model, Ours, Tfra, Trainer
+
+ROOT = Path(__file__).resolve().parents[1]
+Makers = Mapping[str, Callable[[], Trainer]]
+Times = Mapping[str, list]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Seconds a step in each round. The ratio is `other` over `ours`, or with `at_most` the reverse."""
+
+    case: str
+    against: str
+    ours: list[float]
+    other: list[float]
+    at_least: float | None = None
+    at_most: float | None = None
+
+
+class Cases:
+    def __init__(self, keys: np.ndarray, rounds: int) -> None:
+        self._keys, self._rounds = keys, rounds
+        self._distinct = np.unique(keys).size
+
+    def dim16(self) -> Iterator[Comparison]:
+        """Adagrad: first pass, warm, a tenth cached, and 26 lookups."""
+        few = max(self._distinct // 10, self._keys[0].size)
+        makers = self._standard(16, "adagrad")
+        makers["ddr"] = self._maker(lambda: Ours(16, few, self._distinct + 1), _weighted_sum(16))
+        makers["lookups"] = self._maker(lambda: Ours(16, self._distinct + 1), _by_column(16))
+        makers["tables"] = self._maker(
+            lambda: Ours(16, self._keys[..., 0].size // 2 + 4097, tables=26), _by_column(16)
+        )
+        first: dict[str, list[float]] = {name: [] for name in makers}
+        warm: dict[str, list[float]] = {name: [] for name in makers}
+        for _ in range(self._rounds):
+            trainers = self._started(makers, self._keys)
+            for times in (first, warm):
+                for name, trainer in trainers.items():
+                    times[name].append(trainer.run(self._keys).mean())
+            for name in ("ours", "ddr", "lookups"):
+                _check_rows(trainers[name], self._keys, 2, "adagrad")
+            del trainers
+        yield from _against_peers("dim 16, Adagrad, warm", warm, "ours", 6, 2)
+        yield from _against_peers("dim 16, Adagrad, first pass", first, "ours", 6, None)
+        yield from _against_peers("dim 16, DDR, a tenth cached", warm, "ddr", 4, 1.3)
+        for name, case in (("lookups", "one table, 26 lookups"), ("tables", "26 tables")):
+            yield Comparison(case, "one lookup", warm[name], warm["ours"], at_most=1.3)
+
+    def adam(self) -> Iterator[Comparison]:
+        times = self._warm(self._standard(16, "adam"), self._keys, check="adam")
+        yield from _against_peers("dim 16, LazyAdam, warm", times, "ours", 6, 2)
+
+    def dim64(self) -> Iterator[Comparison]:
+        times = self._warm(self._standard(64, "adagrad"), self._keys, check="adagrad")
+        yield from _against_peers("dim 64, Adagrad, warm", times, "ours", 5, 1.5)
+
+    def pooled(self) -> Iterator[Comparison]:
+        keys = workload.batches(len(self._keys) // 2, (4096, 50))
+        places = np.argwhere(np.ones(keys.shape[1:]))
+
+        def model(embedding: Embedding, batch: tf.Tensor) -> tf.Tensor:
+            bags = tf.SparseTensor(places, tf.reshape(batch, [-1]), keys.shape[1:])
+            return tf.reduce_sum(embedding.pooled(bags) * _direction(16))
+
+        distinct = np.unique(keys).size
+        makers = {
+            "ours": lambda: Trainer(
+                lambda: Ours(16, distinct + 1), model, "adagrad", keys.shape[1:]
+            ),
+            "dense": lambda: Trainer(lambda: Dense(16), model, "adagrad", keys.shape[1:]),
+        }
+        times = self._warm(makers, keys, check="adagrad")
+        yield Comparison(
+            "pooled, 50 keys a bag", "embedding_lookup_sparse", times["ours"], times["dense"], 5
+        )
+
+    def engine(self) -> Iterator[Comparison]:
+        build = ROOT / "build" / "native"
+        command = ["cmake", "--build", str(build), "--target", "bench_engine"]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        with tempfile.NamedTemporaryFile() as file:
+            self._keys.tofile(file.name)
+            for dim in (16, 64):
+                numbers = map(str, (len(self._keys), dim, 2 * self._rounds + 1))
+                output = subprocess.check_output([str(build / "bench_engine"), file.name, *numbers])
+                ours, bare = np.array(output.split(), float).reshape(-1, 2).T.tolist()
+                yield Comparison(f"engine alone, dim {dim}", "bare loop", ours, bare, at_most=1.25)
+
+    def scale(self) -> Iterator[Comparison]:
+        """The standard batches, in a table that ten times the keys entered in the same way."""
+        parts = range(1, 10)
+
+        def grown() -> Trainer:
+            # Each part is the standard batches under another bijection, and shares no key with them.
+            trainer = self._maker(lambda: Ours(16, 10 * self._distinct + 1), _weighted_sum(16))()
+            trainer.warm_up(self._keys)
+            steps.extend(trainer.run(self._keys))
+            for part in parts:
+                steps.extend(trainer.run(workload.scramble(self._keys + part)))
+            return trainer
+
+        steps: list[float] = []
+        times = self._warm(
+            {"small": self._standard(16, "adagrad")["ours"], "large": grown}, self._keys
+        )
+        yield Comparison(
+            "10x the keys, warm", "1x the keys", times["large"], times["small"], at_most=1.3
+        )
+        yield Comparison(
+            "slowest step as the index grows",
+            "median step",
+            [max(steps)],
+            [statistics.median(steps)],
+            at_most=10,
+        )
+
+    def dlrm(self) -> Iterator[Comparison]:
+        def model(embedding: Embedding, batch: tf.Tensor) -> tf.Tensor:
+            numbers = tf.cast(batch[:, :13] % 100, tf.float32) / 100
+            labels = tf.cast(batch[:, 0] % 2, tf.float32)
+            logits = dlrm(numbers, batch, embedding.lookup)
+            loss = tf.reduce_mean(
+                tf.nn.sigmoid_cross_entropy_with_logits(labels=labels, logits=logits)
+            )
+            weights = [v for v in tf.trainable_variables() if not embedding.owns(v)]
+            update = tf.train.GradientDescentOptimizer(0.01).minimize(loss, var_list=weights)
+            tf.add_to_collection(tf.GraphKeys.UPDATE_OPS, update)
+            return loss
+
+        times = self._warm(self._standard(16, "adagrad", model), self._keys[: len(self._keys) // 5])
+        yield from _against_peers("a whole DLRM step", times, "ours", None, None)
+
+    def _maker(
+        self, make: Callable[[], Embedding], model: Model, optimizer: str = "adagrad"
+    ) -> Callable[[], Trainer]:
+        return lambda: Trainer(make, model, optimizer, self._keys.shape[1:])
+
+    def _standard(
+        self, dim: int, optimizer: str, model: Model | None = None
+    ) -> dict[str, Callable[[], Trainer]]:
+        embeddings: dict[str, Callable[[], Embedding]] = {
+            "ours": lambda: Ours(dim, self._distinct + 1),
+            "dense": lambda: Dense(dim),
+            "tfra": lambda: Tfra(dim, self._distinct),
+        }
+        return {
+            name: self._maker(make, model or _weighted_sum(dim), optimizer)
+            for name, make in embeddings.items()
+        }
+
+    def _started(self, makers: Makers, keys: np.ndarray) -> dict[str, Trainer]:
+        gc.collect()
+        trainers = {name: make() for name, make in makers.items()}
+        for trainer in trainers.values():
+            trainer.warm_up(keys)
+        return trainers
+
+    def _warm(self, makers: Makers, keys: np.ndarray, check: str | None = None) -> Times:
+        trainers = self._started(makers, keys)
+        times: dict[str, list[float]] = {name: [] for name in makers}
+        for _ in range(1 + self._rounds):
+            for name, trainer in trainers.items():
+                times[name].append(trainer.run(keys).mean())
+        if check is not None:
+            _check_rows(trainers["ours"], keys, 1 + self._rounds, check)
+        return {name: rounds[1:] for name, rounds in times.items()}
+
+
+def _against_peers(
+    case: str, times: Times, ours: str, tfra: float | None, dense: float | None
+) -> Iterator[Comparison]:
+    yield Comparison(case, "TFRA", times[ours], times["tfra"], tfra)
+    yield Comparison(case, "dense variable", times[ours], times["dense"], dense)
+
+
+def _direction(dim: int) -> np.ndarray:
+    return np.linspace(-1, 1, dim, dtype=np.float32)
+
+
+def _weighted_sum(dim: int) -> Model:
+    return lambda embedding, keys: tf.reduce_sum(embedding.lookup(keys) * _direction(dim))
+
+
+def _by_column(dim: int) -> Model:
+    whole = _weighted_sum(dim)
+    return lambda embedding, keys: tf.add_n([whole(embedding, k) for k in tf.unstack(keys, axis=1)])
+
+
+def _check_rows(trainer: Trainer, keys: np.ndarray, passes: int, optimizer: str) -> None:
+    """Trains a sample of the keys in NumPy, and raises unless the table has the same rows."""
+    assert isinstance(trainer.embedding, Ours)
+    table = trainer.embedding.tables[0]
+    sample = np.unique(keys[::7, ::97])
+    counts = np.zeros((len(keys), sample.size))
+    for row, batch in zip(counts, np.sort(keys.reshape(len(keys), -1))):
+        row[:] = np.searchsorted(batch, sample, "right") - np.searchsorted(batch, sample)
+    rows = engine.initial_rows(table.options.text(), sample).astype(np.float64)
+    m, v = (
+        np.zeros_like(rows),
+        np.full_like(rows, contenders.ACCUMULATOR * (optimizer == "adagrad")),
+    )
+    # The warm-up was step 1.
+    for t, count in enumerate(np.tile(counts, (passes, 1)), 2):
+        on = count > 0
+        g = count[on, None] * _direction(table.dim)
+        if optimizer == "adagrad":
+            v[on] += g * g
+            rows[on] -= contenders.LEARNING_RATE * g / np.sqrt(v[on])
+        else:
+            m[on], v[on] = 0.9 * m[on] + 0.1 * g, 0.999 * v[on] + 0.001 * g * g
+            rate = contenders.LEARNING_RATE * np.sqrt(1 - 0.999**t) / (1 - 0.9**t)
+            rows[on] -= rate * m[on] / (np.sqrt(v[on]) + 1e-8)
+    with trainer.graph.as_default():
+        got = trainer.session.run(sparse_lookup(table, sample, is_train=False))
+    np.testing.assert_allclose(got, rows, rtol=1e-3, atol=1e-5)

@@ -1,0 +1,188 @@
+"""The embeddings that the benchmarks compare, each behind one small interface."""
+
+from __future__ import annotations
+
+import time
+from typing import Any, Callable
+
+import numpy as np
+
+from mx_rec.compat import tf
+from mx_rec.core.embedding import create_table, sparse_lookup
+from mx_rec.graph.modifier import modify_graph_and_start_emb_cache
+from mx_rec.optimizers import adagrad, lazy_adam
+
+LEARNING_RATE = 0.01
+ACCUMULATOR = 0.1
+DENSE_ROWS = 2**21
+
+
+def _initializer() -> Any:
+    return tf.random_normal_initializer(stddev=0.01, seed=1)
+
+
+class Embedding:
+    """Made in the graph that it serves."""
+
+    def lookup(self, keys: tf.Tensor) -> tf.Tensor:
+        raise NotImplementedError
+
+    def pooled(self, keys: tf.SparseTensor) -> tf.Tensor:
+        raise NotImplementedError
+
+    def update(self, loss: tf.Tensor, optimizer: str) -> tf.Operation:
+        raise NotImplementedError
+
+    def owns(self, variable: tf.Variable) -> bool:
+        return variable.op.name.startswith("peer_") or not variable.shape.is_fully_defined()
+
+    def finish(self) -> None:
+        """Called when the model is complete."""
+
+
+class Ours(Embedding):
+    """With several tables, each lookup takes the next."""
+
+    def __init__(self, dim: int, cached: int, host: int = 0, tables: int = 1) -> None:
+        self.tables = [
+            create_table(
+                tf.int64, dim, f"t{i}", _initializer(), cached, host, enable_merge=tables > 1
+            )
+            for i in range(tables)
+        ]
+        self._lookups = 0
+
+    def lookup(self, keys: tf.Tensor) -> tf.Tensor:
+        self._lookups += 1
+        return sparse_lookup(self.tables[(self._lookups - 1) % len(self.tables)], keys)
+
+    def pooled(self, keys: tf.SparseTensor) -> tf.Tensor:
+        return sparse_lookup(self.tables[0], keys, combiner="sum")
+
+    def update(self, loss: tf.Tensor, optimizer: str) -> tf.Operation:
+        if optimizer == "adagrad":
+            return adagrad.create_hash_optimizer(LEARNING_RATE, ACCUMULATOR).minimize(loss)
+        return lazy_adam.create_hash_optimizer(LEARNING_RATE).minimize(loss)
+
+    def finish(self) -> None:
+        modify_graph_and_start_emb_cache()
+
+
+class Dense(Embedding):
+    """A plain variable, indexed by the key's low bits. Keys collide."""
+
+    def __init__(self, dim: int) -> None:
+        self._variable = tf.get_variable(
+            "peer_dense", [DENSE_ROWS, dim], initializer=_initializer(), use_resource=False
+        )
+
+    def lookup(self, keys: tf.Tensor) -> tf.Tensor:
+        return tf.gather(self._variable, _low_bits(keys))
+
+    def pooled(self, keys: tf.SparseTensor) -> tf.Tensor:
+        rows = tf.SparseTensor(keys.indices, _low_bits(keys.values), keys.dense_shape)
+        return tf.nn.embedding_lookup_sparse(self._variable, rows, None, combiner="sum")
+
+    def update(self, loss: tf.Tensor, optimizer: str) -> tf.Operation:
+        if optimizer == "adagrad":
+            stock = tf.train.AdagradOptimizer(LEARNING_RATE, ACCUMULATOR)
+            return stock.minimize(loss, var_list=[self._variable])
+        return self._lazy_adam(tf.gradients(loss, self._variable)[0])
+
+    def _lazy_adam(self, gradient: tf.IndexedSlices) -> tf.Operation:
+        """TensorFlow's own Adam would decay all two million rows in each step."""
+        rows, places = tf.unique(gradient.indices)
+        g = tf.unsorted_segment_sum(gradient.values, places, tf.size(rows))
+        m_all, v_all = (
+            tf.Variable(tf.zeros_like(self._variable.initial_value), False, use_resource=False)
+            for _ in "mv"
+        )
+        t = tf.Variable(0.0, False).assign_add(1)
+        m = 0.9 * tf.gather(m_all, rows) + 0.1 * g
+        v = 0.999 * tf.gather(v_all, rows) + 0.001 * tf.square(g)
+        rate = LEARNING_RATE * tf.sqrt(1 - 0.999**t) / (1 - 0.9**t)
+        return tf.group(
+            tf.scatter_update(m_all, rows, m, use_locking=False),
+            tf.scatter_update(v_all, rows, v, use_locking=False),
+            tf.scatter_sub(self._variable, rows, rate * m / (tf.sqrt(v) + 1e-8)),
+        )
+
+
+def _low_bits(keys: tf.Tensor) -> tf.Tensor:
+    return tf.bitwise.bitwise_and(keys, DENSE_ROWS - 1)
+
+
+class Tfra(Embedding):
+    """TensorFlow Recommenders Addons: a presized table, and one lookup for each distinct key."""
+
+    def __init__(self, dim: int, keys: int) -> None:
+        from tensorflow_recommenders_addons import dynamic_embedding
+
+        self._library, self._dim = dynamic_embedding, dim
+        self._table = dynamic_embedding.Variable(
+            dim=dim,
+            initializer=_initializer(),
+            init_size=keys,
+            devices=["/CPU:0"],
+            name="peer_tfra",
+        )
+        self._trainables: list[tf.Variable] = []
+
+    def lookup(self, keys: tf.Tensor) -> tf.Tensor:
+        rows, trainable = self._library.embedding_lookup_unique(
+            self._table, keys, return_trainable=True
+        )
+        self._trainables.append(trainable)
+        rows.set_shape(keys.shape.concatenate([self._dim]))
+        return rows
+
+    def update(self, loss: tf.Tensor, optimizer: str) -> tf.Operation:
+        if optimizer == "adagrad":
+            stock = tf.train.AdagradOptimizer(LEARNING_RATE, ACCUMULATOR)
+        else:
+            stock = tf.train.AdamOptimizer(LEARNING_RATE)
+        return self._library.DynamicEmbeddingOptimizer(stock).minimize(
+            loss, var_list=self._trainables
+        )
+
+
+Model = Callable[[Embedding, tf.Tensor], tf.Tensor]
+
+
+class Trainer:
+    """One contender in a graph and session of its own. `model` makes a loss from a batch of keys."""
+
+    def __init__(
+        self, make: Callable[[], Embedding], model: Model, optimizer: str, shape: Any
+    ) -> None:
+        self.graph = tf.Graph()
+        with self.graph.as_default():
+            self._source = tf.placeholder(tf.int64, [None, *shape])
+            dataset = tf.data.Dataset.from_tensor_slices(self._source)
+            self.embedding = make()
+            # The rewrite adds a prefetch of its own.
+            if not isinstance(self.embedding, Ours):
+                dataset = dataset.prefetch(10)
+            self._iterator = tf.data.make_initializable_iterator(dataset)
+            loss = model(self.embedding, self._iterator.get_next())
+            step = [
+                self.embedding.update(loss, optimizer),
+                *tf.get_collection(tf.GraphKeys.UPDATE_OPS),
+            ]
+            self.embedding.finish()
+            self.session = tf.Session()
+            self.session.run(tf.global_variables_initializer())
+        self._step = self.session.make_callable([loss, step])
+
+    def warm_up(self, keys: np.ndarray) -> None:
+        """Lets TensorFlow optimize the step's graph, on a batch of one repeated key."""
+        self.run(np.zeros_like(keys[:1]))
+
+    def run(self, keys: np.ndarray) -> np.ndarray:
+        """Seconds for each step. The pipeline starts empty, so all of its work is counted."""
+        self.session.run(self._iterator.initializer, {self._source: keys})
+        times = [time.perf_counter()]
+        for _ in keys:
+            self._step()
+            times.append(time.perf_counter())
+        return np.diff(times)
