@@ -14,6 +14,7 @@ from mx_rec.optimizers.fused import FusedOptimizer, hyperparameter, scalar
 __all__ = ["create_hash_optimizer"]
 
 _BELOW_ONE = 1 - 2**-24
+_STEPS = "LazyAdam_steps"
 
 
 class LazyAdam(FusedOptimizer):
@@ -29,11 +30,17 @@ class LazyAdam(FusedOptimizer):
     def _slot_layout(self) -> Sequence[tuple[str, str, float]]:
         return [("m", "LazyAdam_momentum", 0.0), ("v", "LazyAdam_velocity", 0.0)]
 
+    def _update(self, by_table: Any, slots: Any) -> tf.Operation:
+        done = super()._update(by_table, slots)
+        for table in by_table:
+            table.variable.counters.keep_copy(_STEPS, counter_of(self, "steps", table.graph))
+        return done
+
     def _parameters(self, table: Table) -> Sequence[Any]:
         steps = counter_of(self, "steps", table.graph)
         if steps is None:
             with table.building():
-                steps = table.variable.add_counter("LazyAdam_steps")
+                steps = table.variable.add_counter(_STEPS)
             register_counter(self, "steps", steps)
         with table.backend.host_scope():
             t = tf.cast(steps.assign_add(1), tf.float64)
