@@ -122,6 +122,7 @@ def train(flags: argparse.Namespace, rows: Rows, total: int) -> float:
 
 def main() -> None:
     flags = parse_flags()
+    tf.logging.set_verbosity(tf.logging.ERROR)
 
     def rows() -> Iterator[criteo.Row]:
         if flags.data:

@@ -1,0 +1,1 @@
+"""What `mx-rec graph` shows of a dumped graph. See docs/graph-tool.md."""

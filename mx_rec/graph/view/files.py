@@ -1,0 +1,61 @@
+"""Reads a graph from any of the files that TensorFlow keeps one in."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import message, text_format
+
+from mx_rec.compat import tf
+from mx_rec.compat.saved_models import SavedModel
+
+SUFFIXES = (".pbtxt", ".pb", ".meta")
+
+
+def read_graph(path: Path) -> tf.GraphDef:
+    """From a GraphDef, a MetaGraphDef or a SavedModel, as text or binary, whatever its suffix."""
+    data = path.read_bytes()
+    for kind in (tf.GraphDef, tf.MetaGraphDef, SavedModel):
+        try:
+            graph = _graph_in(kind.FromString(data))
+        except (message.DecodeError, UnicodeDecodeError):
+            continue
+        if _has_ops(graph):
+            return graph
+    try:
+        graph = _parse_text(data.decode("utf-8-sig"))
+    except UnicodeDecodeError:
+        problem = "it is neither UTF-8 text nor a whole binary graph"
+    except text_format.ParseError as error:
+        problem = f"at line {str(error)[:200]}"
+    except RecursionError:
+        problem = "it is nested too deeply"
+    else:
+        if _has_ops(graph):
+            return graph
+        problem = "an op lacks its name or type" if graph.node else "it holds no ops"
+    raise ValueError(
+        f"{path} is not a readable TensorFlow graph: {problem}. If it was cut short, write it again."
+    )
+
+
+def _parse_text(text: str) -> tf.GraphDef:
+    first = re.search(r"^\s*(\w+)", text, re.MULTILINE)
+    field = first.group(1) if first else ""
+    kinds = (
+        kind for kind in (SavedModel, tf.MetaGraphDef) if field in kind.DESCRIPTOR.fields_by_name
+    )
+    # A newer TensorFlow may have written it.
+    return _graph_in(text_format.Parse(text, next(kinds, tf.GraphDef)(), allow_unknown_field=True))
+
+
+def _graph_in(parsed: Any) -> tf.GraphDef:
+    if isinstance(parsed, SavedModel):
+        parsed = parsed.meta_graphs[0] if parsed.meta_graphs else tf.MetaGraphDef()
+    return parsed.graph_def if isinstance(parsed, tf.MetaGraphDef) else parsed
+
+
+def _has_ops(graph: tf.GraphDef) -> bool:
+    return bool(graph.node) and all(node.name and node.op for node in graph.node)

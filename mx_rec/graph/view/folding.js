@@ -1,0 +1,116 @@
+// Arranges a graph's ops into a tree of boxes: stages, then name scopes, then ops.
+
+const MAX_SCOPE_DEPTH = 12;
+// A scope with more children than this is cut into runs, so that no layout is ever large.
+const MAX_CHILDREN = 40;
+const RUNS = 10;
+
+// Gives the root, and each shown op's box. A box has `op` or else `children`.
+function fold(ops, stages) {
+  const tries = new Map();
+  const newTrie = () => ({ scopes: new Map(), ops: [] });
+  for (const op of ops) {
+    if (!tries.has(op.stage)) tries.set(op.stage, newTrie());
+    let trie = tries.get(op.stage);
+    for (const part of op.name.split("/", MAX_SCOPE_DEPTH)) {
+      if (!trie.scopes.has(part)) trie.scopes.set(part, newTrie());
+      trie = trie.scopes.get(part);
+    }
+    trie.ops.push(op);
+  }
+
+  const boxOf = new Map();
+  function group(key, label, stage, children) {
+    if (children.length > MAX_CHILDREN) {
+      const size = Math.ceil(children.length / RUNS);
+      const runs = [];
+      for (let start = 0; start < children.length; start += size) {
+        const run = children.slice(start, start + size);
+        const range = `${run[0].label} … ${run.at(-1).label}`;
+        runs.push(run.length > 1 ? group(`${key}\n${start}`, range, stage, run) : run[0]);
+      }
+      children = runs;
+    }
+    const box = { key, label, stage, children, count: 0, order: Infinity };
+    for (const child of children) {
+      child.parent = box;
+      box.count += child.count;
+      box.order = Math.min(box.order, child.order);
+    }
+    return box;
+  }
+
+  // `shown` is how many characters of the scope's path the boxes around it display already.
+  function contents(trie, stage, path, shown) {
+    const boxes = trie.ops.map((op) => {
+      const label = op.name.slice(shown) || op.name.split("/").at(-1) || op.name;
+      const box = { key: `op\n${op.index}`, label, stage, op, count: 1, order: op.order };
+      boxOf.set(op, box);
+      return box;
+    });
+    for (const [part, inner] of trie.scopes) {
+      const scope = `${path}${part}/`;
+      if (inner.ops.length + inner.scopes.size === 1) {
+        boxes.push(...contents(inner, stage, scope, shown));
+      } else {
+        const children = contents(inner, stage, scope, scope.length);
+        boxes.push(group(`${stage.id}\n${scope}`, scope.slice(shown, -1), stage, children));
+      }
+    }
+    return boxes;
+  }
+
+  const top = stages
+    .filter((stage) => tries.has(stage))
+    .map((stage, order) => {
+      // A scope that holds the whole stage gets no box of its own.
+      let [trie, path] = [tries.get(stage), ""];
+      while (trie.scopes.size === 1 && !trie.ops.length) {
+        const [[part, inner]] = trie.scopes;
+        if (inner.ops.length) break;
+        [trie, path] = [inner, `${path}${part}/`];
+      }
+      const children = contents(trie, stage, path, path.length);
+      return Object.assign(group(stage.id, stage.label, stage, children), { order, isStage: true });
+    });
+  const root = { key: "", children: top };
+  for (const box of top) box.parent = root;
+  return { root, boxOf };
+}
+
+// The keys of the boxes to open in one stage, level by level, while it shows at most `most` boxes.
+function keysToOpen(stage, most) {
+  const keys = [];
+  let [level, shown] = [[stage], 1];
+  while (level.length) {
+    const next = level.flatMap((box) => box.children);
+    shown += next.length - level.length;
+    if (shown > most) break;
+    keys.push(...level.map((box) => box.key));
+    level = next.filter((box) => box.children);
+  }
+  return keys;
+}
+
+// The edges between the boxes that show. Each stands for all the inputs between its two ends.
+function visibleEdges(boxOf, isOpen) {
+  const shownAs = new Map();
+  for (const [op, box] of boxOf) {
+    let shown = box;
+    for (let up = box.parent; up.parent; up = up.parent) if (!isOpen(up)) shown = up;
+    shownAs.set(op, shown);
+  }
+  const bySource = new Map();
+  for (const [op, to] of shownAs) {
+    for (const input of op.inputs) {
+      const from = shownAs.get(input.op);
+      if (!from || from === to) continue;
+      if (!bySource.has(from)) bySource.set(from, new Map());
+      const edges = bySource.get(from);
+      if (!edges.has(to)) edges.set(to, { from, to, carriesData: false, isRewired: false });
+      edges.get(to).carriesData ||= Boolean(input.output);
+      edges.get(to).isRewired ||= input.isRewired;
+    }
+  }
+  return [...bySource.values()].flatMap((edges) => [...edges.values()]);
+}
