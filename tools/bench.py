@@ -100,9 +100,8 @@ def main() -> None:
     logging.getLogger("mx_rec").setLevel(logging.WARNING)
 
     print(f"{workload.hardware()}; TensorFlow {tf.VERSION}; {arguments.rounds} rounds\n")
-    print(
-        "| Case | Against | Ours, ms | Other, ms | Median ratio (range) | Target |\n|---|---|--:|--:|---|---|"
-    )
+    print("| Case | Against | Ours, ms | Other, ms | Median ratio (range) | Target |")
+    print("|---|---|--:|--:|---|---|")
     cases, rows = Cases(workload.batches(arguments.batches), arguments.rounds), []
     for name in arguments.cases:
         for comparison in getattr(cases, name)():
