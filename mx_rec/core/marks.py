@@ -25,6 +25,11 @@ def plane(variable: tf.Variable) -> None:
     _mark(variable.op, "plane")
 
 
+def batch(consumer: tf.Operation, old_get_next: tf.Operation) -> None:
+    """The inputs of `consumer` are what the rewrite put in the place of the old iterator's outputs."""
+    _mark(consumer, "batch", replaces=old_get_next.name)
+
+
 def lookup(table: Table, marked: Lookup) -> None:
     """Its cutting point and its anchors. Names serve only as labels, as an export may change them."""
     group, own = marked.fetched.values.op.name, marked.keys.op.name

@@ -1,0 +1,50 @@
+"""`mx-rec freeze`."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+from typing import Any
+
+from mx_rec.cli import reports
+
+
+def register(subparsers: Any) -> None:
+    summary = "rewrite a SavedModel so that stock TensorFlow can serve it"
+    parser = subparsers.add_parser("freeze", help=summary, description=summary)
+    parser.add_argument("saved_model", metavar="SAVED_MODEL", help="the exported directory")
+    parser.add_argument("out", metavar="OUT", help="the directory to create")
+    parser.add_argument(
+        "--float16", action="store_true", help="store rows in half the space, and report the error"
+    )
+    reports.add_overwrite_option(parser)
+    reports.add_json_option(parser)
+    parser.set_defaults(run=run)
+
+
+@reports.checkpoint_errors()
+def run(arguments: argparse.Namespace) -> int:
+    from mx_rec.saver.freeze import freeze
+
+    tables = freeze(
+        arguments.saved_model,
+        arguments.out,
+        float16=arguments.float16,
+        overwrite=arguments.overwrite,
+        progress=True,
+    )
+    header = ["table", "keys", "dim", "dtype", "size", "max error", "rms error", "rms value"]
+    rows = [
+        [
+            *(table.name, table.keys, table.dim, table.dtype, reports.size_of(table.bytes)),
+            *(table.max_abs_error, table.rms_error, table.rms_value),
+        ]
+        for table in tables
+    ]
+    shown = len(header) if arguments.float16 else header.index("max error")
+    lines = reports.grid(header[:shown], [row[:shown] for row in rows])
+    facts = {table.name: dataclasses.asdict(table) for table in tables}
+    reports.show(
+        arguments, {"out": arguments.out, "tables": facts}, [*lines, f"Wrote {arguments.out}"]
+    )
+    return 0

@@ -1,0 +1,149 @@
+"""Rewrites a SavedModel so that it needs stock TensorFlow only. See docs/serving.md."""
+
+from __future__ import annotations
+
+import itertools
+import shutil
+from pathlib import Path
+from typing import Mapping
+
+from google.protobuf import message, text_format
+
+from mx_rec.compat.saved_models import SavedModel
+from mx_rec.core import arguments
+from mx_rec.log import logger
+from mx_rec.saver import bundle, output
+from mx_rec.saver.checkpoint import CheckpointError, SavedTable, open_checkpoint
+from mx_rec.saver.dense import DenseVariables
+from mx_rec.saver.freezing import rows, variables
+from mx_rec.saver.freezing.lookups import UsedTable
+from mx_rec.saver.freezing.meta_graph import MetaGraph
+from mx_rec.saver.freezing.rows import FrozenTable
+
+__all__ = ["FrozenTable", "freeze"]
+
+_BINARY, _TEXT = "saved_model.pb", "saved_model.pbtxt"
+_NOT_COPIED = (_BINARY, _TEXT, "variables", "fingerprint.pb")
+
+
+def freeze(
+    saved_model: output.PathLike,
+    out: output.PathLike,
+    *,
+    float16: bool = False,
+    overwrite: bool = False,
+    progress: bool = False,
+) -> list[FrozenTable]:
+    """Writes the directory `out`, whole or not at all, and describes the tables in it."""
+    is_half = arguments.flag("freeze's float16", float16)
+    source = _export_in(output.local_path(saved_model))
+    if source.resolve() in output.local_path(out).resolve().parents:
+        raise ValueError(f"The output '{out}' is inside the SavedModel. Choose a path beside it.")
+    model = _read(source)
+    scope = _free_scope(model)
+    graphs = [MetaGraph(proto, scope) for proto in model.meta_graphs]
+    used = _tables_of(graphs, source)
+    prefix = str(source / "variables" / "variables")
+    saved = _rows_of(used, prefix)
+    sizes = {name: saved[name].size if name in saved else 0 for name in used}
+    for graph in graphs:
+        graph.freeze(sizes, is_half)
+
+    frozen = []
+    marks = (_BINARY, _TEXT)
+    with output.new_directory(out, overwrite=overwrite, mark=marks, inputs=[source]) as work:
+        with bundle.errors_as(CheckpointError, str(out)):
+            writer = rows.VariablesWriter(work / "variables")
+            writer.copy(prefix)
+            for name, table in used.items():
+                chunks = saved[name].chunks() if name in saved else ()
+                names, shape = variables.tensor_names(scope, name), (sizes[name], table.dim)
+                with output.progress(progress, name, sizes[name]) as advance:
+                    frozen.append(
+                        rows.write_table(writer, names, name, shape, chunks, is_half, advance)
+                    )
+            writer.close()
+        _copy_assets(source, work)
+        (work / _BINARY).write_bytes(model.SerializeToString())
+    return frozen
+
+
+def _export_in(directory: Path) -> Path:
+    """Also takes the model's own file."""
+    if directory.name in (_BINARY, _TEXT) and directory.is_file():
+        return directory.parent
+    if any((directory / name).is_file() for name in (_BINARY, _TEXT)):
+        return directory
+    inner = sorted(path.parent for path in directory.glob("*/saved_model.pb*"))
+    hint = f" Did you mean '{inner[-1]}'?" if inner else ""
+    raise FileNotFoundError(f"'{directory}' is not a SavedModel: it has no {_BINARY}.{hint}")
+
+
+def _read(directory: Path) -> SavedModel:
+    path = directory / (_BINARY if (directory / _BINARY).is_file() else _TEXT)
+    model = SavedModel()
+    try:
+        if path.name == _BINARY:
+            model.ParseFromString(path.read_bytes())
+        else:
+            text_format.Parse(path.read_text("utf-8-sig"), model)
+    except (message.DecodeError, text_format.ParseError, UnicodeError) as error:
+        raise ValueError(f"'{path}' is damaged: {error}") from None
+    if not model.meta_graphs:
+        raise ValueError(f"'{path}' is damaged: it holds no graph.")
+    return model
+
+
+def _free_scope(model: SavedModel) -> str:
+    taken = {node.name.split("/")[0] for m in model.meta_graphs for node in m.graph_def.node}
+    names = (f"mx_rec_frozen_{i}" if i else "mx_rec_frozen" for i in itertools.count())
+    return next(name for name in names if name not in taken)
+
+
+def _tables_of(graphs: list[MetaGraph], source: Path) -> dict[str, UsedTable]:
+    tables: dict[str, UsedTable] = {}
+    for graph in graphs:
+        for name, table in graph.tables.items():
+            if tables.setdefault(name, table) != table:
+                raise ValueError(
+                    f"The graphs of '{source}' differ in how they create table '{name}'."
+                )
+    if not tables:
+        raise ValueError(
+            f"No signature of '{source}' looks up an mx_rec table, so there is nothing to freeze. It "
+            "may be frozen already."
+        )
+    return dict(sorted(tables.items()))
+
+
+def _rows_of(used: Mapping[str, UsedTable], prefix: str) -> dict[str, SavedTable]:
+    checkpoint = open_checkpoint(prefix)
+    # These are copied as they are, so their damage would first show in the server.
+    DenseVariables(prefix).verify()
+    found = {}
+    for name, table in used.items():
+        if not table.is_save:
+            logger.warning("Table '%s' has is_save=False, so it is frozen with no keys.", name)
+            continue
+        saved = found[name] = checkpoint.table(name)
+        if saved.dim != table.dim:
+            raise ValueError(
+                f"Table '{name}' has dim {table.dim} in the graph and {saved.dim} in '{prefix}'. "
+                "Export the model again."
+            )
+        if saved.size > rows.MAX_KEYS:
+            raise ValueError(
+                f"Table '{name}' has {saved.size} keys, and TensorFlow can search {rows.MAX_KEYS}. "
+                "Serve its rows from a store of your own: see mx-rec checkpoint export."
+            )
+    return found
+
+
+def _copy_assets(source: Path, work: Path) -> None:
+    for entry in source.iterdir():
+        if entry.name in _NOT_COPIED:
+            continue
+        if entry.is_dir():
+            shutil.copytree(entry, work / entry.name)
+        else:
+            shutil.copyfile(entry, work / entry.name)

@@ -1,0 +1,104 @@
+"""Finds each lookup by its marks, and binds its anchors to stock ops.
+
+Whatever stood between a lookup's keys and its anchors is then unused, be it a read, a swap, an
+exchange between ranks, or the op that refuses a training lookup that was never lowered.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Callable, Sequence
+
+from mx_rec.compat import tf
+from mx_rec.saver.freezing import stock
+from mx_rec.saver.freezing.body import Body, data_inputs, mark_of, set_data_inputs
+
+_REPLACEMENTS: dict[str, tuple[Callable[..., list[tf.Tensor]], str, Sequence[tf.DType]]] = {
+    "MxRecExpand": (stock.expand, "rows", [tf.float32, tf.int32]),
+    "MxRecPool": (stock.pool, "sums", [tf.float32, tf.int32, tf.int32, tf.float32, tf.int32]),
+}
+_TAPS_ON_A_THREAD = (b"MxRecLookup", b"MxRecUniqueRows")
+
+
+@dataclass(frozen=True)
+class UsedTable:
+    name: str
+    dim: int
+    is_save: bool
+
+
+@dataclass(frozen=True, eq=False)
+class MarkedGroup:
+    table: UsedTable
+    rows: tf.NodeDef
+    found: tf.NodeDef | None
+    lookups: list[tuple[tf.NodeDef, tf.NodeDef]]  # Each one's keys, and its positions.
+
+
+def groups_in(body: Body, needed: set[str] | None = None) -> list[MarkedGroup]:
+    """With `needed`, only the lookups among those nodes."""
+    nodes: dict[tuple[str, str], tf.NodeDef] = {}
+    members = defaultdict(list)
+    for node in body:
+        mark = mark_of(node)
+        role = mark.get("role")
+        if role == "positions" and (needed is None or node.name in needed):
+            members[mark["group"]].append(node)
+        elif role in ("keys", "rows", "found"):
+            label = mark["lookup" if role == "keys" else "group"]
+            if nodes.setdefault((role, label), node) is not node and body.function is None:
+                raise ValueError(
+                    f"The graph holds two copies of '{label}', as it does when a model is imported "
+                    "twice. Export a model that was built with create_table and sparse_lookup."
+                )
+    groups = []
+    for label, anchors in members.items():
+        rows = nodes.get(("rows", label))
+        keys = [nodes.get(("keys", mark_of(anchor)["lookup"])) for anchor in anchors]
+        if rows is None or any(node is None for node in keys):
+            raise ValueError(
+                f"Part of the lookup '{anchors[0].name}' was removed from the graph. Freeze the "
+                "export before any other tool edits it."
+            )
+        mark = mark_of(rows)
+        table = UsedTable(mark["table"], mark["dim"], mark["is_save"])
+        found = nodes.get(("found", label))
+        groups.append(MarkedGroup(table, rows, found, list(zip(keys, anchors))))
+    return groups
+
+
+def bind(body: Body, group: MarkedGroup, handles: Sequence[str], is_half: bool) -> None:
+    inputs = [(handle, tf.resource) for handle in handles]
+    inputs += [(body.reference(keys.name), tf.int64) for keys, _ in group.lookups]
+    count = len(handles)
+    results = body.splice("read", lambda *t: stock.read(t[:count], t[count:], is_half), inputs)
+    anchors = [group.rows, group.found, *(positions for _, positions in group.lookups)]
+    for anchor, result in zip(anchors, results):
+        if anchor is not None:
+            set_data_inputs(anchor, [result])
+
+
+def replace_arithmetic(body: Body) -> None:
+    """The ops after the anchors keep their names, which a signature may use."""
+    renamed = {}
+    for node in body:
+        if node.op in _REPLACEMENTS:
+            build, output, dtypes = _REPLACEMENTS[node.op]
+            inputs = list(zip(data_inputs(node), dtypes))
+            set_data_inputs(node, body.splice(output, build, inputs, node.device))
+            node.op, node.attr["T"].type = "Identity", tf.float32.as_datatype_enum
+            renamed[body.reference(node.name, output)] = body.reference(node.name)
+    body.rename_references(renamed)
+
+
+def cut_gradient_threads(body: Body) -> None:
+    """A training lookup's result waits for a scalar that comes from the cache variable."""
+    for node in body:
+        gradient = node.attr["_gradient_op_type"].s if "_gradient_op_type" in node.attr else b""
+        if gradient in _TAPS_ON_A_THREAD:
+            rows = data_inputs(node)[0]
+            (zero,) = body.splice("thread", lambda _: [tf.constant(0.0)], [(rows, tf.float32)])
+            set_data_inputs(node, [rows, zero])
+        if gradient.startswith(b"MxRec"):
+            del node.attr["_gradient_op_type"]

@@ -1,0 +1,182 @@
+"""Freezes one meta graph."""
+
+from __future__ import annotations
+
+from typing import Iterable, Iterator, Mapping
+
+from mx_rec.compat import tf
+from mx_rec.compat.saved_models import AssetFileDef
+from mx_rec.core import marks
+from mx_rec.log import logger
+from mx_rec.saver.freezing import control_flow, feeds, foreign, lookups, variables
+from mx_rec.saver.freezing.body import Body, functions_called, keep_only, node_of
+
+_INIT_SIGNATURE = "__saved_model_init_op"
+_TRAIN_SIGNATURE = "__saved_model_train_op"
+_INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op", tf.GraphKeys.TABLE_INITIALIZERS)
+_ASSETS = "saved_model_assets"
+# These describe how the graph was built or trained, in terms of nodes that may be gone.
+_DROPPED_COLLECTIONS = (
+    "saved_model_train_op",
+    tf.GraphKeys.TRAIN_OP,
+    tf.GraphKeys.COND_CONTEXT,
+    tf.GraphKeys.WHILE_CONTEXT,
+    tf.GraphKeys.SAVERS,
+    tf.GraphKeys.QUEUE_RUNNERS,
+)
+
+
+class MetaGraph:
+    def __init__(self, proto: tf.MetaGraphDef, scope: str) -> None:
+        self._proto, self._scope = proto, scope
+        self._label = f"the graph tagged {', '.join(proto.meta_info_def.tags)}"
+        self._top = Body(proto.graph_def, scope)
+        self._functions = {
+            function.signature.name: Body(function, scope)
+            for function in proto.graph_def.library.function
+        }
+        if _TRAIN_SIGNATURE in proto.signature_def:
+            logger.warning("A frozen model cannot train, so %s loses its train op.", self._label)
+            del proto.signature_def[_TRAIN_SIGNATURE]
+        if not set(proto.signature_def) - {_INIT_SIGNATURE}:
+            raise ValueError(
+                f"Freezing keeps what the signatures need, and {self._label} has none. Export it "
+                "with a signature_def_map."
+            )
+        self._group_lookups()
+
+    def _group_lookups(self) -> None:
+        needed = self._top.ancestors(self._signature_tensors())
+        called = self._functions_used(needed)
+        self._groups = [(self._top, group) for group in lookups.groups_in(self._top, needed)]
+        for name, body in self._functions.items():
+            if name in called:
+                self._groups += [(body, group) for group in lookups.groups_in(body)]
+        self.tables = {group.table.name: group.table for _, group in self._groups}
+
+    def freeze(self, key_counts: Mapping[str, int], is_half: bool) -> None:
+        sizes = {name: (key_counts[name], table.dim) for name, table in self.tables.items()}
+        variables.add(self._proto, self._top, self._scope, sizes, is_half)
+        self._bind_lookups(is_half)
+        for body in (self._top, *self._functions.values()):
+            lookups.replace_arithmetic(body)
+            lookups.cut_gradient_threads(body)
+        foreign.blank_captures(self._top)
+        foreign.leave_accelerator(self._top, self._functions.values())
+        batches = feeds.detach(self._top, self._proto.signature_def.values())
+        blamed = foreign.find(self._top, foreign.clean_functions(self._functions), batches)
+        self._check_signatures(blamed)
+        needed = self._top.ancestors(self._signature_tensors())
+        unused = variables.prune_restore(self._proto.saver_def, self._top, needed, blamed)
+        self._top.remove(unused.union(blamed))
+        self._prune()
+
+    def _bind_lookups(self, is_half: bool) -> None:
+        names = {table: variables.tensor_names(self._scope, table) for table in self.tables}
+        inner = [(body.function, group) for body, group in self._groups if body.function]
+        passed = sorted({name for _, group in inner for name in names[group.table.name]})
+        readers = [function.signature.name for function, _ in inner]
+        arguments = control_flow.pass_into_functions(self._top, self._functions, readers, passed)
+        argument_for = dict(zip(passed, arguments))
+        for body, group in self._groups:
+            handles = names[group.table.name]
+            if body.function:
+                handles = [argument_for[handle] for handle in handles]
+            handles = control_flow.in_frame_of(body, group.rows, handles)
+            lookups.bind(body, group, handles, is_half)
+
+    def _check_signatures(self, blamed: Mapping[str, str]) -> None:
+        for key, signature in self._proto.signature_def.items():
+            for role, infos in (("output", signature.outputs), ("input", signature.inputs)):
+                for name, info in infos.items():
+                    for node in map(node_of, _tensors_of([info])):
+                        if node not in self._top.nodes:
+                            raise ValueError(
+                                f"Signature '{key}' names '{node}', which {self._label} lacks. The "
+                                "export is damaged."
+                            )
+                        if node in blamed:
+                            raise ValueError(
+                                f"The {role} '{name}' of signature '{key}' needs {blamed[node]}, "
+                                "which a process without mx_rec cannot run. Export a graph that is "
+                                "fed by placeholders, and reads its tables with sparse_lookup."
+                            )
+
+    def _signature_tensors(self) -> list[str]:
+        signatures = self._proto.signature_def.values()
+        infos = [info for s in signatures for info in (*s.inputs.values(), *s.outputs.values())]
+        return list(_tensors_of(infos))
+
+    def _prune(self) -> None:
+        """Keeps what loading and the signatures need."""
+        proto, top = self._proto, self._top
+        for key in _DROPPED_COLLECTIONS:
+            if key in proto.collection_def:
+                del proto.collection_def[key]
+        saver = proto.saver_def
+        roots = [saver.filename_tensor_name, saver.save_tensor_name, saver.restore_op_name]
+        roots += [*self._signature_tensors(), *(asset.tensor_info.name for asset in self._assets())]
+        for key in set(_INIT_COLLECTIONS).intersection(proto.collection_def):
+            roots += proto.collection_def[key].node_list.value
+        needed = top.ancestors(roots)
+        for key, collection in proto.collection_def.items():
+            if _holds_variables(key, collection):
+                roots += variables.keep_needed(collection, top, needed)
+        top.remove(top.nodes.keys() - top.ancestors(roots))
+        self._prune_collections()
+        self._prune_library()
+
+    def _prune_collections(self) -> None:
+        proto, top = self._proto, self._top
+        for key, collection in list(proto.collection_def.items()):
+            kind = collection.WhichOneof("kind")
+            if kind == "node_list":
+                names = collection.node_list.value
+                names[:] = [name for name in names if node_of(name) in top.nodes]
+            if kind is None or not getattr(collection, kind).value:
+                del proto.collection_def[key]
+
+    def _prune_library(self) -> None:
+        proto, top = self._proto, self._top
+        used, library = self._functions_used(top.nodes), proto.graph_def.library
+        ops = set()
+        for body in (top, *(self._functions[name] for name in used)):
+            for node in body:
+                ops.add(node.op)
+                if marks.ATTRIBUTE in node.attr:
+                    del node.attr[marks.ATTRIBUTE]
+        keep_only(library.function, lambda function: function.signature.name in used)
+        keep_only(library.gradient, lambda pair: {pair.function_name, pair.gradient_func} <= used)
+        keep_only(proto.meta_info_def.stripped_op_list.op, lambda op: op.name in ops)
+
+    def _assets(self) -> list[AssetFileDef]:
+        collections = self._proto.collection_def
+        packed = collections[_ASSETS].any_list.value if _ASSETS in collections else []
+        return [*self._proto.asset_file_def, *(AssetFileDef.FromString(p.value) for p in packed)]
+
+    def _functions_used(self, names: Iterable[str]) -> set[str]:
+        used: set[str] = set()
+        stack = [self._top.nodes[name] for name in names]
+        while stack:
+            node = stack.pop()
+            for name in (node.op, *functions_called(node)):
+                if name in self._functions and name not in used:
+                    used.add(name)
+                    stack += self._functions[name]
+        return used
+
+
+def _tensors_of(infos: Iterable[tf.TensorInfo]) -> Iterator[str]:
+    for info in infos:
+        encoding = info.WhichOneof("encoding")
+        if encoding == "coo_sparse":
+            yield from (name for _, name in info.coo_sparse.ListFields())
+        elif encoding == "composite_tensor":
+            yield from _tensors_of(info.composite_tensor.components)
+        else:
+            yield info.name
+
+
+def _holds_variables(key: str, collection: tf.CollectionDef) -> bool:
+    is_of_variables = key.endswith("variables") or key == tf.GraphKeys.GLOBAL_STEP
+    return is_of_variables and collection.WhichOneof("kind") == "bytes_list"

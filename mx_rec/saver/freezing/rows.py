@@ -1,0 +1,162 @@
+"""Writes the frozen tables into a SavedModel's variables files, a slice at a time."""
+
+from __future__ import annotations
+
+import glob
+import math
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Callable, Iterable, Sequence
+
+import numpy as np
+
+from mx_rec.compat import tf
+from mx_rec.saver.checkpoint import Chunk
+
+SLICE_BYTES = 128 * 2**20
+MAX_KEYS = 2**31 - 3  # LowerBound counts in int32.
+
+
+@dataclass(frozen=True)
+class FrozenTable:
+    name: str
+    keys: int
+    dim: int
+    dtype: str
+    bytes: int
+    # Of the stored values against the trained ones.
+    max_abs_error: float
+    rms_error: float
+    rms_value: float
+
+
+class VariablesWriter:
+    """Each tensor or slice is saved alone, and TensorFlow then joins them under one index."""
+
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+        self._parts = directory / "parts"
+        self._parts.mkdir(parents=True)
+        self._prefixes: list[str] = []
+
+    def _next_prefix(self) -> str:
+        self._prefixes.append(str(self._parts / f"part-{len(self._prefixes)}"))
+        return self._prefixes[-1]
+
+    def copy(self, prefix: str) -> None:
+        copied = self._next_prefix()
+        for path in [f"{prefix}.index", *glob.glob(f"{glob.escape(prefix)}.data-*-of-*")]:
+            shutil.copyfile(path, copied + path[len(prefix) :])
+
+    def write(
+        self, name: str, values: np.ndarray, start: int = 0, total: int | None = None
+    ) -> None:
+        """With `total`, `values` are the rows from `start` of a matrix that has that many."""
+        is_whole = total in (None, len(values))
+        where = "" if is_whole else f"{total} {values.shape[1]} {start},{len(values)}:-"
+        with tf.Graph().as_default():
+            fed = tf.placeholder(values.dtype)
+            save = tf.raw_ops.SaveV2(
+                prefix=self._next_prefix(),
+                tensor_names=[name],
+                shape_and_slices=[where],
+                tensors=[fed],
+            )
+            _run(save, {fed: values})
+
+    def close(self) -> None:
+        prefix = str(self._directory / "variables")
+        with tf.Graph().as_default():
+            merge = tf.raw_ops.MergeV2Checkpoints(
+                checkpoint_prefixes=self._prefixes, destination_prefix=prefix, delete_old_dirs=False
+            )
+            _run(merge, {})
+        shutil.rmtree(self._parts)
+
+
+def _run(op: tf.Operation, feeds: dict[tf.Tensor, np.ndarray]) -> None:
+    with tf.Session(config=tf.ConfigProto(device_count={"GPU": 0})) as session:
+        session.run(op, feeds)
+
+
+class _Rounding:
+    """Converts rows to what is stored, and measures what that costs."""
+
+    def __init__(self, table: str, is_half: bool) -> None:
+        self._table, self._is_half = table, is_half
+        self.largest_error = self._squared_errors = self._squared_values = 0.0
+        self._count = 0
+
+    def stored(self, chunk: Chunk) -> np.ndarray:
+        finite = np.isfinite(chunk.rows)
+        exact = chunk.rows[finite].astype(np.float64)
+        self._count += exact.size
+        self._squared_values += float(np.square(exact).sum())
+        if not self._is_half:
+            return chunk.rows
+        with np.errstate(over="ignore", invalid="ignore"):
+            halves = chunk.rows.astype(np.float16)
+        overflows = finite & np.isinf(halves)
+        if overflows.any():
+            row, column = np.argwhere(overflows)[0]
+            raise ValueError(
+                f"Key {chunk.keys[row]} of table '{self._table}' has the value "
+                f"{chunk.rows[row, column]}, and float16 ends at 65504. Freeze it as float32."
+            )
+        errors = np.abs(halves[finite] - exact)
+        self.largest_error = max(self.largest_error, float(errors.max(initial=0)))
+        self._squared_errors += float(np.square(errors).sum())
+        return halves.view(np.int16)
+
+    def root_mean_squares(self) -> tuple[float, float]:
+        count = max(self._count, 1)
+        return math.sqrt(self._squared_errors / count), math.sqrt(self._squared_values / count)
+
+
+def write_table(
+    writer: VariablesWriter,
+    tensor_names: Sequence[str],
+    name: str,
+    shape: tuple[int, int],
+    chunks: Iterable[Chunk],
+    is_half: bool,
+    advance: Callable[[int], object],
+) -> FrozenTable:
+    """In the layout that `stock` describes. Rows stay in the order that they come in."""
+    (size, dim), (keys_name, places_name, rows_name) = shape, tensor_names
+    rounding = _Rounding(name, is_half)
+    dtype = np.dtype(np.int16 if is_half else np.float32)
+    room = max(2, min(size + 1, SLICE_BYTES // (dim * dtype.itemsize)))
+    buffer, filled, written = np.zeros((room, dim), dtype), 1, 0
+    keys, seen = np.full(size + 1, np.iinfo(np.int64).max, np.int64), 0
+    for chunk in chunks:
+        seen += len(chunk.keys)
+        if seen > size:
+            break
+        keys[seen - len(chunk.keys) : seen] = chunk.keys
+        rows = rounding.stored(chunk)
+        while len(rows):
+            if filled == room:
+                writer.write(rows_name, buffer, written, size + 1)
+                filled, written = 0, written + room
+            taken, rows = rows[: room - filled], rows[room - filled :]
+            buffer[filled : filled + len(taken)] = taken
+            filled += len(taken)
+        advance(len(chunk.keys))
+    if seen != size:
+        raise ValueError(
+            f"Table '{name}' does not have the {size} keys that its checkpoint states."
+        )
+    writer.write(rows_name, buffer[:filled], written, size + 1)
+
+    places = np.zeros(size + 1, np.int32)
+    places[:size] = np.argsort(keys[:size])
+    places[:size] += 1
+    keys.sort()
+    writer.write(keys_name, keys)
+    writer.write(places_name, places)
+    stored_bytes = keys.nbytes + places.nbytes + (size + 1) * dim * dtype.itemsize
+    kind = "float16" if is_half else "float32"
+    errors = (rounding.largest_error, *rounding.root_mean_squares())
+    return FrozenTable(name, size, dim, kind, stored_bytes, *errors)

@@ -1,0 +1,75 @@
+"""The JSON file beside an export's tables. It holds what their arrays cannot."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Mapping
+
+from mx_rec.saver.layouts.base import regular_file
+
+FILE = "mx-rec-export.json"  # No table has a hyphen in its name.
+_VERSION = 1
+_MAX_BYTES = 64 * 2**20
+
+
+@dataclass(frozen=True)
+class TableFacts:
+    keys: int
+    dim: int
+    slots: list[str] = field(default_factory=list)
+    counters: dict[str, int] = field(default_factory=dict)
+    seed: int | None = None
+    evicted: int | None = None  # Only in an export of changes.
+
+
+def write(
+    directory: Path,
+    layout: str,
+    since: str | None,
+    tables: Mapping[str, TableFacts],
+    file: str = FILE,
+) -> None:
+    facts = {name: asdict(table) for name, table in tables.items()}
+    document = {"version": _VERSION, "format": layout, "since": since, "tables": facts}
+    (directory / file).write_text(json.dumps(document, indent=2) + "\n")
+
+
+def read(directory: Path) -> dict[str, TableFacts]:
+    """Empty for files that came from elsewhere."""
+    path = directory / FILE
+    if not path.exists():
+        return {}
+    try:
+        _require(regular_file(path).stat().st_size <= _MAX_BYTES, "it is far too large")
+        document = json.loads(path.read_bytes())
+        version = document["version"]
+        _require(
+            version == _VERSION, f"it has version {version!r}, and this mx_rec reads {_VERSION}"
+        )
+        return {name: _checked(TableFacts(**facts)) for name, facts in document["tables"].items()}
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise ValueError(
+            f"Cannot read '{path}': {error}. Remove it to import the arrays alone."
+        ) from None
+
+
+def _require(holds: bool, otherwise: str) -> None:
+    if not holds:
+        raise ValueError(otherwise)
+
+
+def _is_integer(value: Any, bits: int) -> bool:
+    return type(value) is int and 0 <= value < 2**bits
+
+
+def _checked(facts: TableFacts) -> TableFacts:
+    counts = [facts.keys, facts.dim, *facts.counters.values()]
+    _require(all(_is_integer(count, 63) for count in counts), "a count is not a whole number")
+    _require(facts.seed is None or _is_integer(facts.seed, 64), "a seed is not a uint64")
+    names = [*facts.slots, *facts.counters]
+    _require(
+        all(isinstance(name, str) and name.isprintable() for name in names), "a name is not text"
+    )
+    return facts

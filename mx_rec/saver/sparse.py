@@ -1,0 +1,55 @@
+"""Rec SDK's `export`: each table of the last save as a dictionary in a file."""
+
+from __future__ import annotations
+
+import os
+import secrets
+from pathlib import Path
+from typing import Sequence
+
+import numpy as np
+
+from mx_rec.native import engine
+from mx_rec.saver import output
+from mx_rec.saver.checkpoint import SavedTable, open_checkpoint
+from mx_rec.saver.exporting import folder_for
+from mx_rec.saver.layouts import rec_sdk
+
+__all__ = ["export"]
+
+
+def export(
+    table_list: Sequence[str] | None = None, *, checkpoint: output.PathLike | None = None
+) -> dict[str, str]:
+    """Writes `sparse-<checkpoint>/<table>/key-emb.npy` beside the checkpoint, and gives the paths.
+
+    Each file is a pickled dict from key to row, so the table has to fit in RAM.
+    """
+    is_list = isinstance(table_list, (list, tuple)) and all(isinstance(n, str) for n in table_list)
+    if table_list is not None and not is_list:
+        raise TypeError(f"table_list must be a list of table names, not {table_list!r}.")
+    source = engine.last_saved_prefix() if checkpoint is None else checkpoint
+    if not source:
+        raise RuntimeError(
+            "This process has saved no table yet. Call export after Saver.save, or pass checkpoint=."
+        )
+    opened = open_checkpoint(os.fsdecode(source))
+    tables = [opened.table(name) for name in table_list or opened.tables]
+    directory = rec_sdk.folder_of(Path(opened.prefix))
+    return {table.name: _write(table, folder_for(directory, table.name)) for table in tables}
+
+
+def _write(table: SavedTable, folder: Path) -> str:
+    rows = {
+        key: row for chunk in table.chunks() for key, row in zip(chunk.keys.tolist(), chunk.rows)
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    path, work = folder / "key-emb.npy", folder / f".incomplete-{secrets.token_hex(4)}"
+    try:
+        with work.open("xb") as file:
+            np.save(file, np.array(rows, object), allow_pickle=True)
+        work.replace(path)
+    finally:
+        if work.exists():
+            work.unlink()
+    return str(path)
