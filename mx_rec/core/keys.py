@@ -57,7 +57,7 @@ def parse(table: Table, ids: Any, combiner: str | None, weights: Any) -> Keys:
 
 def _as_int64(table: Table, ids: Any) -> tf.Tensor:
     wants_text = table.traits.key_dtype == tf.string
-    if not isinstance(ids, (tf.Tensor, tf.Variable)) and not tensors_in(ids):
+    if not tf.is_tensor(ids) and not tensors_in(ids):
         ids = np.asarray(ids)
         ids = ids.astype(object if wants_text else np.int64) if ids.size == 0 else ids
     ids = tf.convert_to_tensor(ids)

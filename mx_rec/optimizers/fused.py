@@ -14,7 +14,7 @@ from mx_rec.optimizers import pairs
 
 def hyperparameter(what: str, value: Any, least: float = 0.0, most: float = float("inf")) -> Any:
     """A number is checked now. A tensor, a variable or a function that gives one is taken as it is."""
-    if isinstance(value, (tf.Tensor, tf.Variable)) or callable(value):
+    if tf.is_tensor(value) or callable(value):
         return value
     return arguments.number(what, value, least, most)
 

@@ -112,3 +112,14 @@ def test_an_update_that_is_not_finite_can_be_skipped():
 def test_stock_adam_is_refused_because_it_moves_every_cached_row():
     with pytest.raises(ValueError, match=r"'items' writes every cached row.*lazy_adam"):
         Model(optimizer=for_tables(tf.train.AdamOptimizer()))
+
+
+@pytest.mark.parametrize("use_resource", [False, True])
+def test_the_learning_rate_and_the_ids_may_be_variables(use_resource):
+    rate, ids = (tf.Variable(value, False, use_resource=use_resource) for value in (0.5, [3]))
+    table = make_table()
+    rows = sparse_lookup(table, ids)
+    step = gradient_descent.create_hash_optimizer(rate).minimize(tf.reduce_sum(rows))
+    with started_session() as session:
+        session.run(step)
+        assert_allclose(session.run(rows), initial_rows(table, [3]) - 0.5)
