@@ -141,6 +141,7 @@ def main() -> int:
     arguments = parser.parse_args()
     tf.logging.set_verbosity(tf.logging.ERROR)
     logging.getLogger("mx_rec").setLevel(logging.WARNING)
+    tf.disable_eager_execution()
     init(incremental_saves=3)
     samples, end = [], time.monotonic() + 60 * arguments.minutes
     with tempfile.TemporaryDirectory(dir=arguments.directory) as directory:
