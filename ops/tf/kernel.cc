@@ -155,7 +155,8 @@ bool RegisterOp(const OpSpec& spec, void (*compute)(void*, TF_OpKernelContext*))
   for (const char* input : spec.inputs) api.OpDefinitionBuilderAddInput(op, input);
   for (const char* output : spec.outputs) api.OpDefinitionBuilderAddOutput(op, output);
   for (const char* attribute : spec.attributes) api.OpDefinitionBuilderAddAttr(op, attribute);
-  api.OpDefinitionBuilderSetIsStateful(op, spec.effects == Effects::kStateful);
+  // TensorFlow ignores the flag's value: any call makes the op stateful.
+  if (spec.effects == Effects::kStateful) api.OpDefinitionBuilderSetIsStateful(op, true);
   api.OpDefinitionBuilderSetShapeInferenceFunction(op, api.ShapeInferenceContextSetUnknownShape);
   Status status;
   api.RegisterOpDefinition(op, status.get());
