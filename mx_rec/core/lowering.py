@@ -7,7 +7,7 @@ from typing import Sequence
 
 from mx_rec.backends.base import Fetched
 from mx_rec.compat import graphs, tf
-from mx_rec.core import graph_state, history, manual, updates
+from mx_rec.core import graph_state, history, manual, updates, warm_start
 from mx_rec.core.group import Group
 from mx_rec.core.table import Table
 from mx_rec.native.ops import Prepared
@@ -55,6 +55,7 @@ def plan(graph: tf.Graph) -> Plan:
         updates.check_writers(table)
     for group in groups:
         _check_is_updated(group)
+    warm_start.warn_of_left_out(list(state.tables.values()))
     times = {group: history.timestamps_for(group) for group in groups if group.is_train}
 
     bindings, views = [], {}

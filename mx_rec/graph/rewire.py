@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import AbstractSet, Mapping, Sequence
 
 from mx_rec.compat import datasets, edges, graphs, tf
-from mx_rec.core import iterators
+from mx_rec.core import iterators, marks
 from mx_rec.graph.inputs import TO_HANDLE
 from mx_rec.graph.pipeline import Pipeline
 from mx_rec.graph.report import Edge
@@ -98,6 +98,7 @@ def _replay(old: Op, batch: Sequence[tf.Tensor]) -> None:
         iterator = datasets.scratch_iterator(specs)
         shapes = [spec.shape for spec in specs]
         dataset = tf.raw_ops.TensorDataset(components=list(batch), output_shapes=shapes)
+        marks.batch(dataset.op, old)
         # With no options, TensorFlow would optimize and autotune this dataset on every run.
         dataset = datasets.unoptimized(dataset, specs)
         started = tf.raw_ops.MakeIterator(dataset=dataset, iterator=iterator)

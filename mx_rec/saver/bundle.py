@@ -19,7 +19,7 @@ _SUFFIX = re.compile(r"\.(index|meta|sparse|data-\d{5}-of-\d{5})$")
 def errors_as(error_type: type[Exception], path: str) -> Iterator[None]:
     try:
         yield
-    except (tf.errors.OpError, OSError, UnicodeError) as error:
+    except (tf.errors.OpError, OSError, UnicodeError, IndexError, RuntimeError) as error:
         reason = getattr(error, "message", error)
         raise error_type(f"Cannot use checkpoint '{path}': {reason}") from None
 
