@@ -42,7 +42,7 @@ class Job:
     def rows(self, keys=KEYS):
         return self.model.read(self.session, keys)
 
-    def save(self, prefix="ckpt/model", step=None):
+    def save(self, prefix="model", step=None):
         return self.saver.save(self.session, str(prefix), step, write_meta_graph=False)
 
     def restore(self, prefix):
