@@ -134,10 +134,3 @@ def _install(
         variable.counters.restore_after(installed, source),
     ]
     return tf.group(*parts, name="restored")
-
-
-def merge(table: Table, source: Source) -> tf.Operation:
-    """Adds the keys of `source` that the table lacks."""
-    with table.building(), table.backend.host_scope():
-        with tf.control_dependencies([table.variable.synced]):
-            return checkpoint_ops.merge(table.handle, *source)

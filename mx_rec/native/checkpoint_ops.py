@@ -42,7 +42,7 @@ def finish_save(prefix: tf.Tensor, manifests: Sequence[tf.Tensor]) -> tf.Operati
 
 
 def has_saved(prefix: tf.Tensor, table: str, required: tf.Tensor | bool) -> tf.Tensor:
-    """Whether the checkpoint has files of this table. If not, and it is `required`, it fails."""
+    """Whether the checkpoint has this table. If not, and it is `required`, it fails."""
     return shaped(library.mx_rec_has_saved(as_bytes(prefix), as_bytes(table), required), [])
 
 
@@ -55,12 +55,6 @@ def stage_restore(
 
 def install(staged: tf.Tensor) -> tf.Operation:
     return library.mx_rec_install(staged)
-
-
-def merge(
-    handle: tf.Tensor, prefix: tf.Tensor, manifest: tf.Tensor, contents: tf.Tensor
-) -> tf.Operation:
-    return library.mx_rec_merge_saved(handle, as_bytes(prefix), manifest, contents)
 
 
 def saved_counter(manifest: tf.Tensor, contents: tf.Tensor, name: str) -> tf.Tensor:

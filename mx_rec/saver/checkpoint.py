@@ -8,15 +8,11 @@ from __future__ import annotations
 import contextlib
 import os
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Callable, Iterator, Mapping, Sequence
+from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from mx_rec.native import engine
-
-if TYPE_CHECKING:
-    from mx_rec.compat import tf
-    from mx_rec.core.table import Table
 
 __all__ = [
     "NO_TIME",
@@ -27,7 +23,6 @@ __all__ = [
     "SavedTable",
     "TableIndex",
     "TableWriter",
-    "load_op",
     "open_checkpoint",
     "write_checkpoint",
 ]
@@ -256,23 +251,3 @@ def write_checkpoint(
     with _reported():
         engine.finish_save(os.fsencode(local), list(entries.values()))
     return open_checkpoint(local)
-
-
-def load_op(
-    table: Table, saved: SavedTable, *, with_slots: bool = False, merge: bool = False
-) -> tf.Operation:
-    """An op that puts `saved`, whatever its name, in place of the contents of `table`.
-
-    It takes the rows and their history. `with_slots` adds the slots of the same names, and counters.
-    With `merge` the table, which must be initialized and have a training lookup, keeps what it
-    holds and gains the keys that it lacks, with no counters or history. It keeps its own seed.
-    """
-    from mx_rec.core import restoring
-
-    if saved.dim != table.dim:
-        raise ValueError(
-            f"Table '{saved.name}' of checkpoint '{saved.prefix}' has dim {saved.dim}, and cannot be "
-            f"loaded into table '{table.table_name}' of dim {table.dim}."
-        )
-    build = restoring.merge if merge else restoring.load
-    return build(table, restoring.constant_source(table, saved.prefix, saved.manifest, with_slots))

@@ -131,6 +131,7 @@ void AddHistory(TableWriter& writer, const Array<int64_t>& entries) {
 
 void BindSaving(py::module_& module) {
   module.def("local_path", [](const std::string& path) { return py::bytes(LocalPath(path)); });
+  module.def("last_saved_prefix", [] { return std::optional<py::bytes>(LastSavedPrefix()); });
   module.def("unsaved_manifest", UnsavedManifest);
   module.def("write_shard", [](int64_t handle, const std::string& prefix) {
     return py::bytes(WithoutGil([&] { return WriteShard(*TableOf(handle), prefix); }));

@@ -85,11 +85,6 @@ void Install(Context& context) {
   Staging::Instance().Take(context.input(0).scalar<int64_t>())->Install();
 }
 
-void MergeSaved(Context& context) {
-  checkpoint::MergeSaved(*context.table(0), context.input(1).text(), context.input(2).text(),
-                         ContentsOf(context.input(3)));
-}
-
 void SavedCounter(Context& context) {
   auto counters = checkpoint::ParseManifest(context.input(0).text(), "").counters;
   const bool is_taken = ContentsOf(context.input(1)) != Contents::kRowsAndHistory;
@@ -120,10 +115,6 @@ const bool kRegistered[] = {
          {"handle: int64", "prefix: uint8", "manifest: uint8", "contents: int32"},
          {"staged: int64"}}),
     Register<Install>({"MxRecInstall", Effects::kStateful, {"staged: int64"}, {}}),
-    Register<MergeSaved>({"MxRecMergeSaved",
-                          Effects::kStateful,
-                          {"handle: int64", "prefix: uint8", "manifest: uint8", "contents: int32"},
-                          {}}),
     Register<SavedCounter>({"MxRecSavedCounter",
                             Effects::kPure,
                             {"manifest: uint8", "contents: int32", "counter: uint8"},

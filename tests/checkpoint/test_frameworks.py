@@ -56,7 +56,7 @@ def test_estimator_resumes_evaluates_and_exports(capfd):
         estimator.train(input_of(part), hooks=[Start()])
     assert len(glob.glob("model/*.sparse")) == 3
 
-    loss = estimator.evaluate(input_of([KEYS]))["loss"]
+    loss = estimator.evaluate(input_of(KEYS[None]))["loss"]
     assert loss == pytest.approx(((expected - 1) ** 2).sum() / 2, rel=1e-5)
     receiver = tf.estimator.export.build_raw_serving_input_receiver_fn(
         {"ids": tf.placeholder(tf.int64, [None])}

@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 from mx_rec.compat import tf
 from mx_rec.core.asc.manager import start_asc_pipeline
 from mx_rec.core.embedding import sparse_lookup
-from mx_rec.saver.checkpoint import open_checkpoint
+from mx_rec.saver.checkpoint import TableWriter, open_checkpoint, write_checkpoint
 from tests.checkpoint.helpers import KEYS, Job, Reader, contents, files_of
 from tests.support.models import Model, loss_of, make_table, started_session, zipf_batches
 from tests.support.reference import OPTIMIZERS
@@ -102,6 +102,28 @@ def test_an_added_table_is_an_error_that_points_to_warm_start():
         saver.restore(session, "./model")
 
 
+def test_a_fallback_serves_a_new_table_and_never_one_whose_files_are_lost():
+    source = Job().train(BATCHES)
+    saved = open_checkpoint(source.save("source")).table("items")
+    # Enough tensors for the index to have several blocks.
+    dense = {f"{letter}/{i}/{'x' * 30_000}": 0 for letter in "az" for i in range(10)}
+    write_checkpoint("dense", [], dense)
+    model = Model()
+    saver = tf.train.Saver()
+    model.table.variable.if_missing(saved.prefix, saved.manifest)
+    with started_session() as session:
+        saver.restore(session, "dense")
+        assert_array_equal(model.read(session), source.rows())
+        with TableWriter("both", "items", 4) as writer:
+            writer.add([7], [[1, 2, 3, 4]])
+            write_checkpoint("both", [writer.close()], dense)
+        saver.restore(session, "both")
+        assert model.read(session, [7]).tolist() == [[1, 2, 3, 4]] and model.table.size() == 1
+        shutil.rmtree("both.sparse")
+        with pytest.raises(tf.errors.DataLossError, match="is missing from checkpoint"):
+            saver.restore(session, "both")
+
+
 def flip_a_byte(path):
     with open(path, "r+b") as file:
         file.seek(os.path.getsize(path) // 2)
@@ -116,7 +138,6 @@ def test_a_damaged_or_missing_file_is_named_and_nothing_changes(sharded):
     for damage in (
         flip_a_byte,
         lambda path: os.truncate(path, 100),
-        lambda path: os.rename(path, path[:-21] + "0" * 16 + ".rows"),
         os.remove,
         lambda path: shutil.rmtree(os.path.dirname(path)),
     ):
@@ -127,8 +148,7 @@ def test_a_damaged_or_missing_file_is_named_and_nothing_changes(sharded):
         damage(path)
         with pytest.raises(tf.errors.DataLossError) as error:
             saver.restore(session, "./model")
-        is_gone = damage is os.remove or not os.path.exists("model.sparse")
-        assert (os.path.dirname(path) if is_gone else path) in error.value.message
+        assert (path if os.path.exists("model.sparse") else "model.sparse/") in error.value.message
         np.testing.assert_equal(train([]), before)
 
 

@@ -16,6 +16,15 @@ bool StartsWith(std::string_view text, std::string_view start) {
   return text.substr(0, start.size()) == start;
 }
 
+// Keeps any "..", whose meaning depends on symbolic links.
+std::string Absolute(const std::string& path) {
+  std::filesystem::path absolute;
+  for (const std::filesystem::path& part : std::filesystem::absolute(path)) {
+    if (part != ".") absolute /= part;
+  }
+  return absolute;
+}
+
 std::string ParentOf(const std::string& path) { return std::filesystem::path(path).parent_path(); }
 
 // Whether the sorted `names` have a checkpoint called `stem`, in either of TensorFlow's formats.
@@ -55,7 +64,7 @@ std::string LocalPath(const std::string& path) {
 Folder::Folder(const std::string& prefix, FileSystem* file_system)
     : system_(&FileSystem::OrReal(file_system)),
       prefix_(LocalPath(prefix)),
-      path_(std::filesystem::absolute(prefix_ + std::string(kSuffix))) {}
+      path_(Absolute(prefix_ + std::string(kSuffix))) {}
 
 std::unique_ptr<File> Folder::Create(const std::string& file_name) const {
   // Until the lock is held, another save may take the folder or the file for an orphan.
@@ -115,6 +124,10 @@ bool Folder::HasFileOf(const std::string& table) const {
   const std::vector<std::string> names = system_->List(path_);
   return std::any_of(names.begin(), names.end(),
                      [&](const std::string& name) { return TableOfFile(name) == table; });
+}
+
+std::string Folder::AbsolutePrefix() const {
+  return path_.substr(0, path_.size() - kSuffix.size());
 }
 
 bool Folder::IsLocked(const std::string& path) const {

@@ -21,6 +21,7 @@ class Folder {
   Folder(const std::string& prefix, FileSystem* file_system);
 
   const std::string& prefix() const { return prefix_; }
+  std::string AbsolutePrefix() const;
   const std::string& path() const { return path_; }
   std::string PathOf(const std::string& file_name) const { return path_ + "/" + file_name; }
   FileSystem& system() const { return *system_; }

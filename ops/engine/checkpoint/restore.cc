@@ -5,6 +5,7 @@
 #include "engine/base/error.h"
 #include "engine/checkpoint/file_rows.h"
 #include "engine/checkpoint/save.h"
+#include "engine/checkpoint/tensor_index.h"
 #include "engine/checkpoint/warning.h"
 
 namespace mxrec::checkpoint {
@@ -112,6 +113,10 @@ StagedRestore::StagedRestore(std::shared_ptr<Table> table, const std::string& pr
   const Manifest manifest = ManifestFor(options, prefix, text);
   if (manifest.shard_count == 0) {
     rows_ = std::make_unique<RowStore>(options, options.initializer.seed);
+    if (contents == Contents::kEverything) {
+      warning_ = "Table '" + options.name + "' starts empty: it had is_save=False when '" + prefix +
+                 "' was saved.";
+    }
     return;
   }
   const Folder folder(prefix, options.file_system);
@@ -160,29 +165,15 @@ void StagedRestore::Install() {
   if (!warning_.empty()) Warn(warning_);
 }
 
-void MergeSaved(Table& table, const std::string& prefix, std::string_view text, Contents contents) {
-  const TableOptions& options = table.options();
-  const Manifest manifest = ManifestFor(options, prefix, text);
-  const Folder folder(prefix, options.file_system);
-  Verify(folder, manifest, [](uint64_t) {});
-  TableReader reader(folder, manifest, Share::Of(options), Caching::kDirect);
-  SlotMap slots(manifest, options, contents);
-  Table::Locked locked(table);
-  RowStore& store = locked.store();
-  while (const Block* block = reader.Next()) {
-    const size_t n = block->keys.size();
-    if (n != 0) store.Load(block->keys.data(), slots.Apply(block->records.data(), n), n);
-  }
-}
-
 bool HasSaved(const std::string& prefix, const std::string& table, bool required) {
   const Folder folder(prefix, nullptr);
-  if (folder.HasFileOf(table)) return true;
-  if (!required) return false;
-  Fail(Code::kDataLoss, "Checkpoint '", prefix, "' has no rows of table '", table, "': '",
-       folder.path(), folder.Exists() ? "' has no file of it" : "' is missing",
-       ". If the checkpoint was copied or moved, bring that whole folder along. If the table is "
-       "new to the model, use a warm start (mx_rec.saver.WarmStartHook) in place of a restore.");
+  const std::optional<bool> is_listed = HasTensor(folder.system(), folder.prefix(), table + ":0");
+  if (is_listed ? *is_listed : folder.HasFileOf(table)) return true;
+  if (!required && is_listed) return false;
+  Fail(Code::kDataLoss, "Checkpoint '", prefix, "' has no rows of table '", table, "'. ",
+       is_listed ? "" : "It may have lost its .index file or its .sparse folder. ",
+       "If the table is new to the model, give it a warm start with "
+       "mx_rec.saver.warm_start.WarmStartHook.");
 }
 
 }  // namespace mxrec::checkpoint

@@ -19,7 +19,7 @@ enum class Contents {
 // New contents for a table, read and checked while the table stays as it is. It takes the keys that
 // its rank owns, from any number of shards. A table that is not saved comes back empty.
 //
-// For a read-only table with more keys than its cache has rows, the rows stay in their files.
+// A read-only table leaves its rows in their files, unless its cache could hold them all.
 class StagedRestore {
  public:
   StagedRestore(std::shared_ptr<Table> table, const std::string& prefix, std::string_view manifest,
@@ -35,12 +35,7 @@ class StagedRestore {
   std::string warning_;
 };
 
-// Adds the saved keys that the table lacks, with no history. The files are checked first, but a
-// table that fills up keeps the keys added until then.
-void MergeSaved(Table& table, const std::string& prefix, std::string_view manifest,
-                Contents contents);
-
-// Whether the checkpoint has files of this table. If not, and it is `required`, that is an error.
+// Whether the checkpoint has this table. If not, and it is `required`, that is an error.
 bool HasSaved(const std::string& prefix, const std::string& table, bool required);
 
 }  // namespace mxrec::checkpoint

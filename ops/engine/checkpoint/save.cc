@@ -48,7 +48,17 @@ class Guards {
   std::map<std::string, std::weak_ptr<std::unique_ptr<File>>> by_path_;
 };
 
-// Past either bound a restore would read more than a full save is worth avoiding.
+struct LastSave {
+  static LastSave& Instance() {
+    static auto* last = new LastSave;
+    return *last;
+  }
+
+  std::mutex mutex;
+  std::optional<std::string> prefix;
+};
+
+// A chain ends at its set length, or once its increments outweigh its full save.
 bool CanGrow(const std::vector<Segment>& chain, int64_t max_increments) {
   if (chain.empty() || static_cast<int64_t>(chain.size()) > max_increments) return false;
   uint64_t increment_bytes = 0;
@@ -161,6 +171,10 @@ void FinishSave(const std::string& prefix, const std::vector<std::string>& manif
   if (std::none_of(tables.begin(), tables.end(), is_saved)) return;
 
   const Folder folder(prefix, file_system);
+  {
+    std::lock_guard lock(LastSave::Instance().mutex);
+    LastSave::Instance().prefix = folder.AbsolutePrefix();
+  }
   std::set<std::string> listed;
   for (const Manifest& table : tables) {
     for (const Shard& shard : table.shards) {
@@ -176,6 +190,11 @@ void FinishSave(const std::string& prefix, const std::vector<std::string>& manif
       Warn("Checkpoint '", prefix, "' is saved, but older files are left. ", error.what());
     }
   }
+}
+
+std::optional<std::string> LastSavedPrefix() {
+  std::lock_guard lock(LastSave::Instance().mutex);
+  return LastSave::Instance().prefix;
 }
 
 std::string UnsavedManifest(const std::string& name, int dim) {

@@ -30,6 +30,9 @@ std::string CommitShards(const std::string& prefix, std::string_view shards,
 void FinishSave(const std::string& prefix, const std::vector<std::string>& manifests,
                 FileSystem* file_system = nullptr);
 
+// The absolute prefix of the last save of a table that this process finished.
+std::optional<std::string> LastSavedPrefix();
+
 // The entry of a table whose rows are not saved.
 std::string UnsavedManifest(const std::string& name, int dim);
 
