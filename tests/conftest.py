@@ -6,7 +6,7 @@ import pytest
 
 from mx_rec.compat import tf
 from mx_rec.util.initialize import terminate_config_initializer
-from tests.support import accelerator
+from tests.support.accelerator import SECOND_CPU, use_everywhere
 
 tf.logging.set_verbosity(tf.logging.ERROR)
 
@@ -17,7 +17,7 @@ def pytest_addoption(parser):
         choices=["dynamic", "static"],
         help="keep the tables' caches on --device, with these shapes",
     )
-    parser.addoption("--device", default=accelerator.SECOND_CPU, help="default: %(default)s")
+    parser.addoption("--device", default=SECOND_CPU, help="default: %(default)s")
 
 
 def pytest_configure(config):
@@ -30,7 +30,7 @@ def pytest_configure(config):
     if shapes is not None:
         patch = pytest.MonkeyPatch()
         config.add_cleanup(patch.undo)
-        accelerator.use_everywhere(patch, config.getoption("device"), shapes == "static")
+        use_everywhere(patch, config.getoption("device"), shapes == "static")
 
 
 def pytest_runtest_setup(item):
@@ -47,6 +47,12 @@ def graph(tmp_path, monkeypatch):
     with tf.Graph().as_default() as fresh:
         yield fresh
     terminate_config_initializer()
+
+
+@pytest.fixture
+def accelerator(request):
+    """The shapes that --accelerator asks for, "dynamic" or "static"; None on the CPU backend."""
+    return request.config.getoption("accelerator")
 
 
 @pytest.fixture(params=["switch", "function"])

@@ -67,6 +67,12 @@ class AcceleratorBackend(Backend):
         result.set_shape(tf.TensorShape([most_keys]).concatenate(tensor.shape[1:]))
         return result
 
+    def with_shape(self, tensor: tf.Tensor) -> tf.Tensor:
+        if not self.static_shapes or not tensor.shape.is_fully_defined():
+            return tensor
+        with self.host_scope():
+            return tf.reshape(tensor, tf.constant(tensor.shape.as_list(), tf.int32))
+
     # A table's cache.
 
     def fetch(self, requests: Sequence[FetchRequest]) -> list[Fetched]:

@@ -156,6 +156,10 @@ class Backend(abc.ABC):
         """A host tensor with an entry for each key, padded as `fetch` and `read` pad theirs."""
         return tensor
 
+    def with_shape(self, tensor: tf.Tensor) -> tf.Tensor:
+        """A host op's result. Python knows its shape, and a compiler of the graph now does too."""
+        return tensor
+
     def as_indices(self, cache: Cache, rows: tf.Tensor) -> tf.Tensor:
         """The rows of a gradient, as stock ops can index the cache with them."""
         return rows

@@ -68,6 +68,12 @@ class DeviceCache:
         return self._after(self._end_turn(lock, [values]), Fetched(values, found))
 
     def update(self, rule: Rule, rows: tf.Tensor, gradients: tf.Tensor) -> tf.Operation:
+        if tf.get_default_graph() is not self._cache.planes[0].graph:
+            raise RuntimeError(
+                f"Table '{self._cache.name}' is on an accelerator, where a function-style tf.cond or "
+                "tf.while_loop cannot update it. Call tf.compat.v1.disable_control_flow_v2() before "
+                "building the model, or skip bad updates with the optimizer's skip_non_finite."
+            )
         with self._device():
             # Waiting for the gradients on the host must not bring them there.
             with tf.control_dependencies([tf.identity(gradients)]):

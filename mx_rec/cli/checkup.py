@@ -1,0 +1,96 @@
+"""The model that `mx-rec doctor` trains, and its reference in NumPy."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from typing import Iterator
+
+import numpy as np
+
+from mx_rec.backends import ascend, npu
+from mx_rec.backends.accelerator import AcceleratorBackend
+from mx_rec.compat import tf
+from mx_rec.core.embedding import create_table, sparse_lookup
+from mx_rec.distributed.ranks import get_rank_size
+from mx_rec.graph.modifier import GraphModifierHook
+from mx_rec.optimizers import adagrad
+
+TOLERANCE = 1e-4
+
+_KEYS, _DIM, _STEPS, _BATCH = 400, 8, 40, 32
+_FIRST_VALUE, _RATE, _FIRST_SUM = 0.25, 0.1, 0.5
+
+
+class Checkup:
+    """Pulls each key's row to a target of its own, through a cache that is too small to hold them."""
+
+    def __init__(self) -> None:
+        random = np.random.RandomState(0)
+        self._batches = random.randint(0, _KEYS, (_STEPS, _BATCH)).astype(np.int64)
+        self._targets = random.uniform(-1, 1, (_KEYS, _DIM)).astype(np.float32)
+        ranks = get_rank_size()
+        # Every rank trains on the same batches, so their mean gradient is that of one.
+        self._table = create_table(
+            tf.int64,
+            _DIM,
+            "doctor",
+            tf.constant_initializer(_FIRST_VALUE),
+            device_vocabulary_size=_BATCH * ranks,
+            host_vocabulary_size=_KEYS * ranks,
+            all2all_gradients_op="sum_gradients_and_div_by_ranksize",
+        )
+        dataset = tf.data.Dataset.from_tensor_slices((self._batches, self._targets[self._batches]))
+        ids, targets = tf.data.make_one_shot_iterator(dataset).get_next()
+        self._rows = sparse_lookup(self._table, ids, send_count=_BATCH)
+        optimizer = adagrad.create_hash_optimizer(_RATE, _FIRST_SUM)
+        self._step = optimizer.minimize(tf.nn.l2_loss(self._rows - targets))
+        self._all_rows = sparse_lookup(self._table, np.arange(_KEYS), is_train=False)
+
+    def backend_in_words(self) -> str:
+        backend = self._table.backend
+        if not isinstance(backend, AcceleratorBackend):
+            return backend.name
+        where = f"through {npu.installed()}" if backend.name == "ascend" else f"on {backend.device}"
+        return f"{backend.name}, {where}, {'static' if backend.static_shapes else 'dynamic'} shapes"
+
+    def errors(self) -> Iterator[tuple[str, float]]:
+        """Each check's name, and its largest difference from the reference."""
+        looked_up, final = self._reference()
+        hook, saver = GraphModifierHook(), tf.train.Saver()
+        with tf.train.SingularMonitoredSession([hook], config=self._config()) as session:
+            rows = [session.run([self._rows, self._step])[0] for _ in range(_STEPS)]
+            yield "training", _distance(np.stack(rows), looked_up)
+            yield "reading", _distance(session.run(self._all_rows), final)
+            if get_rank_size() > 1:
+                return  # The ranks may have no directory in common.
+            with tempfile.TemporaryDirectory() as directory:
+                path = saver.save(session.raw_session(), os.path.join(directory, "model"))
+                session.run(self._table.variable.initializer)
+                saver.restore(session.raw_session(), path)
+                yield "checkpoint", _distance(session.run(self._all_rows), final)
+
+    def _config(self) -> tf.ConfigProto:
+        if self._table.backend.name == "ascend":
+            return ascend.session_config()
+        device = tf.DeviceSpec.from_string(self._table.variable.device)
+        cpus = 1 + device.device_index if device.device_type == "CPU" else 1
+        config = tf.ConfigProto(device_count={"CPU": cpus})
+        config.gpu_options.allow_growth = True
+        return config
+
+    def _reference(self) -> tuple[np.ndarray, np.ndarray]:
+        """The rows that each step looks up, and every key's at the end."""
+        rows = np.full((_KEYS, _DIM), _FIRST_VALUE)
+        sums = np.full((_KEYS, _DIM), _FIRST_SUM)
+        looked_up = []
+        for keys in self._batches:
+            looked_up.append(rows[keys])
+            gradient = np.bincount(keys, minlength=_KEYS)[:, None] * (rows - self._targets)
+            sums += gradient**2
+            rows -= _RATE * gradient / np.sqrt(sums)
+        return np.stack(looked_up), rows * np.isin(np.arange(_KEYS), self._batches)[:, None]
+
+
+def _distance(values: np.ndarray, expected: np.ndarray) -> float:
+    return float(np.max(np.abs(values - expected)))

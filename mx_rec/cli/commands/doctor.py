@@ -1,0 +1,63 @@
+"""`mx-rec doctor`: says what is installed, and checks that a table trains correctly on it."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import os
+import platform
+import shutil
+from typing import Any
+
+import mx_rec
+
+_LAUNCHERS = {"OMPI_COMM_WORLD_SIZE": "Open MPI", "PMI_SIZE": "MPICH or another PMI launcher"}
+
+
+def register(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "doctor",
+        help="check this machine by training a small table",
+        description="Prints versions, backend and launcher, and trains a small table against a "
+        "reference. Exits with 1 if a check fails. Start it with mpiexec to check several ranks.",
+    )
+    parser.add_argument("--backend", choices=("auto", "cpu", "gpu", "ascend"), default="auto")
+    parser.add_argument("--device", help="where the cache goes, such as GPU:1")
+    parser.add_argument("--static", action="store_true", help="use static shapes")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from mx_rec.cli import checkup
+    from mx_rec.cli.main import FOUND_A_PROBLEM
+    from mx_rec.compat import tf
+    from mx_rec.distributed import ranks
+    from mx_rec.util.initialize import init
+
+    def say(topic: str, text: object) -> None:
+        rank = f"[rank {ranks.get_rank_id()}] " if ranks.get_rank_size() > 1 else ""
+        print(f"{rank}{topic:<12}{text}", flush=True)
+
+    tf.logging.set_verbosity(tf.logging.ERROR)
+    init(backend=arguments.backend, device=arguments.device, use_dynamic=not arguments.static)
+    say("mx_rec", mx_rec.version())
+    say("Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
+    say("TensorFlow", tf.VERSION)
+    say("mpi4py", "installed" if importlib.util.find_spec("mpi4py") else "not installed")
+    say("mpiexec", shutil.which("mpiexec") or "not on PATH")
+    launcher = next((name for key, name in _LAUNCHERS.items() if key in os.environ), None)
+    say("launcher", f"{launcher}, {ranks.get_rank_size()} ranks" if launcher else "none")
+
+    is_healthy = True
+    try:
+        with tf.Graph().as_default():
+            model = checkup.Checkup()
+            say("backend", model.backend_in_words())
+            for topic, error in model.errors():
+                is_close = error <= checkup.TOLERANCE
+                say(topic, f"{'ok' if is_close else 'FAILED'}: off by at most {error:.1e}")
+                is_healthy &= is_close
+    except (tf.errors.OpError, RuntimeError, ImportError) as error:
+        say("FAILED", getattr(error, "message", error))
+        is_healthy = False
+    return 0 if is_healthy else FOUND_A_PROBLEM

@@ -1,0 +1,86 @@
+"""Which backend a program gets, and `mx-rec doctor`."""
+
+import pytest
+
+from mx_rec import backends
+from mx_rec.backends import rules
+from mx_rec.cli.main import main
+from mx_rec.compat import devices
+from mx_rec.util.initialize import init
+from tests.support.models import Model, make_table, started_session
+
+
+def test_auto_takes_this_rank_s_gpu_if_there_is_one(monkeypatch):
+    assert backends.choose("auto", False).name == "cpu"
+    with pytest.raises(RuntimeError, match="sees no GPU"):
+        backends.choose("gpu", False)
+    monkeypatch.setattr(devices, "visible_gpus", lambda: 2)
+    monkeypatch.setenv("MPI_LOCALRANKID", "3")
+    assert make_table().variable.device == "/device:GPU:1"
+    assert backends.choose("cpu", False).name == "cpu"
+
+
+@pytest.mark.parametrize("name", ["GPU:2", "/gpu:2", "/device:GPU:2"])
+def test_naming_the_device(name, monkeypatch):
+    monkeypatch.setenv("MXREC_DEVICE", name)
+    assert backends.choose("auto", False).device == "/device:GPU:2"
+    assert backends.choose("cpu", False).name == "cpu"
+    init(device=name.replace("2", "5"))
+    assert make_table().variable.device == "/device:GPU:5"
+
+
+@pytest.mark.parametrize("name", ["", "GPU", "GPU:-1", "/job:ps/device:GPU:0", 0])
+def test_a_bad_device_is_refused(name):
+    with pytest.raises(ValueError, match="must name a device"):
+        init(device=name)
+
+
+def test_settings_that_contradict_or_mean_nothing(monkeypatch):
+    init(backend="cpu", device="GPU:0")
+    with pytest.raises(ValueError, match="no meaning with backend='cpu'"):
+        make_table()
+    monkeypatch.setenv("MXREC_STATIC_SHAPES", "yes")
+    with pytest.raises(ValueError, match="must be 0 or 1"):
+        backends.choose("auto", False)
+
+
+def test_the_cpu_backend_says_that_it_pads_nothing(caplog):
+    backends._log_cpu_is_dynamic.cache_clear()
+    init(use_dynamic=False)
+    model = Model(send_count=1)
+    with started_session() as session:
+        model.train(session, [[1, 2, 3]])
+    assert model.table.size() == 3
+    assert "use_dynamic=False has no effect on the CPU backend" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "backend"),
+    [([], "cpu"), (["--device", "CPU:1", "--static"], "gpu, on /device:CPU:1, static shapes")],
+)
+def test_doctor(capsys, arguments, backend):
+    assert main(["doctor", *arguments]) == 0
+    report = dict(line.split(None, 1) for line in capsys.readouterr().out.splitlines())
+    assert report["backend"] == backend
+    assert report["launcher"] == "none"
+    assert all(report[check].startswith("ok") for check in ("training", "reading", "checkpoint"))
+
+
+def test_doctor_on_ascend(npu_bridge, capsys):
+    assert main(["doctor"]) == 0
+    assert "ascend, through npu_bridge" in capsys.readouterr().out
+
+
+def test_doctor_finds_a_device_that_computes_wrongly(monkeypatch, capsys):
+    monkeypatch.setattr(rules, "applied", lambda rule, g, old: [old[0] - 0.1 * g, old[1]])
+    assert main(["doctor", "--device", "CPU:1"]) == 1
+    assert "FAILED" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [(["--backend", "gpu"], "sees no GPU"), (["--device", "GPU:7"], "GPU:7")],
+)
+def test_doctor_reports_a_device_that_is_not_there(capsys, arguments, cause):
+    assert main(["doctor", *arguments]) == 1
+    assert cause in capsys.readouterr().out.split("FAILED")[1]
