@@ -11,6 +11,7 @@ from mx_rec.core import settings
 from mx_rec.core.graph_state import GraphState
 from mx_rec.core.group import Group
 from mx_rec.core.options import TableOptions
+from mx_rec.distributed.ranks import get_rank_size
 from mx_rec.native import ops
 
 if TYPE_CHECKING:
@@ -72,6 +73,12 @@ class Route:
             self.backend.sum_gradients(group.lookups[0].fetched.rows, terms, table.dim)
             for group, terms in parts
         ]
+        return self.merged(table, sums)
+
+    def merged(
+        self, table: Table, sums: Sequence[tuple[tf.Tensor, tf.Tensor]]
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """One gradient from those of several groups."""
         if len(sums) == 1:
             return sums[0]
         with self.backend.device_scope():
@@ -92,6 +99,9 @@ class Route:
         """Called by GraphModifierHook with each new session."""
         self.backend.on_session(session)
 
+    def on_end(self, session: tf.Session) -> None:
+        """Called by GraphModifierHook before a session closes."""
+
 
 class _Chosen:
     route: Route | None = None
@@ -102,7 +112,11 @@ def of(state: GraphState) -> Route:
     chosen = state.attached(_Chosen)
     if chosen.route is None:
         current = settings.current()
-        chosen.route = Route(
-            backends.choose(current.backend, not current.use_dynamic, current.device)
-        )
+        backend = backends.choose(current.backend, not current.use_dynamic, current.device)
+        if get_rank_size() == 1:
+            chosen.route = Route(backend)
+        else:
+            from mx_rec.core.sharding import ROUTES  # They are subclasses of Route.
+
+            chosen.route = ROUTES[current.sync_mode](backend, state, current)
     return chosen.route

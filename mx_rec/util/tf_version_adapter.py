@@ -4,20 +4,23 @@ from __future__ import annotations
 
 from typing import Any
 
-from mx_rec.distributed import collectives, npu
+from mx_rec.backends import npu
+from mx_rec.distributed import collectives
 
 __all__ = ["hccl_ops", "npu_ops"]
 
 
-class _NoNpuOps:
+class _NpuOps:
     """Programs import `npu_ops` whether or not they use it."""
 
     def __getattr__(self, name: str) -> Any:
-        raise AttributeError(
-            f"npu_ops.{name} needs npu_bridge, which is not installed. Off Ascend, use "
-            "TensorFlow's own op."
-        )
+        if npu.installed() is None:
+            raise AttributeError(
+                f"npu_ops.{name} needs npu_bridge, which is not installed. Off Ascend, use "
+                "TensorFlow's own op."
+            )
+        return getattr(npu.load("estimator.npu_ops"), name)
 
 
-hccl_ops: Any = npu.module("hccl.hccl_ops") or collectives
-npu_ops: Any = npu.module("estimator.npu_ops") or _NoNpuOps()
+hccl_ops: Any = npu.hccl_ops() or collectives
+npu_ops: Any = _NpuOps()

@@ -1,0 +1,208 @@
+"""The dense variables: the same start on every rank, and then the same updates."""
+
+from __future__ import annotations
+
+import numbers
+from typing import Any, Iterable, Sequence
+
+import numpy as np
+
+from mx_rec.backends import npu
+from mx_rec.compat import graphs, tf
+from mx_rec.distributed import collectives, marks, reductions, waiting
+from mx_rec.distributed import job as jobs
+from mx_rec.distributed.exchanges import Exchanges
+from mx_rec.distributed.ranks import get_rank_size
+from mx_rec.distributed.runs import unique_purpose, withdrawing
+from mx_rec.distributed.waiting import Work
+from mx_rec.native.library import shaped
+
+
+def _hccl_ops() -> Any:
+    return npu.hccl_ops() or collectives
+
+
+def broadcast_variables(
+    var_list: Iterable[tf.Variable] | None = None, root_rank: int = 0
+) -> tf.Operation:
+    """Gives every rank the root's values, by default of all global variables but the tables."""
+    listed = tf.global_variables() if var_list is None else var_list
+    variables = [v for v in listed if not marks.is_table(v) and collectives.is_supported(v.dtype)]
+    if get_rank_size() == 1 and root_rank == 0:
+        return tf.no_op(name="broadcast_variables")
+    with tf.name_scope("broadcast_variables"):
+        values = collectives.broadcast(variables, root_rank)
+        return tf.group([tf.assign(variable, value) for variable, value in zip(variables, values)])
+
+
+class BroadcastHook(tf.train.SessionRunHook):
+    """Runs `broadcast_variables` in each new session."""
+
+    def __init__(self, root_rank: int = 0) -> None:
+        self._root_rank = root_rank
+
+    def begin(self) -> None:
+        self._broadcast = broadcast_variables(root_rank=self._root_rank)
+
+    def after_create_session(self, session: tf.Session, coord: tf.train.Coordinator) -> None:
+        session.run(self._broadcast)
+
+    def end(self, session: tf.Session) -> None:
+        # A hook outlives its graph under Estimator, and must not keep it alive.
+        self._broadcast = None
+
+
+def clip_by_global_norm(
+    t_list: Sequence[Any], clip_norm: Any, name: str | None = None
+) -> tuple[list[Any], tf.Tensor]:
+    """`tf.clip_by_global_norm`, with every rank's shard of the tables' gradients in the norm.
+
+    The dense gradients must be reduced already.
+    """
+    t_list = list(t_list)
+    shards = [t for t in t_list if marks.kind_of(t) is marks.Kind.SHARD]
+    if not shards:
+        return tf.clip_by_global_norm(t_list, clip_norm, name=name)
+    others = [t for t in t_list if t is not None and marks.kind_of(t) is not marks.Kind.SHARD]
+    with tf.name_scope(name, "clip_over_ranks"):
+        squares = tf.add_n([tf.reduce_sum(tf.square(shard.values)) for shard in shards])
+        squares = _hccl_ops().allreduce(squares, "sum")
+        if others:
+            squares += tf.square(tf.cast(tf.global_norm(others), tf.float32))
+        return tf.clip_by_global_norm(t_list, clip_norm, use_norm=tf.sqrt(squares))
+
+
+class DistributedOptimizer(tf.train.Optimizer):
+    """Reduces the dense gradients over the ranks, by their "sum" or "mean", for `optimizer`.
+
+    With `average_every_steps`, each rank applies its own gradients, and the variables are averaged
+    that often. Tables' gradients pass through as they are.
+    """
+
+    def __init__(
+        self,
+        optimizer: tf.train.Optimizer,
+        reduction: str = "sum",
+        average_every_steps: int | None = None,
+    ) -> None:
+        if not isinstance(optimizer, tf.train.Optimizer):
+            raise TypeError(f"Expected a tf.compat.v1.train.Optimizer, not {optimizer!r}.")
+        if not isinstance(reduction, str) or reduction not in ("sum", "mean"):
+            raise ValueError(f"reduction must be 'sum' or 'mean', not {reduction!r}.")
+        every = average_every_steps
+        if every is not None and (
+            isinstance(every, bool) or not isinstance(every, numbers.Integral) or every < 1
+        ):
+            raise ValueError(f"average_every_steps must be None or at least 1, not {every!r}.")
+        super().__init__(use_locking=False, name="Distributed")
+        self._optimizer, self._reduction, self._every = optimizer, reduction, every
+        self._reduced: set[tf.Operation] = set()  # Variables that went through compute_gradients.
+
+    def compute_gradients(self, *args: Any, **kwargs: Any) -> list[tuple[Any, Any]]:
+        """They come reduced, ready for clipping."""
+        pairs = list(self._optimizer.compute_gradients(*args, **kwargs))
+        self._reduced.update(variable.op for _, variable in pairs)
+        return [(self._reduce(gradient, variable), variable) for gradient, variable in pairs]
+
+    def apply_gradients(
+        self,
+        grads_and_vars: Iterable[tuple[Any, Any]],
+        global_step: tf.Variable | None = None,
+        name: str | None = None,
+    ) -> tf.Operation:
+        """It reduces the gradients of the variables that `compute_gradients` has not seen."""
+        pairs = [
+            (g if getattr(v, "op", None) in self._reduced else self._reduce(g, v), v)
+            for g, v in grads_and_vars
+        ]
+        applied = self._optimizer.apply_gradients(pairs, global_step, name)
+        dense = [v for g, v in pairs if g is not None and _is_dense(v)]
+        if self._every is None or get_rank_size() == 1 or not dense:
+            return applied
+        with tf.name_scope("average_variables"):
+            return _average_after(applied, dense, self._every)
+
+    def get_slot(self, var: tf.Variable, name: str) -> tf.Variable | None:
+        return self._optimizer.get_slot(var, name)
+
+    def get_slot_names(self) -> list[str]:
+        return self._optimizer.get_slot_names()
+
+    def variables(self) -> list[tf.Variable]:
+        return self._optimizer.variables()
+
+    def _reduce(self, gradient: Any, variable: Any) -> Any:
+        ranks = get_rank_size()
+        if gradient is None or ranks == 1 or not _is_dense(variable):
+            return gradient
+        is_mean, is_local = self._reduction == "mean", self._every is not None
+        is_sparse = isinstance(gradient, tf.IndexedSlices)
+        values = gradient.values if is_sparse else tf.convert_to_tensor(gradient)
+        with graphs.counted_as(values.graph, 0):
+            if is_local:
+                values = values if is_mean else values * ranks
+            else:
+                if not is_sparse:
+                    values.set_shape(variable.shape)
+                values = collectives.allgather(values) if is_sparse else _allreduce(values)
+                values = values / ranks if is_mean else values
+            if not is_sparse:
+                return values
+            indices = gradient.indices if is_local else collectives.allgather(gradient.indices)
+            return tf.IndexedSlices(values, indices, gradient.dense_shape)
+
+
+def _allreduce(values: tf.Tensor) -> tf.Tensor:
+    return _hccl_ops().allreduce(values, "sum")
+
+
+def _is_dense(variable: object) -> bool:
+    return isinstance(variable, tf.Variable) and not marks.is_table(variable)
+
+
+def average_variables(var_list: Iterable[tf.Variable] | None = None) -> tf.Operation:
+    """Gives every rank the mean of the ranks' values, by default of the trainable variables."""
+    variables = list(tf.trainable_variables() if var_list is None else var_list)
+    if get_rank_size() == 1:
+        return tf.no_op(name="average_variables")
+    with tf.name_scope("average_variables"):
+        means = [_allreduce(v) / get_rank_size() for v in variables]
+        return tf.group([tf.assign(variable, mean) for variable, mean in zip(variables, means)])
+
+
+def _average_after(applied: Any, variables: Sequence[tf.Variable], every: int) -> tf.Operation:
+    """Counts its own runs, and starts again wherever the ranks may have made different numbers."""
+    job, purpose = jobs.current(), unique_purpose("average", "the averaging '{name}'")
+    exchanges, runs_by_barrier = job.part(Exchanges), {0: 0}
+
+    def work(run: int, *arrays: np.ndarray) -> Work:
+        runs = runs_by_barrier.get(exchanges.barriers, 0)
+        runs_by_barrier.clear()
+        total = np.empty(0, np.float32)
+        if runs % every == 0:
+            vector = np.concatenate([np.ravel(array) for array in arrays])
+            total = yield from reductions.reduce(job, purpose, vector, "sum")
+        runs_by_barrier[exchanges.barriers] = runs + 1
+        return np.bool_(runs % every == 0), (total / job.size).astype(dtype.as_numpy_dtype)
+
+    def restart_unless(was_claimed: bool) -> None:
+        if not was_claimed:
+            runs_by_barrier.clear()
+
+    def assign() -> tf.Tensor:
+        parts = tf.split(means, [variable.shape.num_elements() for variable in variables])
+        assigned = [
+            tf.assign(v, tf.reshape(tf.cast(part, v.dtype.base_dtype), v.shape))
+            for v, part in zip(variables, parts)
+        ]
+        with tf.control_dependencies(assigned):
+            return tf.constant(True)
+
+    is_wide = any(variable.dtype.base_dtype == tf.float64 for variable in variables)
+    dtype = tf.float64 if is_wide else tf.float32
+    watcher = withdrawing(job, purpose, then=restart_unless)
+    token = watcher.token()
+    with tf.control_dependencies([applied]):
+        values = [tf.cast(variable.read_value(), dtype) for variable in variables]
+    is_due, means = waiting.op(work, values, [tf.bool, dtype], watcher, token)
+    return tf.group(tf.cond(shaped(is_due, []), assign, lambda: tf.constant(False)))

@@ -1,0 +1,45 @@
+"""Reducing a vector over the ranks, in their order."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from mx_rec.compat import tf
+from mx_rec.distributed import job as jobs
+from mx_rec.distributed import waiting
+from mx_rec.distributed.exchanges import Column, Exchanges, Purpose
+from mx_rec.distributed.job import Job
+from mx_rec.distributed.runs import unique_purpose, withdrawing
+from mx_rec.distributed.waiting import Work
+from mx_rec.native.library import shaped
+
+UFUNCS = {"sum": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum}
+
+# Up to this, every rank sends its whole vector to every other, which saves an exchange.
+_MOST_BYTES_TO_COPY = 256 * 1024
+
+
+def reduce(job: Job, purpose: Purpose, vector: np.ndarray, reduction: str) -> Work:
+    """Each rank reduces one slice of a long vector, and sends the result to all."""
+    exchanges, ranks = job.part(Exchanges), job.size
+    is_short = ranks == 2 or vector.nbytes * ranks <= _MOST_BYTES_TO_COPY
+    sizes = None if is_short else np.diff(np.arange(ranks + 1) * vector.size // ranks).tolist()
+    form = f"the {reduction} of {vector.size} values"
+    (joined,) = (yield exchanges.start(purpose, [Column(vector, sizes)], form=form)).arrays
+    result, *others = joined.reshape(ranks, joined.size // ranks)
+    for other in others:
+        UFUNCS[reduction](result, other, out=result)
+    if is_short:
+        return result
+    second = Purpose(f"{purpose.name}/results", purpose.what)
+    return (yield exchanges.start(second, [Column(result)])).arrays[0]
+
+
+def op(vector: tf.Tensor, reduction: str) -> tf.Tensor:
+    job, purpose = jobs.current(), unique_purpose("allreduce", "the allreduce '{name}'")
+
+    def work(run: int, array: np.ndarray) -> Work:
+        return [(yield from reduce(job, purpose, array, reduction))]
+
+    (result,) = waiting.op(work, [vector], [vector.dtype], withdrawing(job, purpose))
+    return shaped(result, [None])

@@ -1,0 +1,95 @@
+"""Learns how each `Session.run` ended, with no hook, from the tokens that TensorFlow frees."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from typing import Callable
+
+import numpy as np
+
+from mx_rec.compat import tf
+from mx_rec.distributed.exchanges import Exchanges, Purpose
+from mx_rec.distributed.job import Job
+from mx_rec.native import engine, rank_ops
+
+
+class Runs:
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.watchers: weakref.WeakValueDictionary[int, Watcher] = weakref.WeakValueDictionary()
+        self.numbers = itertools.count()
+        self.claimed: set[int] = set()
+        self.last_with_input: int | None = None  # The last run that got as far as sending keys.
+        self.last_out_of_input: int | None = None  # The last that any rank's input ended.
+        self.steps_done = 0  # Key exchanges in the runs that have ended since the last barrier.
+        self.steps_running = 0
+        self.seconds_waited = 0.0
+        job.poll_with(self.catch_up)
+
+    def catch_up(self) -> None:
+        """Acts on the runs that have ended. A run's tokens are freed before it returns."""
+        with self.job.lock:
+            for serial, run, number in engine.take_freed_tokens():
+                was_claimed = serial in self.claimed
+                self.claimed.discard(serial)
+                watcher = self.watchers.get(number)
+                if watcher is not None:
+                    watcher.on_freed(run, was_claimed)
+
+
+class Watcher:
+    """Calls `on_freed(run, was_claimed)`, with the job's lock, for each run of its token."""
+
+    def __init__(self, job: Job, on_freed: Callable[[int, bool], None]) -> None:
+        self.on_freed = on_freed
+        self._runs = job.part(Runs)
+        self._number = next(self._runs.numbers)
+        self._runs.watchers[self._number] = self
+
+    def token(self, until_run_ends: bool = False) -> tf.Tensor:
+        """It has no input, so it is issued even in a run whose iterator has ended."""
+        token = rank_ops.token(self._number)
+        if not until_run_ends:
+            return token
+        # A TensorArray lives as long as the run.
+        handle, flow = tf.raw_ops.TensorArrayV3(size=1, dtype=tf.int64)
+        kept = tf.raw_ops.TensorArrayWriteV3(handle=handle, index=0, value=token, flow_in=flow)
+        with tf.control_dependencies([kept]):
+            return tf.identity(token)
+
+    def claim(self, token: np.ndarray) -> int:
+        """Notes that the token reached its op, and gives the number of the run."""
+        with self._runs.job.lock:
+            self._runs.claimed.add(int(token[0]))
+            self._runs.catch_up()
+        return int(token[1])
+
+
+def withdrawing(
+    job: Job,
+    purpose: Purpose,
+    is_input_end: bool | None = None,
+    then: Callable[[bool], None] | None = None,
+) -> Watcher:
+    """Withdraws from an exchange in each run that has it and does not get to it.
+
+    `is_input_end` is what the other ranks are told. By default it is so if the run sent no keys.
+    `then` is told of each token whether it was claimed.
+    """
+    runs, exchanges = job.part(Runs), job.part(Exchanges)
+
+    def on_freed(run: int, was_claimed: bool) -> None:
+        if not was_claimed:
+            has_ended = run != runs.last_with_input if is_input_end is None else is_input_end
+            exchanges.withdraw(purpose, has_ended or run == runs.last_out_of_input)
+        if then is not None:
+            then(was_claimed)
+
+    return Watcher(job, on_freed)
+
+
+def unique_purpose(name: str, what: str, comes_before: Purpose | None = None) -> Purpose:
+    """Named after its place in the default graph, which is the same on every rank."""
+    unique = tf.get_default_graph().unique_name(name)
+    return Purpose(unique, what.format(name=unique), None if comes_before is None else comes_before.name)

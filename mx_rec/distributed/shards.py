@@ -1,0 +1,194 @@
+"""The tables that ranks share: how one rank names another's shard, and reads from it."""
+
+from __future__ import annotations
+
+import collections
+import time
+import weakref
+from dataclasses import dataclass, field
+from typing import Any, Generator, Mapping, NamedTuple
+
+import numpy as np
+
+from mx_rec.distributed.exchanges import Exchanges
+from mx_rec.distributed.job import Job, PeerError
+from mx_rec.distributed.requests import Answering, Content, Requests
+from mx_rec.distributed.runs import Runs
+from mx_rec.distributed.waiting import Work
+from mx_rec.distributed.wire import Message
+from mx_rec.native import engine
+
+_TIDY_SECONDS = 0.05
+
+
+class Address(NamedTuple):
+    """The contents of one table, in terms that are the same on every rank."""
+
+    table: str
+    graph: int  # Among the training graphs of the process.
+    session: int  # Among those of the graph.
+    replacements: int  # How often the session has initialized or restored the table.
+
+
+class Replaced(PeerError):
+    """The contents that a request is for are gone."""
+
+
+@dataclass(eq=False)
+class Shard:
+    table: str
+    graph: int
+    id: int
+    owner: weakref.ref[Any]  # Once it is gone, no session can open the table again.
+    closed: dict[int, set[int]] = field(default_factory=dict)  # The ranks done with each session.
+
+    def address(self, handle: int) -> Address:
+        handles = [kept for kept, _ in engine.kept_tables(self.id)]
+        replacements = engine.replacements(int(handle))
+        if replacements == 0:
+            engine.read_rows(int(handle), np.empty(0, np.int64))  # Raises: it is not initialized.
+        return Address(self.table, self.graph, handles.index(handle), replacements)
+
+
+class Shards:
+    """A shard outlives its session until every rank has closed that session."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._runs, self._exchanges = job.part(Runs), job.part(Exchanges)
+        self._requests = job.part(Requests)
+        self._shards: dict[tuple[str, int], Shard] = {}
+        self._graphs = 0
+        self._descriptions: dict[int, dict[int, Mapping[str, Any]]] = collections.defaultdict(dict)
+        self._closed_early: list[Message] = []
+        self._last_tidy = 0.0
+        self.served_writes = 0  # Requests that have changed a table outside any step.
+        job.handle("graph", self._on_graph)
+        job.handle("closed", self._on_closed)
+        job.poll_with(self._tidy)
+        self._requests.offer("read", self._read)
+
+    def publish(
+        self, ids: Mapping[str, int], owner: object, description: Mapping[str, Any]
+    ) -> dict[str, Shard]:
+        """Shares a graph's tables. The job fails if another rank's `description` differs."""
+        with self._job.lock:
+            graph = self._graphs
+            self._graphs += 1
+            shards = {name: Shard(name, graph, ids[name], weakref.ref(owner)) for name in ids}
+            for name, shard in shards.items():
+                engine.keep_tables(shard.id)
+                self._shards[name, graph] = shard
+            early, self._closed_early = self._closed_early, []
+            for message in early:
+                self._on_closed(message)
+            self._job.tell_peers("graph", (graph, description))
+            self._on_graph(Message(self._job.rank, "graph", (graph, description), []))
+        return shards
+
+    def progress(self) -> tuple[int, int]:
+        """How far this rank has trained, for `resolve`."""
+        return self._exchanges.barriers, self._runs.steps_done
+
+    def resolve(
+        self, address: Address, progress: tuple[int, int] = (0, 0)
+    ) -> Generator[str, None, int]:
+        """For a service: this rank's handle, once it has caught up with the rank that asks."""
+        name = f"table '{address.table}'"
+        while address.graph >= self._graphs:
+            yield f"has not built the graph that trains {name}"
+        shard = self._shards.get((address.table, address.graph))
+        while shard is not None and len(engine.kept_tables(shard.id)) <= address.session:
+            if shard.owner() is None:
+                raise Replaced(f"it has dropped the graph of {name}, and never ran that session.")
+            yield f"has not started that session of {name}"
+        handle = 0 if shard is None else engine.kept_tables(shard.id)[address.session][0]
+        while handle and engine.replacements(handle) < address.replacements:
+            yield f"has not initialized or restored {name} as often"
+        if not handle or engine.replacements(handle) > address.replacements:
+            raise Replaced(
+                f"it has initialized or restored {name} again while another rank still used it. "
+                "Call mx_rec.distributed.barrier() on every rank first."
+            )
+        while self._runs.steps_running and self.progress() < progress:
+            yield "has not finished its step"
+        return handle
+
+    def handle_of(self, address: Address) -> int | None:
+        """This rank's handle, if it has those contents now."""
+        try:
+            next(self.resolve(address))
+        except StopIteration as resolved:
+            return resolved.value
+        except Replaced:
+            pass
+        return None
+
+    def is_ahead(self, address: Address) -> bool:
+        """Whether this rank has yet to get to those contents."""
+        try:
+            return next(self.resolve(address), None) is not None
+        except Replaced:
+            return False
+
+    def read(self, shard: Shard, handle: int, keys: np.ndarray) -> Work:
+        """The rows of `keys` from their owners, and whether each has one."""
+        body = (shard.address(handle), self.progress())
+        places, sizes = engine.order_by_owner(keys, self._job.size)
+        grouped = np.empty_like(keys)
+        grouped[places] = keys
+        contents = {
+            rank: Content(body, [own])
+            for rank, own in enumerate(np.split(grouped, np.cumsum(sizes)[:-1]))
+            if own.size or rank == self._job.rank
+        }
+        answers = yield self._requests.ask("read", f"a read of table '{shard.table}'", contents)
+        columns = zip(*(answer.arrays for answer in answers))
+        return [np.concatenate(column).take(places, 0) for column in columns]
+
+    def _read(self, request: Message) -> Answering:
+        handle = yield from self.resolve(*request.body)
+        return Content(None, engine.read_rows(handle, request.arrays[0]))
+
+    def _on_graph(self, message: Message) -> None:
+        graph, description = message.body
+        known = self._descriptions[graph]
+        for rank, other in list(known.items())[:1]:
+            for name in sorted({*description, *other}):
+                if description.get(name) != other.get(name):
+                    self._job.fail(
+                        f"The ranks are configured differently: {name} is {other.get(name)!r} on "
+                        f"rank {rank}, and {description.get(name)!r} on rank {message.sender}. Give "
+                        "every rank the same settings, tables and optimizers."
+                    )
+        known[message.sender] = description
+        if len(known) == self._job.size:
+            del self._descriptions[graph]
+
+    def _on_closed(self, message: Message) -> None:
+        table, graph, session = message.body
+        if graph >= self._graphs:
+            self._closed_early.append(message)
+        elif (table, graph) in self._shards:
+            self._shards[table, graph].closed.setdefault(session, set()).add(message.sender)
+
+    def _tidy(self) -> None:
+        job = self._job
+        if time.monotonic() - self._last_tidy < _TIDY_SECONDS:
+            return
+        self._last_tidy = time.monotonic()
+        for key, shard in list(self._shards.items()):
+            kept = engine.kept_tables(shard.id)
+            if shard.owner() is None and not any(handle for handle, _ in kept):
+                engine.stop_keeping(shard.id)
+                del self._shards[key]
+            for session, (handle, is_open) in enumerate(kept):
+                if is_open or not handle:
+                    continue
+                closed = shard.closed.setdefault(session, set())
+                if job.rank not in closed:
+                    closed.add(job.rank)
+                    job.tell_peers("closed", (*key, session))
+                if len(closed) == job.size:
+                    del shard.closed[session]
+                    engine.drop_kept(shard.id, session)

@@ -1,0 +1,31 @@
+#include "engine/ranks/owners.h"
+
+#include <limits>
+
+#include "engine/base/error.h"
+
+namespace mxrec {
+
+OwnerOrder::OwnerOrder(const Key* keys, size_t n, uint32_t ranks, size_t pad_to)
+    : places(n), sizes(ranks) {
+  constexpr size_t kMost = std::numeric_limits<int32_t>::max();
+  if (ranks == 0 || n > kMost || pad_to > kMost / ranks) {
+    Fail(Code::kInvalidArgument, "Cannot send ", n, " keys, padded to ", pad_to, ", to each of ",
+         ranks, " ranks. Use a smaller batch or send_count.");
+  }
+  for (size_t i = 0; i < n; ++i) places[i] = static_cast<int32_t>(OwnerOf(keys[i], ranks));
+  for (size_t i = 0; i < n; ++i) ++sizes[places[i]];
+  std::vector<int32_t> next(ranks);
+  for (uint32_t rank = 0; rank < ranks; ++rank) {
+    if (pad_to != 0 && static_cast<size_t>(sizes[rank]) > pad_to) {
+      Fail(Code::kInvalidArgument, "A batch has ", sizes[rank], " distinct keys for rank ", rank,
+           ", and send_count allows ", pad_to, ". Raise send_count, or use use_dynamic=True.");
+    }
+    if (pad_to != 0) sizes[rank] = static_cast<int32_t>(pad_to);
+    next[rank] = static_cast<int32_t>(size);
+    size += sizes[rank];
+  }
+  for (size_t i = 0; i < n; ++i) places[i] = next[places[i]]++;
+}
+
+}  // namespace mxrec

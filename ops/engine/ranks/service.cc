@@ -1,0 +1,110 @@
+#include "engine/ranks/service.h"
+
+#include <algorithm>
+#include <atomic>
+#include <limits>
+
+#include "engine/base/error.h"
+#include "engine/math/expand.h"
+
+namespace mxrec {
+namespace {
+
+StepId NewStep() {
+  static std::atomic<StepId> next{std::numeric_limits<StepId>::min()};
+  return next++;
+}
+
+RowStore& BoundStore(Table::Locked& locked) {
+  if (locked.store().planes().data.empty()) {
+    Fail(Code::kFailedPrecondition, "A table was emptied or restored while other ranks trained it.");
+  }
+  return locked.store();
+}
+
+// Brings the keys into the cache, a cacheful at a time, and calls `use(begin, n, rows)` on each.
+template <typename Use>
+void WithRows(Table& table, Table::Locked& locked, const Key* keys, size_t n, const Use& use) {
+  const auto most = static_cast<size_t>(table.options().cache_rows);
+  std::vector<int32_t> rows(std::min(n, most));
+  for (size_t begin = 0; begin < n; begin += most) {
+    const size_t count = std::min(most, n - begin);
+    RowStore& store = locked.EnterStep(NewStep(), keys + begin, count);
+    --store.counters().steps;
+    store.Swap(store.Plan(keys + begin, count, rows.data()));
+    use(begin, count, rows.data());
+  }
+}
+
+// Leaves out the keys with no row to write, which are few.
+void Apply(Table& table, Table::Locked& locked, const UpdateRule& rule,
+           const std::vector<float*>& planes, const Key* keys, const float* gradients, size_t n) {
+  const size_t dim = table.options().dim;
+  WithRows(table, locked, keys, n, [&](size_t begin, size_t count, int32_t* rows) {
+    locked.MaskPadding(keys + begin, count, rows);
+    for (size_t first = 0; first < count;) {
+      const size_t end = std::find(rows + first, rows + count, kNoRow) - rows;
+      ApplyUpdate(rule, planes, dim, rows + first, gradients + (begin + first) * dim, end - first);
+      first = end + 1;
+    }
+  });
+}
+
+}  // namespace
+
+bool IsBound(Table& table) {
+  Table::Locked locked(table);
+  return locked.store_if_writable() != nullptr && !locked.store().planes().data.empty();
+}
+
+void Pull(Table& table, const Sightings& seen, float* values, bool* found) {
+  Table::Locked locked(table);
+  RowStore& store = BoundStore(locked);
+  store.Observe(seen.keys, seen.counts, seen.n, seen.time);
+  const Matrix cache{store.planes().data[0], static_cast<size_t>(table.options().cache_rows),
+                     static_cast<size_t>(table.options().dim)};
+  WithRows(table, locked, seen.keys, seen.n, [&](size_t begin, size_t count, int32_t* rows) {
+    GatherRows(cache, rows, count, values + begin * cache.dim);
+    for (size_t i = 0; i < count; ++i) found[begin + i] = rows[i] != kNoRow;
+  });
+}
+
+void Push(Table& table, const UpdateRule& rule, const std::vector<size_t>& places, const Key* keys,
+          const float* gradients, size_t n) {
+  Table::Locked locked(table);
+  RowStore& store = BoundStore(locked);
+  const size_t dim = table.options().dim;
+  std::vector<float*> planes;
+  for (size_t place : places) {
+    if (place < store.planes().data.size()) planes.push_back(store.planes().data[place]);
+  }
+  if (planes.size() != 1 + rule.slots()) {
+    Fail(Code::kInvalidArgument, "Table '", table.options().name,
+         "' lacks the slots of another rank's optimizer. Give every rank the same one.");
+  }
+  if (rule.skip_non_finite && !AllFinite(gradients, n * dim)) {
+    ++store.counters().skipped_updates;
+    return;
+  }
+  std::vector<Key> held;
+  if (table.options().eviction_threshold != kOff) {
+    // A key that was evicted while its gradient waited must not come back.
+    std::vector<float> values(n * dim);
+    const auto found = std::make_unique<bool[]>(n);
+    store.Read(keys, n, values.data(), found.get());
+    for (size_t i = 0; i < n; ++i) held.push_back(found[i] ? keys[i] : kNoKey);
+    keys = held.data();
+  }
+  Apply(table, locked, rule, planes, keys, gradients, n);
+}
+
+void AddDifferences(Table& table, const Sightings& seen, const float* differences) {
+  Table::Locked locked(table);
+  RowStore& store = BoundStore(locked);
+  store.Observe(seen.keys, seen.counts, seen.n, seen.time);
+  UpdateRule adding;
+  adding.learning_rate = -1;
+  Apply(table, locked, adding, {store.planes().data[0]}, seen.keys, differences, seen.n);
+}
+
+}  // namespace mxrec

@@ -1,0 +1,184 @@
+// What mx_rec.distributed needs of the engine.
+
+#include <unistd.h>
+
+#include <chrono>
+#include <cstdio>
+#include <future>
+#include <thread>
+
+#include "engine/base/error.h"
+#include "engine/math/dedup.h"
+#include "engine/math/gradient_sum.h"
+#include "engine/ranks/owners.h"
+#include "engine/ranks/service.h"
+#include "engine/ranks/tokens.h"
+#include "engine/table/registry.h"
+#include "pybind/module.h"
+
+namespace mxrec::python {
+namespace {
+
+namespace py = pybind11;
+
+void ExpectSize(const py::array& array, size_t size) {
+  if (static_cast<size_t>(array.size()) != size) {
+    Fail(Code::kInvalidArgument, "Expected ", size, " values, and got ", array.size(),
+         ". Give every rank the same tables.");
+  }
+}
+
+Sightings SightingsOf(const Table& table, const Array<Key>& keys, const Array<int32_t>& counts,
+                      int64_t time) {
+  if (table.options().keeps_history()) ExpectSize(counts, keys.size());
+  return {keys.data(), counts.data(), static_cast<size_t>(keys.size()), time};
+}
+
+template <typename Fill>
+py::tuple RowsOf(const Table& table, const Array<Key>& keys, const Fill& fill) {
+  Array<float> values({keys.size(), py::ssize_t{table.options().dim}});
+  Array<bool> found(keys.size());
+  float* rows = values.mutable_data();
+  bool* flags = found.mutable_data();
+  {
+    py::gil_scoped_release released;
+    fill(rows, flags);
+  }
+  return py::make_tuple(values, found);
+}
+
+py::tuple ReadRows(int64_t handle, const Array<Key>& keys) {
+  const auto table = TableOf(handle);
+  return RowsOf(*table, keys, [&](float* values, bool* found) {
+    table->Read(keys.data(), keys.size(), values, found);
+  });
+}
+
+py::tuple PullRows(int64_t handle, const Array<Key>& keys, const Array<int32_t>& counts,
+                   int64_t time) {
+  const auto table = TableOf(handle);
+  const Sightings seen = SightingsOf(*table, keys, counts, time);
+  return RowsOf(*table, keys, [&](float* values, bool* found) { Pull(*table, seen, values, found); });
+}
+
+void PushGradients(int64_t handle, int algorithm, const Array<float>& parameters,
+                   bool skip_non_finite, const std::vector<size_t>& places, const Array<Key>& keys,
+                   const Array<float>& gradients) {
+  const auto table = TableOf(handle);
+  ExpectSize(gradients, keys.size() * table->options().dim);
+  UpdateRule rule = UpdateRule::From(algorithm, parameters.data(), parameters.size());
+  rule.skip_non_finite = skip_non_finite;
+  py::gil_scoped_release released;
+  Push(*table, rule, places, keys.data(), gradients.data(), keys.size());
+}
+
+void AddToRows(int64_t handle, const Array<Key>& keys, const Array<int32_t>& counts, int64_t time,
+               const Array<float>& differences) {
+  const auto table = TableOf(handle);
+  ExpectSize(differences, keys.size() * table->options().dim);
+  const Sightings seen = SightingsOf(*table, keys, counts, time);
+  py::gil_scoped_release released;
+  AddDifferences(*table, seen, differences.data());
+}
+
+// The distinct keys in the order that they first occur, and each key's place among them.
+py::tuple Distinct(const Array<Key>& keys) {
+  thread_local Dedup dedup;
+  Array<int32_t> positions(keys.size());
+  int32_t* out = positions.mutable_data();
+  {
+    py::gil_scoped_release released;
+    dedup.Begin(keys.size());
+    dedup.Add(keys.data(), keys.size(), out);
+  }
+  return py::make_tuple(Array<Key>(dedup.size(), dedup.keys()), positions);
+}
+
+// Adds up the rows of `parts`, taken as one array, at their `positions`. Each position is used.
+Array<float> SumAt(const Array<int32_t>& positions, size_t size,
+                   const std::vector<Array<float>>& parts, size_t dim) {
+  CheckIndices(positions.data(), positions.size(), size, "A key's position");
+  std::vector<GradientTerm> terms;
+  size_t next = 0;
+  for (const Array<float>& part : parts) {
+    const size_t n = part.size() / std::max<size_t>(dim, 1);
+    terms.push_back({{n, positions.data() + next}, part.data()});
+    next += n;
+  }
+  ExpectSize(positions, next);
+  std::vector<int32_t> rows(size), summed(size);
+  const GradientSum sum(rows.data(), size, terms);
+  if (sum.size() != size) Fail(Code::kInvalidArgument, "Some keys have no gradient.");
+  Array<float> sums({size, dim});
+  float* out = sums.mutable_data();
+  {
+    py::gil_scoped_release released;
+    sum.Write(dim, summed.data(), out);
+  }
+  return sums;
+}
+
+// Each key's place once they are grouped by owner, and how many each rank owns.
+py::tuple OrderByOwner(const Array<Key>& keys, uint32_t ranks) {
+  const OwnerOrder order(keys.data(), keys.size(), ranks);
+  return py::make_tuple(Array<int32_t>(order.places.size(), order.places.data()),
+                        Array<int32_t>(ranks, order.sizes.data()));
+}
+
+// Ends the process unless it is cancelled in time. MPI's start-up can be left in no other way.
+class Watchdog {
+ public:
+  Watchdog(double seconds, std::string message)
+      : thread_([seconds, message, cancelled = cancel_.get_future()] {
+          const std::chrono::duration<double> limit(std::min(seconds, 1e8));
+          if (cancelled.wait_for(limit) == std::future_status::ready) return;
+          std::fprintf(stderr, "%s\n", message.c_str());
+          _exit(1);
+        }) {}
+  ~Watchdog() { Cancel(); }
+
+  void Cancel() {
+    if (!thread_.joinable()) return;
+    cancel_.set_value();
+    thread_.join();
+  }
+
+ private:
+  std::promise<void> cancel_;
+  std::thread thread_;
+};
+
+const bool kBound = AddBindings([](py::module_& module) {
+  const py::call_guard<py::gil_scoped_release> without_gil;
+  module.def("keep_tables", KeepTables);
+  module.def("kept_tables", [](uint64_t id) {
+    std::vector<std::pair<int64_t, bool>> tables;
+    for (const KeptTable& table : KeptTables(id)) tables.emplace_back(table.handle, table.is_open);
+    return tables;
+  });
+  module.def("drop_kept", DropKept, without_gil);
+  module.def("stop_keeping", StopKeeping, without_gil);
+  module.def("replacements", [](int64_t handle) { return TableOf(handle)->replacements(); });
+  module.def("stats_at", [](int64_t handle) { return TableOf(handle)->stats(); }, without_gil);
+  module.def("is_bound", [](int64_t handle) { return IsBound(*TableOf(handle)); }, without_gil);
+  module.def("read_rows", ReadRows);
+  module.def("pull_rows", PullRows);
+  module.def("push_gradients", PushGradients);
+  module.def("add_to_rows", AddToRows);
+  module.def("distinct", Distinct);
+  module.def("sum_at", SumAt);
+  module.def("order_by_owner", OrderByOwner);
+  module.def("take_freed_tokens", [] {
+    std::vector<std::tuple<int64_t, int64_t, int64_t>> freed;
+    for (const Token& token : TakeFreedTokens()) {
+      freed.emplace_back(token.serial, token.run, token.watcher);
+    }
+    return freed;
+  });
+  py::class_<Watchdog>(module, "Watchdog")
+      .def(py::init<double, std::string>())
+      .def("cancel", &Watchdog::Cancel);
+});
+
+}  // namespace
+}  // namespace mxrec::python
