@@ -48,6 +48,7 @@ MXREC_INLINE inline void CopyRow(float* to, const float* from, size_t dim) {
 MXREC_INLINE inline void PrefetchRow(const float* row, size_t dim) {
   const size_t floats = dim < 8 * kLineFloats ? dim : 8 * kLineFloats;
   for (size_t column = 0; column < floats; column += kLineFloats) __builtin_prefetch(row + column);
+  asm volatile("");  // Or GCC finds that a function which only prefetches has no effect.
 }
 
 // How many rows ahead to prefetch, to keep about 24 cache lines in flight.

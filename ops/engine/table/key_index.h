@@ -36,7 +36,10 @@ class KeyIndex {
   void Set(Key key, Location value);
   void Erase(Key key);
 
-  void Prefetch(Key key) const { __builtin_prefetch(Home(Hash(key))); }
+  void Prefetch(Key key) const {
+    __builtin_prefetch(Home(Hash(key)));
+    asm volatile("");  // Or GCC finds that a function which only prefetches has no effect.
+  }
   void ClearMarks();
 
   // Calls `visit(key, value, changed)` for every key. `visit` may Set, but not Insert or Erase.
