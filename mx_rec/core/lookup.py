@@ -134,7 +134,7 @@ def _join(
         alone = Group(table, is_train, group.sources, [lookup])
         (prepared,) = table.route.prepare([alone])
         lookup.fetched = anchors_for(table, table.route.read(table, prepared, alone.most_keys))
-        positions = prepared.positions[0]
+        positions = table.backend.with_shape(prepared.positions[0])
     elif group.lookups:
         lookup.fetched = group.lookups[0].fetched
         positions = lookup.fetched.rows.op.inputs[0]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Sequence
 
 from mx_rec.backends.base import Fetched
@@ -93,4 +93,8 @@ def _build(bundle: Sequence[Group], times: dict[Group, list[tf.Tensor]]) -> list
         fetched = route.fetch(bundle, prepared, stamps)
     else:
         fetched = [route.read(g.table, keys, g.most_keys) for g, keys in zip(bundle, prepared)]
-    return [_Binding(*parts) for parts in zip(bundle, prepared, fetched)]
+    shaped = [
+        replace(keys, positions=[route.backend.with_shape(each) for each in keys.positions])
+        for keys in prepared
+    ]
+    return [_Binding(*parts) for parts in zip(bundle, shaped, fetched)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import inspect
 import re
 from typing import Any, Callable, Sequence
 
@@ -156,7 +157,10 @@ def _sparse_update(method: Method) -> Method:
             return method(self, grad, var)
         self._is_updating_table = True
         try:
-            return updates.outside_engine(table, grad, lambda rows: method(self, rows, var))
+            # TensorFlow's own method only sums repeated rows, with ops that have no static shape.
+            is_stock = inspect.unwrap(method) is tf.train.Optimizer._apply_sparse_duplicate_indices
+            apply = type(self)._apply_sparse if is_stock else method
+            return updates.outside_engine(table, grad, lambda rows: apply(self, rows, var))
         finally:
             self._is_updating_table = False
 

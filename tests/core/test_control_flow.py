@@ -83,10 +83,14 @@ def test_keys_from_inside_a_body_can_be_read_but_not_trained():
         assert_allclose(session.run(total), model.read(session, [0, 1, 2]).sum(0), rtol=1e-6)
 
 
-def test_a_loss_scaler_can_skip_the_update():
+def test_a_loss_scaler_can_skip_the_update(accelerator, control_flow):
     table, ids, is_finite = make_table(tier="ddr"), ids_placeholder(), tf.placeholder(tf.bool, [])
     optimizer = OPTIMIZERS["adam"][0]()
     pairs = optimizer.compute_gradients(loss_of(sparse_lookup(table, ids)))
+    if accelerator and control_flow == "function":
+        with pytest.raises(RuntimeError, match="disable_control_flow_v2"):
+            tf.cond(is_finite, lambda: optimizer.apply_gradients(pairs), tf.no_op)
+        return
     step = tf.cond(is_finite, lambda: optimizer.apply_gradients(pairs), tf.no_op)
     reference, rows = ReferenceTable(table, "adam"), sparse_lookup(table, ALL_KEYS, is_train=False)
     with started_session() as session:

@@ -32,7 +32,7 @@ def reader(table, keys=ALL_KEYS):
     return sparse_lookup(table, keys, is_train=False)
 
 
-def test_lookups_of_one_table_share_one_row_and_one_step():
+def test_lookups_of_one_table_share_one_row_and_one_step(accelerator):
     table, ids = make_table(tier="ddr"), tf.placeholder(tf.int32, [8, 4])
     parts = [ids[0, 0], ids[1], ids[2:]]
     results = [sparse_lookup(table, part) for part in parts]
@@ -44,6 +44,8 @@ def test_lookups_of_one_table_share_one_row_and_one_step():
         for keys in zipf_batches():
             used = np.r_[keys[0, 0], keys[1:].ravel()]
             indices, _ = session.run([gradient.indices, step], {ids: keys})
+            if accelerator == "static":
+                indices = indices[indices != table.options.cache_rows]  # Padding names a spare row.
             assert len(indices) == len(set(indices)) == len(set(used))
             reference.train(used)
         assert_allclose(session.run(rows), reference.read(ALL_KEYS), atol=1e-4)
