@@ -9,6 +9,7 @@ from typing import Iterable
 from mx_rec import backends
 from mx_rec.constants.constants import ASCEND_GLOBAL_HASHTABLE_COLLECTION
 from mx_rec.core import arguments
+from mx_rec.distributed import job
 from mx_rec.native import engine
 
 NO_CAP = -1
@@ -94,6 +95,7 @@ def current() -> Settings:
 def install(settings: Settings) -> None:
     global _current
     engine.set_threads(settings.engine_threads, list(settings.engine_cpus or ()))
+    job.set_timeout(settings.peer_timeout_seconds)
     _current = settings
 
 
