@@ -5,8 +5,17 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from mx_rec.compat import tf
-from tests.support.models import Model, make_table, started_session, zipf_batches
-from tests.support.reference import ReferenceTable
+from mx_rec.core.embedding import sparse_lookup
+from mx_rec.graph.modifier import modify_graph_and_start_emb_cache
+from tests.support.models import (
+    Model,
+    initialized_session,
+    loss_of,
+    make_table,
+    started_session,
+    zipf_batches,
+)
+from tests.support.reference import OPTIMIZERS, ReferenceTable
 
 KEYS = 5000
 BATCHES = zipf_batches(steps=60, shape=(400,), keys=KEYS)
@@ -55,3 +64,39 @@ def test_training_on_ssd_follows_the_formula():
         stats = model.table.stats()
     assert stats["cache_keys"] + stats["ddr_keys"] + stats["ssd_keys"] == len(reference.rows)
     assert stats["ssd_hits"] > 0
+
+
+@pytest.mark.parametrize(
+    "first, second", [("ssd", "cache"), ("ddr", "capped ssd"), ("capped ssd", "ssd")]
+)
+def test_a_restore_into_other_tiers_changes_no_bit(first, second):
+    losses, rows, _ = _trained("cache", "adam", 17)
+    with tf.Graph().as_default():
+        model = Model(make_table(dim=17, **SIZES[first]), "adam")
+        with started_session() as session:
+            model.train(session, BATCHES[:30])
+            checkpoint = tf.train.Saver().save(session, "./model", write_meta_graph=False)
+    model = Model(make_table(dim=17, **SIZES[second]), "adam")
+    with started_session() as session:
+        tf.train.Saver().restore(session, checkpoint)
+        assert second == "cache" or model.table.stats()["ssd_keys"] > 1000
+        assert_array_equal(model.train(session, BATCHES[30:]), losses[30:])
+        assert_array_equal(model.read(session, range(KEYS)), rows)
+
+
+def test_the_pipeline_reads_ahead_and_leaves_no_trace():
+    losses, rows, _ = _trained("cache", "adagrad", 17)
+    table = make_table(dim=17, **SIZES["ssd"])
+    untrained = np.random.RandomState(0).randint(2 * KEYS, size=(5, 400))
+    dataset = tf.data.Dataset.from_tensor_slices(np.concatenate([BATCHES, untrained]))
+    iterator = tf.data.make_initializable_iterator(dataset)
+    loss = loss_of(sparse_lookup(table, iterator.get_next()))
+    step = OPTIMIZERS["adagrad"][0]().minimize(loss, var_list=[table.variable])
+    read = sparse_lookup(table, np.arange(KEYS), is_train=False)
+    modify_graph_and_start_emb_cache()
+    with initialized_session() as session:
+        session.run(iterator.initializer)
+        assert_array_equal([session.run([loss, step])[0] for _ in BATCHES], losses)
+        assert table.stats()["ssd_read_ahead_hits"] > 0
+        assert_array_equal(session.run(read), rows)
+    assert table.size() == len(np.unique(BATCHES))

@@ -1,0 +1,12 @@
+import pytest
+
+from tools import bench_storage
+
+
+@pytest.mark.one_release
+@pytest.mark.cpu_backend
+def test_the_benchmark_runs_and_its_sizes_meet_their_targets(tmp_path):
+    figures = {figure.name: figure for figure in bench_storage.figures(12_000_000, 64, tmp_path)}
+    for start in ("SSD files", "Incremental save"):
+        (figure,) = [figure for name, figure in figures.items() if name.startswith(start)]
+        assert 0 < figure.value < figure.at_most
