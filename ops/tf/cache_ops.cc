@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "engine/base/parallel.h"
 #include "tf/kernel.h"
 
 namespace mxrec::tf {
@@ -34,6 +35,7 @@ void Fetch(Context& context) {
     table->Observe(context.step(), keys.data<Key>(), counts.data<int32_t>(), keys.size(), time);
   }
   int next_plane = 4 * groups;
+  std::vector<std::function<void()>> fetches;
   for (int group = 0; group < groups; ++group) {
     const auto table = context.table(group);
     const TableOptions& options = table->options();
@@ -42,9 +44,12 @@ void Fetch(Context& context) {
     float* values = context.output<float>(group, {n, options.dim});
     int32_t* rows = context.output<int32_t>(groups + group, {n});
     bool* found = context.output<bool>(2 * groups + group, {n});
-    table->Fetch(context.step(), TakePlanes(context, options, options.planes(), &next_plane),
-                 keys.data<Key>(), n, values, rows, found);
+    const Planes planes = TakePlanes(context, options, options.planes(), &next_plane);
+    fetches.emplace_back([=, step = context.step()] {
+      table->Fetch(step, planes, keys.data<Key>(), n, values, rows, found);
+    });
   }
+  RunAll(fetches);
 }
 
 void Read(Context& context) {
@@ -63,15 +68,19 @@ void Update(Context& context) {
   rule.skip_non_finite = settings.data<int32_t>()[1] != 0;
   if (tables < 1 || tables > context.inputs()) Fail(Code::kInvalidArgument, "No tables to update.");
   int next_plane = 2 + 3 * tables;
+  std::vector<std::function<void()>> updates;
   for (int i = 0; i < tables; ++i) {
     const auto table = context.table(2 + i);
     const Tensor rows = context.input(2 + tables + i),
                  gradients = context.input(2 + 2 * tables + i);
     gradients.ExpectSize(rows.size() * table->options().dim, "a table's gradient");
     const Planes planes = TakePlanes(context, table->options(), 1 + rule.slots(), &next_plane);
-    table->Update(context.step(), rule, planes.data, rows.data<int32_t>(), gradients.data<float>(),
-                  rows.size());
+    updates.emplace_back([=, step = context.step()] {
+      table->Update(step, rule, planes.data, rows.data<int32_t>(), gradients.data<float>(),
+                    rows.size());
+    });
   }
+  RunAll(updates);
 }
 
 void Accumulate(Context& context) {

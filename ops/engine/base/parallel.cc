@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <atomic>
 #include <condition_variable>
+#include <exception>
 #include <mutex>
 #include <system_error>
 #include <thread>
@@ -129,6 +130,20 @@ void RunTasks(size_t tasks, void (*run)(const void*, size_t), const void* body) 
   const size_t threads = std::min<size_t>(Threads(), tasks);
   if (threads <= 1) return job.Work();
   ThePool().Run(job, static_cast<int>(threads) - 1);
+}
+
+void RunAll(const std::vector<std::function<void()>>& tasks) {
+  std::vector<std::exception_ptr> errors(tasks.size());
+  ParallelFor(tasks.size(), 1, [&](size_t i, size_t) {
+    try {
+      tasks[i]();
+    } catch (...) {
+      errors[i] = std::current_exception();
+    }
+  });
+  for (const std::exception_ptr& error : errors) {
+    if (error) std::rethrow_exception(error);
+  }
 }
 
 }  // namespace mxrec

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <vector>
 
 namespace mxrec {
@@ -26,6 +27,9 @@ void ParallelFor(size_t n, size_t grain, const Body& body) {
            [](const void* run, size_t task) { (*static_cast<decltype(&piece)>(run))(task); },
            &piece);
 }
+
+// Runs the tasks side by side, and then throws what the first of them threw, if any did.
+void RunAll(const std::vector<std::function<void()>>& tasks);
 
 // A grain for rows of this many floats, long enough to pay for waking a thread.
 constexpr size_t GrainOfRows(size_t floats) { return 1 + (size_t{1} << 16) / (floats + 8); }
