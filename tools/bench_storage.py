@@ -63,7 +63,9 @@ class Trainer:
             sample = np.arange(0, keys, keys // 1000, dtype=np.int64)
             self.sample = sparse_lookup(self.table, sample, is_train=False)
             self.saver = tf.train.Saver()
-            modify_graph_and_start_emb_cache()
+            report = modify_graph_and_start_emb_cache()
+            if not any(lookup.is_prepared_ahead for lookup in report.lookups):
+                raise RuntimeError(f"Nothing would be read ahead: {report}")
             self.session = tf.Session()
             self.session.run(tf.global_variables_initializer())
 

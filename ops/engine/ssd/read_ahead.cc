@@ -1,11 +1,13 @@
 #include "engine/ssd/read_ahead.h"
 
 #include <algorithm>
+#include <map>
 
 namespace mxrec {
 namespace {
 
-constexpr size_t kMostBytes = size_t{32} << 20;
+constexpr size_t kMostRecordBytes = size_t{32} << 20;
+constexpr size_t kMostHints = (size_t{16} << 20) / sizeof(RecordRead);
 constexpr size_t kMostBatches = 32;
 // A batch that this many reads have passed by was prefetched, and then never trained on.
 constexpr int kMostAge = 64;
@@ -30,23 +32,42 @@ std::vector<ReadAheadBuffer::Match> ReadAheadBuffer::TakeMatches(const Batch& ba
   return matches;
 }
 
-void ReadAheadBuffer::Hint(std::vector<RecordRead> reads,
-                           std::vector<std::shared_ptr<File>> files) {
+void ReadAheadBuffer::Hint(std::vector<RecordRead> reads) {
   if (batches_.size() == kMostBatches) return;
-  for (const auto& earlier : batches_) TakeMatches(*earlier, &reads);
-  const size_t room = kMostBytes / (format_.bytes() + sizeof(RecordRead)) - records_;
-  const size_t n = std::min(reads.size(), room);
+  size_t room = kMostHints;
+  for (const auto& earlier : batches_) {
+    TakeMatches(*earlier, &reads);
+    room -= earlier->reads.size();
+  }
+  const size_t n = std::min({reads.size(), room, kMostRecordBytes / format_.bytes()});
   if (n == 0) return;
-
   auto batch = std::make_shared<Batch>();
   batch->reads.assign(reads.begin(), reads.begin() + n);
-  batch->records.reset(new float[n * format_.floats()]);
-  for (size_t i = 0; i < n; ++i) batch->reads[i].record = &batch->records[i * format_.floats()];
+  batches_.push_back(std::move(batch));
+  StartThoseThatFit();
+}
+
+void ReadAheadBuffer::StartThoseThatFit() {
+  size_t bytes = 0;
+  for (const auto& batch : batches_) {
+    bytes += batch->reads.size() * format_.bytes();
+    if (bytes > kMostRecordBytes) return;
+    if (!batch->job) Start(batch);
+  }
+}
+
+// A hint that waits keeps no file open, so some of its segments may be gone.
+void ReadAheadBuffer::Start(const std::shared_ptr<Batch>& batch) {
+  std::map<uint64_t, std::shared_ptr<File>> files;
+  for (const auto& segment : log_.segments()) files[segment->serial] = segment->file;
+  std::vector<RecordRead>& reads = batch->reads;
+  const auto is_gone = [&](const RecordRead& read) { return files.count(read.serial) == 0; };
+  reads.erase(std::remove_if(reads.begin(), reads.end(), is_gone), reads.end());
+  batch->records.reset(new float[reads.size() * format_.floats()]);
+  for (size_t i = 0; i < reads.size(); ++i) reads[i].record = &batch->records[i * format_.floats()];
   batch->job = worker_.Post([this, batch, files = std::move(files)] {
     disk_reads_ += ReadRecords(system_, format_, batch->reads);
   });
-  batches_.push_back(std::move(batch));
-  records_ += n;
 }
 
 void ReadAheadBuffer::Read(std::vector<RecordRead> reads) {
@@ -58,29 +79,32 @@ void ReadAheadBuffer::Read(std::vector<RecordRead> reads) {
   for (size_t i = 0; i < matches.size(); ++i) {
     if (matches[i].empty()) continue;
     Batch& batch = *batches_[i];
-    if (batch.job->Wait().has_value()) {
-      batch.used = batch.reads.size();
+    batch.used += matches[i].size();
+    if (!batch.job || batch.job->Wait().has_value()) {
       for (const Match& match : matches[i]) reads.push_back(match.read);
       continue;
     }
     for (const Match& match : matches[i]) {
       std::copy_n(match.record, format_.floats(), match.read.record);
     }
-    batch.used += matches[i].size();
     hits_ += matches[i].size();
   }
   DropSpent();
   std::sort(reads.begin(), reads.end());
   disk_reads_ += ReadRecords(system_, format_, reads);
+  StartThoseThatFit();
 }
 
-// Once half of a batch is used, its step has come: the rest has moved since the hint.
+// Once half of a batch is used, its step has come: the rest has moved since the hint. The batches
+// before it then age faster, as steps come nearly in order.
 void ReadAheadBuffer::DropSpent() {
+  int ageing = 1;
   for (size_t i = batches_.size(); i-- > 0;) {
     Batch& batch = *batches_[i];
-    if (2 * batch.used < batch.reads.size() && ++batch.age <= kMostAge) continue;
-    batch.job->Cancel();
-    records_ -= batch.reads.size();
+    const bool spent = 2 * batch.used >= batch.reads.size();
+    if (spent && batch.used > 0) ageing = kMostAge / 4;
+    if (!spent && (batch.age += ageing) <= kMostAge) continue;
+    if (batch.job) batch.job->Cancel();
     batches_.erase(batches_.begin() + i);
   }
 }

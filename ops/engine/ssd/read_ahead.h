@@ -4,6 +4,7 @@
 #include <deque>
 
 #include "engine/ssd/random_reads.h"
+#include "engine/ssd/segment_log.h"
 #include "engine/ssd/worker.h"
 
 namespace mxrec {
@@ -13,10 +14,12 @@ namespace mxrec {
 // Not thread-safe. Every `reads` is sorted.
 class ReadAheadBuffer {
  public:
-  ReadAheadBuffer(FileSystem* system, RecordFormat format) : system_(*system), format_(format) {}
+  // The arguments outlive it.
+  ReadAheadBuffer(FileSystem* system, const SegmentLog* log)
+      : system_(*system), log_(*log), format_(log->format()) {}
 
-  // Starts on as many of `reads` as there is room for. `files` keeps their files open meanwhile.
-  void Hint(std::vector<RecordRead> reads, std::vector<std::shared_ptr<File>> files);
+  // Hints are read in order, each as soon as there is room for its records.
+  void Hint(std::vector<RecordRead> reads);
   // Takes what the hints have brought, and the rest from the disk.
   void Read(std::vector<RecordRead> reads);
 
@@ -27,7 +30,7 @@ class ReadAheadBuffer {
   struct Batch {
     std::vector<RecordRead> reads;
     std::unique_ptr<float[]> records;
-    std::shared_ptr<Job> job;
+    std::shared_ptr<Job> job;  // Null while it waits for room.
     size_t used = 0;
     int age = 0;
   };
@@ -37,12 +40,14 @@ class ReadAheadBuffer {
   };
 
   static std::vector<Match> TakeMatches(const Batch& batch, std::vector<RecordRead>* reads);
+  void Start(const std::shared_ptr<Batch>& batch);
+  void StartThoseThatFit();
   void DropSpent();
 
   FileSystem& system_;
+  const SegmentLog& log_;
   RecordFormat format_;
   std::deque<std::shared_ptr<Batch>> batches_;
-  size_t records_ = 0;
   int64_t hits_ = 0;
   std::atomic<int64_t> disk_reads_{0};
   Worker worker_{"mxrec-ssd-ahead"};

@@ -33,7 +33,7 @@ class LogTier final : public SsdTier {
         log_(options),
         spiller_(&log_, index, ddr),
         compactor_(&log_, index, &block_worker_, &block_buffers_),
-        reads_(&FileSystem::OrReal(options.file_system), log_.format()) {}
+        reads_(&FileSystem::OrReal(options.file_system), &log_) {}
 
   size_t size() const override { return log_.live(); }
   size_t ram_bytes() const override { return log_.ram_bytes(); }
@@ -94,10 +94,7 @@ class LogTier final : public SsdTier {
 
   void ReadAhead(const Key* keys, const Location* locations, size_t n) override {
     try {
-      std::vector<RecordRead> reads = ReadsFor(keys, locations, n, nullptr);
-      std::vector<std::shared_ptr<File>> files;
-      for (const auto& segment : log_.segments()) files.push_back(segment->file);
-      reads_.Hint(std::move(reads), std::move(files));
+      reads_.Hint(ReadsFor(keys, locations, n, nullptr));
     } catch (const std::exception&) {
       // Read does without.
     }

@@ -13,6 +13,11 @@
 
 namespace mxrec {
 
+inline int64_t StatOf(const RowStore& store, const std::string& name) {
+  const Stats stats = store.stats();
+  return std::map<std::string, int64_t>(stats.begin(), stats.end()).at(name);
+}
+
 // A RowStore with an SSD tier, beside a plain map of what it should hold.
 class CheckedStore {
  public:
@@ -40,10 +45,7 @@ class CheckedStore {
   RowStore* operator->() { return &store_; }
   size_t size() const { return expected_.size(); }
 
-  int64_t Stat(const std::string& name) const {
-    const Stats stats = store_.stats();
-    return std::map<std::string, int64_t>(stats.begin(), stats.end()).at(name);
-  }
+  int64_t Stat(const std::string& name) const { return StatOf(store_, name); }
 
   // A training step: checks each key's record in the cache, and then changes it.
   void Step(const std::vector<Key>& keys, int64_t time = kNoTime) {

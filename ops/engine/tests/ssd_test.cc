@@ -114,6 +114,27 @@ TEST(Ssd, AHintedStepDoesNotReadTwice) {
   EXPECT_EQ(store.Stat("ssd_reads"), 3);
 }
 
+TEST(Ssd, HintsBeyondTheBufferWaitForRoom) {
+  const TemporaryDirectory root(FastTemporaryRoot());
+  constexpr size_t kBatch = 200;  // 13 MB, so two fit.
+  TableOptions options = CheckedStore::Options(kMaxDim, 1, 1, {root.path()});
+  RowStore store(options, 0);
+  const std::vector<Key> keys = KeyRange(0, 4 * kBatch);
+  std::vector<float> record(options.record_floats());
+  for (Key key : keys) {
+    record[0] = key;
+    store.Load(&key, record.data(), 1);
+  }
+  for (size_t i = 0; i < 3; ++i) store.ReadAhead(&keys[1 + i * kBatch], kBatch);
+  std::vector<float> rows(kBatch * kMaxDim);
+  bool found[kBatch];
+  for (size_t i = 0; i < 3; ++i) {
+    store.Read(&keys[1 + i * kBatch], kBatch, rows.data(), found);
+    EXPECT_EQ(rows[7 * kMaxDim], 8 + i * kBatch);
+  }
+  EXPECT_EQ(StatOf(store, "ssd_read_ahead_hits"), int64_t{3 * kBatch});
+}
+
 TEST(Ssd, AThrowFromTheSinkHarmsNothing) {
   const TemporaryDirectory root(FastTemporaryRoot());
   CheckedStore store(CheckedStore::Options(64, 1, 1, {root.path()}));
