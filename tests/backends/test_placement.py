@@ -1,0 +1,181 @@
+"""What runs where. CPU devices share memory, so results alone would not show a misplaced op."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from tensorflow.python.framework import kernels
+
+from mx_rec.compat import tf
+from mx_rec.core.embedding import sparse_lookup
+from mx_rec.util.initialize import init
+from tests.backends.programs import STEPS, build_program, nodes_on, traced, two_device_session
+from tests.support.accelerator import SECOND_CPU, with_second_cpu
+from tests.support.models import Model, initialized_session, loss_of, make_table, zipf_batches
+from tests.support.reference import OPTIMIZERS, ReferenceTable
+
+NUMBERS = {tf.float32, tf.int32, tf.int64, tf.bool}
+
+
+def _started(program):
+    session = initialized_session(with_second_cpu())
+    session.run(program.initializer)
+    return session
+
+
+def _results():
+    with tf.Graph().as_default():
+        program = build_program()
+        with _started(program) as session:
+            losses = [session.run(program.step)[0] for _ in range(STEPS)]
+            reads, evict, _ = program.upkeep
+            return losses, session.run(evict), session.run(reads)
+
+
+def test_same_numbers_as_the_cpu_backend(shapes):
+    losses, evicted, rows = _results()
+    init(backend="cpu")
+    expected_losses, expected_evicted, expected_rows = _results()
+    assert_allclose(losses, expected_losses, rtol=1e-5)
+    assert_allclose(rows, expected_rows, atol=1e-5)
+    assert evicted == expected_evicted > 0
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_each_rule_follows_its_formula(shapes, optimizer):
+    model = Model(make_table(tier="ssd"), optimizer, send_count=32)
+    reference, batches = ReferenceTable(model.table, optimizer), zipf_batches()
+    with two_device_session() as session:
+        assert_allclose(model.train(session, batches), list(map(reference.train, batches)), 1e-4)
+        assert_allclose(model.read(session), reference.read(range(300)), atol=1e-4)
+    assert model.table.stats()["ssd_hits"] > 0
+
+
+def test_the_device_runs_stock_ops_and_only_numbers_cross(shapes):
+    program = build_program()
+    with _started(program) as session:
+        runs = [traced(session, fetches) for fetches in (program.step, program.upkeep)]
+        runs.append(traced(session, [table.variable.initializer for table in program.tables]))
+    for run in runs:
+        device, host = nodes_on(run, SECOND_CPU), nodes_on(run, "CPU:0")
+        assert program.planes <= {node.name for node in device}
+        assert not [node.op for node in device if node.op.startswith(("MxRec", "Mutex"))]
+        sends = [node for node in device + host if node.op == "_Send"]
+        assert {tf.as_dtype(node.attr["T"].type) for node in sends} <= NUMBERS
+    for plane in program.planes:
+        for consumer in tf.get_default_graph().get_operation_by_name(plane).outputs[0].consumers():
+            assert consumer.device.endswith(SECOND_CPU), consumer.name
+
+
+def test_a_gpu_has_a_kernel_for_every_op_on_the_device(shapes):
+    def on_gpu(op_type):
+        registered = kernels.get_registered_kernels_for_op(op_type).kernel
+        return [kernel for kernel in registered if kernel.device_type in ("GPU", "DEFAULT")]
+
+    def serves(kernel, op):
+        attributes = op.node_def.attr
+        return all(
+            attributes[each.name].type in each.allowed_values.list.type
+            for each in kernel.constraint
+        )
+
+    if not on_gpu("MatMul"):
+        pytest.skip("this TensorFlow was built without GPU kernels")
+    build_program()
+    placed = [op for op in tf.get_default_graph().get_operations() if SECOND_CPU in op.device]
+    assert len(placed) > 100
+    lacking = {op.type for op in placed if not any(serves(k, op) for k in on_gpu(op.type))}
+    assert lacking <= {"SparseApplyMomentum"}  # The program's own choice of optimizer.
+
+
+def test_rows_cross_in_one_transfer_each_way(shapes):
+    model = Model(make_table(tier="ddr"), "adam", send_count=32)
+    with two_device_session() as session:
+        run = traced(session, model.rows.op, {model.ids: zipf_batches()[0]})
+    for device in ("CPU:0", SECOND_CPU):
+        nodes = nodes_on(run, device)
+        constants = {
+            node.name for node in nodes if node.op == "Const"
+        }  # These carry control edges.
+        sends = [node for node in nodes if node.op == "_Send" and node.input[0] not in constants]
+        assert [tf.as_dtype(node.attr["T"].type) for node in sends].count(tf.float32) == 1
+
+
+def test_a_read_inside_control_flow_leaves_the_cache_on_the_device(shapes, control_flow):
+    model = Model(make_table(device_vocabulary_size=777))
+
+    def read(i):
+        return tf.reduce_sum(sparse_lookup(model.table, i + 1, is_train=False))
+
+    _, total = tf.while_loop(lambda i, _: i < 3, lambda i, t: (i + 1, t + read(i)), [0, 0.0])
+    total += tf.cond(total < 1e9, lambda: read(tf.size(total) + 2), lambda: 0.0)
+    with two_device_session() as session:
+        model.train(session, [np.arange(5)])
+        assert_allclose(session.run(total), model.read(session, [1, 2, 3, 4]).sum(), 1e-5)
+        run = traced(session, total)
+    lengths = [shape[0] for shape in _shapes_on_device(run, "CPU:0").values() if shape]
+    assert 0 < max(lengths) < 777
+
+
+def _shapes_on_device(run, device=SECOND_CPU):
+    (stats,) = [each for each in run.step_stats.dev_stats if each.device.endswith(device)]
+    return {
+        (node.node_name, output.slot): [dim.size for dim in output.tensor_description.shape.dim]
+        for node in stats.node_stats
+        for output in node.output
+    }
+
+
+def test_only_static_shapes_are_the_same_in_every_step(shapes):
+    program, seen = build_program(), {}
+    with _started(program) as session:
+        for fetches in [program.step, program.upkeep] * STEPS:
+            for tensor, shape in _shapes_on_device(traced(session, fetches)).items():
+                seen.setdefault(tensor, set()).add(tuple(shape))
+    varying = [tensor for tensor, found in seen.items() if len(found) > 1]
+    assert len(seen) > 100
+    if shapes == "static":
+        assert not varying
+    else:
+        assert len(varying) > 50
+
+
+def test_a_compiler_can_infer_every_static_shape():
+    init(device=SECOND_CPU, use_dynamic=False)
+    table, ids = make_table(tier="ddr"), tf.placeholder(tf.int64, [8, 4])
+    step = OPTIMIZERS["adam"][0]().minimize(loss_of(sparse_lookup(table, ids, send_count=20)))
+    read = sparse_lookup(table, ids, is_train=False)
+    two_device_session().close()
+    graph_def = tf.get_default_graph().as_graph_def()
+    wanted = [step.name, read.op.name, table.variable.synced.name]
+    with tf.Graph().as_default() as imported:
+        tf.import_graph_def(tf.graph_util.extract_sub_graph(graph_def, wanted), name="")
+    tensors = [t for op in imported.get_operations() if SECOND_CPU in op.device for t in op.outputs]
+    assert len(tensors) > 50
+    assert not [tensor.name for tensor in tensors if not tensor.shape.is_fully_defined()]
+
+
+def test_an_overflow_says_the_size_needed_and_changes_nothing():
+    init(device=SECOND_CPU, use_dynamic=False)
+    model = Model(send_count=5)
+    ids = tf.placeholder(tf.int64, [None])
+    read = sparse_lookup(model.table, ids, send_count=3, is_train=False)
+    with two_device_session() as session:
+        with pytest.raises(tf.errors.InvalidArgumentError, match=r"room for 5.*at least 6"):
+            model.train(session, [np.arange(6)])
+        assert model.table.size() == 0
+        model.train(session, [np.arange(50) % 5])
+        assert model.table.size() == 5
+        with pytest.raises(tf.errors.InvalidArgumentError, match=r"room for 3.*at least 4"):
+            session.run(read, {ids: np.arange(4)})
+
+
+def test_with_no_size_known_keys_are_padded_to_a_power_of_two(caplog):
+    init(device=SECOND_CPU, use_dynamic=False)
+    model = Model()
+    (gradient,) = tf.gradients(model.loss, model.table.variable)
+    with two_device_session() as session:
+        for keys, length in [(0, 1), (5, 8), (8, 8), (9, 16)]:
+            slices = session.run(gradient, {model.ids: np.arange(keys)})
+            assert len(slices.indices) == length
+            assert set(slices.indices[keys:]) <= {1000} and not slices.values[keys:].any()
+    assert caplog.text.count("Give it a send_count") == 1
