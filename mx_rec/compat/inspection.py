@@ -6,12 +6,15 @@ import contextlib
 from typing import Iterator
 
 from tensorflow.core.framework import attr_value_pb2
-from tensorflow.python.ops import cond_v2
+from tensorflow.python.ops import cond_v2, variables
 
 from mx_rec.compat import graphs, tf
 
 # On an Identity that a table's gradient passes on its way to an optimizer: the table's name.
 GRADIENT_OF = "_mx_rec_gradient_of"
+
+# On TensorFlow 2, a resource variable is no `tf.compat.v1.Variable`.
+TENSOR_OR_VARIABLE = (tf.Tensor, variables.Variable)
 
 
 def labelled(tensor: tf.Tensor, label: str, text: str) -> tf.Tensor:
@@ -38,9 +41,10 @@ def branches_of(op: tf.Operation) -> list[tuple[bool, tf.Graph]]:
 
 @contextlib.contextmanager
 def beside(op: tf.Operation) -> Iterator[None]:
-    """Builds ops that run only when `op` can: in its branch or loop, after its control inputs."""
+    """Builds ops that run only when `op` can: in its branch or loop, after all its inputs."""
     graph = op.graph
     with graphs.top_level(graph):
         graph._set_control_flow_context(op._get_control_flow_context())
-        with graph.control_dependencies(op.control_inputs):
+        # TensorFlow leaves out a control input that one of the data inputs already has.
+        with graph.control_dependencies([*op.control_inputs, *op.inputs]):
             yield

@@ -4,6 +4,7 @@
 #include "engine/base/error.h"
 #include "engine/base/stages.h"
 #include "engine/monitor/guard.h"
+#include "engine/table/registry.h"
 #include "pybind/module.h"
 
 namespace mxrec::python {
@@ -33,6 +34,8 @@ std::shared_ptr<Guard> MakeGuard(double decay, int64_t warmup_samples, double th
 const bool kBound = AddBindings([](py::module_& module) {
   module.attr("STAGE_NAMES") = py::tuple(py::cast(kStageNames));
   module.def("record_stage", RecordNamedStage);
+  module.def("check_may_save",
+             [](int64_t handle) { Guard::CheckMaySave(TableOf(handle)->options().id); });
   py::class_<SpanReader>(module, "SpanReader").def(py::init<>()).def("take", TakeSpans);
   py::class_<Guard, std::shared_ptr<Guard>>(module, "Guard")
       .def(py::init(&MakeGuard))
@@ -40,6 +43,7 @@ const bool kBound = AddBindings([](py::module_& module) {
       .def("add_channel", &Guard::AddChannel)
       .def("take_events", &Guard::TakeEvents)
       .def("suspect", &Guard::Suspect)
+      .def("protect", &Guard::Protect)
       .def("clear", &Guard::Clear)
       .def("verify_products", [](Guard& guard, bool on) { guard.verifies_products = on; });
 });

@@ -1,5 +1,6 @@
 #include "engine/monitor/guard.h"
 
+#include <algorithm>
 #include <random>
 #include <unordered_map>
 
@@ -80,6 +81,28 @@ void Guard::CheckMaySave() {
   Fail(Code::kFailedPrecondition, "SilentFaultHook refuses to save suspect state: it saw ",
        suspicion_,
        ". Restart from the last checkpoint, or call the hook's clear() to accept this state.");
+}
+
+void Guard::CheckMaySave(uint64_t table_id) {
+  std::vector<std::shared_ptr<Guard>> live;  // Outlives the lock, which a destructor takes.
+  {
+    Guards& guards = TheGuards();
+    std::lock_guard<std::mutex> lock(guards.mutex);
+    for (const auto& entry : guards.by_id) live.push_back(entry.second.lock());
+  }
+  for (const std::shared_ptr<Guard>& guard : live) {
+    if (guard && guard->Protects(table_id)) guard->CheckMaySave();
+  }
+}
+
+void Guard::Protect(uint64_t table_id) {
+  std::lock_guard<std::mutex> lock(mutex_);
+  protected_tables_.push_back(table_id);
+}
+
+bool Guard::Protects(uint64_t table_id) {
+  std::lock_guard<std::mutex> lock(mutex_);
+  return std::count(protected_tables_.begin(), protected_tables_.end(), table_id) > 0;
 }
 
 void Guard::Clear() {

@@ -37,6 +37,10 @@ class Guard {
   void Suspect(const std::string& reason);
   // Throws if the state is suspect.
   void CheckMaySave();
+  // For a save that another rank asks for, which runs no op here. Throws if a guard that protects
+  // the table with this id has suspect state.
+  static void CheckMaySave(uint64_t table_id);
+  void Protect(uint64_t table_id);
   // Forgets the suspicion and the averages.
   void Clear();
 
@@ -49,6 +53,7 @@ class Guard {
   };
 
   Guard(int64_t id, SpikeRule rule) : id_(id), rule_(rule) {}
+  bool Protects(uint64_t table_id);
   Channel& ChannelAt(int64_t channel);
   void AddEvent(int64_t channel, double value);
 
@@ -58,6 +63,7 @@ class Guard {
   std::vector<Channel> channels_;
   std::vector<Event> events_;
   std::string suspicion_;
+  std::vector<uint64_t> protected_tables_;
 };
 
 }  // namespace mxrec

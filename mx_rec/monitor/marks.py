@@ -1,0 +1,56 @@
+"""The ops that time a rewritten pipeline: reading, the cut, and the step's wait."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from typing import Any, Callable, Sequence
+
+from mx_rec.compat import tf
+from mx_rec.graph import probes
+from mx_rec.native.library import library, shaped
+
+_pipeline_numbers = itertools.count()
+
+
+class Marks(probes.Probe):
+    def __init__(self) -> None:
+        self._numbers: dict[str, int] = collections.defaultdict(lambda: next(_pipeline_numbers))
+        self._cut_began: dict[str, tf.Tensor] = {}
+
+    def source(self, name: str, dataset: Any) -> Any:
+        # A zip takes a tick and then a batch. These are scans because tf.data runs a pure map ahead.
+        def begin(batch: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            return batch + 1, shaped(library.mx_rec_begin_read(self._numbers[name], batch), [])
+
+        def end(_: tf.Tensor, ticked: tuple[tf.Tensor, Any]) -> tuple[tf.Tensor, Any]:
+            return shaped(library.mx_rec_end_read(ticked[0]), []), ticked[1]
+
+        zero = tf.constant(0, tf.int64)
+        ticks = tf.data.Dataset.from_tensors(zero).repeat()
+        ticks = ticks.apply(tf.data.experimental.scan(zero, begin))
+        return tf.data.Dataset.zip((ticks, dataset)).apply(tf.data.experimental.scan(zero, end))
+
+    def before_cut(self, name: str, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        self._cut_began[name] = library.mx_rec_begin_cut(list(tensors))
+        return _after(self._cut_began[name], tensors)
+
+    def after_cut(self, name: str, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        began = self._cut_began.pop(name)
+        ended = library.mx_rec_end_cut(self._numbers[name], began, list(tensors))
+        # Grappler drops a pure op whose result nothing reads. An assert is the one stateful op that
+        # leaves an iterator saveable.
+        return _after(tf.raw_ops.Assert(condition=ended >= began, data=[ended]), tensors)
+
+    def in_step(self, name: str, get_next: Callable[[], Sequence[tf.Tensor]]) -> list[tf.Tensor]:
+        began = library.mx_rec_begin_wait(self._numbers[name])
+        with tf.control_dependencies([began]):
+            tensors = get_next()
+        with tf.control_dependencies(list(tensors)):
+            ended = library.mx_rec_end_wait(self._numbers[name], began)
+        return _after(ended, tensors)
+
+
+def _after(mark: tf.Tensor | tf.Operation, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    with tf.control_dependencies([mark]):
+        return [tf.identity(tensor) for tensor in tensors]

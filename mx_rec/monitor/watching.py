@@ -1,0 +1,108 @@
+"""Builds the guard's ops into a graph.
+
+Nothing fetches them. Each is a control input of the update that it watches, so it runs in just the
+runs that train, and costs Python nothing.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+from mx_rec.backends.base import Backend
+from mx_rec.compat import graphs, inspection, tf
+from mx_rec.core import graph_state, route
+from mx_rec.log import logger
+from mx_rec.monitor import gradients
+from mx_rec.native.library import library
+
+
+class Watcher:
+    """One guard's ops in one graph."""
+
+    def __init__(self, graph: tf.Graph, guard: Any) -> None:
+        self.graph = graph
+        self.guard = guard
+        self.backend: Backend = route.of(graph_state.of(graph)).backend
+        self.channels: list[tuple[str, str]] = []  # Each one's kind, and its tensor's name.
+        self._scope = graph.unique_name("mx_rec/guard") + "/"
+
+    def name_scope(self) -> tf.name_scope:
+        return tf.name_scope(self._scope)
+
+    def new_channel(self, kind: str, name: str) -> tf.Tensor:
+        self.channels.append((kind, name))
+        return tf.constant([self.guard.id, self.guard.add_channel(name)], tf.int64)
+
+    def watch_gradients(self, sample_interval: int, loss_scale: Any, skipping: Any) -> None:
+        of_tables, of_variables = gradients.find(self.graph)
+        chosen = [*of_tables, *(g for found in of_variables[::sample_interval] for g in found)]
+        self._warn_of_gaps(chosen, has_dense=bool(of_variables))
+        with graphs.top_level(self.graph), self.name_scope():
+            scale = self._scalar("loss_scale", loss_scale, tf.float32)
+            is_applied = tf.logical_not(self._scalar("skipping", skipping, tf.bool))
+        # All are built before any is attached, or a cond's watchers would wait for each other.
+        watches = [
+            (g.user, self._watch(g, scale, is_applied)) for g in chosen if g.values is not None
+        ]
+        for user, watch in watches:
+            graphs.add_control_input(user, watch)
+
+    def gate_saves(self) -> None:
+        """A Saver that is built later is held up by the tables that it saves."""
+        with graphs.top_level(self.graph), self.name_scope(), self.backend.host_scope():
+            gate = library.mx_rec_check_may_save(self.guard.id)
+        for table in graph_state.of(self.graph).tables.values():
+            graphs.add_control_input(table.variable.synced, gate)
+            self.guard.protect(table.options.id)
+        for op in self.graph.get_operations():
+            if op.type == "SaveV2":
+                graphs.add_control_input(op, gate)
+
+    def _scalar(self, name: str, value: Any, dtype: tf.DType) -> tf.Tensor:
+        tensor = tf.convert_to_tensor(value() if callable(value) else value)
+        if tensor.graph is not self.graph:
+            raise ValueError(
+                f"SilentFaultHook's {name} is a tensor of another graph. Pass a function that gives "
+                "the tensor, or make the hook where the model is built."
+            )
+        if not tensor.shape.is_compatible_with([]) or (tensor.dtype == tf.bool) != (
+            dtype == tf.bool
+        ):
+            raise ValueError(f"SilentFaultHook's {name} must be one {dtype.name}, not {tensor!r}.")
+        return tf.cast(tensor, dtype)
+
+    def _watch(
+        self, gradient: gradients.Gradient, scale: tf.Tensor, is_applied: tf.Tensor
+    ) -> tf.Operation:
+        with inspection.beside(gradient.user), self.name_scope():
+            for condition, wanted in gradient.conditions:
+                is_met = tf.equal(tf.reshape(tf.cast(condition, tf.bool), []), wanted)
+                is_applied = tf.logical_and(is_applied, is_met)
+            with self.backend.device_scope():
+                values = tf.cast(gradient.values, tf.float32)
+                if self.backend.name != "cpu":
+                    values = _largest_magnitude(values)
+            with self.backend.host_scope():
+                target = self.new_channel("gradient", gradient.owner)
+                return library.mx_rec_watch_gradient(target, values, scale, is_applied)
+
+    @staticmethod
+    def _warn_of_gaps(chosen: Sequence[gradients.Gradient], has_dense: bool) -> None:
+        hidden = sorted({gradient.owner for gradient in chosen if gradient.values is None})
+        if hidden:
+            logger.warning(
+                "SilentFaultHook cannot watch the gradients of %s: they are computed inside a "
+                "function-style cond. Compute them outside, and only apply them inside.",
+                ", ".join(hidden),
+            )
+        if not chosen:
+            logger.warning("SilentFaultHook has nothing to watch: no optimizer is in this graph.")
+        elif not has_dense and tf.trainable_variables():
+            logger.warning("SilentFaultHook found no dense optimizer, and watches only the tables.")
+
+
+def _largest_magnitude(values: tf.Tensor) -> tf.Tensor:
+    """In stock ops, so that one number leaves the device. A maximum may drop a NaN; a sum cannot."""
+    magnitudes = tf.abs(values)
+    total = tf.reduce_sum(magnitudes)
+    return tf.where_v2(tf.is_nan(total), total, tf.maximum(tf.reduce_max(magnitudes), 0.0))
