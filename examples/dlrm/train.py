@@ -139,7 +139,7 @@ def main() -> None:
         print(f"{total} rows, of which the last {HELD_OUT:.0%} are held out")
         with tf.Graph().as_default():
             print(f"auc={train(flags, rows, total):.4f}")
-    except (ValueError, tf.errors.OpError) as error:
+    except (ValueError, OSError, tf.errors.OpError) as error:
         raise SystemExit(f"error: {getattr(error, 'message', error)}") from None
 
 

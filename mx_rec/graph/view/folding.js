@@ -78,18 +78,21 @@ function fold(ops, stages) {
   return { root, boxOf };
 }
 
-// The keys of the boxes to open in one stage, level by level, while it shows at most `most` boxes.
-function keysToOpen(stage, most) {
-  const keys = [];
-  let [level, shown] = [[stage], 1];
-  while (level.length) {
-    const next = level.flatMap((box) => box.children);
-    shown += next.length - level.length;
-    if (shown > most) break;
-    keys.push(...level.map((box) => box.key));
-    level = next.filter((box) => box.children);
+// The keys of the boxes to open: level by level, while a stage shows at most `mostIn(stage)` boxes
+// in every pane.
+function keysToOpen(stages, mostIn) {
+  const [opened, refused] = [new Set(), new Set()];
+  for (const stage of stages) {
+    let [level, shown] = [[stage], 1];
+    while (level.length) {
+      const next = level.flatMap((box) => box.children);
+      shown += next.length - level.length;
+      const fits = shown <= mostIn(stage);
+      for (const box of level) (fits ? opened : refused).add(box.key);
+      level = fits ? next.filter((box) => box.children) : [];
+    }
   }
-  return keys;
+  return new Set([...opened].filter((key) => !refused.has(key)));
 }
 
 // The edges between the boxes that show. Each stands for all the inputs between its two ends.

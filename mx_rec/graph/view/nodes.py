@@ -69,14 +69,6 @@ def feeders(node: Node) -> list[Node]:
     return [source for source, output in node.inputs if output]
 
 
-def predecessors(node: Node) -> list[Node]:
-    return [source for source, _ in node.inputs]
-
-
-def consumers(node: Node) -> list[Node]:
-    return node.consumers
-
-
 def walk(start: Iterable[Node], step: Callable[[Node], Iterable[Node]]) -> dict[Node, Node | None]:
     """Every node in reach, nearest first, with the node from which it was reached."""
     found: dict[Node, Node | None] = dict.fromkeys(start)

@@ -26,18 +26,36 @@ function unpack(graph, stages, texts) {
   });
   // A moved op is there twice: in the dataset, and where it was.
   const named = new Map();
-  for (const op of ops) if (!named.has(op.name) || op.stage.id === "moved") named.set(op.name, op);
+  for (const op of ops) if (!named.has(op.name) || isMoved(op)) named.set(op.name, op);
   return Object.assign(graph, { ops, named });
 }
 
 // A lookup's taps have a second input that only routes gradients, and is no part of its way.
-function ancestorsOf(start) {
-  const found = new Set(start ? [start] : []);
+function ancestorsOf(starts, isAllowed = () => true) {
+  const found = new Set(starts.filter(Boolean));
   for (const op of found) {
     const isTap = op.type === "IdentityN" && op.stage.id === "lookup";
-    for (const input of isTap ? op.inputs.slice(0, 1) : op.inputs) found.add(input.op);
+    for (const input of isTap ? op.inputs.slice(0, 1) : op.inputs) {
+      if (isAllowed(input.op)) found.add(input.op);
+    }
   }
   return found;
+}
+
+// The ops that lead to a lookup's result. The new iterator depends on every moved op, so it is the
+// old graph that tells which of those are this lookup's own.
+function wayOf(lookup, graph, graphs) {
+  const [oldGraph] = graphs;
+  const ends = graphs.length === 1 ? [lookup.keys] : [lookup.keys, lookup.output];
+  const needed = ancestorsOf(ends.map((name) => oldGraph.named.get(name)));
+  const moved = [...needed].map((op) => graph.named.get(op.name)).filter(isMoved);
+  const prepares = moved.flatMap((op) => op.consumers).filter((op) => op.type === "MxRecPrepare");
+  const starts = [graph.named.get(lookup.output), ...moved, ...prepares.filter(isMoved)];
+  return ancestorsOf(starts, (op) => !isMoved(op));
+}
+
+function isMoved(op) {
+  return op?.stage.id === "moved";
 }
 
 class Page {
@@ -91,13 +109,12 @@ class Page {
     for (const [lookup, button] of this.choices) button.classList.toggle("chosen", lookup === this.lookup);
     const hidesConstants = this.hidden.has("constants");
     for (const pane of this.panes) {
-      const { ops, named } = pane.graph;
-      pane.followed = this.lookup && ancestorsOf(named.get(this.lookup.output));
+      pane.followed = this.lookup && wayOf(this.lookup, pane.graph, this.graphs);
       const isShown = (op) =>
         !this.hidden.has(op.stage.id) &&
         !(hidesConstants && op.type === "Const" && op.consumers.length) &&
         (!pane.followed || pane.followed.has(op));
-      pane.show(ops.filter(isShown));
+      pane.show(pane.graph.ops.filter(isShown));
     }
   }
 
@@ -106,8 +123,7 @@ class Page {
     Object.assign(this, { lookup, selected: null });
     this.filter();
     const stages = this.panes.flatMap((pane) => pane.root.children);
-    const most = (box) => box.stage.boxes_shown[lookup ? 1 : 0];
-    this.open = new Set(stages.flatMap((box) => keysToOpen(box, most(box))));
+    this.open = keysToOpen(stages, (box) => box.stage.boxes_shown[lookup ? 1 : 0]);
     this.drawAfresh();
     this.describe();
   }

@@ -59,7 +59,7 @@ class _Packer:
             "lookups": [
                 {
                     **vars(lookup),
-                    "stayed": [[stay.op, text.why(stay)] for stay in lookup.stayed],
+                    "stayed": [[stay.op, text.why(stay)] for stay in text.causes_first(lookup)],
                     "summary": text.lookup_summary(lookup),
                 }
                 for lookup in dump.report.lookups

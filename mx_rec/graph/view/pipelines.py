@@ -28,8 +28,12 @@ def add_implied_edges(graph: Graph, report: Report) -> None:
             positions.add_input(keys, IMPLIED)
 
 
-def unfold_cuts(graph: Graph) -> tuple[list[Node], list[Node]]:
-    """Adds the moved ops to `graph`. Gives them, and the ops that take their results to the step."""
+def unfold_cuts(graph: Graph) -> tuple[list[Node], list[Node], list[Node]]:
+    """Adds the moved ops to `graph`.
+
+    Gives them, the ops that take their results to the step, and the ops that were built only to be
+    copied into a one-shot iterator's function.
+    """
     functions = {
         function.signature.name: function for function in graph.definition.library.function
     }
@@ -45,7 +49,11 @@ def unfold_cuts(graph: Graph) -> tuple[list[Node], list[Node]]:
                 holders.setdefault(name, []).append(node)
 
     moved: list[Node] = []
+    scaffolding: list[Node] = []
     for name, own in holders.items():
+        if any(node.type == "OneShotIterator" for node in own):
+            scaffolding += [node for node in own if node.type != "OneShotIterator"]
+            own[:] = [node for node in own if node.type == "OneShotIterator"]
         function, holder = functions[name], own[0]
         # A one-shot iterator has no inputs. Its function calls that of the iterator it replaced.
         replaced = (n for n, names in reached.items() if names and names < reached[holder])
@@ -67,7 +75,8 @@ def unfold_cuts(graph: Graph) -> tuple[list[Node], list[Node]]:
             return feeders(node)[1:]
         return [] if node.type in GET_NEXT_TYPES else list(filter(is_input_op, node.consumers))
 
-    return moved, list(walk([node for own in holders.values() for node in own], onwards))
+    queue = walk([node for own in holders.values() for node in own], onwards)
+    return moved, list(queue), list(walk(scaffolding, onwards))
 
 
 def _captured_count(holder: Node) -> int:

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Iterable
 
 from mx_rec.graph.report import Report
-from mx_rec.graph.view import nodes, pipelines
+from mx_rec.graph.view import pipelines
 from mx_rec.graph.view.inference import mark_of
-from mx_rec.graph.view.nodes import Graph, Node
+from mx_rec.graph.view.nodes import SOURCE_TYPES, Graph, Node, feeders, walk
 
 
 @dataclass(frozen=True)
@@ -28,9 +28,9 @@ MOVED = Stage(
 )
 QUEUE = Stage("queue", "New iterator", "The map, prefetch and iterator that the rewrite added.")
 STAYED = Stage("stayed", "Stays in the step", "Key ops that did not move.", (6, 12))
-SWAP = Stage("swap", "Table and swap", "The table, and the ops that find its rows.", (3, 8))
+SWAP = Stage("swap", "Table and swap", "The table, and the ops that find its rows.", (4, 8))
 LOOKUP = Stage("lookup", "Lookup", "From the unique rows to the lookup's result.", (4, 8))
-MODEL = Stage("model", "Model", "The rest of the forward pass.", (8, 4))
+MODEL = Stage("model", "Model", "The rest of the forward pass.", (6, 4))
 GRADIENT = Stage("gradient", "Gradients", "The backward pass.")
 UPDATE = Stage("update", "Update", "Optimizers, with their slots.")
 SETUP = Stage("setup", "Set-up", "Ops that no batch reaches: initializers, savers.", is_hidden=True)
@@ -45,69 +45,95 @@ _SWAP_TYPES = frozenset({"MxRecTable", "MxRecPrepare", "MxRecFetch", "MxRecRead"
 
 def assign(graph: Graph, report: Report, is_rewritten: bool) -> dict[Node, Stage]:
     """Each op's stage. It also adds to `graph` what `pipelines` draws out."""
-    stages: dict[Node, Stage] = {}
+    sorter = _Sorter(graph, report)
+    sorter.put_inputs(is_rewritten)
+    sorter.put_keys_and_tables()
+    sorter.put_live()
+    sorter.put_rest()
+    return sorter.stages
 
-    def put(stage: Stage, members: Iterable[Node]) -> None:
+
+class _Sorter:
+    """An op keeps the first stage that it is given."""
+
+    def __init__(self, graph: Graph, report: Report) -> None:
+        self._graph, self._report = graph, report
+        self.stages: dict[Node, Stage] = {}
+        self._outputs = self._named(lookup.output for lookup in report.lookups)
+        self._scopes = {lookup.name for lookup in report.lookups}
+        self._scopes |= {node.name.rpartition("/")[0] for node in self._outputs} - {""}
+        self._roles = {node: mark_of(node).get("role") for node in graph.nodes}
+
+    def _put(self, stage: Stage, members: Iterable[Node]) -> None:
         for node in members:
-            stages.setdefault(node, stage)
+            self.stages.setdefault(node, stage)
 
-    def named(names: Iterable[str | None]) -> list[Node]:
-        return [graph.named[name] for name in names if name in graph.named]
+    def _named(self, names: Iterable[str | None]) -> list[Node]:
+        return [self._graph.named[name] for name in names if name in self._graph.named]
 
-    moved = named(name for pipeline in report.pipelines for name in pipeline.moved)
-    if is_rewritten:
-        unused = [*moved, *pipelines.bypassed(graph, report)]
-        moved, queue = pipelines.unfold_cuts(graph)
-        put(QUEUE, [*queue, *named(pipeline.new_get_next for pipeline in report.pipelines)])
-        put(UNUSED, unused)
-    put(MOVED, moved)
-    pipelines.add_implied_edges(graph, report)
+    def _marked(self, *roles: str) -> list[Node]:
+        return [node for node, role in self._roles.items() if role in roles]
 
-    put(INPUT, (n for n in graph.nodes if n.type in nodes.SOURCE_TYPES or pipelines.is_input_op(n)))
-    put(STAYED, named(stay.op for lookup in report.lookups for stay in lookup.stayed))
-    put(SWAP, named(name for lookup in report.lookups for name in lookup.swap_ops))
-    put(SWAP, (n for n in graph.nodes if n.type in _SWAP_TYPES))
-    _put_live(graph, report, stages)
-    tables = [node for node in graph.nodes if mark_of(node).get("role") == "plane"]
-    put(
-        SWAP,
-        nodes.walk(tables, lambda n: [c for c in n.consumers if _passes_on(c) and c not in stages]),
-    )
-    # An op that no batch reaches, such as a variable or a constant, goes with its earliest user.
-    for stage in (*STAGES[: STAGES.index(SETUP)], UNUSED):
-        members = [node for node, own in stages.items() if own is stage]
-        put(
-            stage,
-            nodes.walk(members, lambda n: [p for p in nodes.predecessors(n) if p not in stages]),
+    def _is_in_lookup(self, node: Node) -> bool:
+        return node.name.rpartition("/")[0] in self._scopes
+
+    def put_inputs(self, is_rewritten: bool) -> None:
+        graph, report = self._graph, self._report
+        moved = self._named(name for pipeline in report.pipelines for name in pipeline.moved)
+        if is_rewritten:
+            self._put(UNUSED, [*moved, *pipelines.bypassed(graph, report)])
+            moved, queue, scaffolding = pipelines.unfold_cuts(graph)
+            self._put(QUEUE, [*queue, *self._named(p.new_get_next for p in report.pipelines)])
+            self._put(UNUSED, scaffolding)
+        self._put(MOVED, moved)
+        pipelines.add_implied_edges(graph, report)
+        self._put(INPUT, (node for node in graph.nodes if node.type in SOURCE_TYPES))
+        self._put(INPUT, filter(pipelines.is_input_op, graph.nodes))
+
+    def put_keys_and_tables(self) -> None:
+        def passing_on(node: Node) -> list[Node]:
+            found = (other for other in node.consumers if other.type in ("Identity", "IdentityN"))
+            return [n for n in found if not (self._is_in_lookup(n) or _IS_GRADIENT(n.name))]
+
+        def within_lookup(node: Node) -> list[Node]:
+            return [
+                n for n in node.consumers if self._is_in_lookup(n) and self._roles.get(n) != "keys"
+            ]
+
+        # These first, since a lookup whose result is another's key is also among those that stayed.
+        lookups = self._report.lookups
+        self._put(SWAP, self._named(name for lookup in lookups for name in lookup.swap_ops))
+        self._put(SWAP, (node for node in self._graph.nodes if node.type in _SWAP_TYPES))
+        self._put(SWAP, walk(self._marked("plane"), passing_on))
+        self._put(LOOKUP, walk(self._marked("positions", "rows", "found"), within_lookup))
+        self._put(STAYED, self._named(stay.op for lookup in lookups for stay in lookup.stayed))
+
+    def put_live(self) -> None:
+        """The ops that depend on a batch or on a lookup."""
+        sources = [node for node in self._graph.nodes if node.type in SOURCE_TYPES]
+        # Until a training lookup is bound, all its anchors read the op that its positions do.
+        anchors = [
+            anchor
+            for positions in self._marked("positions")
+            for source in feeders(positions)
+            if source.type == "MxRecRefuse"
+            for anchor in source.consumers
+        ]
+        live = walk(
+            [*sources, *anchors, *self._outputs],
+            lambda node: [] if self.stages.get(node) is UNUSED else node.consumers,
         )
-    put(SETUP if stages else MODEL, graph.nodes)
-    return stages
+        gradients = [node for node in live if _IS_GRADIENT(node.name)]
+        updates = [node for node in live if _IS_UPDATE(node.type)]
+        self._put(GRADIENT, gradients)
+        self._put(UPDATE, walk([*gradients, *updates], lambda node: node.consumers))
+        self._put(LOOKUP, filter(self._is_in_lookup, live))
+        self._put(MODEL, live)
 
-
-def _passes_on(node: Node) -> bool:
-    return node.type in ("Identity", "IdentityN")
-
-
-def _put_live(graph: Graph, report: Report, stages: dict[Node, Stage]) -> None:
-    """Gives a stage to the ops that depend on a batch or on a lookup."""
-    outputs = {lookup.output for lookup in report.lookups}
-    scopes = {lookup.name for lookup in report.lookups}
-    scopes |= {name.rpartition("/")[0] for name in outputs} - {""}
-    starts = nodes.SOURCE_TYPES | {"MxRecRefuse"}
-    sources = [
-        node
-        for node in graph.nodes
-        if (node.type in starts and stages[node] is not UNUSED) or node.name in outputs
-    ]
-    live = nodes.walk(sources, lambda n: [c for c in n.consumers if stages.get(c) is not UNUSED])
-    backward = [node for node in live if _IS_GRADIENT(node.name) or _IS_UPDATE(node.type)]
-    later = nodes.walk(backward, nodes.consumers)
-    for node in live:
-        if _IS_GRADIENT(node.name):
-            stages.setdefault(node, GRADIENT)
-        elif node in later:
-            stages.setdefault(node, UPDATE)
-        elif node.name.rpartition("/")[0] in scopes:
-            stages.setdefault(node, LOOKUP)
-        else:
-            stages.setdefault(node, MODEL)
+    def put_rest(self) -> None:
+        """An op that no batch reaches, such as a variable, goes with its earliest user."""
+        stages = self.stages
+        for stage in (*STAGES[: STAGES.index(SETUP)], UNUSED):
+            members = [node for node, own in stages.items() if own is stage]
+            self._put(stage, walk(members, lambda n: [s for s, _ in n.inputs if s not in stages]))
+        self._put(SETUP if stages else MODEL, self._graph.nodes)

@@ -44,6 +44,10 @@ def pipeline_summary(pipeline: PipelineReport) -> str:
     return f"Replaced by {pipeline.new_get_next}, with {counted(len(pipeline.moved), 'op')} moved.{cap}"
 
 
+def causes_first(lookup: LookupReport) -> list[Stay]:
+    return sorted(lookup.stayed, key=lambda stay: stay.cause != stay.op)
+
+
 def why(stay: Stay) -> str:
     return f"It {stay.reason}."
 
@@ -84,8 +88,7 @@ def _lookup_lines(dump: Dump, lookup: LookupReport) -> Iterator[str]:
         "also from", (typed(op) for op in lookup.sources if op not in lookup.path[:1])
     )
     yield from _block("moved", map(typed, lookup.moved))
-    causes_first = sorted(lookup.stayed, key=lambda stay: stay.cause != stay.op)
-    yield from _block("stayed", (f"{typed(stay.op)}: {why(stay)}" for stay in causes_first))
+    yield from _block("stayed", (f"{typed(stay.op)}: {why(stay)}" for stay in causes_first(lookup)))
     yield from _block("shares with", lookup.shares_with)
     if lookup.is_prepared_ahead or lookup.prepare:
         place = (
