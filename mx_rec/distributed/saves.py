@@ -60,6 +60,7 @@ class Saves:
     def _write(self, request: Message) -> Answering:
         address, progress, prefix = request.body
         handle = yield from self._shards.resolve(address, progress)
+        engine.check_may_save(handle)  # A silent-fault guard here may know what the saver does not.
         stats = dict(engine.stats_at(handle))
         state = (address, prefix, stats["steps"], stats["keys"], self._shards.served_writes)
         written = self._last_written.get(address.table)
