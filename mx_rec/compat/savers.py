@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
+import itertools
+from typing import Any, Iterator, NoReturn
 
 from tensorflow.python.framework.ops import strip_name_scope
 from tensorflow.python.training.saving.saveable_object import SaveableObject, SaveSpec
 
 from mx_rec.compat import tf
+from mx_rec.compat.variables import RefVariable
 
 __all__ = [
     "SaveSpec",
-    "SaveableObject",
+    "SaverOnly",
     "WarmStartableShape",
     "last_save_op",
     "names_saved_with",
@@ -21,19 +23,42 @@ __all__ = [
 ]
 
 
+class SaverOnly(RefVariable, SaveableObject):
+    """A variable that tells a Saver how to save it. `tf.train.Checkpoint` would not ask."""
+
+    def _refuse_checkpoint(self, *_: Any) -> NoReturn:
+        raise TypeError(
+            f"'{self.op.name}' is an mx_rec table, which tf.train.Checkpoint cannot save or restore. "
+            "Use a tf.compat.v1.train.Saver."
+        )
+
+    _gather_saveables_for_checkpoint = _refuse_checkpoint
+    _serialize_to_tensors = _restore_from_tensors = _refuse_checkpoint
+
+
 def prefix_being_built() -> tf.Tensor | None:
     """The checkpoint prefix of the Saver whose name scope the caller is in."""
     graph = tf.get_default_graph()
     scope = graph.get_name_scope()
     while scope:
-        try:
-            op = graph.get_operation_by_name(f"{scope}/Const")
-            if op.type == "PlaceholderWithDefault" and op.outputs[0].dtype == tf.string:
-                return op.outputs[0]
-        except KeyError:
-            pass
+        # Savers that are given one absolute name share a scope, and the last is being built.
+        prefixes = [
+            op.outputs[0]
+            for op in _numbered(graph, f"{scope}/Const")
+            if op.type == "PlaceholderWithDefault" and op.outputs[0].dtype == tf.string
+        ]
+        if prefixes:
+            return prefixes[-1]
         scope = scope.rpartition("/")[0]
     return None
+
+
+def _numbered(graph: tf.Graph, name: str) -> Iterator[tf.Operation]:
+    for i in itertools.count():
+        try:
+            yield graph.get_operation_by_name(f"{name}_{i}" if i else name)
+        except KeyError:
+            return
 
 
 def last_save_op(prefix: tf.Tensor) -> tf.Operation | None:

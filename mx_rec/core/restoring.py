@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, Sequence
 
 from mx_rec.compat import graphs, savers, tf
-from mx_rec.native import checkpoint_ops, engine
+from mx_rec.native import checkpoint_ops, engine, ops
 from mx_rec.native.checkpoint_ops import Contents
 
 if TYPE_CHECKING:
@@ -56,7 +56,11 @@ class Fallback:
     def __init__(self, table: Table) -> None:
         self._table = table
         self.is_unbound = tf.identity(True, name="must_be_saved")
-        self.source = Source(*map(tf.identity, empty_source(table)))
+        self.source = Source(
+            tf.identity(""),
+            tf.placeholder_with_default(ops.empty(tf.uint8), [None]),
+            tf.identity(0),
+        )
 
     def bind(self, source: Source) -> None:
         self._table.state.check_editable(f"warm-start table '{self._table.table_name}'")

@@ -47,7 +47,7 @@ class SlotVariable(Plane):
         set_initializer(self, tf.no_op())
 
 
-class CacheVariable(Plane, savers.SaveableObject):
+class CacheVariable(Plane, savers.SaverOnly):
     """Its initializer allocates the slots as well, and empties the table.
 
     To a Saver it stands for the whole table, and the cache itself is never saved.

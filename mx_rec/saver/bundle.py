@@ -12,6 +12,7 @@ import numpy as np
 from mx_rec.compat import tf
 from mx_rec.native.checkpoint_ops import entry_name
 
+_MANIFEST_START = b"format=mx_rec.table\n"
 _SUFFIX = re.compile(r"\.(index|meta|sparse|data-\d{5}-of-\d{5})$")
 
 
@@ -64,11 +65,12 @@ def _has_state(directory: str) -> bool:
 def read_entries(prefix: str) -> list[bytes]:
     """The manifest of each table, in the order of their names."""
     reader = tf.train.NewCheckpointReader(prefix)
-    return [
+    entries = (
         reader.get_tensor(name).tobytes()
         for name, dtype in sorted(reader.get_variable_to_dtype_map().items())
         if name.endswith(entry_name("")) and dtype == tf.uint8
-    ]
+    )
+    return [entry for entry in entries if entry.startswith(_MANIFEST_START)]
 
 
 def write(prefix: str, manifests: Mapping[str, bytes], dense: Mapping[str, Any]) -> None:

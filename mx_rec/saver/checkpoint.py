@@ -153,8 +153,11 @@ def open_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
 
 
 def _saved_table(prefix: str, manifest: bytes) -> SavedTable | None:
-    with _reported():
-        facts = engine.describe_checkpoint(os.fsencode(prefix), manifest)
+    try:
+        with _reported():
+            facts = engine.describe_checkpoint(os.fsencode(prefix), manifest)
+    except UnicodeDecodeError as error:
+        raise CheckpointError(f"A slot or counter in '{prefix}' has a bad name: {error}") from None
     if facts is None:
         return None
     facts["files"] = {os.fsdecode(path): size for path, size in facts["files"]}
@@ -165,7 +168,7 @@ class TableWriter:
     """Writes one table's files under `prefix`. They count once `write_checkpoint` has listed them.
 
     With no `seed`, a table that restores them keeps its own. Use it in a `with` block, which removes
-    the files if it ends in an error. It keeps about 22 bytes of RAM for each key, to refuse repeats.
+    an unclosed file after an error. It keeps about 22 bytes of RAM for each key, to refuse repeats.
     """
 
     def __init__(

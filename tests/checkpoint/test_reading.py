@@ -114,6 +114,8 @@ def test_files_made_from_the_format_page_are_read():
     assert read(manifest) == (records, {8: (4, 50)})
     with pytest.raises(CheckpointError, match=r"version 2.*Upgrade"):
         read(manifest.replace("version=1", "version=2"))
+    with pytest.raises(CheckpointError, match="bad name"):
+        read(manifest.replace("slot=s", "slot=%ff"))
 
 
 def test_every_way_to_name_a_checkpoint():
@@ -127,6 +129,8 @@ def test_every_way_to_name_a_checkpoint():
     for path in ("absent", "empty", "junk", "ram://run"):
         with pytest.raises(CheckpointError, match=path):
             open_checkpoint(path)
+    written(dense={"bytes:0": np.zeros(3, np.uint8)})
+    assert list(open_checkpoint("model").tables) == ["items"]
     with pytest.raises(CheckpointError, match="Its tables are: 'items'"):
         open_checkpoint("run").table("users")
 

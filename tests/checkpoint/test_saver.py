@@ -52,6 +52,22 @@ def test_a_saver_may_come_before_the_optimizer_and_a_restore_needs_no_initialize
         assert model.train(session, BATCHES[10:]) == expected
 
 
+@pytest.mark.parametrize("arguments", [{"name": "save/"}, {"write_version": tf.train.SaverDef.V1}])
+def test_a_second_saver_in_the_same_scope_or_the_old_format_works(arguments):
+    job = Job().train(BATCHES[:5])
+    with job.graph.as_default():
+        job.saver = tf.train.Saver(**arguments)
+    before = job.rows()
+    prefixes = [job.save("./other", step) for step in (1, 2)]
+    assert_array_equal(job.train(BATCHES[5:]).restore(prefixes[0]).rows(), before)
+
+
+def test_an_object_based_checkpoint_is_refused():
+    table = make_table()
+    with started_session().as_default(), pytest.raises(TypeError, match="cannot save"):
+        tf.train.Checkpoint(table=table.variable).save("./objects")
+
+
 def test_another_optimizer_keeps_the_rows_starts_fresh_slots_and_warns(capfd):
     first = Job("adagrad").train(BATCHES)
     second = Job("adam").train(BATCHES[:2]).restore(first.save())
@@ -175,13 +191,16 @@ def test_another_dim_or_too_little_room_is_refused():
 
 
 @pytest.mark.parametrize("sharded", [False, True])
-def test_a_table_that_is_not_saved_comes_back_empty(sharded):
+def test_a_table_that_is_not_saved_comes_back_empty(sharded, capfd):
     job = Job("adam", is_save=False, saver={"sharded": sharded})
     expected = job.train(BATCHES).rows()
     prefix = job.save()
     assert not os.path.exists(prefix + ".sparse") and not open_checkpoint(prefix).tables
     assert job.restore(prefix).table.size() == 0
     assert_array_equal(job.train(BATCHES).rows(), expected)
+
+    assert Job().train(BATCHES[:1]).restore(prefix).table.size() == 0
+    assert "'items' starts empty" in capfd.readouterr().err
 
     _, saver, session = two_tables(["other"])
     assert job.restore(saver.save(session, "./without")).table.size() == 0
