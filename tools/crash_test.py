@@ -15,6 +15,7 @@ import sys
 import tempfile
 import time
 import traceback
+from typing import Any
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
@@ -28,7 +29,7 @@ from mx_rec.saver.checkpoint import open_checkpoint
 from mx_rec.util.initialize import init
 
 KEYS, BATCH, DIM, STEPS_PER_SAVE, KEPT = 20_000, 1000, 16, 3, 2
-TIERS = {
+TIERS: dict[str, dict[str, Any]] = {
     "ddr": {"host_vocabulary_size": KEYS},
     "ssd": {"host_vocabulary_size": 2 * BATCH, "ssd_vocabulary_size": KEYS},
 }
