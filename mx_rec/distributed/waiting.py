@@ -13,7 +13,7 @@ from typing import Any, Callable, Collection, Generator, Sequence
 
 import numpy as np
 
-from mx_rec.compat import graphs, tf, threads
+from mx_rec.compat import devices, graphs, tf, threads
 from mx_rec.distributed import job as jobs
 from mx_rec.distributed.exchanges import InputEnded
 from mx_rec.distributed.job import Job, Wait
@@ -87,7 +87,10 @@ def op(
     watcher: Watcher | None = None,
     token: tf.Tensor | None = None,
 ) -> list[tf.Tensor]:
-    """The outputs of `work(*inputs)`, or with a watcher of `work(run, *inputs)`. There is one or more."""
+    """The outputs of `work(*inputs)`, or with a watcher of `work(run, *inputs)`.
+
+    There must be at least one. `token` is the watcher's, if it is not to be made here.
+    """
     job = jobs.current()
     runs, tickets = job.part(Runs), itertools.count()
     tasks: dict[int, tuple[_Task, int]] = {}
@@ -118,7 +121,7 @@ def op(
         return task.outputs
 
     can_park = not graphs.building_control_flow() and not tf.get_default_graph().building_function
-    with tf.colocate_with(None, ignore_existing=True), tf.device("/device:CPU:0"):
+    with devices.placed_on("/device:CPU:0"):
         if watcher is not None:
             inputs = [watcher.token() if token is None else token, *inputs]
         ticket, is_done = tf.numpy_function(start, list(inputs), [tf.int64, tf.bool], name="start")

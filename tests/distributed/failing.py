@@ -1,0 +1,79 @@
+"""One rank of a job of two that goes wrong in the way that its argument names."""
+
+import os
+import signal
+import sys
+import time
+from unittest import mock
+
+RANK = int(os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ["PMI_RANK"])
+
+
+def never_starts():
+    from mx_rec.distributed import job
+
+    job.set_timeout(1)
+    if RANK == 1:
+        time.sleep(600)
+    job.current()
+
+
+def stopped_while_the_other_exits():
+    from mx_rec.distributed import job
+
+    job.current()
+    job.set_timeout(1)
+    if RANK == 1:
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def train(fault):
+    from mx_rec.compat import tf
+    from mx_rec.distributed import barrier
+    from mx_rec.native import engine
+    from mx_rec.util.initialize import init
+    from tests.support.models import Model, make_table, started_session, zipf_batches
+
+    def die(*_):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def write_and_die(*arguments, write=engine.write_shard):
+        write(*arguments)
+        die()
+
+    is_faulty = RANK == 1
+    model = Model(make_table(dim=8 if fault == "differs" and is_faulty else 4))
+    with tf.control_dependencies([model.loss]):
+        death = tf.numpy_function(die, [], [])
+    saver, batches = tf.train.Saver(), zipf_batches(4)[:, RANK::2]
+    session = started_session()
+    model.train(session, batches[:2])
+    if RANK == 0:
+        saver.save(session, "./model", 2, write_meta_graph=False)
+    barrier()
+    if fault == "stuck":
+        init(peer_timeout_seconds=1)
+    if is_faulty:
+        if fault == "killed_in_a_step":
+            session.run(death, {model.ids: batches[2]})
+        elif fault == "killed_in_a_save":
+            mock.patch.object(engine, "write_shard", write_and_die).start()
+        elif fault == "stuck":
+            time.sleep(600)
+        elif fault == "crashes":
+            raise KeyError("no such feature")
+        elif fault == "looks_up_alone":
+            session.run(model.loss, {model.ids: batches[2]})
+        elif fault == "leaves":
+            return
+    model.train(session, batches[2:])
+    if RANK == 0:
+        saver.save(session, "./model", 4, write_meta_graph=False)
+    barrier()
+
+
+if __name__ == "__main__":
+    if sys.argv[1] in globals():
+        globals()[sys.argv[1]]()
+    else:
+        train(sys.argv[1])

@@ -1,0 +1,119 @@
+"""Checkpoints. The job of 2 ranks runs first, and leaves its files for the others."""
+
+import numpy as np
+from numpy.testing import assert_allclose
+
+from mx_rec import distributed
+from mx_rec.compat import tf
+from mx_rec.core.embedding import sparse_lookup
+from mx_rec.graph.modifier import GraphModifierHook
+from mx_rec.saver.checkpoint import open_checkpoint
+from mx_rec.util.initialize import init
+from tests.distributed.scenarios import RANK, from_list, mine, scenario
+from tests.distributed.scenarios.tables import CLOSE, KEYS, trained
+from tests.support.models import TIERS, Model, loss_of, make_table, started_session, zipf_batches
+from tests.support.reference import OPTIMIZERS
+
+BATCHES = zipf_batches(16)
+
+
+def every_kind():
+    """A model for each optimizer and tier, and one with replicas, by what `trained` takes."""
+    kinds = [(optimizer, tier, False) for optimizer in OPTIMIZERS for tier in TIERS]
+    ids, models = tf.placeholder(tf.int64, None), []
+    for optimizer, tier, is_dp in [*kinds, ("adam", "ddr", True)]:
+        table = make_table(f"{optimizer}_{tier}_{is_dp}", tier=tier, is_dp=is_dp)
+        loss = loss_of(sparse_lookup(table, ids))
+        step = OPTIMIZERS[optimizer][0]().minimize(loss, var_list=[table.variable])
+        models.append((table, optimizer, step))
+    return ids, models
+
+
+def assert_saved(prefix, table, batches, optimizer="adagrad"):
+    saved = open_checkpoint(prefix).table(table.table_name)
+    assert saved.size == np.unique(batches).size
+    rows = saved.index().lookup(KEYS)[0].rows
+    assert_allclose(rows, trained(table, batches, optimizer), **CLOSE, err_msg=str(table))
+
+
+@scenario()
+def rank_0_alone_saves():
+    ids, models = every_kind()
+    saver = tf.train.Saver()
+    with started_session() as session:
+        for batch in mine(BATCHES[:8]):
+            session.run([step for _, _, step in models], {ids: batch})
+        if RANK == 0:
+            prefix = saver.save(session, "on_two/model", write_meta_graph=False)
+            for table, optimizer, _ in models:
+                assert_saved(prefix, table, BATCHES[:8], optimizer)
+
+
+@scenario(ranks=(3,))
+def resume_what_two_ranks_saved(source="on_two/model"):
+    ids, models = every_kind()
+    saver = tf.train.Saver()
+    with started_session() as session:
+        saver.restore(session, source)
+        for batch in mine(BATCHES[8:]):
+            session.run([step for _, _, step in models], {ids: batch})
+        if RANK == 0:
+            prefix = saver.save(session, "resumed/model", write_meta_graph=False)
+            for table, optimizer, _ in models:
+                assert_saved(prefix, table, BATCHES, optimizer)
+
+
+@scenario(ranks=(3,), cases=[("same", 0), ("same", 3), ("own", 0), ("own", 3)])
+def every_rank_saves(path, increments):
+    init(incremental_saves=increments)
+    model, _ = Model(make_table(tier="ddr")), tf.Variable(1.0)
+    saver = tf.train.Saver(sharded=True, max_to_keep=2)
+    name = f"{path}{increments}/{RANK if path == 'own' else 'all'}/model"
+    with started_session() as session:
+        for step, batch in enumerate(mine(BATCHES[:5])):
+            model.train(session, [batch])
+            prefix = saver.save(session, name, step, write_meta_graph=False)
+        distributed.barrier()
+        assert_saved(prefix, model.table, BATCHES[:5])
+        assert_saved(f"{name}-3", model.table, BATCHES[:4])
+        session.run(tf.global_variables_initializer())
+        saver.restore(session, prefix)
+        assert_allclose(model.read(session), trained(model.table, BATCHES[:5]), **CLOSE)
+
+
+def model_fn(features, mode):
+    is_train = mode == tf.estimator.ModeKeys.TRAIN
+    table = make_table(tier="ddr")
+    rows = sparse_lookup(table, features["ids"], is_train=is_train)
+    shift = tf.get_variable("shift", initializer=float(RANK))
+    if mode == tf.estimator.ModeKeys.PREDICT:
+        return tf.estimator.EstimatorSpec(mode, {"rows": rows + shift})
+    loss = loss_of(rows + tf.stop_gradient(shift))
+    step = None
+    if is_train:
+        step = OPTIMIZERS["adagrad"][0]().minimize(loss, tf.train.get_global_step())
+    return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=step)
+
+
+def input_of(batches):
+    return lambda: from_list(batches).map(lambda ids: {"ids": ids})
+
+
+def serving_input():
+    features = {"ids": tf.placeholder(tf.int64, [None])}
+    return tf.estimator.export.ServingInputReceiver(features, features)
+
+
+@scenario()
+def estimator_trains_twice_and_rank_0_exports():
+    config = distributed.run_config(model_dir="estimator", save_checkpoints_secs=0.001)
+    estimator = tf.estimator.Estimator(model_fn, config=config)
+    hooks = [GraphModifierHook(), distributed.BroadcastHook()]
+    estimator.train(input_of(mine(BATCHES[: 4 + RANK])), hooks)
+    estimator.train(input_of(mine(BATCHES[4:])), hooks, steps=3)
+    result = estimator.evaluate(input_of(BATCHES[RANK : RANK + 1]), name=str(RANK))
+    expected = trained(make_table(), BATCHES[:7])[BATCHES[RANK]]
+    assert result["global_step"] == 7
+    assert_allclose(result["loss"], np.sum((expected - 1) ** 2) / 2, rtol=1e-4)
+    if RANK == 0:
+        estimator.export_saved_model("exported_in_job", serving_input)

@@ -1,0 +1,102 @@
+"""Without a launcher everything works, and nothing needs MPI."""
+
+import sys
+
+import numpy as np
+import pytest
+
+from mx_rec import distributed, util
+from mx_rec.compat import tf
+from mx_rec.distributed import notices
+from mx_rec.util.initialize import init
+from mx_rec.util.tf_version_adapter import hccl_ops, npu_ops
+from rec_sdk_common.util import tf_adapter
+from tests.support.models import Model, initialized_session, started_session
+
+
+def test_collectives_are_identities():
+    x = tf.constant([1.0, 2.0])
+    results = [hccl_ops.allreduce(x, "sum"), hccl_ops.allgather(x, 1), hccl_ops.broadcast(x, 0)]
+    results += [*hccl_ops.broadcast([x], 0), *distributed.clip_by_global_norm([x], 9.0)[0]]
+    with tf.Session() as session:
+        np.testing.assert_allclose(session.run(results), [[1, 2]] * 5, rtol=1e-6)
+    assert tf_adapter.hccl_ops is hccl_ops
+    with pytest.raises(AttributeError, match="needs npu_bridge"):
+        npu_ops.dropout  # noqa: B018
+
+
+@pytest.mark.parametrize("every", [None, 2])
+def test_the_dense_optimizer_is_its_inner_one(every):
+    weight = tf.Variable(1.0)
+    inner = tf.train.MomentumOptimizer(0.5, 0.0)
+    optimizer = distributed.DistributedOptimizer(inner, "mean", every)
+    steps = [optimizer.minimize(weight * 3), distributed.broadcast_variables()]
+    assert optimizer.get_slot(weight, "momentum") is inner.get_slot(weight, "momentum")
+    with initialized_session() as session:
+        session.run(steps)
+        assert session.run(weight) == -0.5
+
+
+def test_a_relaxed_mode_trains_and_starts_no_mpi():
+    init(sync_mode="async")
+    model = Model()
+    with started_session() as session:
+        first, second = model.train(session, [[1, 2]] * 2)
+    distributed.barrier()
+    notices.subscribe("topic", print)()
+    assert second < first and not any(distributed.traffic().values())
+    assert "mpi4py.MPI" not in sys.modules
+
+
+@pytest.mark.parametrize(
+    "call, message",
+    [
+        (lambda: hccl_ops.allreduce(1.0, "mean"), "must be one of"),
+        (lambda: hccl_ops.allreduce("text", "sum"), "cannot send string"),
+        (lambda: hccl_ops.allreduce(1.0, "sum", group="mine"), "only the group"),
+        (lambda: hccl_ops.allgather([1.0], 8), "the job has 1 ranks"),
+        (lambda: hccl_ops.broadcast([1.0], 1), "from 0 to 0"),
+        (lambda: distributed.DistributedOptimizer("adam"), "Expected a tf"),
+        (lambda: distributed.DistributedOptimizer(tf.train.AdamOptimizer(), "max"), "'sum' or"),
+        (lambda: distributed.DistributedOptimizer(tf.train.AdamOptimizer(), "sum", 0), "least 1"),
+    ],
+)
+def test_bad_arguments_are_refused(call, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        call()
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+        [f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")],
+    ],
+)
+def test_the_launcher_tells_the_rank(monkeypatch, names):
+    for name, value in zip(names, "5814"):
+        monkeypatch.setenv(name, value)
+    getters = (util.get_rank_id, util.get_rank_size, util.get_device_id, util.get_local_rank_size)
+    assert [get() for get in getters] == [5, 8, 1, 4]
+
+
+@pytest.mark.parametrize(
+    "name, value, message",
+    [
+        ("PMI_SIZE", "two", "PMI_SIZE is 'two'"),
+        ("PMI_SIZE", "0", "from 1 on"),
+        ("PMI_RANK", "3", "rank 3 of 1"),
+        ("PMIX_RANK", "1", "does not tell the number of ranks"),
+    ],
+)
+def test_a_bad_environment_is_named(monkeypatch, name, value, message):
+    monkeypatch.setenv(name, value)
+    with pytest.raises(ValueError, match=message):
+        util.get_rank_id()
+
+
+def test_several_ranks_without_mpi4py_say_what_to_install(monkeypatch):
+    monkeypatch.setenv("PMI_SIZE", "2")
+    monkeypatch.setitem(sys.modules, "mpi4py", None)
+    with pytest.raises(ImportError, match=r"mx_rec\[mpi\]"):
+        Model()
