@@ -157,7 +157,8 @@ def _allreduce(values: tf.Tensor) -> tf.Tensor:
 
 
 def _is_dense(variable: object) -> bool:
-    return isinstance(variable, tf.Variable) and not marks.is_table(variable)
+    # A `_by_addr` program pairs a table's gradient with a tensor.
+    return not isinstance(variable, tf.Tensor) and not marks.is_table(variable)
 
 
 def average_variables(var_list: Iterable[tf.Variable] | None = None) -> tf.Operation:

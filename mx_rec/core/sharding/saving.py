@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Callable, Mapping
+from typing import TYPE_CHECKING, Callable, Mapping, Sequence
 
 import numpy as np
 
-from mx_rec.compat import tf
+from mx_rec.compat import graphs, savers, tf
 from mx_rec.core import saving
 from mx_rec.distributed import waiting
 from mx_rec.distributed.job import Job
@@ -68,3 +68,16 @@ class ShardWriter(saving.Writer):
 
         inputs = [table.handle, as_bytes(prefix)]
         return shaped(waiting.op(work, inputs, [tf.uint8], turn.watcher, turn.token)[0], [None])
+
+    def finish(self, prefix: tf.Tensor, manifests: Sequence[tf.Tensor]) -> tf.Operation:
+        """A sharded Saver writes each device's variables apart. They too must wait for the turn."""
+        finished = super().finish(prefix, manifests)
+        stack, seen = [savers.last_save_op(prefix)] if prefix.op in self._turns else [], set()
+        while stack:
+            op = stack.pop()
+            if op.type == "SaveV2":
+                graphs.add_control_input(op, manifests[0].op)
+            elif op not in seen:
+                seen.add(op)
+                stack += [*op.control_inputs, *(tensor.op for tensor in op.inputs)]
+        return finished

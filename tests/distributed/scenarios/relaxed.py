@@ -48,7 +48,9 @@ def every_gradient_is_applied_exactly_once(mode):
     iterator = tf.data.make_initializable_iterator(from_list(own))
     keys = iterator.get_next()
     tables, _, steps = zip(
-        counting(keys, "ssd"), counting(keys, name="b"), counting(keys, name="c", is_dp=True)
+        counting(keys, "ssd", device_vocabulary_size=96),
+        counting(keys, name="b"),
+        counting(keys, name="c", is_dp=True),
     )
     dense = tf.Variable(0.0)
     sgd = distributed.DistributedOptimizer(tf.train.GradientDescentOptimizer(1.0), "mean", 5)
@@ -56,7 +58,6 @@ def every_gradient_is_applied_exactly_once(mode):
     reads, made = [reader(table) for table in tables], tf.placeholder(tf.int32, [1])
     gathered = collectives.allgather(made)
     modify_graph_and_start_emb_cache()
-    expected = 0
     with initialized_session(one_thread()) as session:
         counts = []
         for lengths in [(30, 21, 40), (10, 7, 0), (6, 6, 6)]:
