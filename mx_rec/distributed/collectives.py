@@ -61,7 +61,7 @@ def allgather(tensor: Any, rank_size: int | None = None, *, group: str = _WORLD)
     job, purpose = jobs.current(), unique_purpose("allgather", "the allgather '{name}'")
 
     def work(run: int, array: np.ndarray) -> Work:
-        gathered = yield job.part(Exchanges).start(purpose, [Column(np.atleast_1d(array))])
+        gathered = yield job.part(Exchanges).start(purpose, [Column(np.array(array, ndmin=1))])
         return gathered.arrays[0], np.int32(sum(gathered.sizes[0][: job.rank]))
 
     joined, start = waiting.op(work, [tensor], [tensor.dtype, tf.int32], withdrawing(job, purpose))
@@ -87,7 +87,7 @@ def _from_root(tensors: Sequence[tf.Tensor], root: int) -> list[tf.Tensor]:
     job, purpose = jobs.current(), unique_purpose("broadcast", "the broadcast '{name}'")
 
     def work(run: int, *arrays: np.ndarray) -> Work:
-        columns = [Column(array[None][: get_rank_id() == root]) for array in map(np.asarray, arrays)]
+        columns = [Column(array[None][: get_rank_id() == root]) for array in map(np.array, arrays)]
         gathered = yield job.part(Exchanges).start(purpose, columns, form=f"root {root}")
         return [array[0] for array in gathered.arrays]
 

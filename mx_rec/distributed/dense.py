@@ -5,17 +5,10 @@ from __future__ import annotations
 import numbers
 from typing import Any, Iterable, Sequence
 
-import numpy as np
-
 from mx_rec.backends import npu
 from mx_rec.compat import graphs, tf
-from mx_rec.distributed import collectives, marks, reductions, waiting
-from mx_rec.distributed import job as jobs
-from mx_rec.distributed.exchanges import Exchanges
+from mx_rec.distributed import averaging, collectives, marks
 from mx_rec.distributed.ranks import get_rank_size
-from mx_rec.distributed.runs import unique_purpose, withdrawing
-from mx_rec.distributed.waiting import Work
-from mx_rec.native.library import shaped
 
 
 def _hccl_ops() -> Any:
@@ -120,7 +113,7 @@ class DistributedOptimizer(tf.train.Optimizer):
         if self._every is None or get_rank_size() == 1 or not dense:
             return applied
         with tf.name_scope("average_variables"):
-            return _average_after(applied, dense, self._every)
+            return averaging.after(applied, dense, self._every)
 
     def get_slot(self, var: tf.Variable, name: str) -> tf.Variable | None:
         return self._optimizer.get_slot(var, name)
@@ -169,41 +162,3 @@ def average_variables(var_list: Iterable[tf.Variable] | None = None) -> tf.Opera
     with tf.name_scope("average_variables"):
         means = [_allreduce(v) / get_rank_size() for v in variables]
         return tf.group([tf.assign(variable, mean) for variable, mean in zip(variables, means)])
-
-
-def _average_after(applied: Any, variables: Sequence[tf.Variable], every: int) -> tf.Operation:
-    """Counts its own runs, and starts again wherever the ranks may have made different numbers."""
-    job, purpose = jobs.current(), unique_purpose("average", "the averaging '{name}'")
-    exchanges, runs_by_barrier = job.part(Exchanges), {0: 0}
-
-    def work(run: int, *arrays: np.ndarray) -> Work:
-        runs = runs_by_barrier.get(exchanges.barriers, 0)
-        runs_by_barrier.clear()
-        total = np.empty(0, np.float32)
-        if runs % every == 0:
-            vector = np.concatenate([np.ravel(array) for array in arrays])
-            total = yield from reductions.reduce(job, purpose, vector, "sum")
-        runs_by_barrier[exchanges.barriers] = runs + 1
-        return np.bool_(runs % every == 0), (total / job.size).astype(dtype.as_numpy_dtype)
-
-    def restart_unless(was_claimed: bool) -> None:
-        if not was_claimed:
-            runs_by_barrier.clear()
-
-    def assign() -> tf.Tensor:
-        parts = tf.split(means, [variable.shape.num_elements() for variable in variables])
-        assigned = [
-            tf.assign(v, tf.reshape(tf.cast(part, v.dtype.base_dtype), v.shape))
-            for v, part in zip(variables, parts)
-        ]
-        with tf.control_dependencies(assigned):
-            return tf.constant(True)
-
-    is_wide = any(variable.dtype.base_dtype == tf.float64 for variable in variables)
-    dtype = tf.float64 if is_wide else tf.float32
-    watcher = withdrawing(job, purpose, then=restart_unless)
-    token = watcher.token()
-    with tf.control_dependencies([applied]):
-        values = [tf.cast(variable.read_value(), dtype) for variable in variables]
-    is_due, means = waiting.op(work, values, [tf.bool, dtype], watcher, token)
-    return tf.group(tf.cond(shaped(is_due, []), assign, lambda: tf.constant(False)))

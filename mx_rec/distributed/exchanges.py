@@ -85,7 +85,7 @@ class Exchange(Wait):
     def hint(self) -> str:
         absent = [peer for peer in self._job.peers if peer not in self.parts]
         return " ".join(
-            f"Instead, {named(ranks)} is in '{name}': the ranks do not run the same ops."
+            f"Instead, {named(ranks)} started '{name}': the ranks do not run the same ops."
             for name, ranks in list(self._board.elsewhere(absent).items())[:3]
         )
 
@@ -96,7 +96,7 @@ class Exchange(Wait):
     def add(self, message: Message) -> None:
         """On the communication thread."""
         self.parts[message.sender] = message
-        _, withdrawal, form, _ = message.body
+        withdrawal = message.body[1]
         if withdrawal is not None and self._error is None:
             self._error = self._error_for(message.sender, withdrawal)
         if len(self.parts) < self._job.size:

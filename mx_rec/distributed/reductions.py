@@ -39,7 +39,8 @@ def op(vector: tf.Tensor, reduction: str) -> tf.Tensor:
     job, purpose = jobs.current(), unique_purpose("allreduce", "the allreduce '{name}'")
 
     def work(run: int, array: np.ndarray) -> Work:
-        return [(yield from reduce(job, purpose, array, reduction))]
+        # It may be a variable's own memory, which could change while it is still being sent.
+        return [(yield from reduce(job, purpose, array.copy(), reduction))]
 
     (result,) = waiting.op(work, [vector], [vector.dtype], withdrawing(job, purpose))
     return shaped(result, [None])

@@ -22,6 +22,7 @@ class Runs:
         self.claimed: set[int] = set()
         self.last_with_input: int | None = None  # The last run that got as far as sending keys.
         self.last_out_of_input: int | None = None  # The last that any rank's input ended.
+        self.last_cut_short: int | None = None  # The last in which an exchange did not happen.
         self.steps_done = 0  # Key exchanges in the runs that have ended since the last barrier.
         self.steps_running = 0
         self.seconds_waited = 0.0
@@ -56,7 +57,8 @@ class Watcher:
         handle, flow = tf.raw_ops.TensorArrayV3(size=1, dtype=tf.int64)
         kept = tf.raw_ops.TensorArrayWriteV3(handle=handle, index=0, value=token, flow_in=flow)
         with tf.control_dependencies([kept]):
-            return tf.identity(token)
+            # A copy, since Python shares an input's memory, and a traceback could keep it alive.
+            return tf.gather(token, [0, 1])
 
     def claim(self, token: np.ndarray) -> int:
         """Notes that the token reached its op, and gives the number of the run."""
@@ -83,6 +85,7 @@ def withdrawing(
         if not was_claimed:
             has_ended = run != runs.last_with_input if is_input_end is None else is_input_end
             exchanges.withdraw(purpose, has_ended or run == runs.last_out_of_input)
+            runs.last_cut_short = run
         if then is not None:
             then(was_claimed)
 
@@ -92,4 +95,6 @@ def withdrawing(
 def unique_purpose(name: str, what: str, comes_before: Purpose | None = None) -> Purpose:
     """Named after its place in the default graph, which is the same on every rank."""
     unique = tf.get_default_graph().unique_name(name)
-    return Purpose(unique, what.format(name=unique), None if comes_before is None else comes_before.name)
+    return Purpose(
+        unique, what.format(name=unique), None if comes_before is None else comes_before.name
+    )

@@ -60,6 +60,8 @@ class _Task:
         except Exception as error:
             self.error = error
         self._work.close()
+        if self.error is not None and self._run is not None:
+            self._job.part(Runs).last_cut_short = self._run
         return True
 
     def _input_end(self, ended: InputEnded) -> Exception:

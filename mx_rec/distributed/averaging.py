@@ -1,0 +1,72 @@
+"""Averages dense variables every few steps."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+import numpy as np
+
+from mx_rec.compat import tf
+from mx_rec.distributed import job as jobs
+from mx_rec.distributed import reductions, waiting
+from mx_rec.distributed.exchanges import Exchanges
+from mx_rec.distributed.runs import Runs, Watcher, unique_purpose
+from mx_rec.distributed.waiting import Work
+from mx_rec.native.library import shaped
+
+
+class _Schedule:
+    """Counts runs. A rank whose run is cut short withdraws from its next averaging and starts again.
+
+    The others do the same, or else fail in that averaging, so all come to count from the same place.
+    """
+
+    def __init__(self, every: int) -> None:
+        self._every, self._job = every, jobs.current()
+        self._runs, self._exchanges = self._job.part(Runs), self._job.part(Exchanges)
+        self._purpose = unique_purpose("average", "the averaging '{name}'")
+        self._count, self._barriers = 0, 0
+        self._is_averaging = False
+        self.watcher = Watcher(self._job, self._on_run_end)
+
+    def work(self, run: int, *arrays: np.ndarray) -> Work:
+        if self._barriers != self._exchanges.barriers:
+            self._count, self._barriers = 0, self._exchanges.barriers
+        self._count += 1
+        if (self._count - 1) % self._every != 0:
+            return np.bool_(False), np.empty(0, arrays[0].dtype)
+        self._is_averaging = True
+        vector = np.concatenate([np.ravel(array) for array in arrays])
+        total = yield from reductions.reduce(self._job, self._purpose, vector, "sum")
+        self._is_averaging = False
+        return np.bool_(True), total / total.dtype.type(self._job.size)
+
+    def _on_run_end(self, run: int, was_claimed: bool) -> None:
+        runs = self._runs
+        if was_claimed and run != runs.last_cut_short:
+            return
+        if not self._is_averaging:
+            has_ended = run == runs.last_out_of_input or run != runs.last_with_input
+            self._exchanges.withdraw(self._purpose, has_ended)
+        self._count, self._is_averaging = 0, False
+
+
+def after(applied: Any, variables: Sequence[tf.Variable], every: int) -> tf.Operation:
+    """Runs `applied`, and then averages in its first run and each `every`-th after that."""
+
+    def assign() -> tf.Tensor:
+        parts = tf.split(means, [variable.shape.num_elements() for variable in variables])
+        assigned = [
+            tf.assign(v, tf.reshape(tf.cast(part, v.dtype.base_dtype), v.shape))
+            for v, part in zip(variables, parts)
+        ]
+        with tf.control_dependencies(assigned):
+            return tf.constant(True)
+
+    is_wide = any(variable.dtype.base_dtype == tf.float64 for variable in variables)
+    dtype, schedule = tf.float64 if is_wide else tf.float32, _Schedule(every)
+    token = schedule.watcher.token(until_run_ends=True)
+    with tf.control_dependencies([applied]):
+        values = [tf.cast(variable.read_value(), dtype) for variable in variables]
+    is_due, means = waiting.op(schedule.work, values, [tf.bool, dtype], schedule.watcher, token)
+    return tf.group(tf.cond(shaped(is_due, []), assign, lambda: tf.constant(False)))
