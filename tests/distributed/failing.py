@@ -41,6 +41,7 @@ def train(fault):
         write(*arguments)
         die()
 
+    tf.disable_eager_execution()
     is_faulty = RANK == 1
     model = Model(make_table(dim=8 if fault == "differs" and is_faulty else 4))
     with tf.control_dependencies([model.loss]):
