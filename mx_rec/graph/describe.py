@@ -46,6 +46,9 @@ class Describer:
             is_ahead = all(op in self._moved or "GetNext" in op.type for op in prepare)
             for lookup in group.lookups:
                 ops, shared = self._claim(lookup)
+                if lookup is group.lookups[0]:
+                    # Such an op is no ancestor of the keys, and nothing else would explain it.
+                    ops += [op for op in dict.fromkeys(prepare) if op in self._walk.reasons]
                 found.append(
                     LookupReport(
                         name=lookup.name,

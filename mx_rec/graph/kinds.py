@@ -10,9 +10,10 @@ VOCABULARY = "HashTableV2"
 
 _VARIABLES = ("Variable", "VariableV2", "VarHandleOp", "TemporaryVariable")
 _CALLS = ("If", "While", "Case", "StatefulPartitionedCall")
-# Marked as stateful, though their result depends on their inputs alone. A table that can change
-# is stateful itself, and so holds back the ops that read it.
-_REPEATABLE = ("Assert", VOCABULARY, "LookupTableFindV2", "LookupTableSizeV2", *_CALLS)
+# Marked as stateful, though their result depends on their inputs alone. A variable, or a table
+# that can change, is stateful itself, and so holds back the ops that read it.
+_READS = ("LookupTableFindV2", "LookupTableSizeV2", "ReadVariableOp", "ResourceGather")
+_REPEATABLE = ("Assert", VOCABULARY, *_READS, *_CALLS)
 
 
 class Kind(NamedTuple):

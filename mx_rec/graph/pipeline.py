@@ -34,7 +34,7 @@ class Pipeline:
         self._probes = list(probes.of(old.graph).added)
         self._old_specs = datasets.specs_of(old)
         self._specs = self._new_specs()
-        # A string handle holds its iterator's name, and so tells a new iterator from any other.
+        # A string handle holds its op's name, and so tells a new iterator from any other.
         self._mark = "" if source.handle is None else f"mx_rec_{uuid.uuid4().hex}"
 
         self.function = functions.define(
@@ -133,8 +133,8 @@ class Pipeline:
         )
 
     def _replace(self, old: tf.Operation) -> Replacement:
-        name = self._mark and f"{self._mark}_{self.source.iterators.index(old)}"
-        common = {"shared_name": name, "container": "", **described(self._specs)}
+        common = {"shared_name": "", "container": "", **described(self._specs)}
+        common["name"] = self._mark or "iterator"
         with tf.device(old.device):
             if old.type == iterators.ONE_SHOT:
                 factory = iterators.factory_of(self._assemble(iterators.one_shot_dataset(old)))

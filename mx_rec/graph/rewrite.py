@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 from dataclasses import dataclass, field
 from typing import Iterator
 
@@ -45,7 +46,7 @@ def rewrite(graph: tf.Graph, dump_graph: bool, moves: bool) -> Report:
             logger.warning("This graph is already rewritten, so there is nothing to dump.")
         return record.report or Report()
     dump = None if old_graph is None else Dump(graph, old_graph)
-    with _building(graph):
+    with _building(graph), _without_collection():
         record.report = _Rewrite(graph, plan, existing, moves).run(dump)
     logger.info("%s", record.report)
     if dump is not None:
@@ -58,6 +59,18 @@ def _building(graph: tf.Graph) -> Iterator[None]:
     with graphs.top_level(graph), tf.device(None), tf.colocate_with(None, ignore_existing=True):
         with tf.name_scope("mx_rec/"):
             yield
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """The walks make many lists and no garbage, and each full collection scans the whole graph."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class _Rewrite:

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 from mx_rec.compat import tf
+from mx_rec.core.embedding import sparse_lookup
 from tests.rewrite import harness
 from tests.rewrite.key_ops import MOVABLE, STAYING
+from tests.support.models import make_table
 
 SEEDS = 4
 
@@ -22,6 +24,7 @@ def random_model(seed):
         iterator = tf.data.make_initializable_iterator(harness.dataset())
         batch, start = iterator.get_next(), iterator.initializer
     values = [(batch["id"], True), (harness.parsed(batch), True)]
+    plain = sparse_lookup(make_table("plain"), values[1][0], is_grad=False)
     for kind in kinds:
         # Most steps take movable inputs, or little would be left to move.
         choices = values if random.rand() < 0.3 else [value for value in values if value[1]]
@@ -33,7 +36,7 @@ def random_model(seed):
     made = values[2:]
     fetches = harness.trained(*(value for value, _ in made))
     fetches["used_by_model"] = [value + 1 for value, _ in made]
-    fetches["old_batch"] = batch["row"]
+    fetches.update(old_batch=batch["row"], plain=plain)
     return start, fetches, {value.op.name: can_move for value, can_move in made}
 
 
@@ -53,6 +56,8 @@ def check(seed):
         outcome.stayed
     )
     assert not outcome.moved & set(seen["step"])
+    # The first lookup has a table of its own, so no other's keys hold back its prepare op.
+    assert outcome.is_ahead[0]
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
