@@ -154,7 +154,8 @@ class AcceleratorBackend(Backend):
         self, rows: tf.Tensor, terms: Sequence[Term], dim: int
     ) -> tuple[tf.Tensor, tf.Tensor]:
         with self.device_scope():
-            count = tf.size(rows)
+            # Older releases infer a constant from a Size only if another op follows it.
+            count = tf.identity(tf.size(rows))
             positions = tf.concat([term.positions for term in terms], 0)
             gradients = tf.concat([_of_each_key(term) for term in terms], 0)
             sums = tf.unsorted_segment_sum(gradients, positions, count)

@@ -7,7 +7,7 @@ from typing import Iterator, Sequence
 
 from mx_rec.backends import padding, rules
 from mx_rec.backends.base import Backend, Cache, Fetched, FetchRequest, Rule
-from mx_rec.compat import graphs, tf
+from mx_rec.compat import devices, graphs, tf
 from mx_rec.compat.variables import buffer_of
 from mx_rec.native import ops
 from mx_rec.native.library import library, shaped
@@ -59,6 +59,8 @@ class DeviceCache:
             return Fetched(self._values_at(rows, found, 0.0), found, update_rows)
 
     def read(self, keys: tf.Tensor, size: int) -> Fetched:
+        if not devices.CAPTURES_STAY_ON_DEVICE:
+            self._refuse_in_function("read", "compute the keys outside it")
         with self._turn([keys]) as lock:
             stored, *flags = library.mx_rec_read_uncached(self._cache.handle, keys, size)
             stored = padding.sized(stored, size, self._cache.dim)
@@ -68,12 +70,7 @@ class DeviceCache:
         return self._after(self._end_turn(lock, [values]), Fetched(values, found))
 
     def update(self, rule: Rule, rows: tf.Tensor, gradients: tf.Tensor) -> tf.Operation:
-        if tf.get_default_graph() is not self._cache.planes[0].graph:
-            raise RuntimeError(
-                f"Table '{self._cache.name}' is on an accelerator, where a function-style tf.cond or "
-                "tf.while_loop cannot update it. Call tf.compat.v1.disable_control_flow_v2() before "
-                "building the model, or skip bad updates with the optimizer's skip_non_finite."
-            )
+        self._refuse_in_function("update", "skip bad updates with the optimizer's skip_non_finite")
         with self._device():
             # Waiting for the gradients on the host must not bring them there.
             with tf.control_dependencies([tf.identity(gradients)]):
@@ -136,6 +133,14 @@ class DeviceCache:
                 count = ops.evict(self._cache.handle)
         with self._host(), tf.control_dependencies([self._end_turn(lock, [count])]):
             return tf.identity(count)
+
+    def _refuse_in_function(self, action: str, other_remedy: str) -> None:
+        if tf.get_default_graph() is not self._cache.planes[0].graph:
+            raise RuntimeError(
+                f"Table '{self._cache.name}' is on an accelerator, where a function-style tf.cond or "
+                f"tf.while_loop cannot {action} it. Call tf.compat.v1.disable_control_flow_v2() "
+                f"before building the model, or {other_remedy}."
+            )
 
     @contextlib.contextmanager
     def _turn(self, inputs: Sequence[tf.Tensor]) -> Iterator[tf.Tensor]:

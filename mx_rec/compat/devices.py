@@ -9,6 +9,9 @@ from tensorflow.core.framework import attr_value_pb2
 
 from mx_rec.compat import tf
 
+# 1.15 copies what a function-style `cond` or `while` captures to the device of that op.
+CAPTURES_STAY_ON_DEVICE = not tf.VERSION.startswith("1.")
+
 
 @contextlib.contextmanager
 def placed_on(device: str) -> Iterator[None]:

@@ -71,6 +71,7 @@ def test_doctor_on_ascend(npu_bridge, capsys):
     assert "ascend, through npu_bridge" in capsys.readouterr().out
 
 
+@pytest.mark.one_release
 def test_doctor_finds_a_device_that_computes_wrongly(monkeypatch, capsys):
     monkeypatch.setattr(rules, "applied", lambda rule, g, old: [old[0] - 0.1 * g, old[1]])
     assert main(["doctor", "--device", "CPU:1"]) == 1
@@ -81,6 +82,7 @@ def test_doctor_finds_a_device_that_computes_wrongly(monkeypatch, capsys):
     ("arguments", "cause"),
     [(["--backend", "gpu"], "sees no GPU"), (["--device", "GPU:7"], "GPU:7")],
 )
+@pytest.mark.one_release
 def test_doctor_reports_a_device_that_is_not_there(capsys, arguments, cause):
     assert main(["doctor", *arguments]) == 1
     assert cause in capsys.readouterr().out.split("FAILED")[1]

@@ -41,6 +41,7 @@ def test_same_numbers_as_the_cpu_backend(shapes):
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.one_release
 def test_each_rule_follows_its_formula(shapes, optimizer):
     model = Model(make_table(tier="ssd"), optimizer, send_count=32)
     reference, batches = ReferenceTable(model.table, optimizer), zipf_batches()
@@ -66,6 +67,7 @@ def test_the_device_runs_stock_ops_and_only_numbers_cross(shapes):
             assert consumer.device.endswith(SECOND_CPU), consumer.name
 
 
+@pytest.mark.one_release
 def test_a_gpu_has_a_kernel_for_every_op_on_the_device(shapes):
     def on_gpu(op_type):
         registered = kernels.get_registered_kernels_for_op(op_type).kernel
@@ -106,6 +108,10 @@ def test_a_read_inside_control_flow_leaves_the_cache_on_the_device(shapes, contr
     def read(i):
         return tf.reduce_sum(sparse_lookup(model.table, i + 1, is_train=False))
 
+    if control_flow == "function" and tf.VERSION.startswith("1."):
+        with pytest.raises(RuntimeError, match="cannot read it"):
+            tf.while_loop(lambda i: read(i) < 3, lambda i: i + 1, [0])
+        return
     _, total = tf.while_loop(lambda i, _: i < 3, lambda i, t: (i + 1, t + read(i)), [0, 0.0])
     total += tf.cond(total < 1e9, lambda: read(tf.size(total) + 2), lambda: 0.0)
     with two_device_session() as session:
@@ -125,6 +131,7 @@ def _shapes_on_device(run, device=SECOND_CPU):
     }
 
 
+@pytest.mark.one_release
 def test_only_static_shapes_are_the_same_in_every_step(shapes):
     program, seen = build_program(), {}
     with _started(program) as session:
