@@ -66,13 +66,16 @@ def _check(
 ) -> tf.Operation:
     """Not `tf.cond`, whose function-style form would put a host op in a device's function."""
     dtype = op.outputs[0].dtype
+    # Accelerators multiply float32 at half precision, and sum 16-bit types in float32.
+    is_on_cpu = watcher.backend.name == "cpu"
+    multiplied = tf.float16 if dtype == tf.float32 and not is_on_cpu else dtype
+    summed = _FORMATS[tf.float32 if dtype.size == 2 and not is_on_cpu else dtype]
     if tolerance is None:
-        # Accelerators multiply float32 at half precision.
-        is_halved = watcher.backend.name != "cpu" and dtype == tf.float32
-        tolerance = 2 * _FORMATS[tf.float16 if is_halved else dtype].epsilon
+        tolerance = 2 * _FORMATS[multiplied].epsilon
+    transposes = [op.get_attr(name) for name in _TRANSPOSES[op.type]]
     with tf.device(op.device):
         a, b, c = (tf.raw_ops.Switch(data=t, pred=is_on)[1] for t in (*op.inputs, op.outputs[0]))
-        error = _error(a, b, c, [op.get_attr(name) for name in _TRANSPOSES[op.type]], tolerance)
+        error = _error(a, b, c, transposes, tolerance, summed)
     with watcher.backend.host_scope():
         off, on = tf.raw_ops.Switch(data=is_on, pred=is_on)
         report = library.mx_rec_report_checksum(watcher.new_channel("checksum", op.name), error)
@@ -82,7 +85,12 @@ def _check(
 
 
 def _error(
-    a: tf.Tensor, b: tf.Tensor, c: tf.Tensor, transposes: list[bool], tolerance: float
+    a: tf.Tensor,
+    b: tf.Tensor,
+    c: tf.Tensor,
+    transposes: list[bool],
+    tolerance: float,
+    summed: _Format,
 ) -> tf.Tensor:
     """The worst row's discrepancy, in units of what rounding can explain."""
     stored = _FORMATS[c.dtype]
@@ -98,7 +106,7 @@ def _error(
     discrepancy = tf.abs(tf.reduce_sum(c, -1) - row_sums(a, b))
     mass = row_sums(tf.abs(a), tf.abs(b))
     inner, columns = tf.cast(tf.shape(a)[a_axis], dtype), tf.cast(tf.shape(c)[-1], dtype)
-    summing = 8 * _FORMATS[dtype].epsilon * tf.sqrt(inner + columns)
+    summing = 8 * summed.epsilon * tf.sqrt(inner + columns)
     allowed = (tolerance + summing) * mass + (inner + 1) * (columns + 1) * stored.smallest
     errors = tf.where_v2(
         tf.is_nan(discrepancy), tf.constant(math.inf, dtype), discrepancy / allowed
