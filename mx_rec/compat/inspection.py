@@ -6,6 +6,7 @@ import contextlib
 from typing import Iterator
 
 from tensorflow.core.framework import attr_value_pb2
+from tensorflow.python.framework.function_def_to_graph import function_def_to_graph
 from tensorflow.python.ops import cond_v2, variables
 
 from mx_rec.compat import graphs, tf
@@ -36,7 +37,16 @@ def branches_of(op: tf.Operation) -> list[tuple[bool, tf.Graph]]:
     if op.type not in ("If", "StatelessIf"):
         return []
     with op.graph.as_default():
-        return list(zip((True, False), cond_v2.get_func_graphs(op)))
+        if not tf.VERSION.startswith("1."):
+            return list(zip((True, False), cond_v2.get_func_graphs(op)))
+        return [(True, _branch(op, "then_branch")), (False, _branch(op, "else_branch"))]
+
+
+def _branch(op: tf.Operation, attribute: str) -> tf.Graph:
+    """TensorFlow 1.15's own reader takes a handle's shape for its variable's, and then fails."""
+    shapes = [None if t.dtype == tf.resource else t.shape for t in list(op.inputs)[1:]]
+    definition = op.graph._get_function(op.get_attr(attribute).name).definition
+    return function_def_to_graph(definition, shapes)
 
 
 @contextlib.contextmanager
