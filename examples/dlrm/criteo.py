@@ -41,7 +41,9 @@ def read(paths: Sequence[Path]) -> Iterator[Row]:
 
 
 def _rows(path: Path, lines: Iterator[str]) -> Iterator[Row]:
-    separator, header, order = "", None, None
+    separator, width, is_empty = "", len(COLUMNS), True
+    header: list[str] | None = None
+    order: list[int] | None = None
     for number, line in enumerate(lines, start=1):
         if not line.strip(" \t,\n"):
             continue
@@ -50,17 +52,22 @@ def _rows(path: Path, lines: Iterator[str]) -> Iterator[Row]:
             separator = separator or ("\t" if "\t" in line else ",")
             cells = _cells(line, separator)
             if is_first and _is_header(cells):
-                header, order = cells, _column_order(cells)
+                header, order, width = cells, _column_order(cells), len(cells)
+            elif is_first and cells[len(COLUMNS) :] == [""]:
+                width += 1  # Every line ends with a separator.
             if cells == header:  # It comes again where files were joined.
                 continue
-            expected = len(header or COLUMNS)
-            if len(cells) != expected:
+            if len(cells) != width or (header is None and any(cells[len(COLUMNS) :])):
                 raise ValueError(
-                    f"expected {expected} cells separated by {separator!r}, and found {len(cells)}"
+                    f"expected {len(header or COLUMNS)} cells separated by {separator!r}, and found "
+                    f"{len(cells)}"
                 )
-            yield _row([cells[index] for index in order] if order else cells)
+            is_empty = False
+            yield _row([cells[index] for index in order] if order else cells[: len(COLUMNS)])
         except (ValueError, csv.Error) as error:
             raise ValueError(f"{path}:{number}: {error}") from None
+    if is_empty:
+        raise ValueError(f"{path}: there are no rows")
 
 
 def _cells(line: str, separator: str) -> list[str]:

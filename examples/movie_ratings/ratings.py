@@ -34,6 +34,8 @@ def read(directory: Path) -> Log:
         joined = "|".join(filter(None, (name.strip() for name in names.split("|"))))
         if genres.setdefault(int(movie), joined) != joined:
             raise ValueError(f"{path}:{line}: movie {movie} is listed twice, with different genres")
+    if not genres:
+        raise ValueError(f"{path}: there are no movies")
     path = directory / "ratings.dat"
     records = [fields for _, fields in _records(path, _RATINGS)]
     if not records:
@@ -97,11 +99,11 @@ def synthetic(count: int) -> Log:
     )
 
 
-def load(directory: Path | None, rows: int | None, liked_from: float) -> tuple[Log, Log]:
+def load(
+    directory: Path | None, rows: int | None, liked_from: float, is_quiet: bool = False
+) -> tuple[Log, Log]:
     """The first 80% by time and the rest, each with the label "liked"."""
-    if directory is None:
-        print("No --data was given, so these ratings are synthetic.")
-    log = take(synthetic(rows or 100_000) if directory is None else read(directory), slice(rows))
+    log = synthetic(rows or 100_000) if directory is None else take(read(directory), slice(rows))
     log["liked"] = (log["rating"] >= liked_from).astype(np.float32)
     split = len(log["liked"]) * 4 // 5
     train, test = take(log, slice(split)), take(log, slice(split, None))
@@ -110,5 +112,8 @@ def load(directory: Path | None, rows: int | None, liked_from: float) -> tuple[L
             f"the last {len(test['liked'])} ratings are held out, and need some below {liked_from:g} "
             "and some from there up. Give more ratings, or another --liked-from"
         )
-    print(f"{split} ratings to train on, and {len(test['liked'])} later ones to test on")
+    if not is_quiet:
+        if directory is None:
+            print("No --data was given, so these ratings are synthetic.")
+        print(f"{split} ratings to train on, and {len(test['liked'])} later ones to test on")
     return train, test

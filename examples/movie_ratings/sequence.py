@@ -115,7 +115,7 @@ def main() -> None:
     try:
         with tf.Graph().as_default():
             print(f"auc={run(flags):.4f}")
-    except (ValueError, tf.errors.OpError) as error:
+    except (ValueError, OSError, tf.errors.OpError) as error:
         raise SystemExit(f"error: {getattr(error, 'message', error)}") from None
 
 

@@ -16,11 +16,14 @@ import ratings
 import tensorflow.compat.v1 as tf
 from tqdm import tqdm
 
+from mx_rec import distributed
 from mx_rec.constants.constants import ASCEND_TIMESTAMP
 from mx_rec.core.embedding import create_table, sparse_lookup
 from mx_rec.core.feature_process import EvictHook
 from mx_rec.graph.modifier import GraphModifierHook
 from mx_rec.optimizers.adagrad import create_hash_optimizer
+from mx_rec.util.communication.hccl_ops import get_rank_id, get_rank_size
+from mx_rec.util.initialize import init
 from mx_rec.util.variable import get_dense_and_sparse_variable
 
 FACTORS = 8
@@ -35,17 +38,24 @@ def parse_flags() -> argparse.Namespace:
     add("--evict-after-days", type=count, metavar="N", help="drop keys not seen for N days")
     add("--model-dir", metavar="DIR", help="keep checkpoints here, and resume from them")
     add("--export", metavar="DIR", help="write a SavedModel here")
-    return parser.parse_args()
+    modes = ("sync", "half_async", "async", "geo")
+    add("--sync-mode", choices=modes, default="sync", help="under mpiexec (default: %(default)s)")
+    flags = parser.parse_args()
+    if get_rank_size() > 1 and not flags.model_dir:
+        parser.error("under mpiexec, give a --model-dir that every rank can reach")
+    return flags
 
 
-def dataset_of(log: ratings.Log, batch_size: int, epochs: int = 1) -> tf.data.Dataset:
+def dataset_of(log: ratings.Log, batch_size: int, rank: int = 0, ranks: int = 1) -> tf.data.Dataset:
+    """This rank's share of each batch."""
+
     def batches() -> Iterator[tuple]:
         for start in range(0, len(log["liked"]), batch_size):
-            batch = ratings.take(log, slice(start, start + batch_size))
+            batch = ratings.take(log, slice(start + rank, start + batch_size, ranks))
             yield {name: batch[name] for name in FEATURES}, batch["liked"]
 
     shapes = ({name: [None] for name in FEATURES}, [None])
-    return tf.data.Dataset.from_generator(batches, (FEATURES, tf.float32), shapes).repeat(epochs)
+    return tf.data.Dataset.from_generator(batches, (FEATURES, tf.float32), shapes)
 
 
 def model_fn(features: dict, labels: tf.Tensor, mode: str, params: dict) -> object:
@@ -84,7 +94,9 @@ def model_fn(features: dict, labels: tf.Tensor, mode: str, params: dict) -> obje
 
     with tf.name_scope("loss"):
         losses = tf.nn.sigmoid_cross_entropy_with_logits(labels=labels, logits=logits)
-        total, mean = tf.reduce_sum(losses), tf.reduce_mean(losses)
+        total = tf.reduce_sum(losses)
+        # A rank's share of the last batch may be empty.
+        mean = tf.div_no_nan(total, tf.cast(tf.size(losses), tf.float32))
     if not is_train:
         auc = tf.metrics.auc(labels, probability, num_thresholds=1000)
         return tf.estimator.EstimatorSpec(mode, loss=mean, eval_metric_ops={"auc": auc})
@@ -103,7 +115,7 @@ class Progress(tf.train.SessionRunHook):
         self._steps, self._loss, self._tables = steps, loss, tables
 
     def after_create_session(self, session: tf.Session, coord: object) -> None:
-        self._bar = tqdm(total=self._steps, desc="training", unit="step")
+        self._bar = tqdm(total=self._steps, desc="training", unit="step", disable=get_rank_id() > 0)
 
     def before_run(self, run_context: object) -> tf.train.SessionRunArgs:
         return tf.train.SessionRunArgs(self._loss)
@@ -118,7 +130,8 @@ class Progress(tf.train.SessionRunHook):
             figures = (
                 "{keys} keys, {swapped_out} swapped out, {rejected} turned away, {evicted} evicted"
             )
-            print(f"{table.table_name}: {figures.format(**table.stats())}")
+            share = f" on rank {get_rank_id()}" if get_rank_size() > 1 else ""
+            print(f"{table.table_name}{share}: {figures.format(**table.stats())}", flush=True)
 
 
 def serving_input() -> object:
@@ -126,20 +139,27 @@ def serving_input() -> object:
     return tf.estimator.export.ServingInputReceiver(texts, texts)
 
 
-def run(flags: argparse.Namespace, model_dir: str) -> float:
-    train, test = ratings.load(flags.data, flags.rows, flags.liked_from)
+def run(flags: argparse.Namespace, model_dir: str) -> None:
+    rank, ranks = get_rank_id(), get_rank_size()
+    init(sync_mode=flags.sync_mode)
+    train, test = ratings.load(flags.data, flags.rows, flags.liked_from, is_quiet=rank > 0)
     steps = flags.epochs * math.ceil(len(train["liked"]) / flags.batch_size)
-    config = tf.estimator.RunConfig(model_dir, tf_random_seed=0, save_summary_steps=0)
+    config = distributed.run_config(model_dir=model_dir, tf_random_seed=0, save_summary_steps=0)
     estimator = tf.estimator.Estimator(
         model_fn, config=config, params={"flags": flags, "steps": steps}
     )
-    hooks = [GraphModifierHook(dump_graph=flags.dump_graph)]
+    hooks = [GraphModifierHook(flags.dump_graph and rank == 0), distributed.BroadcastHook()]
     if flags.evict_after_days:
         hooks.append(EvictHook(evict_enable=True, evict_step_interval=50))
-    estimator.train(lambda: dataset_of(train, flags.batch_size, flags.epochs), hooks)
+    estimator.train(
+        lambda: dataset_of(train, flags.batch_size, rank, ranks).repeat(flags.epochs), hooks
+    )
+    if rank > 0:
+        return
     if flags.export:
         print("exported to", estimator.export_saved_model(flags.export, serving_input).decode())
-    return estimator.evaluate(lambda: dataset_of(test, 4096))["auc"]
+    # Reading a table needs no hook.
+    print(f"auc={estimator.evaluate(lambda: dataset_of(test, 4096))['auc']:.4f}")
 
 
 def main() -> None:
@@ -150,8 +170,8 @@ def main() -> None:
     with contextlib.ExitStack() as cleanup:
         model_dir = flags.model_dir or cleanup.enter_context(tempfile.TemporaryDirectory())
         try:
-            print(f"auc={run(flags, model_dir):.4f}")
-        except (ValueError, tf.errors.OpError) as error:
+            run(flags, model_dir)
+        except (ValueError, OSError, tf.errors.OpError) as error:
             raise SystemExit(f"error: {getattr(error, 'message', error)}") from None
 
 

@@ -75,6 +75,7 @@ def test_a_movie_finds_its_genres_without_its_leading_zeros(tmp_path):
         ({"ratings_text": "1::2::9::1365029107000"}, r"ratings.dat:1: the time .* in seconds"),
         ({"ratings_text": "movie::user::rating::time\n" + RATINGS}, r"ratings.dat:1: the user"),
         ({"ratings_text": "\n"}, r"ratings.dat: there are no ratings"),
+        ({"movies_text": ""}, r"movies.dat: there are no movies"),
         ({"movies_text": MOVIES + "12::Again::War"}, r"movies.dat:3: movie 12 is listed twice"),
         ({"save": lambda text: text.encode("utf-16")}, r"movies.dat:1: this is not UTF-8"),
     ],
@@ -98,6 +99,10 @@ def test_a_header_with_the_usual_names_places_the_columns(tmp_path):
     assert read_clicks(tmp_path, text_of(rows, ",") * 2) == ROWS * 2
 
 
+def test_every_line_may_end_with_a_separator(tmp_path):
+    assert read_clicks(tmp_path, text_of([[*cells, ""] for cells in CELLS])) == ROWS
+
+
 def test_quoted_cells_read_as_bare_ones(tmp_path):
     assert (
         read_clicks(tmp_path, text_of([[f'"{c}"' for c in cells] for cells in CELLS], ",")) == ROWS
@@ -113,6 +118,8 @@ def test_quoted_cells_read_as_bare_ones(tmp_path):
         (text_of([["1", "1e99", *CELLS[0][2:]]]), r"day:1: I1 must be a number that fits float32"),
         (text_of([[*CELLS[0][:-1], '"x'], CELLS[1]]), r"day:1: unexpected end of data"),
         (text_of([criteo.COLUMNS[1:], CELLS[0][1:]]), r"day:1: .* no label"),
+        (text_of([criteo.COLUMNS]), r"day: there are no rows"),
+        (text_of([[*CELLS[0], ""], [*CELLS[1], "x"]]), r"day:2: expected 40 cells .* found 41"),
         (text_of(CELLS, ";"), r"day:1: expected 40 cells"),
         (text_of(CELLS).encode("utf-16"), r"day:1: this is not UTF-8"),
         (gzip.compress(text_of(CELLS).encode())[:-12], r"day: cannot be read"),
