@@ -71,8 +71,8 @@ def _records(path: Path, layout: Sequence[tuple[str, ...]]) -> Iterator[tuple[in
         yield number, fields
 
 
-def _log(*columns: Sequence) -> Log:
-    dtypes = {"user": object, "movie": object, "genres": object, "rating": "f4", "time": "i8"}
+def _log(*columns: Sequence | np.ndarray) -> Log:
+    dtypes = {"user": "O", "movie": "O", "genres": "O", "rating": "f4", "time": "i8"}
     log = {name: np.array(column, dtypes[name]) for name, column in zip(dtypes, columns)}
     return take(log, np.argsort(log["time"], kind="stable"))
 

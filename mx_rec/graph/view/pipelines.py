@@ -57,11 +57,10 @@ def unfold_cuts(graph: Graph) -> tuple[list[Node], list[Node], list[Node]]:
         function, holder = functions[name], own[0]
         # A one-shot iterator has no inputs. Its function calls that of the iterator it replaced.
         replaced = (n for n, names in reached.items() if names and names < reached[holder])
-        source, *captured = feeders(holder) or [
-            next((node for node in replaced if node.type == holder.type), None)
-        ]
+        inputs = feeders(holder) or [node for node in replaced if node.type == holder.type][:1]
+        source = inputs[0] if inputs else None
         arguments = [argument.name for argument in function.signature.input_arg]
-        captured = captured[: _captured_count(holder)]
+        captured = inputs[1:][: _captured_count(holder)]
         values = [source] * (len(arguments) - len(captured)) + captured
         body = graph.link(function.node_def, dict(zip(arguments, values)))
         for node in [node for node in body.values() if not node.consumers]:
