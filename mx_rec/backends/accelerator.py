@@ -76,7 +76,7 @@ class AcceleratorBackend(Backend):
     # A table's cache.
 
     def fetch(self, requests: Sequence[FetchRequest]) -> list[Fetched]:
-        fetched = {}
+        fetched: dict[FetchRequest, Fetched] = {}
         for name in dict.fromkeys(request.cache.name for request in requests):
             own = [request for request in requests if request.cache.name == name]
             sizes = [self._size(request.cache, request.most_keys) for request in own]
