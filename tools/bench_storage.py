@@ -1,6 +1,6 @@
 """Measures the DDR and SSD tiers: memory, file sizes, misses, saving and restoring.
 
-Run it as `python -m tools.bench_storage`. It needs disk space for three times the table.
+Run it as `python -m tools.bench_storage`. It needs disk space for four times the table.
 """
 
 from __future__ import annotations
@@ -196,7 +196,10 @@ def checkpoints(trainer: Trainer, directory: Path, disk: dict[str, float]) -> It
         np.testing.assert_array_equal(session.run(trainer.sample), expected)
         np.testing.assert_equal(trainer.table.size(), trainer.keys)
     yield Figure("Restore, MB/s", rate / MB)
-    yield Figure("  against the disk's sequential reads", rate / disk["read"], 0.7)
+    # Nine tenths of what it reads must be written again, so the slower direction is its limit.
+    limit = min(disk["read"], disk["write"])
+    yield Figure("  against the slower of the disk's reads and writes", rate / limit, 0.7)
+    yield Figure("  against its reads", rate / disk["read"])
     yield Figure("  against its copying", rate / disk["copy"])
 
 
@@ -204,7 +207,7 @@ def figures(table_bytes: int, dim: int, directory: Path) -> Iterator[Figure]:
     keys = table_bytes // (4 * dim * PLANES)
     yield from ddr_memory(keys)
 
-    disk = disk_rates.measure(str(directory), table_bytes // 2, min(keys // 10, 200_000))
+    disk = disk_rates.measure(str(directory), table_bytes // 4, min(keys // 10, 200_000))
     for name, what in (
         ("write", "sequential writes"),
         ("read", "sequential reads"),

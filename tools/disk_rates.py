@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import ctypes
-import mmap
 import os
 import platform
 import time
 from concurrent.futures import ThreadPoolExecutor
-from typing import Callable
+from typing import Callable, Iterator, Sequence
 
 import numpy as np
 
 _BLOCK_BYTES = 8 * 2**20
 _PAGE_BYTES = 4096
-_DEPTHS = (32, 128, 256)
+_HUGE_PAGE_BYTES = 2 * 2**20
+_SEQUENTIAL_DEPTHS = (1, 4)
+_RANDOM_DEPTHS = (32, 128, 256)
 # io_setup, io_destroy, io_submit and io_getevents.
 _SYSTEM_CALLS = {"x86_64": (206, 207, 209, 208), "aarch64": (0, 1, 2, 4)}
 _IOCB = np.dtype(
@@ -26,22 +27,27 @@ _IOCB = np.dtype(
     }
 )
 
+Transfer = Callable[[int, np.ndarray, Iterator[int]], None]
+
 
 def measure(directory: str, file_bytes: int, reads: int) -> dict[str, float]:
     """Bytes a second for `write`, `read` and `copy`, and 4 KiB reads a second for `random`.
 
-    `copy` reads one file while it writes another. `random` is the best of several queue depths.
+    `copy` reads one file while it writes another. Each is the best of several queue depths.
     """
     blocks = max(file_bytes // _BLOCK_BYTES, 1)
     size = blocks * _BLOCK_BYTES
     source, target = _unnamed_file(directory), _unnamed_file(directory)
     try:
-        rates = {"write": size / _seconds(lambda: _write(source, blocks))}
-        rates["read"] = size / _seconds(lambda: _read(source, blocks))
-        rates["copy"] = size / _seconds(
-            lambda: _read(source, blocks), lambda: _write(target, blocks)
-        )
-        rates["random"] = max(_random_rate(source, size, reads, depth) for depth in _DEPTHS)
+        rates = {"write": 0.0, "read": 0.0, "copy": 0.0}
+        for depth in _SEQUENTIAL_DEPTHS:
+            for name, jobs in (
+                ("write", [(_write, source)]),
+                ("read", [(_read, source)]),
+                ("copy", [(_read, source), (_write, target)]),
+            ):
+                rates[name] = max(rates[name], size / _seconds(jobs, blocks, depth))
+        rates["random"] = max(_random_rate(source, size, reads, depth) for depth in _RANDOM_DEPTHS)
         return rates
     finally:
         os.close(source)
@@ -55,25 +61,38 @@ def _unnamed_file(directory: str) -> int:
     return descriptor
 
 
-def _seconds(*actions: Callable[[], None]) -> float:
-    with ThreadPoolExecutor(len(actions)) as pool:
+def _buffer(size: int) -> np.ndarray:
+    """Aligned, and large enough that NumPy asks for huge pages."""
+    memory = np.empty(size + 2 * _HUGE_PAGE_BYTES, np.uint8)
+    buffer = memory[-memory.ctypes.data % _HUGE_PAGE_BYTES :][:size]
+    buffer[:] = np.frombuffer(os.urandom(size), np.uint8)
+    return buffer
+
+
+def _seconds(jobs: Sequence[tuple[Transfer, int]], blocks: int, depth: int) -> float:
+    """Runs the jobs at once, each on `depth` threads that take its blocks in order."""
+    threads = []
+    for transfer, descriptor in jobs:
+        if transfer is _write:
+            os.ftruncate(descriptor, 0)
+        offsets = iter(range(0, blocks * _BLOCK_BYTES, _BLOCK_BYTES))
+        threads += [(transfer, descriptor, _buffer(_BLOCK_BYTES), offsets) for _ in range(depth)]
+    with ThreadPoolExecutor(len(threads)) as pool:
         start = time.perf_counter()
-        list(pool.map(lambda action: action(), actions))
+        for future in [pool.submit(*thread) for thread in threads]:
+            future.result()
         return time.perf_counter() - start
 
 
-def _write(descriptor: int, blocks: int) -> None:
-    buffer = mmap.mmap(-1, _BLOCK_BYTES)
-    buffer.write(np.random.RandomState(0).bytes(_BLOCK_BYTES))
-    for block in range(blocks):
-        os.pwrite(descriptor, buffer, block * _BLOCK_BYTES)
+def _write(descriptor: int, buffer: np.ndarray, offsets: Iterator[int]) -> None:
+    for offset in offsets:
+        os.pwrite(descriptor, buffer.data, offset)
     os.fdatasync(descriptor)
 
 
-def _read(descriptor: int, blocks: int) -> None:
-    buffer = mmap.mmap(-1, _BLOCK_BYTES)
-    for block in range(blocks):
-        os.preadv(descriptor, [buffer], block * _BLOCK_BYTES)
+def _read(descriptor: int, buffer: np.ndarray, offsets: Iterator[int]) -> None:
+    for offset in offsets:
+        os.preadv(descriptor, [buffer.data], offset)
 
 
 def _random_rate(descriptor: int, size: int, reads: int, depth: int) -> float:
@@ -86,7 +105,7 @@ def _random_rate(descriptor: int, size: int, reads: int, depth: int) -> float:
             raise OSError(ctypes.get_errno(), "Asynchronous I/O failed")
         return result
 
-    buffers = np.frombuffer(mmap.mmap(-1, depth * _PAGE_BYTES), np.uint8)
+    buffers = _buffer(depth * _PAGE_BYTES)
     requests = np.zeros(reads, _IOCB)
     requests["descriptor"] = descriptor
     requests["buffer"] = buffers.ctypes.data + np.arange(reads) % depth * _PAGE_BYTES
