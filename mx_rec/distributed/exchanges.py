@@ -122,8 +122,9 @@ class Exchange(Wait):
     def _land(self) -> None:
         self._is_landing = True
         parts = [self.parts[rank] for rank in range(self._job.size)]
-        gathered, parcels = Gathered([], [], [part.body[3] for part in parts]), []
-        copies = []
+        gathered = Gathered([], [], [part.body[3] for part in parts])
+        parcels: list[tuple[Any, np.ndarray]] = []
+        copies: list[tuple[Any, np.ndarray]] = []
         for pieces in zip(*(part.arrays for part in parts)):
             sizes = [piece.shape[0] for piece in pieces]
             joined = aligned_empty((sum(sizes), *pieces[0].shape[1:]), pieces[0].dtype)

@@ -13,7 +13,12 @@ from mx_rec.distributed.runs import unique_purpose, withdrawing
 from mx_rec.distributed.waiting import Work
 from mx_rec.native.library import shaped
 
-UFUNCS = {"sum": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum}
+UFUNCS: dict[str, np.ufunc] = {
+    "sum": np.add,
+    "prod": np.multiply,
+    "min": np.minimum,
+    "max": np.maximum,
+}
 
 # Up to this, every rank sends its whole vector to every other, which saves an exchange.
 _MOST_BYTES_TO_COPY = 256 * 1024

@@ -30,7 +30,8 @@ class Links:
             table, most = group.table, group.most_keys
             with graphs.top_level(table.graph), table.backend.host_scope():
                 nothing = unbound(table).rows
-                sizes = [anchor(nothing, [self._ranks], name) for name in ("sent", "received")]
+                sent = anchor(nothing, [self._ranks], "sent")
+                received = anchor(nothing, [self._ranks], "received")
                 positions = anchor(nothing, [None], "received_positions")
                 with table.backend.device_scope():
                     rows = anchor(nothing, [None], "owned_rows")
@@ -38,7 +39,8 @@ class Links:
             most_owned = None if most is None else most * self._ranks
             is_per_rank = any(lookup.send_count for lookup in group.lookups)
             self._links[group] = Link(
-                *sizes,
+                sent,
+                received,
                 positions,
                 rows,
                 dim=table.dim,

@@ -72,7 +72,10 @@ class ShardWriter(saving.Writer):
     def finish(self, prefix: tf.Tensor, manifests: Sequence[tf.Tensor]) -> tf.Operation:
         """A sharded Saver writes each device's variables apart. They too must wait for the turn."""
         finished = super().finish(prefix, manifests)
-        stack, seen = [savers.last_save_op(prefix)] if prefix.op in self._turns else [], set()
+        stack: list[tf.Operation] = (
+            [savers.last_save_op(prefix)] if prefix.op in self._turns else []
+        )
+        seen = set()
         while stack:
             op = stack.pop()
             if op.type == "SaveV2":
