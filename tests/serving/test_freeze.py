@@ -1,5 +1,6 @@
 """A frozen model against the live one, and against rows that the test chose."""
 
+import contextlib
 import shutil
 from pathlib import Path
 
@@ -10,7 +11,10 @@ from mx_rec.compat import tf
 from mx_rec.core.embedding import sparse_lookup
 from mx_rec.graph import GraphModifierHook
 from mx_rec.graph.modifier import modify_graph_and_start_emb_cache
+from mx_rec.native import checkpoint_ops
 from mx_rec.optimizers import lazy_adam
+from mx_rec.saver import bundle
+from mx_rec.saver.checkpoint import open_checkpoint
 from mx_rec.saver.freeze import freeze
 from mx_rec.saver.freezing import rows as frozen_rows
 from mx_rec.util.initialize import ConfigInitializer
@@ -210,7 +214,8 @@ def test_a_lookup_in_a_body_that_has_a_gradient(control_flow):
     table, ids, scale = make_table(), tf.placeholder(tf.int64, [None]), tf.Variable(2.0)
 
     def look(keys):
-        return scale * tf.reduce_sum(sparse_lookup(table, keys, is_train=False))
+        rows = sparse_lookup(table, keys, is_train=False, serving_default_value=scale)
+        return scale * tf.reduce_sum(rows)
 
     chosen = tf.cond(tf.size(ids) > 0, lambda: look(ids + 0), lambda: scale * 1)
     _, total = tf.while_loop(lambda i, _: i < 2, lambda i, s: (i + 1, s + look(ids[i])), [0, 0.0])
@@ -243,6 +248,30 @@ def test_several_signatures_and_meta_graphs():
     for tags, scale in ((["serve"], 1), (["serve"], 2), (["serve", "gpu"], 4)):
         assert_same(serve("frozen", {"ids": KEYS}, tags, f"times_{scale}"), {"y": scale * ROWS})
     assert Path("frozen/assets.extra/tf_serving_warmup_requests").read_bytes() == b"requests"
+
+
+def test_an_export_with_a_shard_from_each_rank_keeps_every_key():
+    ids, prefix = tf.placeholder(tf.int64, [None]), "export/variables/variables"
+    rows = sparse_lookup(make_table(), ids, is_train=False)
+    with initialized_session() as session:
+        export(session, {"ids": ids}, {"rows": rows})
+    with contextlib.ExitStack() as sessions:
+        shards = []
+        for rank in range(3):
+            with tf.Graph().as_default():
+                table = make_table()
+                table.change_options("shard", rank=rank, ranks=3, read_only=False)
+                write = checkpoint_ops.write_shard(table.handle, prefix)
+                session = restored_session()
+                sessions.callback(session.close)
+                shards.append(session.run(write))
+        with tf.Session() as session:
+            joined, no_counters = np.concatenate(shards), np.empty(0, np.uint8)
+            manifest = session.run(checkpoint_ops.commit_shards(prefix, joined, no_counters))
+    bundle.write(prefix, {"items": manifest.tobytes()}, {})
+    assert open_checkpoint("export").table("items").shards == 3
+    freeze("export", "frozen")
+    assert_same(serve("frozen", {"ids": KEYS}), {"rows": ROWS})
 
 
 def test_a_table_that_is_not_saved_is_frozen_empty(caplog):

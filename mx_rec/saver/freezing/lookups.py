@@ -12,7 +12,7 @@ from typing import Callable, Sequence
 
 from mx_rec.compat import tf
 from mx_rec.saver.freezing import stock
-from mx_rec.saver.freezing.body import Body, data_inputs, mark_of, set_data_inputs
+from mx_rec.saver.freezing.body import Body, data_inputs, mark_of, node_of, set_data_inputs
 
 _REPLACEMENTS: dict[str, tuple[Callable[..., list[tf.Tensor]], str, Sequence[tf.DType]]] = {
     "MxRecExpand": (stock.expand, "rows", [tf.float32, tf.int32]),
@@ -76,7 +76,19 @@ def bind(body: Body, group: MarkedGroup, handles: Sequence[str], is_half: bool) 
     anchors = [group.rows, group.found, *(positions for _, positions in group.lookups)]
     for anchor, result in zip(anchors, results):
         if anchor is not None:
+            if body.function is not None:
+                _keep_for_gradient(body, anchor)
             set_data_inputs(anchor, [result])
+
+
+def _keep_for_gradient(body: Body, anchor: tf.NodeDef) -> None:
+    """What a loop stores for its gradient is not the anchor, but the tensor behind its Identity ops."""
+    behind = anchor.input[0]
+    while node_of(behind) in body.nodes and body.nodes[node_of(behind)].op == "Identity":
+        behind = body.nodes[node_of(behind)].input[0]
+    for node in body:
+        if node.op == "TensorListPushBack" and node.input[1] == behind:
+            node.input[1] = body.reference(anchor.name)
 
 
 def replace_arithmetic(body: Body) -> None:
