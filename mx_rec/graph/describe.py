@@ -82,7 +82,8 @@ class Describer:
         return own, tuple(dict.fromkeys(shared))
 
     def _stays(self, ops: list[Op]) -> tuple[Stay, ...]:
-        walk, stays = self._walk, []
+        walk = self._walk
+        stays: list[Stay] = []
         for op in ops:
             cause = walk.cause.get(op) or walk.reader.get(op)
             if cause is None or op in self._moved or "GetNext" in op.type:

@@ -116,12 +116,12 @@ class Report:
 
 
 def _parse(kind: Any, value: Any, where: str) -> Any:
-    parts = getattr(kind, "__args__", ())
+    parts: Any = getattr(kind, "__args__", ())
     if type(None) in parts:
         return None if value is None else _parse(parts[0], value, where)
     if parts and isinstance(value, list):
         return tuple(_parse(parts[0], item, where) for item in value)
-    if dataclasses.is_dataclass(kind) and isinstance(value, dict):
+    if kind in _FIELDS and isinstance(value, dict):
         fields = _FIELDS[kind].items()
         return kind(*(_parse(of, value.get(name), f"{where}.{name}") for name, of in fields))
     if type(value) is not kind:

@@ -56,7 +56,7 @@ def rewrite(graph: tf.Graph, dump_graph: bool, moves: bool) -> Report:
 
 @contextlib.contextmanager
 def _building(graph: tf.Graph) -> Iterator[None]:
-    with graphs.top_level(graph), tf.device(None), tf.colocate_with(None, ignore_existing=True):
+    with graphs.top_level(graph), tf.device(None), graph.colocate_with(None, ignore_existing=True):
         with tf.name_scope("mx_rec/"):
             yield
 

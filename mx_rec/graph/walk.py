@@ -6,12 +6,15 @@ Every walk is iterative and visits an op once, so the time is linear in the grap
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import AbstractSet, Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, AbstractSet, Callable, Iterable, Mapping
 
 from mx_rec.compat import edges, tf
 from mx_rec.graph.kinds import VOCABULARY, Kinds
 
-Op = tf.Operation
+if TYPE_CHECKING:
+    from typing_extensions import TypeAlias
+
+Op: TypeAlias = tf.Operation
 
 _OPAQUE = (tf.variant.as_datatype_enum, tf.resource.as_datatype_enum)
 
