@@ -40,7 +40,9 @@ def model(flags: argparse.Namespace) -> None:
     for ranks in (2, 4, 16, 64, 256, 1000):
         sent = modelled_bytes(STANDARD_UNIQUE_KEYS, flags.dim, ranks)
         times = [
-            3 * 0.05 + 3 * (ranks - 1) * flags.message_microseconds / 1000 + sent * 8 / gigabits / 1e6
+            3 * 0.05
+            + 3 * (ranks - 1) * flags.message_microseconds / 1000
+            + sent * 8 / gigabits / 1e6
             for gigabits in (10, 100)
         ]
         cells = [ranks, f"{sent / 1e6:.1f}", 3 * (ranks - 1), *(f"{ms:.1f}" for ms in times)]
@@ -131,7 +133,9 @@ def scaling(flags: argparse.Namespace) -> None:
     rounds = [[launch(flags, n, "sync", 0) for n in (1, flags.ranks)] for _ in range(flags.rounds)]
     for name in ("first", "warm"):
         one, many = ([run[name] for run in runs] for runs in zip(*rounds))
-        _report(f"{name} pass, a batch on {flags.ranks} ranks", one, [t / flags.ranks for t in many])
+        _report(
+            f"{name} pass, a batch on {flags.ranks} ranks", one, [t / flags.ranks for t in many]
+        )
     print("bytes a step: {bytes:.0f} sent, {modelled_bytes:.0f} modelled".format(**rounds[0][1]))
 
 

@@ -39,7 +39,7 @@ class Fetched:
 
     values: tf.Tensor  # [unique, dim]; zeros for a key with no row.
     found: tf.Tensor  # [unique]
-    rows: tf.Tensor | None = None  # [unique]: where each gradient goes, or -1. For training only.
+    rows: tf.Tensor = None  # [unique]: where each gradient goes, or -1. None unless training.
 
 
 class Algorithm(enum.IntEnum):

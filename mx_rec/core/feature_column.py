@@ -41,7 +41,7 @@ class _EmbeddingColumn(ColumnOverIds):
                 f"Columns that share table '{name}' must have the same dimension, initializer object "
                 f"and table arguments, and column '{self.name}' differs."
             )
-        lookup = dict(self._lookup_arguments, is_grad=trainable)
+        lookup: dict[str, Any] = dict(self._lookup_arguments, is_grad=trainable)
         lookup["is_train"] = lookup["is_train"] and training is not False
         return sparse_lookup(state.tables[name], ids, name=self.name, weights=weights, **lookup)
 

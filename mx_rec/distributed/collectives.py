@@ -135,4 +135,6 @@ def _allgather_gradient(op: tf.Operation, gradient: Any, *_: object) -> list[Any
 
 @tf.RegisterGradient("MxRecNoGradient")
 def _no_gradient(op: tf.Operation, *_: object) -> list[Any]:
-    raise LookupError("Only an allreduce that sums has a gradient. Use tf.stop_gradient on this one.")
+    raise LookupError(
+        "Only an allreduce that sums has a gradient. Use tf.stop_gradient on this one."
+    )

@@ -56,7 +56,9 @@ class Differences:
 
     def note(self, address: Address, touched: Touched, time: int, by_mean: bool) -> None:
         with self._lock:
-            window = self._windows.setdefault(address, _Window(1 / self._job.size if by_mean else 1))
+            window = self._windows.setdefault(
+                address, _Window(1 / self._job.size if by_mean else 1)
+            )
             window.batches.append(touched)
             window.time = max(window.time, time)
             if len(window.batches) > _MOST_BATCHES:

@@ -21,7 +21,9 @@ class HcclTransport(Transport):
     def __init__(self, hccl_ops: Any, ranks: int, backend: Backend) -> None:
         self._hccl_ops, self._ranks, self._backend = hccl_ops, ranks, backend
 
-    def rows(self, purpose: Purpose, links: Sequence[Link], owned: Sequence[Fetched]) -> list[Fetched]:
+    def rows(
+        self, purpose: Purpose, links: Sequence[Link], owned: Sequence[Fetched]
+    ) -> list[Fetched]:
         with self._backend.device_scope():
             blocks = [
                 tf.gather(_flagged(fetched.values, fetched.found), self._positions(link))

@@ -44,7 +44,9 @@ class Transport(abc.ABC):
     """Each call builds one exchange."""
 
     @abc.abstractmethod
-    def rows(self, purpose: Purpose, links: Sequence[Link], owned: Sequence[Fetched]) -> list[Fetched]:
+    def rows(
+        self, purpose: Purpose, links: Sequence[Link], owned: Sequence[Fetched]
+    ) -> list[Fetched]:
         """From what this rank fetched, to the rows of the keys that it sent."""
 
     @abc.abstractmethod
@@ -58,7 +60,9 @@ class MpiTransport(Transport):
     def __init__(self, job: Job, backend: Backend) -> None:
         self._job, self._backend = job, backend
 
-    def rows(self, purpose: Purpose, links: Sequence[Link], owned: Sequence[Fetched]) -> list[Fetched]:
+    def rows(
+        self, purpose: Purpose, links: Sequence[Link], owned: Sequence[Fetched]
+    ) -> list[Fetched]:
         exchanges = self._job.part(Exchanges)
 
         def work(run: int, *arrays: np.ndarray) -> Work:

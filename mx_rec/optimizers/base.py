@@ -67,7 +67,8 @@ def for_tables(optimizer: tf.train.Optimizer) -> tf.train.Optimizer:
     if not isinstance(optimizer, tf.train.Optimizer):
         raise TypeError(f"for_tables takes a tf.compat.v1.train.Optimizer, not {optimizer!r}.")
     adapted = copy.copy(optimizer)
-    adapted.__class__ = _adapted_class(type(optimizer))
+    stock: type = type(optimizer)
+    adapted.__class__ = _adapted_class(stock)
     adapted.__dict__.update(_slots={}, _non_slot_dict={})
     return adapted
 

@@ -58,7 +58,8 @@ py::tuple PullRows(int64_t handle, const Array<Key>& keys, const Array<int32_t>&
                    int64_t time) {
   const auto table = TableOf(handle);
   const Sightings seen = SightingsOf(*table, keys, counts, time);
-  return RowsOf(*table, keys, [&](float* values, bool* found) { Pull(*table, seen, values, found); });
+  return RowsOf(*table, keys,
+                [&](float* values, bool* found) { Pull(*table, seen, values, found); });
 }
 
 void PushGradients(int64_t handle, int algorithm, const Array<float>& parameters,

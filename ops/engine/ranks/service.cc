@@ -17,7 +17,8 @@ StepId NewStep() {
 
 RowStore& BoundStore(Table::Locked& locked) {
   if (locked.store().planes().data.empty()) {
-    Fail(Code::kFailedPrecondition, "A table was emptied or restored while other ranks trained it.");
+    Fail(Code::kFailedPrecondition,
+         "A table was emptied or restored while other ranks trained it.");
   }
   return locked.store();
 }

@@ -39,8 +39,8 @@ void WatchTable(uint64_t id);
 void ForgetTable(uint64_t id);
 std::optional<Stats> StatsOf(uint64_t id);
 
-// Other ranks may need a shard after its session has closed. From KeepTables on, each new table with
-// this id stays, and its handle valid, until DropKept or StopKeeping.
+// Other ranks may need a shard after its session has closed. From KeepTables on, each new table
+// with this id stays, and its handle valid, until DropKept or StopKeeping.
 struct KeptTable {
   int64_t handle;  // 0 once dropped.
   bool is_open;    // Its session is.

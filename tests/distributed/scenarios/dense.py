@@ -71,7 +71,10 @@ def ranks_that_start_collectives_in_opposite_orders_finish_on_one_thread():
     with tf.Session(config=one_thread()) as session:
         for _ in range(5):
             feed = {each: np.full((300, 300), i + 1) for i, each in enumerate(inputs)}
-            assert session.run(totals[:: 1 if RANK % 2 else -1], feed) == [3, 6][:: 1 if RANK % 2 else -1]
+            assert (
+                session.run(totals[:: 1 if RANK % 2 else -1], feed)
+                == [3, 6][:: 1 if RANK % 2 else -1]
+            )
 
 
 @scenario()
@@ -81,7 +84,9 @@ def collectives_have_gradients_and_refuse_unequal_shapes():
     uneven = hccl_ops.allreduce(tf.zeros(2 + RANK), "sum", 0)
     (gradient,) = tf.gradients(loss, x)
     with tf.Session() as session:
-        with pytest.raises(tf.errors.UnknownError, match="the sum of 2 values.*the sum of 3 values"):
+        with pytest.raises(
+            tf.errors.UnknownError, match=r"the sum of 2 values.*the sum of 3 values"
+        ):
             session.run(uneven)
         assert session.run(gradient).tolist() == [12, 20 if RANK else 22]
 

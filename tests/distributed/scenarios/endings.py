@@ -77,7 +77,9 @@ def each_rank_evaluates_its_own_input_while_the_others_have_closed_their_session
     if RANK != 0:
         distributed.barrier()
     assert len(results) == len(own)
-    assert_allclose(np.reshape(results, (*own.shape, 4)), trained(model.table, batches)[own], **CLOSE)
+    assert_allclose(
+        np.reshape(results, (*own.shape, 4)), trained(model.table, batches)[own], **CLOSE
+    )
 
 
 @scenario()

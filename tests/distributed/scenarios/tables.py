@@ -20,7 +20,15 @@ from mx_rec.optimizers import adagrad_by_addr, for_tables, gradient_descent
 from mx_rec.optimizers.accumulation import AccumulatingOptimizer
 from mx_rec.util.initialize import init
 from tests.backends.conftest import STAND_IN
-from tests.distributed.scenarios import RANK, RANKS, from_list, mine, one_thread, scenario, until_end
+from tests.distributed.scenarios import (
+    RANK,
+    RANKS,
+    from_list,
+    mine,
+    one_thread,
+    scenario,
+    until_end,
+)
 from tests.support.models import (
     TIERS,
     Model,
