@@ -71,10 +71,8 @@ def ranks_that_start_collectives_in_opposite_orders_finish_on_one_thread():
     with tf.Session(config=one_thread()) as session:
         for _ in range(5):
             feed = {each: np.full((300, 300), i + 1) for i, each in enumerate(inputs)}
-            assert (
-                session.run(totals[:: 1 if RANK % 2 else -1], feed)
-                == [3, 6][:: 1 if RANK % 2 else -1]
-            )
+            order = 1 if RANK % 2 else -1
+            assert session.run(totals[::order], feed) == [3, 6][::order]
 
 
 @scenario()
