@@ -170,7 +170,7 @@ void BindReading(py::module_& module) {
   py::class_<FileRows>(module, "CheckpointRows").def(py::init(&OpenRows)).def("lookup", LookUp);
 }
 
-const bool kBound = AddBindings(BindSaving) && AddBindings(BindReading);
+const bool kCheckpointBound = AddBindings(BindSaving) && AddBindings(BindReading);
 
 }  // namespace
 }  // namespace mxrec::python

@@ -31,7 +31,7 @@ std::shared_ptr<Guard> MakeGuard(double decay, int64_t warmup_samples, double th
   return Guard::Make({decay, warmup_samples, threshold, jump_threshold, outlier_ratio});
 }
 
-const bool kBound = AddBindings([](py::module_& module) {
+const bool kMonitorBound = AddBindings([](py::module_& module) {
   module.attr("STAGE_NAMES") = py::tuple(py::cast(kStageNames));
   module.def("record_stage", RecordNamedStage);
   module.def("check_may_save",

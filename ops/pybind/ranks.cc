@@ -149,7 +149,7 @@ class Watchdog {
   std::thread thread_;
 };
 
-const bool kBound = AddBindings([](py::module_& module) {
+const bool kRanksBound = AddBindings([](py::module_& module) {
   const py::call_guard<py::gil_scoped_release> without_gil;
   module.def("keep_tables", KeepTables);
   module.def("kept_tables", [](uint64_t id) {

@@ -28,7 +28,7 @@ std::map<std::string, int64_t> StageTotals() {
   return totals;
 }
 
-const bool kBound = AddBindings([](py::module_& module) {
+const bool kTablesBound = AddBindings([](py::module_& module) {
   const py::call_guard<py::gil_scoped_release> without_gil;
   module.def("set_threads", SetThreads);
   module.def("threads", Threads);

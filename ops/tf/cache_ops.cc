@@ -104,7 +104,7 @@ void Lease(Context& context) {
 
 void Release(Context&) {}
 
-const bool kRegistered[] = {
+const bool kCacheOpsRegistered[] = {
     Register<Fetch>({"MxRecFetch",
                      Effects::kStateful,
                      {"handles: G * int64", "keys: G * int64", "counts: G * int32",

@@ -91,7 +91,7 @@ void SavedCounter(Context& context) {
   *context.output<int64_t>(0, {}) = is_taken ? counters[context.input(2).text()] : 0;
 }
 
-const bool kRegistered[] = {
+const bool kCheckpointOpsRegistered[] = {
     Register<WriteShard>({"MxRecWriteShard",
                           Effects::kStateful,
                           {"handle: int64", "prefix: uint8"},

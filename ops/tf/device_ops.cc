@@ -177,7 +177,7 @@ void CopyToHost(Context& context) {
                            context.input(3).scalar<bool>());
 }
 
-const bool kRegistered[] = {
+const bool kDeviceOpsRegistered[] = {
     Register<PlanSwap>({"MxRecPlanSwap",
                         Effects::kStateful,
                         {"handle: int64", "mirrored: bool", "sizes: int64", "keys: G * int64",

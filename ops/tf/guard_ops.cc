@@ -43,7 +43,7 @@ void CheckMaySave(Context& context) {
   if (const auto guard = Guard::Find(context.input(0).scalar<int64_t>())) guard->CheckMaySave();
 }
 
-const bool kRegistered[] = {
+const bool kGuardOpsRegistered[] = {
     Register<WatchGradient>(
         {"MxRecWatchGradient",
          Effects::kStateful,

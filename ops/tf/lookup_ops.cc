@@ -132,7 +132,7 @@ void SumGradients(Context& context) {
   sum.Write(dim, summed_rows, context.output<float>(1, {size, dim}));
 }
 
-const bool kRegistered[] = {
+const bool kLookupOpsRegistered[] = {
     Register<Prepare>({"MxRecPrepare",
                        Effects::kPure,
                        {"settings: int64", "keys: N * int64"},

@@ -32,7 +32,7 @@ void PinThread(Context& context) {
   current = wanted;
 }
 
-const bool kRegistered =
+const bool kPipelineOpsRegistered =
     Register<PinThread>({"MxRecPinThread", Effects::kStateful, {"cpus: int32"}, {}});
 
 }  // namespace

@@ -52,7 +52,7 @@ void EndWait(Context& context) {
   if (std::atomic<int64_t>& queued = QueuedIn(context); --queued < 0) ++queued;
 }
 
-const bool kRegistered[] = {
+const bool kProfilerOpsRegistered[] = {
     Register<BeginRead>(
         {"MxRecBeginRead", Effects::kPure, {"pipeline: int64", "batch: int64"}, {"now: int64"}}),
     Register<EndRead>({"MxRecEndRead", Effects::kPure, {"began: int64"}, {"now: int64"}}),

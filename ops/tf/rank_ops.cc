@@ -58,7 +58,7 @@ void Bind(Context& context) {
   context.forward(0, context.input(0));
 }
 
-const bool kRegistered[] = {
+const bool kRankOpsRegistered[] = {
     Register<GroupByOwner>(
         {"MxRecGroupByOwner",
          Effects::kPure,

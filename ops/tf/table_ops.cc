@@ -33,7 +33,7 @@ void SetThreshold(Context& context) {
 
 void Refuse(Context& context) { Fail(Code::kFailedPrecondition, context.input(0).text()); }
 
-const bool kRegistered[] = {
+const bool kTableOpsRegistered[] = {
     Register<OpenTable>({"MxRecTable", Effects::kStateful, {"options: uint8"}, {"handle: int64"}}),
     Register<Reset>({"MxRecReset", Effects::kStateful, {"handle: int64"}, {}}),
     Register<Allocate>({"MxRecAllocate", Effects::kStateful, {"shape: int64"}, {"zeros: float"}}),
