@@ -1,5 +1,5 @@
 # Which step of .ci/run waits for which. The longest chains come first.
-STEPS := compilers envs native packages test wheel tf115 tf26 tf221 dynamic static asan tsan aarch64 install lint
+STEPS := compilers envs native packages test ranks wheel tf115 tf26 tf221 dynamic static asan tsan aarch64 install lint
 
 .PHONY: all $(STEPS)
 all: $(STEPS)
@@ -11,6 +11,6 @@ $(STEPS):
 envs packages asan tsan: compilers
 native lint: envs
 test: native packages
-wheel dynamic static: native
+ranks wheel dynamic static: native
 tf115 tf26 tf221 install: wheel
 aarch64: packages

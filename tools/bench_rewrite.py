@@ -152,7 +152,7 @@ def main() -> None:
     )
     parser.add_argument("benchmark", choices=benchmarks)
     parser.add_argument("--repeats", type=int, default=3, help="the median of these is shown")
-    parser.add_argument("--lookups", type=int, default=50, help="scaling: in the smaller graph")
+    parser.add_argument("--lookups", type=int, default=60, help="scaling: in the smaller graph")
     parser.add_argument("--steps", type=int, default=200, help="overlap: timed steps")
     parser.add_argument("--text-passes", type=int, default=4, help="overlap: regex passes")
     parser.add_argument("--layers", type=int, default=8, help="overlap: dense layers")

@@ -108,15 +108,19 @@ class AcceleratorBackend(Backend):
         cache: Cache,
         rows: tf.Tensor,
         gradients: tf.Tensor,
-        release: tf.Tensor,
-        micro_batches: int = 1,
+        place: tf.Tensor,
+        micro_batches: int,
     ) -> tuple[tf.Tensor, tf.Tensor]:
         if not self.static_shapes:
-            return super().accumulate(cache, rows, gradients, release)
+            return super().accumulate(cache, rows, gradients, place, micro_batches)
         with self.host_scope():
             real = tf.where_v2(tf.logical_and(rows >= 0, rows < cache.rows))[:, 0]
             summed, sums = ops.accumulate(
-                cache.handle, tf.gather(rows, real), tf.gather(gradients, real), release
+                cache.handle,
+                tf.gather(rows, real),
+                tf.gather(gradients, real),
+                place,
+                micro_batches,
             )
             # Earlier micro-batches were longer only if their shapes were not static after all.
             most = tf.cast(tf.size(rows), tf.int64) * min(micro_batches, cache.rows)

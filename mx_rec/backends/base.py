@@ -135,12 +135,12 @@ class Backend(abc.ABC):
         cache: Cache,
         rows: tf.Tensor,
         gradients: tf.Tensor,
-        release: tf.Tensor,
-        micro_batches: int = 1,
+        place: tf.Tensor,
+        micro_batches: int,
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """See `native.ops.accumulate`."""
         with self.host_scope():
-            return ops.accumulate(cache.handle, rows, gradients, release)
+            return ops.accumulate(cache.handle, rows, gradients, place, micro_batches)
 
     def lease(self, cache: Cache, rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """See `native.ops.lease`."""

@@ -50,7 +50,8 @@ class _Notes:
         self.group_order: dict[Group, int] = {}
         self.group_of_address: dict[tf.Operation, Group] = {}
         self.terms_of_dense: dict[tf.Operation, Sequence[Term]] = {}
-        self.reached: dict[Group, tf.Tensor] = {}  # The unique rows that have a gradient.
+        # For each dense gradient: its group, and the unique rows that it is a gradient of.
+        self.reached: dict[tf.Operation, tuple[Group, tf.Tensor]] = {}
         self.distinct_rows: set[str] = set()
 
 
@@ -176,13 +177,14 @@ def _group_gradient(op: tf.Operation, _: object, thread: tf.Tensor) -> list[Any]
     group.close()
     if not terms:
         return [None, None]
-    backend, rows = group.table.backend, op.inputs[0]
+    backend, rows, anchors = group.table.backend, op.inputs[0], group.lookups[0].fetched
     with backend.device_scope():
         unique = tf.shape(rows)[0]
-        reached, sums = backend.sum_gradients(tf.range(unique), terms, group.table.dim)
+        places = tf.where_v2(anchors.found & (anchors.rows >= 0), tf.range(unique), -1)
+        reached, sums = backend.sum_gradients(places, terms, group.table.dim)
         dense = tf.unsorted_segment_sum(sums, reached, unique)
     dense.set_shape(rows.shape)
-    notes.terms_of_dense[dense.op], notes.reached[group] = terms, reached
+    notes.terms_of_dense[dense.op], notes.reached[dense.op] = terms, (group, reached)
     return [dense, None]
 
 
@@ -215,7 +217,23 @@ def by_address(address: object, gradient: Any) -> GroupGradient | None:
     # If the program also used the unique rows themselves, each of them has a gradient.
     rows = notes.threads[group].op.inputs[0]
     is_used = any(op.type not in ("IdentityN", "Shape", "ZerosLike") for op in rows.consumers())
-    return group, _terms_of(group, gradient, None if is_used else notes.reached.get(group))
+    return group, _terms_of(group, gradient, None if is_used else _reached_by(group, gradient))
+
+
+def _reached_by(group: Group, gradient: Any) -> tf.Tensor | None:
+    """The unique rows that the group's dense gradients reach, of those that `gradient` comes from."""
+    known, start = _notes(group.table.graph).reached, getattr(gradient, "values", gradient).op
+    seen, queue, found = {start}, [start], []
+    for op in queue:
+        if op not in known:
+            fresh = {tensor.op for tensor in op.inputs} - seen
+            seen |= fresh
+            queue += fresh
+        elif known[op][0] is group:
+            found.append(known[op][1])
+    if len(found) < 2:
+        return found[0] if found else None
+    return tf.unique(tf.maximum(tf.concat([[-1], *found], 0), -1)).y[1:]
 
 
 # Lookups.

@@ -7,7 +7,7 @@ from typing import Sequence
 
 from mx_rec.backends.base import Fetched
 from mx_rec.compat import graphs, tf
-from mx_rec.core import graph_state, history, manual, updates, warm_start
+from mx_rec.core import graph_state, history, manual, races, updates, warm_start
 from mx_rec.core.group import Group
 from mx_rec.core.table import Table
 from mx_rec.native.ops import Prepared
@@ -51,8 +51,12 @@ def plan(graph: tf.Graph) -> Plan:
         return Plan([], {})
     state.check_editable("rewrite the graph")
     trained = list(dict.fromkeys(group.table for group in groups if group.is_train))
+    by_table: dict[Table, list[Group]] = {}
+    for group in groups:
+        by_table.setdefault(group.table, []).append(group)
     for table in trained:
         updates.check_writers(table)
+        races.warn_of(table, by_table[table])
     for group in groups:
         _check_is_updated(group)
     warm_start.warn_of_left_out(list(state.tables.values()))

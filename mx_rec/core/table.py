@@ -42,6 +42,7 @@ class Table:
         self.options = self.route.share_of(whole)
         self.history_rule: object = None  # What its lookups have said of admission and eviction.
         self.is_updated = False
+        self.applied_gradients: list[tf.Tensor] = []
         self.is_lowered = False  # A swap is built, and covers the slots that there are.
         self.known_writers: set[tf.Operation] = set()
 

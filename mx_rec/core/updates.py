@@ -26,6 +26,7 @@ def distinct(table: Table, gradient: Any) -> tuple[tf.Tensor, tf.Tensor]:
             f"is {values.dtype.name} {values.shape}. Pair each gradient with its own variable."
         )
     values.set_shape([None, table.dim])
+    table.applied_gradients.append(values)
     with table.backend.device_scope():
         values = inspection.labelled(values, inspection.GRADIENT_OF, table.table_name)
     if gradients.has_distinct_rows(table, gradient):

@@ -44,7 +44,13 @@ class SlotVariable(Plane):
 
     def __init__(self, table: Table, name: str) -> None:
         super().__init__(table, name, collections=[])
-        set_initializer(self, tf.no_op())
+        message = (
+            f"The slots of table '{table.table_name}' cannot be initialized apart from it. Leave them "
+            "out: global_variables_initializer() or a restore covers them. For trained rows with "
+            "fresh slots, use a warm start."
+        )
+        with table.backend.host_scope():
+            set_initializer(self, ops.refuse(message)[0].op)
 
 
 class CacheVariable(Plane, savers.SaverOnly):

@@ -141,10 +141,10 @@ def sum_gradients(rows: tf.Tensor, terms: Sequence[Term], dim: int) -> tuple[tf.
 
 
 def accumulate(
-    handle: tf.Tensor, rows: tf.Tensor, gradients: tf.Tensor, release: tf.Tensor
+    handle: tf.Tensor, rows: tf.Tensor, gradients: tf.Tensor, place: tf.Tensor, batches: int
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """With `release`, the rows and their sums since the last release; otherwise no rows."""
-    summed_rows, sums = library.mx_rec_accumulate(handle, rows, gradients, release)
+    """For the last `place` of `batches`, the rows and their sums over all; otherwise no rows."""
+    summed_rows, sums = library.mx_rec_accumulate(handle, rows, gradients, place, batches)
     dim = gradients.shape.as_list()[1]
     return shaped(summed_rows, [None]), shaped(sums, [None, dim])
 

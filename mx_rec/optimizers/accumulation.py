@@ -10,12 +10,17 @@ from mx_rec.core.table import Table
 from mx_rec.optimizers import pairs
 
 
+class _Accumulated:
+    def __init__(self) -> None:
+        self.tables: set[Table] = set()
+
+
 class AccumulatingOptimizer(tf.train.Optimizer):
     """Sums the gradients of `micro_batches` runs, and lets `optimizer` apply them on the last.
 
     It serves tables and dense variables alike. A table's rows stay in its cache until their update,
     so the cache must hold the distinct keys of all the micro-batches. The global step counts updates.
-    What has accumulated is not saved: after a restore, a new round begins.
+    What has accumulated is in local variables, whose initializer begins a new round.
     """
 
     def __init__(
@@ -53,7 +58,7 @@ class AccumulatingOptimizer(tf.train.Optimizer):
             with tf.control_dependencies(ready):
                 place = (seen.assign_add(1) - 1) % self._micro_batches
             is_last = tf.equal(place, self._micro_batches - 1)
-            summed = [self._of_table(table, g, is_last) for table, g in by_table.items()]
+            summed = [self._of_table(table, g, place) for table, g in by_table.items()]
             summed += [self._of_dense(variable, g, tf.equal(place, 0)) for g, variable in dense]
             with tf.control_dependencies([getattr(g, "values", g) for g, _ in summed]):
                 return _only_if(
@@ -62,11 +67,18 @@ class AccumulatingOptimizer(tf.train.Optimizer):
                 )
 
     def _of_table(
-        self, table: Table, gradient: tf.IndexedSlices, is_last: tf.Tensor
+        self, table: Table, gradient: tf.IndexedSlices, place: tf.Tensor
     ) -> tuple[Any, Any]:
+        accumulated = table.state.attached(_Accumulated).tables
+        if table in accumulated:
+            raise ValueError(
+                f"Table '{table.table_name}' can accumulate for one apply_gradients only. Add the "
+                "losses, or pass all the table's gradients in one call."
+            )
+        accumulated.add(table)
         rows, values = updates.distinct(table, gradient)
         rows, sums = table.backend.accumulate(
-            table.cache(), rows, values, is_last, self._micro_batches
+            table.cache(), rows, values, place, self._micro_batches
         )
         return gradients.distinct_slices(table, rows, sums * self._scale), table.variable
 
@@ -83,7 +95,7 @@ class AccumulatingOptimizer(tf.train.Optimizer):
 
 def _local_variable(name: str, value: tf.Tensor) -> tf.Variable:
     variable = tf.Variable(
-        value, False, [tf.GraphKeys.LOCAL_VARIABLES], name=name, use_resource=True
+        value, False, collections=[tf.GraphKeys.LOCAL_VARIABLES], name=name, use_resource=True
     )
     return variable
 

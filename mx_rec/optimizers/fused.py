@@ -95,7 +95,8 @@ class FusedOptimizer(tf.train.Optimizer, metaclass=abc.ABCMeta):
     def _update(
         self, by_table: dict[Table, tf.IndexedSlices], slots: dict[Table, list[tf.Variable]]
     ) -> tf.Operation:
-        first = next(iter(by_table))
+        # A counter is restored with the table that holds it.
+        first = max(by_table, key=lambda table: table.traits.is_save)
         bundles: dict[object, list[UpdateRequest]] = {}
         for table, gradient in by_table.items():
             request = UpdateRequest(table.cache(slots[table]), *updates.distinct(table, gradient))

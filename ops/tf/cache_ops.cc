@@ -90,7 +90,7 @@ void Accumulate(Context& context) {
   gradients.ExpectSize(rows.size() * dim, "a table's gradient");
   const RowSums sums =
       table->Accumulate(context.step(), rows.data<int32_t>(), gradients.data<float>(), rows.size(),
-                        context.input(3).scalar<bool>());
+                        context.input(3).scalar<int64_t>(), context.input(4).scalar<int64_t>());
   const auto n = static_cast<int64_t>(sums.rows().size());
   std::copy(sums.rows().begin(), sums.rows().end(), context.output<int32_t>(0, {n}));
   std::copy(sums.sums().begin(), sums.sums().end(), context.output<float>(1, {n, dim}));
@@ -122,10 +122,11 @@ const bool kCacheOpsRegistered[] = {
                        "rows: T * int32", "gradients: T * float", "planes: P * float"},
                       {},
                       {"T: int >= 1", "P: int >= 1"}}),
-    Register<Accumulate>({"MxRecAccumulate",
-                          Effects::kStateful,
-                          {"handle: int64", "rows: int32", "gradients: float", "release: bool"},
-                          {"summed_rows: int32", "sums: float"}}),
+    Register<Accumulate>(
+        {"MxRecAccumulate",
+         Effects::kStateful,
+         {"handle: int64", "rows: int32", "gradients: float", "place: int64", "batches: int64"},
+         {"summed_rows: int32", "sums: float"}}),
     Register<Lease>({"MxRecLease",
                      Effects::kStateful,
                      {"handle: int64", "rows: int32"},

@@ -199,3 +199,29 @@ def test_merged_tables_share_ops_and_keep_their_own_keys(enable_merge, graph):
     if tables[0].backend.name == "cpu":
         types = [op.type for op in graph.get_operations()]
         assert types.count("MxRecFetch") == types.count("MxRecUpdate") == (2 if enable_merge else 3)
+
+
+def test_gradients_by_address_add_up_and_leave_out_no_key():
+    table = make_table(emb_initializer=tf.zeros_initializer())
+    losses = [tf.reduce_sum(sparse_lookup(table, keys)) for keys in ([1, -1, -1], [2])]
+    rows = tf.get_collection(constants.ASCEND_SPARSE_LOOKUP_LOCAL_EMB)
+    gradient = sum(tf.gradients(loss, rows)[0] for loss in losses)
+    (address,) = tf.get_collection(constants.ASCEND_SPARSE_LOOKUP_ID_OFFSET)
+    step = gradient_descent.create_hash_optimizer(1.0).apply_gradients([(gradient, address)])
+    total, result = tf.reduce_sum(gradient), reader(table, [1, 2])
+    with started_session() as session:
+        assert session.run([total, step])[0] == 8
+        assert_array_equal(session.run(result), -np.ones([2, 4]))
+
+
+@pytest.mark.parametrize("races", [False, True])
+def test_lookups_that_race_get_a_warning(races, caplog):
+    table, ids, rule = make_table(), ids_placeholder(), {"access_threshold": 2}
+    rows = [
+        sparse_lookup(table, keys, access_and_evict_config=rule)
+        for keys in (ids, ids_placeholder() if races else ids + 1)
+    ]
+    read = reader(table, ids)
+    OPTIMIZERS["sgd"][0]().minimize(loss_of(sum(rows) * (read if races else 1)))
+    started_session().close()
+    assert ("2 different inputs" in caplog.text) == ("Use is_grad=False" in caplog.text) == races

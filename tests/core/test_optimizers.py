@@ -51,7 +51,8 @@ def test_the_slots_of_a_users_optimizer_follow_the_rows():
         assert_allclose(
             model.train(session, batches), list(map(reference.train, batches)), rtol=1e-5
         )
-        session.run(tf.variables_initializer(model.optimizer.variables()))
+        with pytest.raises(tf.errors.FailedPreconditionError, match="slots of table 'items'"):
+            session.run(tf.variables_initializer(model.optimizer.variables()))
         assert_allclose(
             model.train(session, batches), list(map(reference.train, batches)), rtol=1e-5
         )
@@ -123,3 +124,31 @@ def test_the_learning_rate_and_the_ids_may_be_variables(use_resource):
     with started_session() as session:
         session.run(step)
         assert_allclose(session.run(rows), initial_rows(table, [3]) - 0.5)
+
+
+def test_a_restore_in_mid_round_begins_a_new_round():
+    table = make_table()
+    loss = tf.reduce_sum(sparse_lookup(table, [1]))
+    optimizer = AccumulatingOptimizer(gradient_descent.create_hash_optimizer(0.5), 3)
+    step, saver = optimizer.minimize(loss), tf.train.Saver()
+    with pytest.raises(ValueError, match="one apply_gradients only"):
+        optimizer.minimize(loss)
+    with started_session() as session:
+        first = session.run([loss, step])[0]
+        saver.restore(session, saver.save(session, "./model"))
+        with pytest.raises(tf.errors.FailedPreconditionError, match="local_variables_initializer"):
+            session.run(step)
+        session.run(tf.local_variables_initializer())
+        losses = [session.run([loss, step])[0] for _ in range(4)]
+    assert_allclose(losses, [first, first, first, first - 4 * 3 * 0.5], atol=1e-5)
+
+
+def test_adams_step_count_is_restored_beside_a_table_that_is_not_saved():
+    tables = [make_table("scratch", is_save=False), make_table("kept")]
+    losses = [loss_of(sparse_lookup(table, [1])) for table in tables]
+    step, saver = OPTIMIZERS["adam"][0]().minimize(sum(losses)), tf.train.Saver()
+    reference = ReferenceTable(tables[1], "adam")
+    with started_session() as session:
+        for _ in range(4):
+            assert_allclose(session.run([losses[1], step])[0], reference.train([1]), rtol=1e-5)
+            saver.restore(session, saver.save(session, "./model"))

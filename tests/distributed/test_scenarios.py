@@ -81,7 +81,8 @@ def test_one_process_evaluates_exports_and_freezes_with_every_key(job_of):
     loss = estimator.evaluate(saving.input_of([KEYS[None]]))["loss"]
     assert loss == pytest.approx(((expected - 1) ** 2).sum() / 2, rel=1e-4)
     estimator.export_saved_model("exported", saving.serving_input)
-    for export in (Path("exported"), directory / "exported_in_job"):
+    for folder in (Path("exported"), directory / "exported_in_job"):
+        (export,) = folder.iterdir()
         freeze(export, "frozen", overwrite=True)
         with tf.Session(graph=tf.Graph()) as session:
             model = tf.saved_model.load(session, ["serve"], "frozen")

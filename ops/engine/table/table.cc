@@ -57,11 +57,18 @@ void Table::Update(StepId step, const UpdateRule& rule, const std::vector<float*
 }
 
 RowSums Table::Accumulate(StepId step, const int32_t* rows, const float* gradients, size_t n,
-                          bool release) {
+                          int64_t place, int64_t batches) {
   Locked locked(*this);
   locked.BeforeUpdate(step);
+  if (place == 0) accumulated_ = {};
+  if (place != accumulated_.batches()) {
+    Fail(Code::kFailedPrecondition, "Table '", options_.name, "' holds the gradients of ",
+         accumulated_.batches(), " micro-batches, and its optimizer has counted ", place,
+         ". After a restore or a failed step, run local_variables_initializer() to begin a new "
+         "round.");
+  }
   accumulated_.Add(rows, gradients, n, options_.dim);
-  return release ? std::exchange(accumulated_, {}) : RowSums();
+  return place + 1 == batches ? std::exchange(accumulated_, {}) : RowSums();
 }
 
 std::shared_ptr<void> Table::LeaseRows(StepId step) {

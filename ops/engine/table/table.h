@@ -43,9 +43,10 @@ class Table {
               const int32_t* rows, const float* gradients, size_t n);
 
   // Gradient accumulation. Adds `gradients` [n, dim] to the sums kept for these rows, which then
-  // stay pinned through later steps. With `release` it returns the sums, and starts again.
+  // stay pinned through later steps. This is micro-batch `place` of `batches`. The last returns the
+  // sums.
   RowSums Accumulate(StepId step, const int32_t* rows, const float* gradients, size_t n,
-                     bool release);
+                     int64_t place, int64_t batches);
 
   // For an update made outside the engine: no other step can begin while the result lives.
   std::shared_ptr<void> LeaseRows(StepId step);

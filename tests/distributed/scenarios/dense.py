@@ -113,7 +113,7 @@ def a_clipped_model_with_dense_weights_equals_one_process():
             expected -= 0.01 * of_weights.sum((0, 1)) * 2 / total
         assert_allclose(session.run(read), reference.read(KEYS), **CLOSE)
         assert_allclose(session.run(weights), expected, **CLOSE)
-    warning.assert_not_called()
+    assert "clip_by_global_norm" not in str(warning.call_args_list)
 
 
 @scenario()

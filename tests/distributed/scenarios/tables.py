@@ -199,7 +199,12 @@ def other_ways_to_train(way):
         step = optimizer.apply_gradients(zip(tf.gradients(loss_of(rows), unique_rows), addresses))
     elif way == "in_cond":
         pairs = optimizer.compute_gradients(loss_of(rows))
+        was_function_style = tf.control_flow_v2_enabled()
+        if table.backend.name != "cpu":  # An accelerator refuses the function style.
+            tf.disable_control_flow_v2()
         step = tf.cond(tf.size(rows) > 0, lambda: optimizer.apply_gradients(pairs), tf.no_op)
+        if was_function_style:
+            tf.enable_control_flow_v2()
     else:
         step = optimizer.minimize(loss_of(rows), var_list=[table.variable])
     read = reader(table)
