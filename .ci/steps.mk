@@ -1,5 +1,5 @@
 # Which step of .ci/run waits for which. The longest chains come first.
-STEPS := compilers envs native packages test ranks wheel tf115 tf26 tf221 dynamic static asan tsan aarch64 install lint
+STEPS := compilers envs native lint packages test ranks wheel asan aarch64 tsan static dynamic tf115 tf26 tf221 install
 
 .PHONY: all $(STEPS)
 all: $(STEPS)

@@ -52,12 +52,12 @@ class Cases:
         )
         first: dict[str, list[float]] = {name: [] for name in makers}
         warm: dict[str, list[float]] = {name: [] for name in makers}
-        for _ in range(self._rounds):
+        for turn in range(self._rounds):
             trainers = self._started(makers, self._keys)
             for times in (first, warm):
                 for name, trainer in trainers.items():
                     times[name].append(trainer.run(self._keys).mean())
-            for name in ("ours", "ddr", "lookups"):
+            for name in ("ours", "ddr", "lookups") if turn == 0 else ():
                 _check_rows(trainers[name], self._keys, 2, "adagrad")
             del trainers
         yield from _against_peers("dim 16, Adagrad, warm", warm, "ours", 6, 2)

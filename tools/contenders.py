@@ -84,19 +84,26 @@ class Dense(Embedding):
         return tf.nn.embedding_lookup_sparse(self._variable, rows, None, combiner="sum")
 
     def update(self, loss: tf.Tensor, optimizer: str) -> tf.Operation:
-        if optimizer == "adagrad":
-            stock = tf.train.AdagradOptimizer(LEARNING_RATE, ACCUMULATOR)
-            return stock.minimize(loss, var_list=[self._variable])
-        return self._lazy_adam(tf.gradients(loss, self._variable)[0])
-
-    def _lazy_adam(self, gradient: tf.IndexedSlices) -> tf.Operation:
-        """TensorFlow's own Adam would decay all two million rows in each step."""
+        """Adagrad is the ops of TensorFlow's own, which cannot make this slot once TFRA is imported."""
+        (gradient,) = tf.gradients(loss, self._variable)
         rows, places = tf.unique(gradient.indices)
         g = tf.unsorted_segment_sum(gradient.values, places, tf.size(rows))
-        m_all, v_all = (
-            tf.Variable(tf.zeros_like(self._variable.initial_value), False, use_resource=False)
-            for _ in "mv"
-        )
+        if optimizer == "adam":
+            return self._lazy_adam(rows, g)
+        return tf.raw_ops.SparseApplyAdagrad(
+            var=self._variable,
+            accum=self._slot(ACCUMULATOR),
+            lr=LEARNING_RATE,
+            grad=g,
+            indices=rows,
+        ).op
+
+    def _slot(self, value: float) -> tf.Variable:
+        return tf.Variable(tf.fill(self._variable.shape, value), False, use_resource=False)
+
+    def _lazy_adam(self, rows: tf.Tensor, g: tf.Tensor) -> tf.Operation:
+        """TensorFlow's own Adam would decay all two million rows in each step."""
+        m_all, v_all = self._slot(0.0), self._slot(0.0)
         t = tf.Variable(0.0, False).assign_add(1)
         m = 0.9 * tf.gather(m_all, rows) + 0.1 * g
         v = 0.999 * tf.gather(v_all, rows) + 0.001 * tf.square(g)

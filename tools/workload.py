@@ -39,7 +39,7 @@ def batches(
 
 def ratio(numerators: Sequence[float], denominators: Sequence[float]) -> dict[str, float]:
     """The median and the range of the ratios, round by round."""
-    ratios = [a / b for a, b in zip(numerators, denominators)]
+    ratios = [float(a / b) for a, b in zip(numerators, denominators)]
     return {"median": statistics.median(ratios), "low": min(ratios), "high": max(ratios)}
 
 
