@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import re
+from typing import Callable
 
 from mx_rec.backends import npu
 from mx_rec.backends.accelerator import AcceleratorBackend
@@ -28,8 +29,15 @@ def device_name(what: str, value: object) -> str:
     return f"/device:{match[1].upper()}:{int(match[2])}"
 
 
-def choose(name: str, static_shapes: bool, device: str | None = None) -> Backend:
-    """A new backend for one graph."""
+def choose(
+    name: str,
+    static_shapes: bool,
+    device: str | None = None,
+    *,
+    has_peers: bool | None = None,
+    get_device_id: Callable[[], int] = ranks.get_device_id,
+) -> Backend:
+    """A new backend for one graph. `get_device_id` is called only if a GPU must be picked."""
     static_shapes = _static_by_environment() or static_shapes
     if device is not None:
         device = device_name("init's device", device)
@@ -46,11 +54,11 @@ def choose(name: str, static_shapes: bool, device: str | None = None) -> Backend
             _log_cpu_is_dynamic()
         return CpuBackend()
     # A rank answers its peers from a thread that has no session to reach the device with.
-    mirrored = ranks.get_rank_size() > 1
+    mirrored = ranks.get_rank_size() > 1 if has_peers is None else has_peers
     if name == "ascend":
         npu.load()
         return AscendBackend(static_shapes, mirrored)
-    return AcceleratorBackend(device or _own_gpu(), static_shapes, mirrored)
+    return AcceleratorBackend(device or _own_gpu(get_device_id()), static_shapes, mirrored)
 
 
 def _best_available() -> str:
@@ -59,14 +67,14 @@ def _best_available() -> str:
     return "gpu" if devices.visible_gpus() else "cpu"
 
 
-def _own_gpu() -> str:
+def _own_gpu(device_id: int) -> str:
     count = devices.visible_gpus()
     if count == 0:
         raise RuntimeError(
             "init's backend is 'gpu', and TensorFlow sees no GPU. Check CUDA_VISIBLE_DEVICES and "
             "the CUDA libraries, or use backend='auto'."
         )
-    return f"/device:GPU:{ranks.get_device_id() % count}"
+    return f"/device:GPU:{device_id % count}"
 
 
 def _static_by_environment() -> bool:

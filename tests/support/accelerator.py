@@ -28,8 +28,9 @@ def use_everywhere(patch, device, static_shapes):
     patch.setenv("MXREC_DEVICE", "CPU:0")
     choose, create_session = backends.choose, BaseSession.__init__
 
-    def on_second_cpu(name, static_shapes, device=None):
-        return choose(name, static_shapes, device or (SECOND_CPU if name == "auto" else None))
+    def on_second_cpu(name, static_shapes, device=None, **job):
+        device = device or (SECOND_CPU if name == "auto" else None)
+        return choose(name, static_shapes, device, **job)
 
     def with_two_cpus(self, target="", graph=None, config=None):
         create_session(self, target, graph, with_second_cpu(config))
