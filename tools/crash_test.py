@@ -7,6 +7,7 @@ it, with exactly the rows, optimizer slots and dense weights that its step numbe
 from __future__ import annotations
 
 import argparse
+import functools
 import glob
 import os
 import random
@@ -15,7 +16,7 @@ import sys
 import tempfile
 import time
 import traceback
-from typing import Any
+from typing import Any, Callable
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
@@ -101,11 +102,12 @@ class Job:
             self.saver.save(session, prefix, int(step), write_meta_graph=False)
 
 
-def run_and_kill(job: Job, phases: int, fraction: float) -> bytes | None:
+def run_and_kill(make_job: Callable[[], Job], phases: int, fraction: float) -> bytes | None:
     """Kills the job about `fraction` of a cycle after `phases` phases, which are at least 4.
 
     Gives the phase that it was in, or None if it failed by itself. Forking spares each round the
-    import of TensorFlow, and is safe because this process never starts a session.
+    import of TensorFlow. The child builds the graph too: that can start TensorFlow's thread pools, as
+    a sharded Saver does, and a child would wait for ever on the threads of its parent.
     """
     reader, writer = os.pipe()
     child = os.fork()
@@ -113,7 +115,7 @@ def run_and_kill(job: Job, phases: int, fraction: float) -> bytes | None:
         try:
             os.close(reader)
             signal.alarm(300)  # A job that hangs fails its round.
-            job.run_forever(writer)
+            make_job().run_forever(writer)
         except BaseException:
             traceback.print_exc()
         finally:
@@ -146,7 +148,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory(dir=arguments.directory) as made:
         directory = os.path.abspath(made)
         jobs = [
-            Job(directory, *kind)
+            functools.partial(Job, directory, *kind)
             for kind in [("ddr", 3, False), ("ssd", 3, True), ("ddr", 0, True)]
         ]
         while_saving = 0

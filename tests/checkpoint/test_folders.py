@@ -179,7 +179,6 @@ def test_saving_and_evaluating_take_fixed_buffers():
 
 
 @pytest.mark.one_release
-@pytest.mark.cpu_backend  # On the accelerator path, the jobs that it forks hang.
 def test_kill_9_leaves_the_latest_checkpoint_whole():
     command = [sys.executable, ROOT / "tools/crash_test.py", "--rounds", "4", "--directory", "."]
     result = subprocess.run(
