@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 
 from mx_rec.compat import tf
-from mx_rec.core import arguments, graph_state, settings
+from mx_rec.core import arguments, graph_state, probes, settings
 from mx_rec.distributed import ranks
-from mx_rec.graph import probes
 from mx_rec.log import logger
 from mx_rec.monitor import profile
 from mx_rec.monitor.hook import MonitorHook, directory, summary_writer
