@@ -16,7 +16,7 @@ CAPTURES_STAY_ON_DEVICE = not tf.VERSION.startswith("1.")
 @contextlib.contextmanager
 def placed_on(device: str) -> Iterator[None]:
     """Like `tf.device`, and it also holds inside a `colocate_with`."""
-    with tf.colocate_with(None, ignore_existing=True), tf.device(device):
+    with tf.get_default_graph().colocate_with(None, ignore_existing=True), tf.device(device):
         yield
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
-from typing import Iterator
+from typing import Callable, Iterator
 
 from tensorflow.core.framework import attr_value_pb2
 from tensorflow.python.client import session
@@ -33,6 +33,19 @@ def set_flag(op: tf.Operation, name: str) -> None:
 
 def set_gradient(op: tf.Operation, registered_name: str) -> None:
     op._set_attr("_gradient_op_type", attr_value_pb2.AttrValue(s=registered_name.encode()))
+
+
+def only_if(condition: tf.Tensor, build: Callable[[], tf.Operation | tf.Tensor]) -> tf.Operation:
+    """What `build` makes runs only if `condition` holds. The op given waits for it either way.
+
+    Not `tf.cond`, whose function-style form cannot write to a ref variable.
+    """
+    skipped, taken = tf.raw_ops.Switch(data=condition, pred=condition)
+    with tf.control_dependencies([tf.identity(taken)]):
+        done = build()
+    with tf.control_dependencies([done]):
+        finished = tf.identity(taken)
+    return tf.raw_ops.Merge(inputs=[skipped, finished])[0].op
 
 
 def outside_control_flow(graph: tf.Graph) -> tf.Graph:

@@ -17,6 +17,7 @@ from mx_rec.compat import graphs, tf
 from mx_rec.constants import constants
 from mx_rec.core import graph_state
 from mx_rec.core.group import Group, Lookup
+from mx_rec.core.walks import reach
 from mx_rec.native.ops import Term
 
 if TYPE_CHECKING:
@@ -84,14 +85,15 @@ def _marker(order: int, meaning: object) -> tf.Tensor:
 
 def _meanings(total: tf.Tensor) -> list[Any]:
     """What the markers that were added up to `total` stand for, in the order of the model."""
-    markers, found, stack = _notes(total.graph).markers, {}, [total.op]
-    while stack:
-        op = stack.pop()
-        if op in markers:
-            found[op] = markers[op]
-        elif op.type.startswith(("Add", "AccumulateN", "Identity")):
-            stack += [tensor.op for tensor in op.inputs]
-    return [meaning for _, meaning in sorted(found.values(), key=lambda entry: entry[0])]
+    markers = _notes(total.graph).markers
+    sums = ("Add", "AccumulateN", "Identity")
+    ops = reach([total.op], lambda op: _inputs_of(op) if op.type.startswith(sums) else ())
+    found = [markers[op] for op in ops if op in markers]
+    return [meaning for _, meaning in sorted(found, key=lambda entry: entry[0])]
+
+
+def _inputs_of(op: tf.Operation) -> list[tf.Operation]:
+    return [tensor.op for tensor in op.inputs]
 
 
 def _behind_identities(tensor: tf.Tensor) -> tf.Tensor:
@@ -223,14 +225,8 @@ def by_address(address: object, gradient: Any) -> GroupGradient | None:
 def _reached_by(group: Group, gradient: Any) -> tf.Tensor | None:
     """The unique rows that the group's dense gradients reach, of those that `gradient` comes from."""
     known, start = _notes(group.table.graph).reached, getattr(gradient, "values", gradient).op
-    seen, queue, found = {start}, [start], []
-    for op in queue:
-        if op not in known:
-            fresh = {tensor.op for tensor in op.inputs} - seen
-            seen |= fresh
-            queue += fresh
-        elif known[op][0] is group:
-            found.append(known[op][1])
+    earlier = reach([start], lambda op: () if op in known else _inputs_of(op))
+    found = [known[op][1] for op in earlier if op in known and known[op][0] is group]
     if len(found) < 2:
         return found[0] if found else None
     return tf.unique(tf.maximum(tf.concat([[-1], *found], 0), -1)).y[1:]

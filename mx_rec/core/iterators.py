@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Sequence
 
 from mx_rec.compat import datasets, functions, tf
+from mx_rec.core.walks import ancestors
 
 GET_NEXT = ("IteratorGetNext", "IteratorGetNextSync", "IteratorGetNextAsOptional")
 ONE_SHOT = "OneShotIterator"
@@ -66,14 +67,3 @@ def factory_of(dataset: tf.Tensor) -> functions.Function:
         if op.type == "HashTableV2" and not op.get_attr("shared_name"):
             functions.set_attribute(op, "shared_name", op.name)
     return functions.define("mx_rec_dataset", ops, [], [dataset])
-
-
-def ancestors(op: tf.Operation) -> list[tf.Operation]:
-    """`op` and all that runs before it."""
-    found, seen = [op], {op}
-    for later in found:
-        for before in [tensor.op for tensor in later.inputs] + list(later.control_inputs):
-            if before not in seen:
-                seen.add(before)
-                found.append(before)
-    return found

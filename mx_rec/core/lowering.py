@@ -27,10 +27,8 @@ class Plan:
         self._bindings = bindings
         self._views = views
         self.groups = [binding.group for binding in bindings]
-
-    def swap_of(self, group: Group) -> tf.Operation:
-        """The op that gives a group its rows."""
-        return next(b.fetched.values.op for b in self._bindings if b.group is group)
+        # The op that gives each group its rows.
+        self.swaps = {binding.group: binding.fetched.values.op for binding in bindings}
 
     def apply(self) -> None:
         for binding in self._bindings:
@@ -74,7 +72,7 @@ def plan(graph: tf.Graph) -> Plan:
 
 def _check_is_updated(group: Group) -> None:
     table = group.table
-    if not table.is_updated and any(lookup.is_grad for lookup in group.lookups):
+    if not table.applied_gradients and any(lookup.is_grad for lookup in group.lookups):
         raise ValueError(
             f"Table '{table.table_name}' is looked up for training, and nothing updates it: tables "
             "are not among the trainable variables. Get them from get_dense_and_sparse_variable() "

@@ -5,14 +5,11 @@ from __future__ import annotations
 from typing import FrozenSet
 
 from mx_rec.compat import tf
+from mx_rec.core.walks import before, reach
 
 Sources = FrozenSet[tf.Operation]
 
 _CONSUMING = ("GetNext", "Dequeue", "Unstage", "ReaderRead")
-
-
-def _before(op: tf.Operation) -> list[tf.Operation]:
-    return [tensor.op for tensor in op.inputs] + list(op.control_inputs)
 
 
 def _is_source(op: tf.Operation) -> bool:
@@ -43,7 +40,7 @@ class SourceFinder:
                 known[op] = self._through_loop(op)
                 continue
             own = frozenset([op] if _is_source(op) else [])
-            inputs = [] if own and op.type != "PlaceholderWithDefault" else _before(op)
+            inputs = [] if own and op.type != "PlaceholderWithDefault" else before(op)
             waiting = [other for other in inputs if other not in known]
             if waiting:
                 stack += [op, *waiting]
@@ -55,16 +52,11 @@ class SourceFinder:
         return known[tensor.op]
 
     def _through_loop(self, exit_op: tf.Operation) -> Sources:
+        known = self._known
         found: set[tf.Operation] = set()
-        seen, stack = {exit_op}, [exit_op]
-        while stack:
-            op = stack.pop()
-            if op in self._known:
-                found |= self._known[op]
-                continue
-            if _is_source(op):
+        for op in reach([exit_op], lambda op: () if op in known else before(op)):
+            if op in known:
+                found.update(known[op])
+            elif _is_source(op):
                 found.add(op)
-            fresh = [other for other in _before(op) if other not in seen]
-            seen.update(fresh)
-            stack += fresh
         return frozenset(found)

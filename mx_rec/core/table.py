@@ -41,8 +41,7 @@ class Table:
         self.whole_options = whole
         self.options = self.route.share_of(whole)
         self.history_rule: object = None  # What its lookups have said of admission and eviction.
-        self.is_updated = False
-        self.applied_gradients: list[tf.Tensor] = []
+        self.applied_gradients: list[tf.Tensor] = []  # Empty while nothing updates it.
         self.is_lowered = False  # A swap is built, and covers the slots that there are.
         self.known_writers: set[tf.Operation] = set()
 

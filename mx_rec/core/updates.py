@@ -52,7 +52,6 @@ def outside_engine(
                 "grad.indices only. For Adam, use mx_rec.optimizers.lazy_adam."
             )
     table.known_writers |= added
-    table.is_updated = True
     with tf.get_default_graph().colocate_with(None, ignore_existing=True):
         with tf.control_dependencies([done]):
             return table.backend.release(table.cache(), lease, rows)

@@ -1,7 +1,6 @@
 """The graph rewrite. See docs/rewrite.md."""
 
-import importlib
-from typing import Any
+from mx_rec import lazy
 
 _HOMES = {
     "GraphModifierHook": "modifier",
@@ -10,10 +9,4 @@ _HOMES = {
     "OrphanLookupKeySlicerHook": "hooks",
 }
 __all__ = list(_HOMES)
-
-
-def __getattr__(name: str) -> Any:
-    # On first use, so that a report can be read without TensorFlow.
-    if name in _HOMES:
-        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__getattr__ = lazy.getter(__name__, _HOMES)

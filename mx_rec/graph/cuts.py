@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Mapping, Sequence
 
 from mx_rec.compat import edges, tf
+from mx_rec.core.walks import reach
 from mx_rec.graph.kinds import VOCABULARY
-from mx_rec.graph.walk import Op, Walk, reach
+from mx_rec.graph.walk import Op, Walk
 
 # A larger constant is passed to the dataset, so that the graph does not hold it twice.
 _MOST_COPIED_ELEMENTS = 4096

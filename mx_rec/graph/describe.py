@@ -7,8 +7,9 @@ from typing import AbstractSet, Iterable
 
 from mx_rec.core import lowering
 from mx_rec.core.group import Group, Lookup
+from mx_rec.core.walks import before, reach
 from mx_rec.graph.report import LookupReport, Names, Stay
-from mx_rec.graph.walk import Op, Walk, reach
+from mx_rec.graph.walk import Op, Walk
 
 NOT_REWRITTEN = "reads an iterator that was not rewritten"
 
@@ -102,13 +103,12 @@ class Describer:
         return names(reversed(path))
 
     def _swap_ops(self, group: Group, prepare: AbstractSet[Op]) -> Names:
-        def before(op: Op) -> list[Op]:
-            earlier = [tensor.op for tensor in op.inputs] + list(op.control_inputs)
-            return [other for other in earlier if other in self._added and other not in prepare]
+        def added_before(op: Op) -> list[Op]:
+            return [other for other in before(op) if other in self._added and other not in prepare]
 
-        swap = self._plan.swap_of(group)
+        swap = self._plan.swaps[group]
         if swap not in self._swaps:
-            found = reversed(list(reach([swap], before)))
+            found = reversed(list(reach([swap], added_before)))
             self._swaps[swap] = names(
                 op for op in found if op.type != "Const" and op not in self._walk.before
             )

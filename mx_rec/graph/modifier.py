@@ -32,14 +32,12 @@ class GraphModifierHook(tf.train.SessionRunHook):
         self.report = rewrite.rewrite(tf.get_default_graph(), self._dump_graph, self._modify_graph)
 
     def after_create_session(self, session: tf.Session, coord: tf.train.Coordinator) -> None:
-        _tell_route("on_session", session)
+        state = graph_state.of(session.graph)
+        if state.tables:
+            route.of(state).on_session(session)
         startup.start_iterators(session)
 
     def end(self, session: tf.Session) -> None:
-        _tell_route("on_end", session)
-
-
-def _tell_route(event: str, session: tf.Session) -> None:
-    state = graph_state.of(session.graph)
-    if state.tables and hasattr(route.of(state), event):
-        getattr(route.of(state), event)(session)
+        state = graph_state.of(session.graph)
+        if state.tables:
+            route.of(state).on_end(session)

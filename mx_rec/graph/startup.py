@@ -7,7 +7,7 @@ from typing import Mapping, Sequence
 
 from mx_rec.compat import datasets, graphs, tf
 from mx_rec.constants.constants import ASCEND_CUTTING_POINT_INITIALIZER
-from mx_rec.core import graph_state, iterators
+from mx_rec.core import graph_state, iterators, walks
 from mx_rec.graph.walk import Op
 
 
@@ -57,7 +57,7 @@ def start_iterators(session: tf.Session) -> None:
 
 
 def _needs_feeding(initializer: Op) -> bool:
-    return any(op.type.startswith("Placeholder") for op in iterators.ancestors(initializer))
+    return any(op.type.startswith("Placeholder") for op in walks.ancestors(initializer))
 
 
 def _watch(iterator: Op, initializer: Op) -> tf.Tensor:

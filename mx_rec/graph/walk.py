@@ -6,9 +6,10 @@ Every walk is iterative and visits an op once, so the time is linear in the grap
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import TYPE_CHECKING, AbstractSet, Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, AbstractSet, Iterable, Mapping
 
 from mx_rec.compat import edges, tf
+from mx_rec.core.walks import before, reach
 from mx_rec.graph.kinds import VOCABULARY, Kinds
 
 if TYPE_CHECKING:
@@ -17,18 +18,6 @@ if TYPE_CHECKING:
 Op: TypeAlias = tf.Operation
 
 _OPAQUE = (tf.variant.as_datatype_enum, tf.resource.as_datatype_enum)
-
-
-def reach(starts: Iterable[Op], neighbours: Callable[[Op], Iterable[Op]]) -> dict[Op, Op | None]:
-    """Each op that can be reached, nearest first, with the one that it was reached from."""
-    found: dict[Op, Op | None] = dict.fromkeys(starts)
-    queue = list(found)
-    for op in queue:
-        for other in neighbours(op):
-            if other not in found:
-                found[other] = op
-                queue.append(other)
-    return found
 
 
 class Walk:
@@ -79,7 +68,7 @@ class Walk:
             self.before[op] = self.needs[op] = []
             return []
         kind = self._kinds.of(op)
-        needs = self.before[op] = [tensor.op for tensor in op.inputs] + list(op.control_inputs)
+        needs = self.before[op] = before(op)
         if kind.stays_because:
             self.reasons[op] = kind.stays_because
         else:

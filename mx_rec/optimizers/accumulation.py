@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterable
+from typing import Any, Iterable
 
 from mx_rec.compat import graphs, tf
+from mx_rec.compat.optimizers import WrappingOptimizer
 from mx_rec.core import arguments, gradients, updates
 from mx_rec.core.table import Table
 from mx_rec.optimizers import pairs
@@ -15,7 +16,7 @@ class _Accumulated:
         self.tables: set[Table] = set()
 
 
-class AccumulatingOptimizer(tf.train.Optimizer):
+class AccumulatingOptimizer(WrappingOptimizer):
     """Sums the gradients of `micro_batches` runs, and lets `optimizer` apply them on the last.
 
     It serves tables and dense variables alike. A table's rows stay in its cache until their update,
@@ -26,24 +27,9 @@ class AccumulatingOptimizer(tf.train.Optimizer):
     def __init__(
         self, optimizer: tf.train.Optimizer, micro_batches: int, average: bool = False
     ) -> None:
-        if not isinstance(optimizer, tf.train.Optimizer):
-            raise TypeError(f"Expected a tf.compat.v1.train.Optimizer, not {optimizer!r}.")
-        super().__init__(use_locking=False, name="Accumulate")
-        self._optimizer = optimizer
+        super().__init__(optimizer, "Accumulate")
         self._micro_batches = arguments.integer("micro_batches", micro_batches, 1)
         self._scale = 1 / micro_batches if arguments.flag("average", average) else 1.0
-
-    def compute_gradients(self, *args: Any, **kwargs: Any) -> Any:
-        return self._optimizer.compute_gradients(*args, **kwargs)
-
-    def get_slot(self, var: tf.Variable, name: str) -> tf.Variable | None:
-        return self._optimizer.get_slot(var, name)
-
-    def get_slot_names(self) -> list[str]:
-        return self._optimizer.get_slot_names()
-
-    def variables(self) -> list[tf.Variable]:
-        return self._optimizer.variables()
 
     def apply_gradients(
         self,
@@ -61,7 +47,7 @@ class AccumulatingOptimizer(tf.train.Optimizer):
             summed = [self._of_table(table, g, place) for table, g in by_table.items()]
             summed += [self._of_dense(variable, g, tf.equal(place, 0)) for g, variable in dense]
             with tf.control_dependencies([getattr(g, "values", g) for g, _ in summed]):
-                return _only_if(
+                return graphs.only_if(
                     tf.identity(is_last),
                     lambda: self._optimizer.apply_gradients(summed, global_step),
                 )
@@ -94,17 +80,6 @@ class AccumulatingOptimizer(tf.train.Optimizer):
 
 
 def _local_variable(name: str, value: tf.Tensor) -> tf.Variable:
-    variable = tf.Variable(
+    return tf.Variable(
         value, False, collections=[tf.GraphKeys.LOCAL_VARIABLES], name=name, use_resource=True
     )
-    return variable
-
-
-def _only_if(condition: tf.Tensor, build: Callable[[], tf.Operation]) -> tf.Operation:
-    """Not `tf.cond`, whose function-style form cannot scatter into a cache."""
-    skipped, taken = tf.raw_ops.Switch(data=condition, pred=condition)
-    with tf.control_dependencies([tf.identity(taken)]):
-        done = build()
-    with tf.control_dependencies([done]):
-        finished = tf.identity(taken)
-    return tf.raw_ops.Merge(inputs=[skipped, finished])[0].op

@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import copy
 import functools
-import inspect
 import re
 from typing import Any, Callable, Sequence
 
 import numpy as np
 
-from mx_rec.compat import tf
+from mx_rec.compat import optimizers, tf
 from mx_rec.core import arguments, gradients, updates
-from mx_rec.core.table import Table, table_of
+from mx_rec.core.variable import CacheVariable
 from mx_rec.optimizers import pairs
 from mx_rec.optimizers.fused import FusedOptimizer
 
 __all__ = ["CustomizedOptimizer", "for_tables"]
-
-Method = Callable[..., Any]
 
 
 class CustomizedOptimizer:
@@ -34,14 +30,11 @@ class CustomizedOptimizer:
     optimizer_type = ""
     _slot_num = 0
     _derivative = 1
-    _is_updating_table = False
 
     def __init_subclass__(cls) -> None:
         # The TensorFlow class usually comes first among the bases, so overriding would not work.
         super().__init_subclass__()
-        for name, wrap in _WRAPPERS.items():
-            if hasattr(cls, name):
-                setattr(cls, name, functools.wraps(getattr(cls, name))(wrap(getattr(cls, name))))
+        _TO_TABLES.install(cls)
 
     def _get_name(self, name: str = "CustomizedOptimizer") -> None:
         # The same in every graph, or a second Estimator.train would not find its own checkpoint.
@@ -66,11 +59,8 @@ def for_tables(optimizer: tf.train.Optimizer) -> tf.train.Optimizer:
         return optimizer
     if not isinstance(optimizer, tf.train.Optimizer):
         raise TypeError(f"for_tables takes a tf.compat.v1.train.Optimizer, not {optimizer!r}.")
-    adapted = copy.copy(optimizer)
     stock: type = type(optimizer)
-    adapted.__class__ = _adapted_class(stock)
-    adapted.__dict__.update(_slots={}, _non_slot_dict={})
-    return adapted
+    return optimizers.copy_as(optimizer, _adapted_class(stock))
 
 
 @functools.lru_cache(maxsize=None)
@@ -78,15 +68,17 @@ def _adapted_class(cls: type) -> type:
     return type(cls.__name__, (cls, CustomizedOptimizer), {})
 
 
-def _slot(optimizer: Any, table: Table, name: str, first_value: Callable[[], Any]) -> tf.Variable:
-    made = optimizer.get_slot(table.variable, name)
+def _slot(
+    optimizer: Any, variable: CacheVariable, name: str, first_value: Callable[[], Any]
+) -> tf.Variable:
+    table = variable.table
+    made = optimizer.get_slot(variable, name)
     if made is not None:
         return made
     what = f"The first value of slot '{name}' of table '{table.table_name}'"
     declared = optimizer.get_slot_init_values()
     index = sum(
-        optimizer.get_slot(table.variable, other) is not None
-        for other in optimizer.get_slot_names()
+        optimizer.get_slot(variable, other) is not None for other in optimizer.get_slot_names()
     )
     if declared is not None and index >= len(declared):
         raise ValueError(f"{what} is missing: get_slot_init_values() gives only {len(declared)}.")
@@ -113,75 +105,11 @@ def _uniform_value(tensor: Any) -> float | None:
     return None if values is None or np.unique(values).size != 1 else float(np.ravel(values)[0])
 
 
-def _zeros_slot(method: Method) -> Method:
-    def make(self: Any, var: Any, slot_name: str, op_name: str) -> Any:
-        table = table_of(var)
-        if table is None:
-            return method(self, var, slot_name, op_name)
-        return _slot(self, table, slot_name, lambda: 0.0)
-
-    return make
-
-
-def _slot_from_value(method: Method) -> Method:
-    def make(self: Any, var: Any, val: Any, slot_name: str, op_name: str) -> Any:
-        table = table_of(var)
-        if table is None:
-            return method(self, var, val, slot_name, op_name)
-        return _slot(self, table, slot_name, lambda: val)
-
-    return make
-
-
-def _slot_from_initializer(method: Method) -> Method:
-    def make(
-        self: Any, var: Any, initializer: Any, shape: Any, dtype: Any, slot_name: str, op_name: str
-    ) -> Any:
-        table = table_of(var)
-        if table is None:
-            return method(self, var, initializer, shape, dtype, slot_name, op_name)
-        row_shape = [1, table.dim]
-        return _slot(
-            self,
-            table,
-            slot_name,
-            lambda: initializer(row_shape) if callable(initializer) else initializer,
-        )
-
-    return make
-
-
-def _sparse_update(method: Method) -> Method:
-    def update(self: Any, grad: Any, var: Any) -> Any:
-        table = table_of(var)
-        if table is None or self._is_updating_table:
-            return method(self, grad, var)
-        self._is_updating_table = True
-        try:
-            # TensorFlow's own method only sums repeated rows, with ops that have no static shape.
-            is_stock = inspect.unwrap(method) is tf.train.Optimizer._apply_sparse_duplicate_indices
-            apply = type(self)._apply_sparse if is_stock else method
-            return updates.outside_engine(table, grad, lambda rows: apply(self, rows, var))
-        finally:
-            self._is_updating_table = False
-
-    return update
-
-
-def _dense_update(method: Method) -> Method:
-    def update(self: Any, grad: Any, var: Any) -> Any:
-        table = table_of(var)
-        if table is not None:
-            raise gradients.dense_gradient_error(table)
-        return method(self, grad, var)
-
-    return update
-
-
-_WRAPPERS = {
-    "_zeros_slot": _zeros_slot,
-    "_get_or_make_slot": _slot_from_value,
-    "_get_or_make_slot_with_initializer": _slot_from_initializer,
-    "_apply_sparse_duplicate_indices": _sparse_update,
-    "_apply_dense": _dense_update,
-}
+_TO_TABLES = optimizers.Diversion(
+    CacheVariable,
+    slot=_slot,
+    update=lambda variable, gradient, apply: updates.outside_engine(
+        variable.table, gradient, apply
+    ),
+    dense_gradient_error=lambda variable: gradients.dense_gradient_error(variable.table),
+)

@@ -112,6 +112,4 @@ class FusedOptimizer(tf.train.Optimizer, metaclass=abc.ABCMeta):
         )
         with updates.by_backend(list(by_table)):
             done = [first.route.update(rule, bundle) for bundle in bundles.values()]
-        for table in by_table:
-            table.is_updated = True
         return tf.group(done)
