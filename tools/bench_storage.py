@@ -21,7 +21,7 @@ from mx_rec.core.embedding import create_table, sparse_lookup
 from mx_rec.graph.modifier import modify_graph_and_start_emb_cache
 from mx_rec.optimizers import adagrad
 from mx_rec.util.initialize import init
-from tools import disk_rates
+from tools import disk_rates, usage
 
 MB = 1e6
 PLANES = 2  # The row, and Adagrad's accumulator.
@@ -91,8 +91,9 @@ class Trainer:
     def bytes_beyond_records(self) -> int:
         """The process's resident memory, less the rows and slots that are in RAM."""
         stats = self.table.stats()
-        resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
-        return resident - (stats["cache_keys"] + stats["ddr_keys"]) * self.record_bytes
+        return (
+            usage.resident_bytes() - (stats["cache_keys"] + stats["ddr_keys"]) * self.record_bytes
+        )
 
     def fill(self) -> float:
         """Adds every key. Gives the RAM that a key takes once the fixed buffers are in place."""
@@ -110,18 +111,6 @@ def _seconds(action: Callable[[], Any]) -> float:
     start = time.perf_counter()
     action()
     return time.perf_counter() - start
-
-
-def _bytes_under(directory: Path) -> int:
-    """Hard links count once."""
-    sizes = {}
-    for path in directory.rglob("*"):
-        try:
-            facts = path.stat()
-        except FileNotFoundError:  # Compaction has just removed it.
-            continue
-        sizes[facts.st_ino] = facts.st_size if path.is_file() else 0
-    return sum(sizes.values())
 
 
 def _drop_from_page_cache(directory: Path) -> None:
@@ -161,7 +150,7 @@ def file_sizes(trainer: Trainer, directory: Path) -> Iterator[Figure]:
 
     def note() -> None:
         live = trainer.table.stats()["ssd_keys"] * trainer.record_bytes
-        ratios.append(_bytes_under(directory) / live)
+        ratios.append(usage.bytes_under(directory) / live)
 
     # Every second key leaves every segment half dead, so that none can just be dropped.
     trainer.train(trainer.in_order(0, trainer.keys, stride=2), note)
@@ -176,14 +165,14 @@ def checkpoints(trainer: Trainer, directory: Path, disk: dict[str, float]) -> It
 
     directory.mkdir()
     seconds = _seconds(lambda: save(1))
-    full = _bytes_under(directory)
+    full = usage.bytes_under(directory)
     yield Figure("Save, MB/s", full / seconds / MB)
     yield Figure("  against the disk's sequential writes", full / seconds / disk["write"], 0.7)
     yield Figure("  against its copying", full / seconds / disk["copy"])
 
     trainer.train(trainer.at_random(trainer.keys // 100, seed=3))
     latest = save(2)
-    increment = _bytes_under(directory) - full
+    increment = usage.bytes_under(directory) - full
     yield Figure(
         "Incremental save after 1% changed, against a full one", increment / full, None, 0.03
     )

@@ -1,6 +1,7 @@
 """Trains for a long time with SSD, eviction, incremental saves and evaluation rounds.
 
 It fails unless memory, threads, open files and disk use stay flat once the table has filled.
+Run it as `python -m tools.soak`.
 """
 
 from __future__ import annotations
@@ -26,6 +27,7 @@ from mx_rec.core.feature_process import EvictHook
 from mx_rec.graph import GraphModifierHook
 from mx_rec.optimizers import lazy_adam
 from mx_rec.util.initialize import init
+from tools import usage
 
 Sample = Dict[str, float]
 # How much the peak of the last third may pass that of the middle third: a factor, and a constant.
@@ -34,20 +36,11 @@ SLACK = {"memory MiB": (1.03, 8), "threads": (1, 2), "open files": (1.1, 2), "di
 
 def sample(directory: Path) -> Sample:
     gc.collect()
-    sizes = {}
-    for folder, _, names in os.walk(directory):
-        for name in names:
-            try:
-                status = os.stat(os.path.join(folder, name))
-            except FileNotFoundError:  # Compaction has just removed it.
-                continue
-            sizes[status.st_ino] = status.st_blocks * 512
-    resident_pages = int(Path("/proc/self/statm").read_text().split()[1])
     return {
-        "memory MiB": resident_pages * os.sysconf("SC_PAGE_SIZE") / 2**20,
+        "memory MiB": usage.resident_bytes() / 2**20,
         "threads": len(os.listdir("/proc/self/task")),
         "open files": len(os.listdir("/proc/self/fd")),
-        "disk MiB": sum(sizes.values()) / 2**20,
+        "disk MiB": usage.bytes_under(directory) / 2**20,
     }
 
 

@@ -102,10 +102,7 @@ def attribute(op: tf.Operation, name: str) -> Any:
     return attr_value_pb2.NameAttrList(name=op.get_attr(name).name)
 
 
-def set_attribute(op: tf.Operation, name: str, value: Function | str) -> None:
-    if isinstance(value, str):
-        op._set_attr(name, attr_value_pb2.AttrValue(s=value.encode()))
-        return
+def set_attribute(op: tf.Operation, name: str, value: Function) -> None:
     add_to_graph(value, op.graph)
     op._set_attr(name, attr_value_pb2.AttrValue(func=attr_value_pb2.NameAttrList(name=value.name)))
 

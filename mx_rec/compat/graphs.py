@@ -31,8 +31,12 @@ def set_flag(op: tf.Operation, name: str) -> None:
     op._set_attr(name, attr_value_pb2.AttrValue(b=True))
 
 
+def set_text(op: tf.Operation, name: str, text: str) -> None:
+    op._set_attr(name, attr_value_pb2.AttrValue(s=text.encode()))
+
+
 def set_gradient(op: tf.Operation, registered_name: str) -> None:
-    op._set_attr("_gradient_op_type", attr_value_pb2.AttrValue(s=registered_name.encode()))
+    set_text(op, "_gradient_op_type", registered_name)
 
 
 def only_if(condition: tf.Tensor, build: Callable[[], tf.Operation | tf.Tensor]) -> tf.Operation:

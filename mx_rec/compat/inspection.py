@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 from typing import Iterator
 
-from tensorflow.core.framework import attr_value_pb2
 from tensorflow.python.framework.function_def_to_graph import function_def_to_graph
 from tensorflow.python.ops import cond_v2, variables
 
@@ -21,7 +20,7 @@ TENSOR_OR_VARIABLE = (tf.Tensor, variables.Variable)
 def labelled(tensor: tf.Tensor, label: str, text: str) -> tf.Tensor:
     """An Identity of `tensor` with an attribute, which it keeps inside a function too."""
     result = tf.identity(tensor)
-    result.op._set_attr(label, attr_value_pb2.AttrValue(s=text.encode()))
+    graphs.set_text(result.op, label, text)
     return result
 
 

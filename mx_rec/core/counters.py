@@ -6,6 +6,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from mx_rec.compat import graphs, tf
+from mx_rec.core import names
 from mx_rec.native import checkpoint_ops
 from mx_rec.native.library import as_bytes
 
@@ -43,8 +44,7 @@ class Counters:
                 self._save(name, counter)
 
     def _save(self, name: str, counter: tf.Variable) -> str:
-        names = (f"{name}_{i}" if i else name for i in range(len(self._saved) + 1))
-        name = next(candidate for candidate in names if candidate not in self._saved)
+        name = names.unused(name, self._saved)
         self._saved[name] = counter
         anchor = self._lines.op
         lines = tf.strings.join([anchor.inputs[0], f"{name} ", tf.as_string(counter), "\n"])

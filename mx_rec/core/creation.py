@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import re
 import secrets
 from typing import Any, Sequence
 
@@ -12,7 +11,7 @@ import numpy as np
 
 from mx_rec.compat import tf
 from mx_rec.constants.constants import All2allGradientsOp
-from mx_rec.core import arguments, contexts, graph_state, initializers, settings, warm_start
+from mx_rec.core import arguments, contexts, graph_state, initializers, names, settings, warm_start
 from mx_rec.core.options import MAX_DIM, MAX_RAM_ROWS, OFF, TableOptions
 from mx_rec.core.table import Table, Traits
 from mx_rec.distributed.ranks import get_rank_size
@@ -48,10 +47,8 @@ def create_table(
     optimizer_list: Any = None,
 ) -> Table:
     """Adds an embedding table to the default graph. See docs/api.md."""
-    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z0-9_.]{1,100}", name):
-        raise ValueError(
-            f"A table's name is 1 to 100 letters, digits, dots and underscores, not {name!r}."
-        )
+    if not names.fits_table(name):
+        raise ValueError(f"A table's name is {names.TABLE_RULE}, not {name!r}.")
     graph = contexts.current_graph(name)
     if name in graph_state.of(graph).tables:
         raise ValueError(
@@ -115,8 +112,8 @@ def _dtype(what: str, value: Any, choices: Sequence[tf.DType]) -> tf.DType:
     except TypeError:
         dtype = None
     if dtype is None or dtype not in choices:
-        names = " or ".join(f"tf.{choice.name}" for choice in choices)
-        raise TypeError(f"{what} must be {names}, not {value!r}.")
+        allowed = " or ".join(f"tf.{choice.name}" for choice in choices)
+        raise TypeError(f"{what} must be {allowed}, not {value!r}.")
     return dtype
 
 

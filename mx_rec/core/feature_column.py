@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import inspect
-import re
 from typing import Any, Dict, Mapping
 
 from mx_rec.compat import tf
 from mx_rec.compat.feature_columns import ColumnOverIds, is_categorical
-from mx_rec.core import arguments, graph_state
+from mx_rec.core import arguments, graph_state, names
 from mx_rec.core.creation import create_table
 from mx_rec.core.keys import COMBINERS
 from mx_rec.core.lookup import sparse_lookup
@@ -68,7 +67,7 @@ def embedding_column(
             f"embedding_column takes a feature's name, or a categorical column that is not a "
             f"sequence, and got {source!r}."
         )
-    name = re.sub(r"[^A-Za-z0-9_.]", "_", getattr(source, "name", source)) + "_embedding"
+    name = names.cleaned(getattr(source, "name", source)) + "_embedding"
     of = f"of column '{name}'"
     dim = arguments.integer(f"dimension {of}", dimension, 1, MAX_DIM)
     table = dict(

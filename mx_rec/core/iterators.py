@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Sequence
 
-from mx_rec.compat import datasets, functions, tf
+from mx_rec.compat import datasets, functions, graphs, tf
 from mx_rec.core.walks import ancestors
 
 GET_NEXT = ("IteratorGetNext", "IteratorGetNextSync", "IteratorGetNextAsOptional")
@@ -65,5 +65,5 @@ def factory_of(dataset: tf.Tensor) -> functions.Function:
     for op in ops:
         # The function has its own copy of a vocabulary table's op, which finds the table by name.
         if op.type == "HashTableV2" and not op.get_attr("shared_name"):
-            functions.set_attribute(op, "shared_name", op.name)
+            graphs.set_text(op, "shared_name", op.name)
     return functions.define("mx_rec_dataset", ops, [], [dataset])

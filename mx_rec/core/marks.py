@@ -5,8 +5,7 @@ from __future__ import annotations
 import json
 from typing import TYPE_CHECKING
 
-from mx_rec.compat import tf
-from mx_rec.compat.saved_models import set_text
+from mx_rec.compat import graphs, tf
 
 if TYPE_CHECKING:
     from mx_rec.core.group import Lookup
@@ -17,7 +16,7 @@ VERSION = 1
 
 
 def _mark(op: tf.Operation, role: str, **fields: object) -> None:
-    set_text(op, ATTRIBUTE, json.dumps({"version": VERSION, "role": role, **fields}))
+    graphs.set_text(op, ATTRIBUTE, json.dumps({"version": VERSION, "role": role, **fields}))
 
 
 def plane(variable: tf.Variable) -> None:

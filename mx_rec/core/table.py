@@ -10,7 +10,7 @@ from typing import Any, Iterator, Sequence
 
 from mx_rec.backends.base import Cache
 from mx_rec.compat import graphs, tf
-from mx_rec.core import arguments, gradients, graph_state, marks, route, settings
+from mx_rec.core import arguments, gradients, graph_state, marks, names, route, settings
 from mx_rec.core.options import SlotOptions, TableOptions
 from mx_rec.core.variable import CacheVariable, SlotVariable
 from mx_rec.native import engine, ops
@@ -113,9 +113,7 @@ class Table:
                 f"Table '{self.table_name}' got an optimizer's slot after its swap was built. Call "
                 "apply_gradients before modify_graph_and_start_emb_cache or start_asc_pipeline."
             )
-        taken = {slot.name for slot in self.options.slots}
-        names = (f"{name}_{i}" if i else name for i in range(len(taken) + 1))
-        name = next(candidate for candidate in names if candidate not in taken)
+        name = names.unused(name, [slot.name for slot in self.options.slots])
         slots = (*self.options.slots, SlotOptions(name, float(initial_value)))
         self.change_options("add an optimizer to", slots=slots)
         with self.building():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 from typing import Iterable
 
 from mx_rec.compat import functions, tf
@@ -11,7 +12,7 @@ from mx_rec.log import logger
 __all__ = ["LookupSubgraphSlicerHook", "OrphanLookupKeySlicerHook"]
 
 
-class _SlicerHook(tf.train.SessionRunHook):
+class _SlicerHook(tf.train.SessionRunHook, metaclass=abc.ABCMeta):
     def begin(self) -> None:
         record = rewrite.record_of(tf.get_default_graph())
         asked = (set(record.named_types), record.adopts_orphans, record.wants_dump)
@@ -27,8 +28,9 @@ class _SlicerHook(tf.train.SessionRunHook):
                 "GraphModifierHook."
             )
 
+    @abc.abstractmethod
     def _ask(self, record: rewrite.Record) -> None:
-        raise NotImplementedError
+        """Notes what this hook wants of the rewrite."""
 
 
 class LookupSubgraphSlicerHook(_SlicerHook):

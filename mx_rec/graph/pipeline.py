@@ -9,11 +9,10 @@ from typing import Callable, Sequence
 
 from mx_rec.compat import datasets, functions, tf
 from mx_rec.compat.datasets import Specs, described
-from mx_rec.core import iterators, settings
-from mx_rec.graph import probes
+from mx_rec.core import iterators, probes, settings
+from mx_rec.core.probes import Tensors
 from mx_rec.graph.cuts import Cut
 from mx_rec.graph.inputs import Input
-from mx_rec.graph.probes import Tensors
 from mx_rec.native.library import library
 
 

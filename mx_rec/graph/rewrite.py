@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import Iterator
 
 from mx_rec.compat import graphs, tf
-from mx_rec.core import caps, graph_state, iterators, lowering, route
-from mx_rec.graph import cuts, describe, inputs, probes, rewire, startup
+from mx_rec.core import caps, graph_state, iterators, lowering, probes, route
+from mx_rec.graph import cuts, describe, inputs, rewire, startup
 from mx_rec.graph.dumps import Dump
 from mx_rec.graph.kinds import Kinds
 from mx_rec.graph.pipeline import Pipeline

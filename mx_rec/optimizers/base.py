@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import functools
-import re
 from typing import Any, Callable, Sequence
 
 import numpy as np
 
 from mx_rec.compat import optimizers, tf
-from mx_rec.core import arguments, gradients, updates
+from mx_rec.core import arguments, gradients, names, updates
 from mx_rec.core.variable import CacheVariable
 from mx_rec.optimizers import pairs
 from mx_rec.optimizers.fused import FusedOptimizer
@@ -85,9 +84,7 @@ def _slot(
     value = _uniform_value(first_value()) if declared is None else declared[index]
     if value is None:
         raise ValueError(f"{what} is not one constant. Give it in get_slot_init_values().")
-    stored_name = re.sub(
-        r"[^A-Za-z0-9_.]", "_", f"{optimizer.optimizer_type or optimizer.get_name()}_{name}"
-    )
+    stored_name = names.cleaned(f"{optimizer.optimizer_type or optimizer.get_name()}_{name}")
     return pairs.slot(optimizer, table, name, stored_name, arguments.number(what, value))
 
 

@@ -11,18 +11,20 @@ import numpy as np
 
 from mx_rec.compat import tf
 from mx_rec.native.checkpoint_ops import entry_name
+from mx_rec.saver.errors import CheckpointError
 
 _MANIFEST_START = b"format=mx_rec.table\n"
 _SUFFIX = re.compile(r"\.(index|meta|sparse|data-\d{5}-of-\d{5})$")
 
 
 @contextlib.contextmanager
-def errors_as(error_type: type[Exception], path: str) -> Iterator[None]:
+def reported(path: str) -> Iterator[None]:
+    """Turns what TensorFlow and the file system raise into a CheckpointError."""
     try:
         yield
     except (tf.errors.OpError, OSError, UnicodeError, IndexError, RuntimeError) as error:
         reason = getattr(error, "message", error)
-        raise error_type(f"Cannot use checkpoint '{path}': {reason}") from None
+        raise CheckpointError(f"Cannot use checkpoint '{path}': {reason}") from None
 
 
 def resolve(path: str) -> str:

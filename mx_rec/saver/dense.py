@@ -7,13 +7,12 @@ import numpy as np
 from mx_rec.compat import tf
 from mx_rec.native.checkpoint_ops import entry_name
 from mx_rec.saver import bundle
-from mx_rec.saver.checkpoint import CheckpointError
 
 
 class DenseVariables:
     def __init__(self, prefix: str) -> None:
         self._prefix = prefix
-        with bundle.errors_as(CheckpointError, prefix):
+        with bundle.reported(prefix):
             self._reader = tf.train.NewCheckpointReader(prefix)
             dtypes = self._reader.get_variable_to_dtype_map()
         self.names = sorted(
@@ -24,7 +23,7 @@ class DenseVariables:
 
     def read(self, name: str) -> np.ndarray:
         """Checks the checksum."""
-        with bundle.errors_as(CheckpointError, self._prefix):
+        with bundle.reported(self._prefix):
             value = self._reader.get_tensor(name)
         return np.asarray(value, object if isinstance(value, bytes) else None)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import shutil
 from pathlib import Path
 from typing import Mapping
@@ -11,9 +10,10 @@ from google.protobuf import message, text_format
 
 from mx_rec.compat.saved_models import SavedModel
 from mx_rec.core import arguments
+from mx_rec.core.names import unused
 from mx_rec.log import logger
 from mx_rec.saver import bundle, output
-from mx_rec.saver.checkpoint import CheckpointError, SavedTable, open_checkpoint
+from mx_rec.saver.checkpoint import SavedTable, open_checkpoint
 from mx_rec.saver.dense import DenseVariables
 from mx_rec.saver.freezing import rows, variables
 from mx_rec.saver.freezing.lookups import UsedTable
@@ -52,7 +52,7 @@ def freeze(
     frozen = []
     marks = (_BINARY, _TEXT)
     with output.new_directory(out, overwrite=overwrite, mark=marks, inputs=[source]) as work:
-        with bundle.errors_as(CheckpointError, str(out)):
+        with bundle.reported(str(out)):
             writer = rows.VariablesWriter(work / "variables")
             writer.copy(prefix)
             for name, table in used.items():
@@ -96,8 +96,7 @@ def _read(directory: Path) -> SavedModel:
 
 def _free_scope(model: SavedModel) -> str:
     taken = {node.name.split("/")[0] for m in model.meta_graphs for node in m.graph_def.node}
-    names = (f"mx_rec_frozen_{i}" if i else "mx_rec_frozen" for i in itertools.count())
-    return next(name for name in names if name not in taken)
+    return unused("mx_rec_frozen", taken)
 
 
 def _tables_of(graphs: list[MetaGraph], source: Path) -> dict[str, UsedTable]:

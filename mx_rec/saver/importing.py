@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Callable, Mapping, Sequence
@@ -11,6 +10,7 @@ from typing import Callable, Mapping, Sequence
 import numpy as np
 
 from mx_rec.compat import tf
+from mx_rec.core.names import TABLE_RULE, fits_table
 from mx_rec.saver import bundle, output
 from mx_rec.saver.checkpoint import CheckpointError, SavedTable, TableWriter, write_checkpoint
 from mx_rec.saver.dense import DenseVariables
@@ -60,7 +60,7 @@ def import_tables(
     arrays, step, inputs = {}, None, [directory]
     if dense is not None:
         inputs.append(output.local_path(dense))
-        with bundle.errors_as(CheckpointError, str(dense)):
+        with bundle.reported(str(dense)):
             variables = DenseVariables(bundle.resolve(str(dense)))
         arrays = {name: variables.read(name) for name in variables.names}
         step = variables.global_step()
@@ -146,10 +146,8 @@ def _open_tables(directory: Path, wanted: Sequence[str], notes: list[str]) -> di
 def _open_table(
     folder: Path, layout: Layout, facts: TableFacts | None, notes: list[str]
 ) -> _Source:
-    if not re.fullmatch(r"[A-Za-z0-9_.]{1,100}", folder.name):
-        raise ValueError(
-            f"Rename '{folder}': a table's name is 1 to 100 letters, digits, dots and underscores."
-        )
+    if not fits_table(folder.name):
+        raise ValueError(f"Rename '{folder}': a table's name is {TABLE_RULE}.")
     if layout.is_partial(folder) or (facts is not None and facts.evicted is not None):
         raise ValueError(
             f"'{folder}' holds only the changes since an earlier checkpoint. Import a whole export."

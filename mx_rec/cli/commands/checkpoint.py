@@ -103,7 +103,7 @@ def _verify(arguments: argparse.Namespace) -> int:
         prefix, tables = checkpoint.prefix, checkpoint.tables
     except CheckpointError as error:
         # A path that leads to no checkpoint is a mistake, and not damage.
-        with bundle.errors_as(CheckpointError, arguments.checkpoint):
+        with bundle.reported(arguments.checkpoint):
             prefix, tables = bundle.resolve(arguments.checkpoint), {}
         problems.append(str(error))
     for name, table in tables.items():

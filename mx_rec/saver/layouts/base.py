@@ -9,9 +9,9 @@ from typing import BinaryIO, Iterator, Sequence
 
 import numpy as np
 
+from mx_rec.core.options import MAX_DIM
 from mx_rec.saver.checkpoint import Chunk, History
 
-MAX_DIM = 8192
 KEY, VALUE = np.dtype("<i8"), np.dtype("<f4")
 _CHUNK_BYTES = 4 * 2**20
 

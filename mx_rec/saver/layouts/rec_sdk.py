@@ -8,9 +8,9 @@ from urllib.parse import quote
 
 import numpy as np
 
+from mx_rec.core.options import MAX_DIM
 from mx_rec.saver.layouts.base import (
     KEY,
-    MAX_DIM,
     VALUE,
     Column,
     ColumnWriter,

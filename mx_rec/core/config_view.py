@@ -1,0 +1,74 @@
+"""`ConfigInitializer`: Rec SDK's view of the settings and the default graph."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from mx_rec.compat import tf
+from mx_rec.constants.constants import EVAL_CHANNEL_ID, TRAIN_CHANNEL_ID
+from mx_rec.core import arguments, graph_state, settings
+
+
+class _OptimizerConfig:
+    """One for each graph, since an optimizer keeps its graph alive."""
+
+    optimizer_instance: tf.train.Optimizer | None = None
+
+
+class _TrainParamsConfig:
+    def get_initializer(self, is_training: bool) -> tf.Operation | None:
+        return graph_state.of().initializers.get(bool(is_training))
+
+    def get_target_batch(self, is_training: bool) -> Any:
+        find = graph_state.of().target_batches.get(bool(is_training))
+        return None if find is None else find()
+
+    def get_training_mode_channel_id(self, is_training: bool) -> int | None:
+        if not any(group.is_train == bool(is_training) for group in graph_state.of().groups):
+            return None
+        return TRAIN_CHANNEL_ID if is_training else EVAL_CHANNEL_ID
+
+    @property
+    def ascend_global_hashtable_collection(self) -> str:
+        """The collection that new tables' variables join."""
+        return settings.assigned.table_collection
+
+    @ascend_global_hashtable_collection.setter
+    def ascend_global_hashtable_collection(self, name: str) -> None:
+        if not isinstance(name, str) or not name:
+            raise TypeError(f"A collection's name must be a string, not {name!r}.")
+        settings.assigned.table_collection = name
+
+
+class ConfigInitializer:
+    """A view, which holds nothing itself."""
+
+    train_params_config = _TrainParamsConfig()
+
+    @staticmethod
+    def get_instance() -> ConfigInitializer:
+        return _VIEW
+
+    @property
+    def use_dynamic_expansion(self) -> bool:
+        return bool(settings.current().use_dynamic_expansion)
+
+    @property
+    def use_static(self) -> bool:
+        return not settings.current().use_dynamic
+
+    @property
+    def if_load(self) -> bool:
+        """For the program's own use: a restore needs no notice."""
+        return settings.assigned.if_load
+
+    @if_load.setter
+    def if_load(self, value: bool) -> None:
+        settings.assigned.if_load = arguments.flag("if_load", value)
+
+    @property
+    def optimizer_config(self) -> _OptimizerConfig:
+        return graph_state.of().attached(_OptimizerConfig)
+
+
+_VIEW = ConfigInitializer()

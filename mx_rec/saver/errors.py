@@ -1,0 +1,21 @@
+"""The error that reading or writing a checkpoint raises."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Iterator
+
+from mx_rec.native import engine
+
+
+class CheckpointError(Exception):
+    """A checkpoint is missing, damaged or cannot be written. The text names the file."""
+
+
+@contextlib.contextmanager
+def reported() -> Iterator[None]:
+    """For calls of the engine, whose messages already name the file."""
+    try:
+        yield
+    except engine.EngineError as error:
+        raise CheckpointError(str(error)) from None
