@@ -1,8 +1,8 @@
 """Times the rewrite itself, and a step with and without it.
 
-python tools/bench_rewrite.py scaling   # 5,000 ops and 50 lookups, against ten times that
-python tools/bench_rewrite.py diamonds  # a chain of 1,000 diamonds
-python tools/bench_rewrite.py overlap   # heavy string preprocessing; it needs two idle cores
+python -m tools.bench_rewrite scaling   # 60 lookups, against ten times that
+python -m tools.bench_rewrite diamonds  # a chain of 1,000 diamonds
+python -m tools.bench_rewrite overlap   # heavy string preprocessing; it needs two idle cores
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""How the checkpoint and freeze commands print their results."""
+"""How the commands print their results."""
 
 from __future__ import annotations
 
@@ -55,11 +55,11 @@ def show(arguments: argparse.Namespace, result: dict[str, Any], lines: Sequence[
         print(json.dumps({"version": 1, **result}, indent=2))
         return
     for line in lines:
-        print(_printable(line))
+        print(printable(line))
     for note in result.get("notes", ()):
-        print(f"mx-rec: note: {_printable(note)}", file=sys.stderr)
+        print(f"mx-rec: note: {printable(note)}", file=sys.stderr)
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """Names come from files, and must not steer the terminal."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -6,6 +6,8 @@ import argparse
 import sys
 from pathlib import Path
 
+from mx_rec.cli import reports
+
 
 def register(subparsers: argparse._SubParsersAction) -> None:
     about = "show what the rewrite did to a graph"
@@ -41,7 +43,10 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.html.write_text(content, "utf-8")
     if arguments.tensorboard:
         tensorboard.write(loaded, arguments.tensorboard)
-    print(text.as_json(loaded) if arguments.json else text.as_text(loaded))
+    if arguments.json:
+        print(text.as_json(loaded))
+    else:
+        print("\n".join(map(reports.printable, text.as_lines(loaded))))
     for written in filter(None, (arguments.html, arguments.tensorboard)):
         print(f"Wrote {written}", file=sys.stderr)
     return 0

@@ -6,8 +6,9 @@ import json
 from typing import Any, Iterable
 
 from mx_rec.core import marks
+from mx_rec.core.walks import reach
 from mx_rec.graph.report import LookupReport, PipelineReport, Report, Stay
-from mx_rec.graph.view.nodes import GET_NEXT_TYPES, SOURCE_TYPES, Graph, Node, feeders, walk
+from mx_rec.graph.view.nodes import GET_NEXT_TYPES, SOURCE_TYPES, Graph, Node, feeders
 
 _GIVES_POSITIONS = GET_NEXT_TYPES | {"MxRecPrepare", "MxRecRefuse"}
 _HOLDS_STATE = frozenset({"MxRecTable", "VariableV2", "VarHandleOp", "Const"})
@@ -62,7 +63,7 @@ class _Inference:
         return node.type in SOURCE_TYPES or self._marks.get(node, {}).get("role") == "rows"
 
     def _lookup(self, keys: Node, positions: Node, rows: Node) -> LookupReport:
-        before = walk([keys], lambda node: [] if self._is_source(node) else feeders(node))
+        before = reach([keys], lambda node: [] if self._is_source(node) else feeders(node))
         sources = [node for node in before if self._is_source(node)]
         path = sources[:1] or [keys]
         while path[-1] is not keys:
@@ -71,7 +72,7 @@ class _Inference:
         own.sort(key=self._order.__getitem__)
         self._listed.update(own)
 
-        behind = walk([positions], lambda n: [] if n.type in _GIVES_POSITIONS else feeders(n))
+        behind = reach([positions], lambda n: [] if n.type in _GIVES_POSITIONS else feeders(n))
         origin = next((node for node in behind if node.type in _GIVES_POSITIONS), positions)
         is_ahead = origin.type in GET_NEXT_TYPES
         if is_ahead:
@@ -98,5 +99,5 @@ class _Inference:
 
 def _swap_ops(rows: Node) -> list[Node]:
     ends = _GIVES_POSITIONS | _HOLDS_STATE | SOURCE_TYPES
-    found = walk(feeders(rows), lambda node: [] if node.type in ends else feeders(node))
+    found = reach(feeders(rows), lambda node: [] if node.type in ends else feeders(node))
     return [node for node in reversed(list(found)) if node.type not in ends]

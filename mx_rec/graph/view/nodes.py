@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections import deque
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Callable, Iterable, NamedTuple, Sequence
+from typing import NamedTuple, Sequence
 
 from mx_rec.compat import tf
+from mx_rec.core.iterators import GET_NEXT
 
-GET_NEXT_TYPES = frozenset({"IteratorGetNext", "IteratorGetNextSync", "IteratorGetNextAsOptional"})
+GET_NEXT_TYPES = frozenset(GET_NEXT)
 SOURCE_TYPES = GET_NEXT_TYPES | {"Placeholder", "PlaceholderV2"}
 IMPLIED = ""  # The output of an edge that is only drawn: the graph does not have it.
 
@@ -67,16 +67,3 @@ class Graph:
 def feeders(node: Node) -> list[Node]:
     """The ops whose values it reads."""
     return [source for source, output in node.inputs if output]
-
-
-def walk(start: Iterable[Node], step: Callable[[Node], Iterable[Node]]) -> dict[Node, Node | None]:
-    """Every node in reach, nearest first, with the node from which it was reached."""
-    found: dict[Node, Node | None] = dict.fromkeys(start)
-    queue = deque(found)
-    while queue:
-        node = queue.popleft()
-        for other in step(node):
-            if other not in found:
-                found[other] = node
-                queue.append(other)
-    return found

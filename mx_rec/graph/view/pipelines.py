@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any, Iterator
 
 from mx_rec.compat import tf
+from mx_rec.core.walks import reach
 from mx_rec.graph.report import Report
-from mx_rec.graph.view.nodes import GET_NEXT_TYPES, IMPLIED, Graph, Node, feeders, walk
+from mx_rec.graph.view.nodes import GET_NEXT_TYPES, IMPLIED, Graph, Node, feeders
 
 _CUT = "mx_rec_cut"  # The start of the name of each function that holds moved ops.
 
@@ -74,8 +75,8 @@ def unfold_cuts(graph: Graph) -> tuple[list[Node], list[Node], list[Node]]:
             return feeders(node)[1:]
         return [] if node.type in GET_NEXT_TYPES else list(filter(is_input_op, node.consumers))
 
-    queue = walk([node for own in holders.values() for node in own], onwards)
-    return moved, list(queue), list(walk(scaffolding, onwards))
+    queue = reach([node for own in holders.values() for node in own], onwards)
+    return moved, list(queue), list(reach(scaffolding, onwards))
 
 
 def _captured_count(holder: Node) -> int:
@@ -104,11 +105,11 @@ def _names_called(definition: tf.NodeDef) -> Iterator[str]:
 def bypassed(graph: Graph, report: Report) -> list[Node]:
     """What a rewritten graph keeps that no step runs, apart from the moved ops."""
     outputs = [graph.named[lookup.output] for lookup in report.lookups]
-    needed = walk(outputs, feeders)
+    needed = reach(outputs, feeders)
     stale = [
         n for n in graph.nodes if n.type in ("MxRecPrepare", "MxRecRefuse") and n not in needed
     ]
-    unbound = walk(stale, lambda node: [n for n in node.consumers if node in feeders(n)])
+    unbound = reach(stale, lambda node: [n for n in node.consumers if node in feeders(n)])
     # An old GetNext starts an iterator of its own over the new batch, if a program fetches it.
     replays = [
         node
@@ -116,7 +117,7 @@ def bypassed(graph: Graph, report: Report) -> list[Node]:
         if node.type in GET_NEXT_TYPES
         and any(source.type == "MakeIterator" and output is None for source, output in node.inputs)
     ]
-    replaying = walk(
+    replaying = reach(
         replays,
         lambda node: [n for n, _ in node.inputs if is_input_op(n) and n.type not in GET_NEXT_TYPES],
     )

@@ -6,10 +6,11 @@ import re
 from dataclasses import dataclass
 from typing import Iterable
 
+from mx_rec.core.walks import reach
 from mx_rec.graph.report import Report
 from mx_rec.graph.view import pipelines
 from mx_rec.graph.view.inference import mark_of
-from mx_rec.graph.view.nodes import SOURCE_TYPES, Graph, Node, feeders, walk
+from mx_rec.graph.view.nodes import SOURCE_TYPES, Graph, Node, feeders
 
 
 @dataclass(frozen=True)
@@ -104,8 +105,8 @@ class _Sorter:
         lookups = self._report.lookups
         self._put(SWAP, self._named(name for lookup in lookups for name in lookup.swap_ops))
         self._put(SWAP, (node for node in self._graph.nodes if node.type in _SWAP_TYPES))
-        self._put(SWAP, walk(self._marked("plane"), passing_on))
-        self._put(LOOKUP, walk(self._marked("positions", "rows", "found"), within_lookup))
+        self._put(SWAP, reach(self._marked("plane"), passing_on))
+        self._put(LOOKUP, reach(self._marked("positions", "rows", "found"), within_lookup))
         self._put(STAYED, self._named(stay.op for lookup in lookups for stay in lookup.stayed))
 
     def put_live(self) -> None:
@@ -119,14 +120,14 @@ class _Sorter:
             if source.type == "MxRecRefuse"
             for anchor in source.consumers
         ]
-        live = walk(
+        live = reach(
             [*sources, *anchors, *self._outputs],
             lambda node: [] if self.stages.get(node) is UNUSED else node.consumers,
         )
         gradients = [node for node in live if _IS_GRADIENT(node.name)]
         updates = [node for node in live if _IS_UPDATE(node.type)]
         self._put(GRADIENT, gradients)
-        self._put(UPDATE, walk([*gradients, *updates], lambda node: node.consumers))
+        self._put(UPDATE, reach([*gradients, *updates], lambda node: node.consumers))
         self._put(LOOKUP, filter(self._is_in_lookup, live))
         self._put(MODEL, live)
 
@@ -135,5 +136,5 @@ class _Sorter:
         stages = self.stages
         for stage in (*STAGES[: STAGES.index(SETUP)], UNUSED):
             members = [node for node, own in stages.items() if own is stage]
-            self._put(stage, walk(members, lambda n: [s for s, _ in n.inputs if s not in stages]))
+            self._put(stage, reach(members, lambda n: [s for s, _ in n.inputs if s not in stages]))
         self._put(SETUP if stages else MODEL, self._graph.nodes)

@@ -56,23 +56,14 @@ def as_json(dump: Dump) -> str:
     return json.dumps({**json.loads(dump.report.to_json()), "inferred": dump.is_inferred}, indent=1)
 
 
-def as_text(dump: Dump) -> str:
+def as_lines(dump: Dump) -> list[str]:
     lines = [f"{dump.path}: {summary(dump)}"]
     for lookup in dump.report.lookups:
         lines += ["", *_lookup_lines(dump, lookup)]
     for pipeline in dump.report.pipelines:
         lines += ["", f"Iterator {pipeline.get_next}", f"  {pipeline_summary(pipeline)}"]
         lines += _block("rewired", map(_edge, pipeline.rewired))
-    return "\n".join(map(printable, lines))
-
-
-def printable(text: str) -> str:
-    """Spells out whatever a terminal would obey rather than show."""
-    return (
-        text
-        if text.isprintable()
-        else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-    )
+    return lines
 
 
 def _lookup_lines(dump: Dump, lookup: LookupReport) -> Iterator[str]:
