@@ -4,7 +4,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 import pytest
 
-from mx_rec.compat import tf
+from mx_rec.compat import devices, tf
 from mx_rec.util.initialize import terminate_config_initializer
 from tests.support.accelerator import SECOND_CPU, use_everywhere
 
@@ -17,20 +17,40 @@ def pytest_addoption(parser):
         choices=["dynamic", "static"],
         help="keep the tables' caches on --device, with these shapes",
     )
-    parser.addoption("--device", default=SECOND_CPU, help="default: %(default)s")
+    parser.addoption(
+        "--device",
+        default=SECOND_CPU,
+        help="the accelerator, such as GPU:0; GPUs are hidden unless this names one "
+        "(default: %(default)s)",
+    )
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cpu_backend: skipped with --accelerator")
-    if "GPU" not in config.getoption("device").upper():
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    os.environ.pop("MXREC_DEVICE", None)
-    os.environ.pop("MXREC_STATIC_SHAPES", None)
-    shapes = config.getoption("accelerator")
-    if shapes is not None:
-        patch = pytest.MonkeyPatch()
-        config.add_cleanup(patch.undo)
-        use_everywhere(patch, config.getoption("device"), shapes == "static")
+    device, shapes = config.getoption("device"), config.getoption("accelerator")
+    patch = pytest.MonkeyPatch()
+    config.add_cleanup(patch.undo)
+    patch.delenv("MXREC_DEVICE", raising=False)
+    patch.delenv("MXREC_STATIC_SHAPES", raising=False)
+    if device == SECOND_CPU:
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")
+    else:
+        _require_gpu(device)
+        patch.setenv("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # Workers and ranks share the card.
+    if shapes is None:
+        # "auto" then keeps the tables on the host, even if the dense model runs on a GPU.
+        patch.setattr(devices, "visible_gpus", lambda: 0)
+    else:
+        use_everywhere(patch, device, shapes == "static")
+
+
+def _require_gpu(device):
+    gpus = [f"GPU:{i}" for i in range(devices.visible_gpus())]
+    if device not in gpus:
+        raise pytest.UsageError(
+            f"--device is {device}, and TensorFlow sees {', '.join(gpus) or 'no GPU'}. Name a GPU "
+            f"that it sees, or leave the option out to use {SECOND_CPU}."
+        )
 
 
 def pytest_runtest_setup(item):
@@ -53,6 +73,12 @@ def graph(tmp_path, monkeypatch):
 def accelerator(request):
     """The shapes that --accelerator asks for, "dynamic" or "static"; None on the CPU backend."""
     return request.config.getoption("accelerator")
+
+
+@pytest.fixture
+def device(request):
+    """What --device names."""
+    return request.config.getoption("device")
 
 
 @pytest.fixture(params=["switch", "function"])

@@ -4,7 +4,6 @@ from pathlib import Path
 import pytest
 
 from mx_rec.util.initialize import init
-from tests.support.accelerator import SECOND_CPU
 
 STAND_IN = Path(__file__).with_name("stand_in")
 
@@ -16,9 +15,9 @@ def _own_choice_of_backend(accelerator):
 
 
 @pytest.fixture(params=["dynamic", "static"])
-def shapes(request):
-    """Puts the tables on a second CPU device."""
-    init(device=SECOND_CPU, use_dynamic=request.param == "dynamic")
+def shapes(request, device):
+    """Puts the tables on --device."""
+    init(device=device, use_dynamic=request.param == "dynamic")
     return request.param
 
 

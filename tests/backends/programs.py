@@ -57,7 +57,7 @@ def build_program():
     adam.skip_non_finite = True
     optimizers = [
         adam,
-        for_tables(tf.train.MomentumOptimizer(0.01, 0.9)),
+        for_tables(tf.train.AdagradOptimizer(0.01)),
         AccumulatingOptimizer(OPTIMIZERS["ftrl"][0](), 2),
         tf.train.GradientDescentOptimizer(0.01),
     ]

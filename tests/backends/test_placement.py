@@ -9,7 +9,7 @@ from mx_rec.compat import tf
 from mx_rec.core.embedding import sparse_lookup
 from mx_rec.util.initialize import init
 from tests.backends.programs import STEPS, build_program, nodes_on, traced, two_device_session
-from tests.support.accelerator import SECOND_CPU, with_second_cpu
+from tests.support.accelerator import with_second_cpu
 from tests.support.models import Model, initialized_session, loss_of, make_table, zipf_batches
 from tests.support.reference import OPTIMIZERS, ReferenceTable
 
@@ -51,24 +51,24 @@ def test_each_rule_follows_its_formula(shapes, optimizer):
     assert model.table.stats()["ssd_hits"] > 0
 
 
-def test_the_device_runs_stock_ops_and_only_numbers_cross(shapes):
+def test_the_device_runs_stock_ops_and_only_numbers_cross(shapes, device):
     program = build_program()
     with _started(program) as session:
         runs = [traced(session, fetches) for fetches in (program.step, program.upkeep)]
         runs.append(traced(session, [table.variable.initializer for table in program.tables]))
     for run in runs:
-        device, host = nodes_on(run, SECOND_CPU), nodes_on(run, "CPU:0")
-        assert program.planes <= {node.name for node in device}
-        assert not [node.op for node in device if node.op.startswith(("MxRec", "Mutex"))]
-        sends = [node for node in device + host if node.op == "_Send"]
+        card, host = nodes_on(run, device), nodes_on(run, "CPU:0")
+        assert program.planes <= {node.name for node in card}
+        assert not [node.op for node in card if node.op.startswith(("MxRec", "Mutex"))]
+        sends = [node for node in card + host if node.op in ("_Send", "_HostSend")]
         assert {tf.as_dtype(node.attr["T"].type) for node in sends} <= NUMBERS
     for plane in program.planes:
         for consumer in tf.get_default_graph().get_operation_by_name(plane).outputs[0].consumers():
-            assert consumer.device.endswith(SECOND_CPU), consumer.name
+            assert consumer.device.endswith(device), consumer.name
 
 
 @pytest.mark.one_release
-def test_a_gpu_has_a_kernel_for_every_op_on_the_device(shapes):
+def test_a_gpu_has_a_kernel_for_every_op_on_the_device(shapes, device):
     def on_gpu(op_type):
         registered = kernels.get_registered_kernels_for_op(op_type).kernel
         return [kernel for kernel in registered if kernel.device_type in ("GPU", "DEFAULT")]
@@ -83,21 +83,20 @@ def test_a_gpu_has_a_kernel_for_every_op_on_the_device(shapes):
     if not on_gpu("MatMul"):
         pytest.skip("this TensorFlow was built without GPU kernels")
     build_program()
-    placed = [op for op in tf.get_default_graph().get_operations() if SECOND_CPU in op.device]
+    placed = [op for op in tf.get_default_graph().get_operations() if device in op.device]
     assert len(placed) > 100
     lacking = {op.type for op in placed if not any(serves(k, op) for k in on_gpu(op.type))}
-    assert lacking <= {"SparseApplyMomentum"}  # The program's own choice of optimizer.
+    assert not lacking
 
 
-def test_rows_cross_in_one_transfer_each_way(shapes):
+def test_rows_cross_in_one_transfer_each_way(shapes, device):
     model = Model(make_table(tier="ddr"), "adam", send_count=32)
     with two_device_session() as session:
         run = traced(session, model.rows.op, {model.ids: zipf_batches()[0]})
-    for device in ("CPU:0", SECOND_CPU):
-        nodes = nodes_on(run, device)
-        constants = {
-            node.name for node in nodes if node.op == "Const"
-        }  # These carry control edges.
+    for side in ("CPU:0", device):
+        nodes = nodes_on(run, side)
+        # Constants are sent to carry control edges.
+        constants = {node.name for node in nodes if node.op == "Const"}
         sends = [node for node in nodes if node.op == "_Send" and node.input[0] not in constants]
         assert [tf.as_dtype(node.attr["T"].type) for node in sends].count(tf.float32) == 1
 
@@ -122,7 +121,7 @@ def test_a_read_inside_control_flow_leaves_the_cache_on_the_device(shapes, contr
     assert 0 < max(lengths) < 777
 
 
-def _shapes_on_device(run, device=SECOND_CPU):
+def _shapes_on_device(run, device):
     (stats,) = [each for each in run.step_stats.dev_stats if each.device.endswith(device)]
     return {
         (node.node_name, output.slot): [dim.size for dim in output.tensor_description.shape.dim]
@@ -132,11 +131,11 @@ def _shapes_on_device(run, device=SECOND_CPU):
 
 
 @pytest.mark.one_release
-def test_only_static_shapes_are_the_same_in_every_step(shapes):
+def test_only_static_shapes_are_the_same_in_every_step(shapes, device):
     program, seen = build_program(), {}
     with _started(program) as session:
         for fetches in [program.step, program.upkeep] * STEPS:
-            for tensor, shape in _shapes_on_device(traced(session, fetches)).items():
+            for tensor, shape in _shapes_on_device(traced(session, fetches), device).items():
                 seen.setdefault(tensor, set()).add(tuple(shape))
     varying = [tensor for tensor, found in seen.items() if len(found) > 1]
     assert len(seen) > 100
@@ -146,8 +145,8 @@ def test_only_static_shapes_are_the_same_in_every_step(shapes):
         assert len(varying) > 50
 
 
-def test_a_compiler_can_infer_every_static_shape():
-    init(device=SECOND_CPU, use_dynamic=False)
+def test_a_compiler_can_infer_every_static_shape(device):
+    init(device=device, use_dynamic=False)
     table, ids = make_table(tier="ddr"), tf.placeholder(tf.int64, [8, 4])
     step = OPTIMIZERS["adam"][0]().minimize(loss_of(sparse_lookup(table, ids, send_count=20)))
     read = sparse_lookup(table, ids, is_train=False)
@@ -156,13 +155,13 @@ def test_a_compiler_can_infer_every_static_shape():
     wanted = [step.name, read.op.name, table.variable.synced.name]
     with tf.Graph().as_default() as imported:
         tf.import_graph_def(tf.graph_util.extract_sub_graph(graph_def, wanted), name="")
-    tensors = [t for op in imported.get_operations() if SECOND_CPU in op.device for t in op.outputs]
+    tensors = [t for op in imported.get_operations() if device in op.device for t in op.outputs]
     assert len(tensors) > 50
     assert not [tensor.name for tensor in tensors if not tensor.shape.is_fully_defined()]
 
 
-def test_an_overflow_says_the_size_needed_and_changes_nothing():
-    init(device=SECOND_CPU, use_dynamic=False)
+def test_an_overflow_says_the_size_needed_and_changes_nothing(device):
+    init(device=device, use_dynamic=False)
     model = Model(send_count=5)
     ids = tf.placeholder(tf.int64, [None])
     read = sparse_lookup(model.table, ids, send_count=3, is_train=False)
@@ -176,8 +175,8 @@ def test_an_overflow_says_the_size_needed_and_changes_nothing():
             session.run(read, {ids: np.arange(4)})
 
 
-def test_with_no_size_known_keys_are_padded_to_a_power_of_two(caplog):
-    init(device=SECOND_CPU, use_dynamic=False)
+def test_with_no_size_known_keys_are_padded_to_a_power_of_two(device, caplog):
+    init(device=device, use_dynamic=False)
     model = Model()
     (gradient,) = tf.gradients(model.loss, model.table.variable)
     with two_device_session() as session:

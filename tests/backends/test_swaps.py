@@ -183,7 +183,7 @@ def test_a_mirror_lets_the_host_read_at_any_time(shapes, optimizer):
     """As a rank does for its peers."""
     table = make_table(tier="ddr")
     table.backend._mirrored = True
-    stock = for_tables(tf.train.MomentumOptimizer(0.1, 0.9))
+    stock = for_tables(tf.train.AdagradOptimizer(0.1))
     model = Model(table, stock if optimizer == "stock" else optimizer)
     on_host, _ = ops.read(table.handle, tf.constant(KEYS), table.dim)
     with two_device_session() as session:
