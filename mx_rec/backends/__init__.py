@@ -13,7 +13,6 @@ from mx_rec.backends.ascend import AscendBackend
 from mx_rec.backends.base import Backend
 from mx_rec.backends.cpu import CpuBackend
 from mx_rec.compat import devices
-from mx_rec.distributed import ranks
 from mx_rec.log import logger
 
 NAMES = ("auto", "cpu", "gpu", "ascend")
@@ -34,8 +33,8 @@ def choose(
     static_shapes: bool,
     device: str | None = None,
     *,
-    has_peers: bool | None = None,
-    get_device_id: Callable[[], int] = ranks.get_device_id,
+    has_peers: bool = False,
+    get_device_id: Callable[[], int] = lambda: 0,
 ) -> Backend:
     """A new backend for one graph. `get_device_id` is called only if a GPU must be picked."""
     static_shapes = _static_by_environment() or static_shapes
@@ -53,12 +52,10 @@ def choose(
         if static_shapes:
             _log_cpu_is_dynamic()
         return CpuBackend()
-    # A rank answers its peers from a thread that has no session to reach the device with.
-    mirrored = ranks.get_rank_size() > 1 if has_peers is None else has_peers
     if name == "ascend":
         npu.load()
-        return AscendBackend(static_shapes, mirrored)
-    return AcceleratorBackend(device or _own_gpu(get_device_id()), static_shapes, mirrored)
+        return AscendBackend(static_shapes, has_peers)
+    return AcceleratorBackend(device or _own_gpu(get_device_id()), static_shapes, has_peers)
 
 
 def _best_available() -> str:

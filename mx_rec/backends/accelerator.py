@@ -21,10 +21,11 @@ class AcceleratorBackend(Backend):
 
     name = "gpu"
 
-    def __init__(self, device: str, static_shapes: bool, mirrored: bool) -> None:
+    def __init__(self, device: str, static_shapes: bool, has_peers: bool) -> None:
         self.device = device
         self.static_shapes = static_shapes
-        self._mirrored = mirrored
+        # A rank answers its peers from a thread that has no session to reach the device with.
+        self._mirrored = has_peers
         self._unsized_tables: set[str] = set()
 
     def host_scope(self) -> ContextManager[object]:

@@ -38,8 +38,8 @@ class AscendBackend(AcceleratorBackend):
 
     name = "ascend"
 
-    def __init__(self, static_shapes: bool, mirrored: bool) -> None:
-        super().__init__(HOST, static_shapes, mirrored)
+    def __init__(self, static_shapes: bool, has_peers: bool) -> None:
+        super().__init__(HOST, static_shapes, has_peers)
 
     @contextlib.contextmanager
     def host_scope(self) -> Iterator[None]:
