@@ -138,6 +138,9 @@ class SilentFaultHook(MonitorHook):
     ) -> None:
         self.check(run_context.session)
 
+    def end(self, session: tf.Session) -> None:
+        self._guard.rest()
+
     def _install(self, graph: tf.Graph) -> None:
         graph_state.of(graph).check_editable("add a SilentFaultHook")
         watcher = Watcher(graph, engine.Guard(*self._spike_rule))

@@ -1,7 +1,8 @@
 """Builds the guard's ops into a graph.
 
 Nothing fetches them. Each is a control input of the update that it watches, so it runs in just the
-runs that train, and costs Python nothing.
+runs that train, and costs Python nothing. It takes a largest magnitude, and leaves the checking to
+the guard's own thread.
 """
 
 from __future__ import annotations
@@ -31,7 +32,7 @@ class Watcher:
 
     def new_channel(self, kind: str, name: str) -> tf.Tensor:
         self.channels.append((kind, name))
-        return tf.constant([self.guard.id, self.guard.add_channel(name)], tf.int64)
+        return tf.constant([self.guard.id, self.guard.add_channel(kind, name)], tf.int64)
 
     def watch_gradients(self, sample_interval: int, loss_scale: Any, skipping: Any) -> None:
         of_tables, of_variables = gradients.find(self.graph)

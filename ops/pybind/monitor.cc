@@ -31,6 +31,11 @@ std::shared_ptr<Guard> MakeGuard(double decay, int64_t warmup_samples, double th
   return Guard::Make({decay, warmup_samples, threshold, jump_threshold, outlier_ratio});
 }
 
+int64_t AddChannel(Guard& guard, const std::string& kind, std::string name) {
+  return guard.AddChannel(kind == "checksum" ? Guard::Kind::kChecksum : Guard::Kind::kGradient,
+                          std::move(name));
+}
+
 const bool kMonitorBound = AddBindings([](py::module_& module) {
   module.attr("STAGE_NAMES") = py::tuple(py::cast(kStageNames));
   module.def("record_stage", RecordNamedStage);
@@ -40,7 +45,8 @@ const bool kMonitorBound = AddBindings([](py::module_& module) {
   py::class_<Guard, std::shared_ptr<Guard>>(module, "Guard")
       .def(py::init(&MakeGuard))
       .def_property_readonly("id", &Guard::id)
-      .def("add_channel", &Guard::AddChannel)
+      .def("add_channel", AddChannel)
+      .def("rest", &Guard::Rest)
       .def("take_events", &Guard::TakeEvents)
       .def("suspect", &Guard::Suspect)
       .def("protect", &Guard::Protect)

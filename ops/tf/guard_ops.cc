@@ -35,8 +35,7 @@ void IsVerifying(Context& context) {
 // `error` is in units of what rounding can explain.
 void ReportChecksum(Context& context) {
   const auto [guard, channel] = TargetOf(context);
-  const float error = context.input(1).scalar<float>();
-  if (guard && !(error <= 1)) guard->Report(channel, error);
+  if (guard) guard->Observe(channel, context.input(1).scalar<float>());
 }
 
 void CheckMaySave(Context& context) {

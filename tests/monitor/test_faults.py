@@ -1,7 +1,10 @@
 """What SilentFaultHook takes for an event, and what it does about one."""
 
+import contextlib
 import gc
 import importlib
+import os
+import time
 import weakref
 from pathlib import Path
 
@@ -38,6 +41,23 @@ def reference_events(
                     kept.append(value)
             last = value
     return events
+
+
+def guard_threads():
+    threads = set()
+    for thread in os.listdir("/proc/self/task"):
+        with contextlib.suppress(OSError):  # It has ended.
+            if Path(f"/proc/self/task/{thread}/comm").read_text() == "mx_rec_guard\n":
+                threads.add(thread)
+    return threads
+
+
+def wait_until(is_done):
+    """The kernel lists a thread for a moment after it is joined."""
+    deadline = time.monotonic() + 30
+    while not is_done():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
 
 
 def events_of(magnitudes, **arguments):
@@ -223,6 +243,21 @@ def test_a_second_session_on_the_graph_starts_clean(tmp_path):
         assert saver.save(session.raw_session(), str(tmp_path / "model"))
         session.run(train, model.feed(weights=np.nan))
     assert found(hook) == [(1, "items"), (2, "weights")]
+
+
+def test_its_thread_ends_with_the_session_or_else_with_the_hook():
+    model, hook = FedGradients(), SilentFaultHook("stop")
+    train, others = model.apply(), guard_threads()
+    with hooked_session(hook) as session:
+        session.run(train, model.feed())
+        assert len(guard_threads() - others) == 1
+    wait_until(lambda: guard_threads() <= others)
+    with pytest.raises(SilentFaultError), tf.train.SingularMonitoredSession([hook]) as session:
+        session.run(train, model.feed(items=np.nan))
+    assert len(guard_threads() - others) == 1
+    del hook, session
+    gc.collect()
+    wait_until(lambda: guard_threads() <= others)
 
 
 @pytest.mark.estimator

@@ -49,23 +49,21 @@ Guard::~Guard() {
   guards.by_id.erase(id_);
 }
 
-int64_t Guard::AddChannel(std::string name) {
+int64_t Guard::AddChannel(Kind kind, std::string name) {
   std::lock_guard<std::mutex> lock(mutex_);
-  channels_.push_back({std::move(name), {}});
-  return static_cast<int64_t>(channels_.size()) - 1;
+  channels_.push_back({kind, std::move(name), {}});
+  return channel_count_++;
 }
 
-void Guard::Observe(int64_t channel, double sample) {
-  std::lock_guard<std::mutex> lock(mutex_);
-  if (ChannelAt(channel).detector.Observe(rule_, sample)) AddEvent(channel, sample);
-}
-
-void Guard::Report(int64_t channel, double value) {
-  std::lock_guard<std::mutex> lock(mutex_);
-  AddEvent(channel, value);
+void Guard::Observe(int64_t channel, double value) {
+  if (channel < 0 || channel >= channel_count_) {
+    Fail(Code::kInvalidArgument, "The guard has no channel ", channel, ".");
+  }
+  checker_.Add({channel, value});
 }
 
 std::vector<Guard::Event> Guard::TakeEvents() {
+  checker_.Drain();
   std::lock_guard<std::mutex> lock(mutex_);
   return std::exchange(events_, {});
 }
@@ -76,6 +74,7 @@ void Guard::Suspect(const std::string& reason) {
 }
 
 void Guard::CheckMaySave() {
+  checker_.Drain();
   std::lock_guard<std::mutex> lock(mutex_);
   if (suspicion_.empty()) return;
   Fail(Code::kFailedPrecondition, "SilentFaultHook refuses to save suspect state: it saw ",
@@ -106,22 +105,21 @@ bool Guard::Protects(uint64_t table_id) {
 }
 
 void Guard::Clear() {
+  checker_.Drain();
   std::lock_guard<std::mutex> lock(mutex_);
   suspicion_.clear();
   for (Channel& channel : channels_) channel.detector = {};
 }
 
-Guard::Channel& Guard::ChannelAt(int64_t channel) {
-  if (static_cast<size_t>(channel) >= channels_.size()) {
-    Fail(Code::kInvalidArgument, "The guard has no channel ", channel, ".");
-  }
-  return channels_[channel];
-}
-
-void Guard::AddEvent(int64_t channel, double value) {
-  const std::string& name = ChannelAt(channel).name;
-  if (suspicion_.empty()) suspicion_ = "a fault in '" + name + "'";
-  if (events_.size() < kMostWaitingEvents) events_.emplace_back(channel, value);
+void Guard::Check(const Checker::Sample& sample) {
+  std::lock_guard<std::mutex> lock(mutex_);
+  Channel& channel = channels_[sample.channel];
+  const bool is_event = channel.kind == Kind::kChecksum
+                            ? !(sample.value <= 1)
+                            : channel.detector.Observe(rule_, sample.value);
+  if (!is_event) return;
+  if (suspicion_.empty()) suspicion_ = "a fault in '" + channel.name + "'";
+  if (events_.size() < kMostWaitingEvents) events_.emplace_back(sample.channel, sample.value);
 }
 
 }  // namespace mxrec
