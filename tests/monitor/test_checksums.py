@@ -7,6 +7,7 @@ import pytest
 
 from mx_rec.compat import tf
 from mx_rec.monitor import SilentFaultHook
+from mx_rec.util.initialize import init
 from tests.monitor.support import Clock, flipped, hooked_session
 
 
@@ -46,7 +47,7 @@ def test_a_corrupted_product_is_caught(batches, transposes):
     ]
     product = tf.matmul(*map(fed, stored), *transposes, name="product")
     used = product + 0.5
-    with verifying_session() as (session, hook):
+    with verifying_session(checksum_tolerance=2**-22) as (session, hook):
         np.testing.assert_allclose(session.run(used), a @ b + 0.5, atol=1e-5)
         assert hook.events == []
         faults = [flipped(a @ b, index, bit) for index in (0, 13, -1) for bit in range(22, 32)]
@@ -75,6 +76,18 @@ def test_rounding_overflow_and_bad_inputs_are_no_events(dtype):
         for left, right in cases:
             session.run(used, {a: left, b: right})
     assert hook.events == []
+
+
+@pytest.mark.parametrize("device, steps", [(None, [2, 3]), ("CPU:0", [3])])
+def test_an_accelerator_may_multiply_at_half_precision(device, steps):
+    init(backend="gpu" if device else "cpu", device=device)
+    ones = np.ones((4, 4), np.float32)
+    product = fed(ones) @ fed(ones)
+    used = -product
+    with verifying_session() as (session, hook):
+        for error in (2**-10, 2**-8):
+            session.run(used, {product: 4 * ones * (1 + error)})
+    assert [event.step for event in hook.events] == steps
 
 
 def test_the_tolerance_is_an_argument():

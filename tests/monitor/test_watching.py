@@ -9,6 +9,7 @@ from mx_rec.monitor import SilentFaultHook
 from mx_rec.optimizers import lazy_adam_by_addr
 from mx_rec.optimizers.accumulation import AccumulatingOptimizer
 from mx_rec.optimizers.base import for_tables
+from mx_rec.util.initialize import init
 from tests.monitor.support import FedGradients, found, hooked_session
 from tests.support import models
 
@@ -90,7 +91,21 @@ def test_gradients_by_address():
     assert found(hook) == [(2, "items")]
 
 
-def test_a_step_that_a_cond_skips_is_no_event(control_flow):
+def test_stock_ops_find_the_same_magnitudes_for_an_accelerator():
+    init(backend="gpu", device="CPU:0")
+    model, hook = FedGradients(), SilentFaultHook()
+    faults = np.ones((4, *model.SHAPE))
+    faults[:, 3, 5] = [-2048, np.nan, -np.inf, 1]
+    faults[3] *= 2.0**127  # Their sum overflows, and their largest does not.
+    run_steps(hook, model.apply(), [model.feed(g, g) for g in [1] * 10 + list(faults)])
+    assert found(hook) == [(step, name) for step in range(11, 15) for name in ("items", "weights")]
+    expected = np.repeat([2048**2, np.nan, np.inf, 2.0**254], 2)
+    np.testing.assert_array_equal([event.value for event in hook.events], expected)
+
+
+def test_a_step_that_a_cond_skips_is_no_event(control_flow, accelerator):
+    if accelerator and control_flow == "function":
+        pytest.skip("an accelerator refuses to update a table in a function")
     model, hook = FedGradients(), SilentFaultHook()
     skip = tf.placeholder_with_default(False, [])
     train = tf.cond(skip, tf.no_op, model.apply)
