@@ -1,7 +1,8 @@
 """Statistics, a profiler, dumps, and a guard against silent faults. See docs/monitoring.md."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from mx_rec import lazy
 
 if TYPE_CHECKING:
     from mx_rec.monitor.dump import DumpHook
@@ -21,7 +22,7 @@ __all__ = [
     "StatisticsHook",
 ]
 
-_MODULES = {
+_HOMES = {
     "DumpHook": "dump",
     "FaultEvent": "events",
     "Profile": "profile",
@@ -31,12 +32,8 @@ _MODULES = {
     "StatisticsHook": "statistics",
 }
 
-
-def __getattr__(name: str) -> Any:
-    # On first use, so that comparing dumps needs no TensorFlow.
-    if name in _MODULES:
-        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+# Comparing dumps needs no TensorFlow.
+__getattr__ = lazy.getter(__name__, _HOMES)
 
 
 def __dir__() -> list:

@@ -8,7 +8,7 @@ from typing import Any, Collection, Iterable, Mapping
 import numpy as np
 
 from mx_rec.compat import graphs, inspection, tf
-from mx_rec.core import arguments, graph_state
+from mx_rec.core import arguments, graph_state, walks
 from mx_rec.core.embedding import sparse_lookup
 from mx_rec.core.table import Table, table_of
 from mx_rec.distributed import ranks
@@ -109,7 +109,7 @@ class DumpHook(MonitorHook):
         ops = [getattr(element, "op", element) for element in elements if element is not None]
         names = tuple(op.name for op in ops)
         if names not in self._trains:
-            self._trains[names] = _reaches_an_update(ops)
+            self._trains[names] = any(map(_updates, walks.reach(ops, walks.before)))
         return self._trains[names]
 
 
@@ -121,19 +121,10 @@ def _element(graph: tf.Graph, fetch: Any) -> Any:
         return None
 
 
-def _reaches_an_update(ops: list[tf.Operation]) -> bool:
-    stack, seen = list(ops), set(ops)
-    while stack:
-        op = stack.pop()
-        if any(gradient.kind != gradients.Kind.ASSIGN for gradient in gradients.applied_by(op)):
-            return True
-        if op.type.startswith("AssignSub"):  # A metric only adds.
-            return True
-        for earlier in [*(tensor.op for tensor in op.inputs), *op.control_inputs]:
-            if earlier not in seen:
-                seen.add(earlier)
-                stack.append(earlier)
-    return False
+def _updates(op: tf.Operation) -> bool:
+    kinds = {gradient.kind for gradient in gradients.applied_by(op)}
+    # Of the assignments, only one that subtracts: a metric adds.
+    return bool(kinds - {gradients.Kind.ASSIGN}) or op.type.startswith("AssignSub")
 
 
 def _steps_of(steps: Any) -> range | frozenset[int]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Iterator
 
 from mx_rec.compat import inspection, tf
-from mx_rec.core import graph_state
+from mx_rec.core import graph_state, walks
 
 _APPLY = re.compile("(Resource)?(Sparse)?Apply")
 _SCATTER = re.compile("(Resource)?Scatter(Add|Sub)$")
@@ -112,19 +112,18 @@ def _in_branch(cond: tf.Operation, condition: bool, body: tf.Graph) -> Iterator[
 
 def _entering(values: tf.Tensor, outside: dict[str, tf.Tensor]) -> tf.Tensor | None:
     """The nearest argument of the function from which `values` comes."""
-    queue, seen = collections.deque([values.op]), {values.op}
-    while queue:
-        op = queue.popleft()
+    for op in walks.reach([values.op], _faulty_before):
         outer = outside.get(f"{op.name}:0")
-        if outer is not None and outer.dtype.is_floating:
-            if outer.shape.is_compatible_with(values.shape):
-                return outer
-        elif op.type in _KEEPS_A_FAULT:
-            for earlier in [*(tensor.op for tensor in op.inputs), *op.control_inputs]:
-                if earlier not in seen:
-                    seen.add(earlier)
-                    queue.append(earlier)
+        if outer is None or not outer.dtype.is_floating:
+            continue
+        if outer.shape.is_compatible_with(values.shape):
+            return outer
     return None
+
+
+def _faulty_before(op: tf.Operation) -> list[tf.Operation]:
+    """The ops whose fault would show in the result of `op`."""
+    return walks.before(op) if op.type in _KEEPS_A_FAULT else []
 
 
 def _source(tensor: tf.Tensor) -> tf.Tensor:
