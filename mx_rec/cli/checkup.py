@@ -10,7 +10,7 @@ import numpy as np
 
 from mx_rec.backends import ascend, npu
 from mx_rec.backends.accelerator import AcceleratorBackend
-from mx_rec.compat import tf
+from mx_rec.compat import devices, tf
 from mx_rec.core.embedding import create_table, sparse_lookup
 from mx_rec.distributed.ranks import get_rank_size
 from mx_rec.graph.modifier import GraphModifierHook
@@ -74,6 +74,11 @@ class Checkup:
         if self._table.backend.name == "ascend":
             return ascend.session_config()
         device = tf.DeviceSpec.from_string(self._table.variable.device)
+        if device.device_type == "GPU" and device.device_index >= devices.visible_gpus():
+            raise RuntimeError(
+                f"There is no GPU:{device.device_index} among the {devices.visible_gpus()} that "
+                "TensorFlow sees. Check CUDA_VISIBLE_DEVICES and the CUDA libraries."
+            )
         cpus = 1 + device.device_index if device.device_type == "CPU" else 1
         config = tf.ConfigProto(device_count={"CPU": cpus})
         config.gpu_options.allow_growth = True

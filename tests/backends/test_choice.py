@@ -63,6 +63,7 @@ def test_doctor(capsys, arguments, backend):
     report = dict(line.split(None, 1) for line in capsys.readouterr().out.splitlines())
     assert report["backend"] == backend
     assert report["launcher"] == "none"
+    assert report["GPUs"].startswith("none")
     assert all(report[check].startswith("ok") for check in ("training", "reading", "checkpoint"))
 
 
@@ -80,7 +81,7 @@ def test_doctor_finds_a_device_that_computes_wrongly(monkeypatch, capsys):
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),
-    [(["--backend", "gpu"], "sees no GPU"), (["--device", "GPU:7"], "GPU:7")],
+    [(["--backend", "gpu"], "sees no GPU"), (["--device", "GPU:7"], "no GPU:7 among the 0")],
 )
 @pytest.mark.one_release
 def test_doctor_reports_a_device_that_is_not_there(capsys, arguments, cause):

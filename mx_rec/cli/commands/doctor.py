@@ -30,19 +30,21 @@ def register(subparsers: Any) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from mx_rec.cli import checkup
     from mx_rec.cli.main import FOUND_A_PROBLEM
-    from mx_rec.compat import tf
+    from mx_rec.compat import devices, tf
     from mx_rec.distributed import ranks
     from mx_rec.util.initialize import init
 
     def say(topic: str, text: object) -> None:
         rank = f"[rank {ranks.get_rank_id()}] " if ranks.get_rank_size() > 1 else ""
-        print(f"{rank}{topic:<12}{text}", flush=True)
+        # One write, so that the ranks' lines do not run together.
+        print(f"{rank}{topic:<12}{text}\n", end="", flush=True)
 
     tf.logging.set_verbosity(tf.logging.ERROR)
     init(backend=arguments.backend, device=arguments.device, use_dynamic=not arguments.static)
     say("mx_rec", mx_rec.version())
     say("Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
     say("TensorFlow", tf.VERSION)
+    say("GPUs", devices.visible_gpus() or "none that TensorFlow sees")
     say("mpi4py", "installed" if importlib.util.find_spec("mpi4py") else "not installed")
     say("mpiexec", shutil.which("mpiexec") or "not on PATH")
     launcher = next((name for key, name in _LAUNCHERS.items() if key in os.environ), None)
