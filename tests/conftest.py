@@ -6,7 +6,7 @@ import pytest
 
 from mx_rec.compat import devices, tf
 from mx_rec.util.initialize import terminate_config_initializer
-from tests.support.accelerator import SECOND_CPU, use_everywhere
+from tests.support.accelerator import SECOND_CPU, keep_tables_off_gpu, use_everywhere
 
 tf.logging.set_verbosity(tf.logging.ERROR)
 
@@ -37,11 +37,10 @@ def pytest_configure(config):
     else:
         _require_gpu(device)
         patch.setenv("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # Workers and ranks share the card.
-    if shapes is None:
-        # "auto" then keeps the tables on the host, even if the dense model runs on a GPU.
-        patch.setattr(devices, "visible_gpus", lambda: 0)
-    else:
+    if shapes is not None:
         use_everywhere(patch, device, shapes == "static")
+    elif device != SECOND_CPU:
+        keep_tables_off_gpu(patch)
 
 
 def _require_gpu(device):

@@ -7,7 +7,14 @@ from mx_rec.backends import rules
 from mx_rec.cli.main import main
 from mx_rec.compat import devices
 from mx_rec.util.initialize import init
+from tests.support.accelerator import SECOND_CPU
 from tests.support.models import Model, make_table, started_session
+
+
+@pytest.fixture(autouse=True)
+def _no_gpu(device):
+    if device != SECOND_CPU:
+        pytest.skip("these tests need a process that sees no GPU")
 
 
 def test_auto_takes_this_rank_s_gpu_if_there_is_one(monkeypatch):

@@ -37,3 +37,9 @@ def use_everywhere(patch, device, static_shapes):
 
     patch.setattr(backends, "choose", on_second_cpu)
     patch.setattr(BaseSession, "__init__", with_two_cpus)
+
+
+def keep_tables_off_gpu(patch):
+    """Makes "auto" pass over a GPU in this process, so that only the dense model runs on it."""
+    best = backends._best_available
+    patch.setattr(backends, "_best_available", lambda: "cpu" if best() == "gpu" else best())
