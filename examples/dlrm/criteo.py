@@ -7,6 +7,8 @@ import gzip
 import io
 import itertools
 import math
+import re
+import warnings
 import zlib
 from pathlib import Path
 from typing import Iterator, NamedTuple, Sequence
@@ -41,15 +43,15 @@ def read(paths: Sequence[Path]) -> Iterator[Row]:
 
 
 def _rows(path: Path, lines: Iterator[str]) -> Iterator[Row]:
-    separator, width, is_empty = "", len(COLUMNS), True
+    separator, width, is_empty, has_warned = "", len(COLUMNS), True, False
     header: list[str] | None = None
     order: list[int] | None = None
     for number, line in enumerate(lines, start=1):
-        if not line.strip(" \t,\n"):
+        if not line.strip(" \t,;\n"):
             continue
         try:
             is_first = not separator
-            separator = separator or ("\t" if "\t" in line else ",")
+            separator = separator or ("\t" if "\t" in line else max(",;", key=line.count))
             cells = _cells(line, separator)
             if is_first and _is_header(cells):
                 header, order, width = cells, _column_order(cells), len(cells)
@@ -63,7 +65,10 @@ def _rows(path: Path, lines: Iterator[str]) -> Iterator[Row]:
                     f"{len(cells)}"
                 )
             is_empty = False
-            yield _row([cells[index] for index in order] if order else cells[: len(COLUMNS)])
+            cells = [cells[index] for index in order] if order else cells[: len(COLUMNS)]
+            if "." in line and not has_warned:
+                has_warned = _warn_of_points(f"{path}:{number}", cells)
+            yield _row(cells)
         except (ValueError, csv.Error) as error:
             raise ValueError(f"{path}:{number}: {error}") from None
     if is_empty:
@@ -79,7 +84,9 @@ def _cells(line: str, separator: str) -> list[str]:
 
 
 def _is_header(cells: list[str]) -> bool:
-    return all(cell[:1].isalpha() or cell[:1] in "_#" for cell in cells[: 1 + NUMBERS])
+    """A title has one cell, and a header may leave some unnamed."""
+    names = [cell for cell in cells[: 1 + NUMBERS] if cell]
+    return len(names) > 1 and all(name[0].isalpha() or name[0] in "_#" for name in names)
 
 
 def _column_order(header: list[str]) -> list[int] | None:
@@ -90,10 +97,23 @@ def _column_order(header: list[str]) -> list[int] | None:
         return [names.index(column.lower()) for column in COLUMNS]
     if len(header) != len(COLUMNS):
         raise ValueError(
-            f"expected {len(COLUMNS)} columns separated by tabs or commas, or a header that names "
-            f"label, I1 to I13 and C1 to C26. Found {len(header)}, and no {missing[0]}"
+            f"expected {len(COLUMNS)} columns separated by tabs, commas or semicolons, or a header "
+            f"that names label, I1 to I13 and C1 to C26. Found {len(header)}, and no {missing[0]}"
         )
     return None
+
+
+def _warn_of_points(place: str, cells: list[str]) -> bool:
+    """Some spreadsheets save seven thousand as 7.000."""
+    for column, cell in zip(COLUMNS[1 : 1 + NUMBERS], cells[1:]):
+        if re.fullmatch(r"-?[1-9][0-9]{0,2}\.[0-9]{3}", cell):
+            warnings.warn(
+                f"{place}: {column} is {cell!r}, and is read as {float(cell):g}. If the point "
+                "separates thousands, save the file without those.",
+                stacklevel=1,
+            )
+            return True
+    return False
 
 
 def _row(cells: list[str]) -> Row:

@@ -85,7 +85,7 @@ def test_a_bad_rating_is_named_by_file_and_line(tmp_path, changes, message):
         read_ratings(tmp_path, **changes)
 
 
-@pytest.mark.parametrize("separator", ["\t", ",", ", "])
+@pytest.mark.parametrize("separator", ["\t", ",", ", ", ";"])
 @pytest.mark.parametrize("header", [[], [criteo.COLUMNS], [[f"f{i}" for i in range(40)]]])
 def test_clicks_read_the_same_however_they_were_saved(tmp_path, separator, header):
     for save in [*AS_SAVED.values(), lambda text: gzip.compress(text.encode())]:
@@ -101,6 +101,13 @@ def test_a_header_with_the_usual_names_places_the_columns(tmp_path):
 
 def test_every_line_may_end_with_a_separator(tmp_path):
     assert read_clicks(tmp_path, text_of([[*cells, ""] for cells in CELLS])) == ROWS
+
+
+def test_a_point_that_may_separate_thousands_is_warned_of_once(tmp_path):
+    rows = [["1", number, *CELLS[0][2:]] for number in ("0.125", "2.5", "7.000", "8.000")]
+    with pytest.warns(UserWarning, match=r"day:3: I1 is '7.000', and is read as 7\.") as warned:
+        read = read_clicks(tmp_path, text_of(rows))
+    assert [row.numbers[0] for row in read] == [0.125, 2.5, 7, 8] and len(warned) == 1
 
 
 def test_quoted_cells_read_as_bare_ones(tmp_path):
@@ -120,7 +127,10 @@ def test_quoted_cells_read_as_bare_ones(tmp_path):
         (text_of([criteo.COLUMNS[1:], CELLS[0][1:]]), r"day:1: .* no label"),
         (text_of([criteo.COLUMNS]), r"day: there are no rows"),
         (text_of([[*CELLS[0], ""], [*CELLS[1], "x"]]), r"day:2: expected 40 cells .* found 41"),
-        (text_of(CELLS, ";"), r"day:1: expected 40 cells"),
+        (text_of(CELLS, "|"), r"day:1: expected 40 cells"),
+        (text_of([["1", "1,5", *CELLS[0][2:]]], ";"), r"day:1: I1 must be a number .*'1,5'"),
+        (text_of([["Clicks", *[""] * 39], criteo.COLUMNS, *CELLS]), r"day:1: .*'Clicks'"),
+        (text_of([[*[""] * 14, *CELLS[0][14:]], *CELLS]), r"day:1: label must be a number"),
         (text_of(CELLS).encode("utf-16"), r"day:1: this is not UTF-8"),
         (gzip.compress(text_of(CELLS).encode())[:-12], r"day: cannot be read"),
     ],
