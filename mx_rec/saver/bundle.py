@@ -11,7 +11,9 @@ import numpy as np
 
 from mx_rec.compat import tf
 from mx_rec.native.checkpoint_ops import entry_name
-from mx_rec.saver.errors import CheckpointError
+from mx_rec.saver.errors import CheckpointError, FrozenModelError
+
+FROZEN_SCOPE = "mx_rec_frozen"  # How the names of the variables that `freeze` adds begin.
 
 _MANIFEST_START = b"format=mx_rec.table\n"
 _SUFFIX = re.compile(r"\.(index|meta|sparse|data-\d{5}-of-\d{5})$")
@@ -67,12 +69,21 @@ def _has_state(directory: str) -> bool:
 def read_entries(prefix: str) -> list[bytes]:
     """The manifest of each table, in the order of their names."""
     reader = tf.train.NewCheckpointReader(prefix)
+    dtypes = reader.get_variable_to_dtype_map()
     entries = (
         reader.get_tensor(name).tobytes()
-        for name, dtype in sorted(reader.get_variable_to_dtype_map().items())
+        for name, dtype in sorted(dtypes.items())
         if name.endswith(entry_name("")) and dtype == tf.uint8
     )
-    return [entry for entry in entries if entry.startswith(_MANIFEST_START)]
+    manifests = [entry for entry in entries if entry.startswith(_MANIFEST_START)]
+    # Freezing copies the export's variables files, manifests and all, and leaves its rows behind.
+    is_frozen = any(name.startswith(FROZEN_SCOPE) for name in dtypes)
+    if manifests and is_frozen and not os.path.isdir(f"{prefix}.sparse"):
+        raise FrozenModelError(
+            f"'{prefix}' belongs to a frozen model, whose tables are ordinary variables. Give the "
+            "export that it was frozen from, or a checkpoint."
+        )
+    return manifests
 
 
 def write(prefix: str, manifests: Mapping[str, bytes], dense: Mapping[str, Any]) -> None:

@@ -12,6 +12,10 @@ class CheckpointError(Exception):
     """A checkpoint is missing, damaged or cannot be written. The text names the file."""
 
 
+class FrozenModelError(CheckpointError):
+    """The path is a frozen model's, which is whole and yet holds no table's files."""
+
+
 @contextlib.contextmanager
 def reported() -> Iterator[None]:
     """For calls of the engine, whose messages already name the file."""

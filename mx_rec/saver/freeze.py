@@ -96,7 +96,7 @@ def _read(directory: Path) -> SavedModel:
 
 def _free_scope(model: SavedModel) -> str:
     taken = {node.name.split("/")[0] for m in model.meta_graphs for node in m.graph_def.node}
-    return unused("mx_rec_frozen", taken)
+    return unused(bundle.FROZEN_SCOPE, taken)
 
 
 def _tables_of(graphs: list[MetaGraph], source: Path) -> dict[str, UsedTable]:

@@ -229,6 +229,12 @@ def test_freeze_reports_the_error_of_float16(capsys):
     assert "not a SavedModel" in refusal(capsys, "freeze", "known", "again")
 
 
+def test_a_frozen_model_is_not_taken_for_a_damaged_checkpoint(capsys):
+    run_json(capsys, "freeze", exported(), "frozen")
+    for action, *rest in (["info"], ["verify"], ["diff", "export"], ["export", "tables"]):
+        assert "a frozen model" in refusal(capsys, "checkpoint", action, "frozen", *rest)
+
+
 def test_freeze_refuses_a_value_beyond_float16(capsys):
     rows = ROWS.copy()
     rows[0, 2] = 1e5

@@ -10,6 +10,7 @@ from mx_rec.cli import reports
 from mx_rec.cli.main import FOUND_A_PROBLEM
 from mx_rec.saver import output
 from mx_rec.saver.checkpoint import CheckpointError, open_checkpoint
+from mx_rec.saver.errors import FrozenModelError
 
 _CHECKPOINT = "a prefix such as model.ckpt-100, a model directory (its latest) or a SavedModel"
 
@@ -101,6 +102,8 @@ def _verify(arguments: argparse.Namespace) -> int:
     try:
         checkpoint = open_checkpoint(arguments.checkpoint)
         prefix, tables = checkpoint.prefix, checkpoint.tables
+    except FrozenModelError:
+        raise
     except CheckpointError as error:
         # A path that leads to no checkpoint is a mistake, and not damage.
         with bundle.reported(arguments.checkpoint):
