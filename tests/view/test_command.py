@@ -78,7 +78,7 @@ def test_a_lone_graph_gives_its_lookups(name, graph):
     ids = tf.strings.to_number(texts, tf.int64, name="parse")
     sparse_lookup(table, ids, name="ahead", is_grad=False)
     sparse_lookup(table, -tf.placeholder(tf.int64, [2], "fed"), is_train=False, name="late")
-    modify_graph_and_start_emb_cache()
+    (rewritten,) = modify_graph_and_start_emb_cache().pipelines
     meta = tf.train.export_meta_graph()
     content = {
         "g.pbtxt": str(graph.as_graph_def()).replace("\n", "\r\n").encode("utf-8-sig"),
@@ -97,6 +97,11 @@ def test_a_lone_graph_gives_its_lookups(name, graph):
     assert [ahead[key] for key in ("name", "table", "is_train")] == ["ahead", "items", True]
     assert ahead["is_prepared_ahead"] and "parse" in ahead["moved"] and ahead["swap_ops"]
     assert [late[key] for key in ("is_train", "is_prepared_ahead")] == [False, False]
+    (pipeline,) = found["pipelines"]
+    assert (pipeline["get_next"], pipeline["new_get_next"]) == (
+        rewritten.get_next,
+        rewritten.new_get_next,
+    )
     assert late["path"] == ["fed", "Neg", "late/keys"]
     (pane,) = stages_on_page(path)
     assert "moved" in pane["parse"] and pane["Neg"] == {"stayed"}

@@ -39,6 +39,13 @@ class _Inference:
         self._marks = {node: mark for node in graph.nodes for mark in [mark_of(node)] if mark}
         self._keys = self._by("keys", "lookup")
         self._rows = self._by("rows", "group")
+        # The program's own GetNext op, by the one that replaced it.
+        self._replaced = {
+            new: str(mark.get("replaces"))
+            for node, mark in self._marks.items()
+            if mark.get("role") == "batch"
+            for new in feeders(node)
+        }
         self._order = {node: index for index, node in enumerate(graph.nodes)}
         self._listed: set[Node] = set()
         self._moved: dict[tuple[str, str], list[str]] = {}
@@ -76,7 +83,8 @@ class _Inference:
         origin = next((node for node in behind if node.type in _GIVES_POSITIONS), positions)
         is_ahead = origin.type in GET_NEXT_TYPES
         if is_ahead:
-            self._moved.setdefault((path[0].name, origin.name), []).extend(_names(own))
+            old = self._replaced.get(path[0], path[0].name)
+            self._moved.setdefault((old, origin.name), []).extend(_names(own))
         scope, group = (node.name.rpartition("/")[0] for node in (keys, rows))
         return LookupReport(
             name=scope,
