@@ -15,7 +15,8 @@ CXX_SOURCES = $(shell find ops -name '*.cc' -o -name '*.h')
 export PATH := $(DEV):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 # CMake's own make is not a part of this one.
-unexport MAKEFLAGS MAKELEVEL
+unexport MAKEFLAGS
+BUILD := env -u MAKELEVEL cmake --build build/native
 
 .PHONY: demo test test-engine test-python lint format bench native wheel envs uv lock clean compiler
 .SECONDARY:
@@ -27,7 +28,7 @@ test: test-engine test-python
 
 test-engine: native
 	cmake -S . -B build/native -DMXREC_TESTS=ON >/dev/null
-	cmake --build build/native --target engine_tests
+	$(BUILD) --target engine_tests
 	build/native/engine_tests --gtest_brief=1
 
 test-python: native
@@ -50,7 +51,7 @@ bench: native
 
 # The native code, built in place, with the checkout installed in the development environment.
 native: compiler build/native/installed
-	cmake --build build/native --target mxrec_ops mxrec_pybind_311
+	$(BUILD) --target mxrec_ops mxrec_pybind_311
 
 build/native/installed: $(VENVS)/tf215/ready setup.py pyproject.toml | compiler
 	@echo "Building the native code. The first time takes a few minutes."
