@@ -152,7 +152,10 @@ def test_nested_sparse_and_ragged_batches_with_an_empty_last_one():
     assert [len(step[2]) for step in outcome.results] == [4, 4, 4, 4, 4, 2, 0]
 
 
-def test_a_declared_batch_size_does_not_refuse_the_short_batch():
+def test_a_declared_batch_size_does_not_refuse_the_short_batch(accelerator):
+    if accelerator == "static":
+        pytest.skip("static shapes hold a batch to its declared size")
+
     def build():
         keys = parsed(one_shot_batch())
         keys.set_shape([4])
