@@ -3,8 +3,11 @@
 One graph and session train one model. Each step has the guard on or off, the statistics on or off,
 and one of two identical copies of the update. A round runs all eight combinations in a random,
 balanced order, so every step counts towards every figure and the machine's drift cancels. A cost is
-the total time of the steps with the hook over that of the steps without, less 1, with a 95% interval.
-Nothing is trimmed, so work that comes once in a hundred steps counts.
+the total time of the steps with the hook over that of the steps without, less 1. Nothing is trimmed,
+so work that comes once in a hundred steps counts.
+
+TensorFlow schedules identical copies a little differently. So the run has eight parts, each with
+copies of its own, and the 95% interval comes from the spread between the parts.
 
 `control` is the second copy of the update against the first. Its true cost is 0, or --control-ms.
 """
@@ -41,6 +44,8 @@ Steps = Dict[Combination, Callable[[], Any]]
 COMBINATIONS = list(itertools.product((False, True), repeat=3))
 # In each half, each of the three is on twice and off twice.
 HALVES = [[c for c in COMBINATIONS if sum(c) % 2 == parity] for parity in (0, 1)]
+PARTS = 8
+STUDENTS_T = 2.365  # For 95% and PARTS - 1 degrees of freedom.
 
 
 class Model:
@@ -105,7 +110,9 @@ class WrittenStatistics(StatisticsHook):
         self._writer.flush()
 
 
-def in_one_graph(make: Callable[[], Model], folder: str, stack: contextlib.ExitStack) -> Steps:
+def in_one_graph(
+    make: Callable[[], Model], folder: str, stack: contextlib.ExitStack
+) -> list[Steps]:
     """The guard and the statistics."""
     with tf.Graph().as_default():
         model = make()
@@ -113,22 +120,22 @@ def in_one_graph(make: Callable[[], Model], folder: str, stack: contextlib.ExitS
             Switch(SilentFaultHook("stop")),
             Switch(WrittenStatistics(output_dir=folder)),
         )
-        watched = [model.new_update(), model.new_update()]
+        watched = [model.new_update() for _ in range(2 * PARTS)]
         guard.begin()  # It watches the updates that exist by now.
-        plain = [model.new_update(), model.new_update()]
+        plain = [model.new_update() for _ in range(2 * PARTS)]
         session = tf.train.MonitoredSession(hooks=[guard, statistics, GraphModifierHook()])
     stack.enter_context(session)
     if not all(map(runs_the_guard, watched)) or any(map(runs_the_guard, plain)):
         raise RuntimeError("The guard's ops must be in the watched updates, and in no other.")
 
-    def step(has_guard: bool, has_statistics: bool, is_second: bool) -> None:
+    def step(part: int, has_guard: bool, has_statistics: bool, is_second: bool) -> None:
         guard.is_on, statistics.is_on = has_guard, has_statistics
-        session.run((watched if has_guard else plain)[is_second])
+        session.run((watched if has_guard else plain)[2 * part + is_second])
 
-    return {combination: functools.partial(step, *combination) for combination in COMBINATIONS}
+    return [{c: functools.partial(step, part, *c) for c in COMBINATIONS} for part in range(PARTS)]
 
 
-def in_separate_graphs(make: Callable[[], Model], stack: contextlib.ExitStack) -> Steps:
+def in_separate_graphs(make: Callable[[], Model], stack: contextlib.ExitStack) -> list[Steps]:
     """The profiler and idle checksums. They edit the pipeline and the model, so cannot be switched."""
     steps: Steps = {}
     for combination in COMBINATIONS:
@@ -138,7 +145,7 @@ def in_separate_graphs(make: Callable[[], Model], stack: contextlib.ExitStack) -
             update = make().new_update()
             session = tf.train.MonitoredSession(hooks=[ProfilerHook()] * has_profiler + hooks)
         steps[combination] = functools.partial(stack.enter_context(session).run, update)
-    return steps
+    return [steps] * PARTS
 
 
 def runs_the_guard(update: tf.Operation) -> bool:
@@ -147,31 +154,29 @@ def runs_the_guard(update: tf.Operation) -> bool:
 
 def measure(steps: Steps, seconds: float, control_seconds: float) -> np.ndarray:
     """[round, combination]: the seconds of each step."""
+    for step in steps.values():  # The first run of an update compiles it.
+        step()
     random = np.random.RandomState()
     rounds: list[list[float]] = []
     deadline = time.monotonic() + seconds
-    with tqdm(unit="round", disable=None) as progress:
-        while time.monotonic() < deadline or len(rounds) < 2:
-            times = {}
-            for combination in [half[i] for half in HALVES for i in random.permutation(len(half))]:
-                began = time.perf_counter()
-                while combination[2] and time.perf_counter() - began < control_seconds:
-                    pass
-                steps[combination]()
-                times[combination] = time.perf_counter() - began
-            rounds.append([times[combination] for combination in COMBINATIONS])
-            progress.update()
+    while not rounds or time.monotonic() < deadline:
+        times = {}
+        for combination in [half[i] for half in HALVES for i in random.permutation(len(half))]:
+            began = time.perf_counter()
+            while combination[2] and time.perf_counter() - began < control_seconds:
+                pass
+            steps[combination]()
+            times[combination] = time.perf_counter() - began
+        rounds.append([times[combination] for combination in COMBINATIONS])
     return np.array(rounds)
 
 
-def cost(seconds: np.ndarray, is_on: Sequence[bool]) -> dict[str, float]:
-    """The interval is a bootstrap's, over whole rounds."""
-    on, off = seconds[:, is_on].mean(1), seconds[:, np.logical_not(is_on)].mean(1)
-    draws = np.random.RandomState(0).randint(len(on), size=(2000, len(on)))
-    low, high = np.percentile(on[draws].sum(1) / off[draws].sum(1), [2.5, 97.5])
-    ratios = {"percent": on.sum() / off.sum(), "low": low, "high": high}
-    percents = {name: round(100 * (float(ratio) - 1), 2) for name, ratio in ratios.items()}
-    return {**percents, "ms": round(1e3 * float((on - off).mean()), 3)}
+def cost(parts: Sequence[np.ndarray], is_on: np.ndarray) -> dict[str, float]:
+    on, off = (np.array([part[:, mask].mean() for part in parts]) for mask in (is_on, ~is_on))
+    percents = 100 * (on / off - 1)
+    margin = STUDENTS_T * percents.std(ddof=1) / np.sqrt(PARTS)
+    figures = {"percent": percents.mean(), "margin": margin, "ms": 1e3 * (on - off).mean()}
+    return {name: round(float(value), 2) for name, value in figures.items()}
 
 
 def parsed_options() -> argparse.Namespace:
@@ -182,7 +187,7 @@ def parsed_options() -> argparse.Namespace:
     parser.add_argument("--dim", type=int, default=16)
     parser.add_argument("--tables", type=int, default=26, choices=range(1, 27), metavar="1..26")
     parser.add_argument("--batches", type=int, default=11, help="distinct batches")
-    parser.add_argument("--seconds", type=float, default=145, help="of timed steps")
+    parser.add_argument("--seconds", type=float, default=120, help="of timed steps")
     parser.add_argument("--control-ms", type=float, default=0, help="a known cost for the control")
     parser.add_argument(
         "--separate-graphs",
@@ -202,20 +207,24 @@ def main() -> None:
         # The hooks' lines are part of their cost, so they are written, but out of sight.
         logger.handlers = [logging.FileHandler(os.path.join(folder, "log"))]
         if options.separate_graphs:
-            names, steps = ("profiler", "idle_checksums"), in_separate_graphs(make, stack)
+            names, parts = ("profiler", "idle_checksums"), in_separate_graphs(make, stack)
         else:
-            names, steps = ("guard", "statistics"), in_one_graph(make, folder, stack)
+            names, parts = ("guard", "statistics"), in_one_graph(make, folder, stack)
         # Until every graph has met every key.
-        for _ in range(options.batches if options.separate_graphs else 2 + options.batches // 8):
-            for step in steps.values():
+        for step in list(parts[0].values())[: None if options.separate_graphs else 1]:
+            for _ in keys:
                 step()
-        seconds = measure(steps, options.seconds, options.control_ms / 1e3)
+        seconds = [
+            measure(steps, options.seconds / PARTS, options.control_ms / 1e3)
+            for steps in tqdm(parts, unit="part", disable=None)
+        ]
     costs = {
         name: cost(seconds, is_on)
         for name, is_on in zip((*names, "control"), np.transpose(COMBINATIONS))
     }
     setting = {"hardware": workload.hardware(), "tensorflow": tf.VERSION, **vars(options)}
-    results = {"steps": seconds.size, "step_ms": round(1e3 * seconds.mean(), 2), "cost": costs}
+    whole = np.concatenate(seconds)
+    results = {"steps": whole.size, "step_ms": round(1e3 * whole.mean(), 2), "cost": costs}
     print(json.dumps({**setting, **results}, indent=1))
 
 
