@@ -68,7 +68,7 @@ def read(path: Path) -> list[Entry]:
             if manifest["format"] != FORMAT:
                 raise ValueError(f"its format is {manifest['format']!r}")
             if manifest["version"] == VERSION:
-                return [_entry(archive, i, name) for i, name in enumerate(manifest["names"])]
+                return _entries(archive, manifest["names"])
     except (
         *(ValueError, KeyError, TypeError, EOFError, MemoryError),
         *(RuntimeError, OSError, zipfile.BadZipFile, zlib.error),
@@ -82,7 +82,14 @@ def read(path: Path) -> list[Entry]:
 
 def _array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
     # Read whole, so that its checksum is verified before NumPy believes its header.
-    return np.lib.format.read_array(io.BytesIO(archive.read(f"{name}.npy")), allow_pickle=False)
+    array = np.lib.format.read_array(io.BytesIO(archive.read(f"{name}.npy")), allow_pickle=False)
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
+
+
+def _entries(archive: zipfile.ZipFile, names: object) -> list[Entry]:
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise ValueError(f"its names are {names!r}, and not a list of strings")
+    return [_entry(archive, index, name) for index, name in enumerate(names)]
 
 
 def _entry(archive: zipfile.ZipFile, index: int, name: str) -> Entry:
@@ -90,6 +97,8 @@ def _entry(archive: zipfile.ZipFile, index: int, name: str) -> Entry:
     if f"keys_{index}.npy" not in archive.namelist():
         return Entry(name, values)
     keys = _array(archive, f"keys_{index}")
+    if keys.dtype.kind != "i":
+        raise ValueError(f"table {name!r} has keys of type {keys.dtype}, and not signed integers")
     if values.ndim != 2 or keys.shape != values.shape[:1]:
         raise ValueError(f"table {name!r} has keys {keys.shape} for rows {values.shape}")
     return Entry(name, values, keys)

@@ -147,13 +147,18 @@ def test_bad_dumps_are_errors_that_name_the_file(capsys):
             code, text = compared(capsys, "a", "b")
             assert code == 0 or (code == 2 and f"{path} is damaged" in text)
 
-    def with_manifest(version, values):
-        manifest = json.dumps({"format": "mx_rec dump", "version": version, "names": ["x"]})
-        np.savez(str(path), manifest=np.frombuffer(manifest.encode(), np.uint8), values_0=values)
+    def with_manifest(version, values, names=("x",), **arrays):
+        manifest = json.dumps({"format": "mx_rec dump", "version": version, "names": names})
+        arrays.update(manifest=np.frombuffer(manifest.encode(), np.uint8), values_0=values)
+        np.savez(str(path), **arrays)
         return compared(capsys, "a", "b")
 
     assert "has format version 2" in with_manifest(2, np.ones(2))[1]
     assert "allow_pickle" in with_manifest(1, np.array([{}]))[1]
+    assert "not a list of strings" in with_manifest(1, np.ones(2), names="x")[1]
+    assert "not signed integers" in with_manifest(1, np.ones((1, 2)), keys_0=["7"])[1]
+    swapped = loaded("a/step-1.rank-0.npz")["x"]
+    assert with_manifest(1, swapped.astype(swapped.dtype.newbyteorder()))[0] == 0
     path.rename("b/step-2.rank-0.npz")
     for other, message in [
         ("b", "no step in common"),
