@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from mx_rec.compat import graphs, inspection, tf
+from mx_rec.compat import devices, graphs, inspection, tf
 from mx_rec.log import logger
 from mx_rec.monitor.watching import Watcher
 from mx_rec.native.library import library, shaped
@@ -67,7 +67,7 @@ def _check(
     """Not `tf.cond`, whose function-style form would put a host op in a device's function."""
     dtype = op.outputs[0].dtype
     # Accelerators multiply float32 at half precision, and sum 16-bit types in float32.
-    is_on_cpu = watcher.backend.name == "cpu"
+    is_on_cpu = _is_on_cpu(watcher, op)
     multiplied = tf.float16 if dtype == tf.float32 and not is_on_cpu else dtype
     summed = _FORMATS[tf.float32 if dtype.size == 2 and not is_on_cpu else dtype]
     if tolerance is None:
@@ -82,6 +82,12 @@ def _check(
         with tf.control_dependencies([report]):
             verified = tf.identity(on)
         return tf.raw_ops.Merge(inputs=[off, verified])[0].op
+
+
+def _is_on_cpu(watcher: Watcher, op: tf.Operation) -> bool:
+    """With the tables on the CPU, TensorFlow still puts the model on a GPU if it has one."""
+    is_pinned = tf.DeviceSpec.from_string(op.device).device_type == "CPU"
+    return watcher.backend.name == "cpu" and (is_pinned or not devices.visible_gpus())
 
 
 def _error(

@@ -5,7 +5,7 @@ import contextlib
 import numpy as np
 import pytest
 
-from mx_rec.compat import tf
+from mx_rec.compat import devices, tf
 from mx_rec.monitor import SilentFaultHook
 from mx_rec.util.initialize import init
 from tests.monitor.support import Clock, flipped, hooked_session
@@ -78,11 +78,18 @@ def test_rounding_overflow_and_bad_inputs_are_no_events(dtype):
     assert hook.events == []
 
 
-@pytest.mark.parametrize("device, steps", [(None, [2, 3]), ("CPU:0", [3])])
-def test_an_accelerator_may_multiply_at_half_precision(device, steps):
-    init(backend="gpu" if device else "cpu", device=device)
+@pytest.mark.parametrize(
+    "tables_on, gpus, product_on, steps",
+    [(None, 0, "", [2, 3]), ("CPU:0", 0, "", [3]), (None, 1, "", [3]), (None, 1, "/cpu:0", [2, 3])],
+)
+def test_an_accelerator_may_multiply_at_half_precision(
+    tables_on, gpus, product_on, steps, monkeypatch
+):
+    monkeypatch.setattr(devices, "visible_gpus", lambda: gpus)
+    init(backend="gpu" if tables_on else "cpu", device=tables_on)
     ones = np.ones((4, 4), np.float32)
-    product = fed(ones) @ fed(ones)
+    with tf.device(product_on):
+        product = fed(ones) @ fed(ones)
     used = -product
     with verifying_session() as (session, hook):
         for error in (2**-10, 2**-8):
