@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from mx_rec.cli.main import main
 from mx_rec.compat import tf
 from mx_rec.core.embedding import sparse_lookup
 from mx_rec.saver import sparse
@@ -227,6 +228,13 @@ def test_freeze_reports_the_error_of_float16(capsys):
     assert "replace the input" in refusal(capsys, "freeze", "export", "export", "--overwrite")
     assert "inside the SavedModel" in refusal(capsys, "freeze", "export", "export/frozen")
     assert "not a SavedModel" in refusal(capsys, "freeze", "known", "again")
+
+
+def test_a_name_that_the_locale_lacks_is_spelled_out(monkeypatch):
+    prefix = make_checkpoint("known/mod\xe8le", items=(KEYS, ROWS))
+    monkeypatch.setattr("sys.stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert main(["checkpoint", "info", prefix]) == 0
+    assert b"mod\\xe8le" in sys.stdout.buffer.getvalue()
 
 
 def test_a_frozen_model_is_not_taken_for_a_damaged_checkpoint(capsys):
