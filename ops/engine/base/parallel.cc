@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <exception>
 #include <mutex>
@@ -16,6 +17,8 @@ namespace {
 
 // The loops are bound by memory, and gain little from more.
 constexpr int kMostDefaultThreads = 8;
+
+constexpr std::chrono::microseconds kLinger{150};
 
 std::atomic<int> chosen_threads{0};
 
@@ -36,6 +39,14 @@ struct Job {
   }
 };
 
+// Waking a thread costs a tenth of a short loop, and a step's loops follow each other closely. So a
+// thread looks out for a while before it sleeps, giving way to any other that wants its core.
+template <typename Condition>
+void Linger(Condition is_met) {
+  const auto end = std::chrono::steady_clock::now() + kLinger;
+  while (!is_met() && std::chrono::steady_clock::now() < end) std::this_thread::yield();
+}
+
 // Serves one job at a time. A caller that finds it taken works alone.
 class Pool {
  public:
@@ -45,6 +56,11 @@ class Pool {
     if (!offered) return;
     std::unique_lock<std::mutex> lock(mutex_);
     vacancies_ = 0;
+    if (working_ != 0) {
+      lock.unlock();
+      Linger([this] { return working_ == 0; });
+      lock.lock();
+    }
     finished_.wait(lock, [this] { return working_ == 0; });
     job_ = nullptr;
   }
@@ -88,6 +104,9 @@ class Pool {
       job->Work();
       lock.lock();
       if (--working_ == 0) finished_.notify_one();
+      lock.unlock();
+      Linger([this] { return vacancies_ > 0; });
+      lock.lock();
     }
   }
 
@@ -96,8 +115,8 @@ class Pool {
   std::condition_variable finished_;
   Job* job_ = nullptr;
   int threads_ = 0;
-  int vacancies_ = 0;
-  int working_ = 0;
+  std::atomic<int> vacancies_{0};  // These two change only with the mutex.
+  std::atomic<int> working_{0};
   cpu_set_t cpus_;
   int cpus_version_ = 0;
 };

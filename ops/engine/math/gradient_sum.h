@@ -27,7 +27,8 @@ class GradientSum {
  private:
   const int32_t* rows_;
   const std::vector<GradientTerm>& terms_;
-  std::vector<int32_t> targets_;  // Each unique key's row in the result, or -1.
+  size_t unique_;
+  std::vector<int32_t> targets_;  // Each unique key's row in the result, or -1. Empty if its own.
   size_t size_ = 0;
 };
 

@@ -8,6 +8,7 @@
 namespace mxrec {
 namespace {
 
+constexpr size_t kBlockFloats = 512;
 constexpr float kSqrt2 = 1.41421356f;
 constexpr float kMassWithinTwoDeviations = 0.954499736f;
 
@@ -47,36 +48,52 @@ MXREC_INLINE inline float Polynomial(float x, float constant, Rest... rest) {
   }
 }
 
-// The normal quantile of (1 + u) / 2. The coefficients are Mike Giles's, for single-precision
-// erfinv.
-template <bool kTails>
-MXREC_INLINE inline float Quantile(float u) {
-  const float w = -Log((1 - u) * (1 + u));
-  float ratio = Polynomial(w - 2.5f, 1.50140941f, 0.246640727f, -0.00417768164f, -0.00125372503f,
-                           0.00021858087f, -4.39150654e-06f, -3.5233877e-06f, 3.43273939e-07f,
-                           2.81022636e-08f);
-  if constexpr (kTails) {
-    const float tail = Polynomial(std::sqrt(std::fabs(w)) - 3, 2.83297682f, 1.00167406f,
-                                  0.00943887047f, -0.0076224613f, 0.00573950773f, -0.00367342844f,
-                                  0.00134934322f, 0.000100950558f, -0.000200214257f);
-    ratio = w < 5 ? ratio : tail;
+// Turns each u into the normal quantile of (1 + scale·u) / 2. The coefficients are Mike Giles's,
+// for single-precision erfinv. Short loops let the CPU overlap their turns, which one long one does
+// not.
+MXREC_INLINE inline void ToQuantiles(float* values, size_t n, float scale) {
+  float logs[kBlockFloats], ratios[kBlockFloats];
+  ForEachColumn(n, [&](size_t i) MXREC_INLINE {
+    const float u = values[i] *= scale;
+    logs[i] = -Log((1 - u) * (1 + u));
+  });
+  ForEachColumn(n, [&](size_t i) MXREC_INLINE {
+    ratios[i] = Polynomial(logs[i] - 2.5f, 1.50140941f, 0.246640727f, -0.00417768164f,
+                           -0.00125372503f, 0.00021858087f, -4.39150654e-06f, -3.5233877e-06f,
+                           3.43273939e-07f, 2.81022636e-08f);
+  });
+  // One value in 300 is in the tails.
+  for (size_t begin = 0; begin < n; begin += kLineFloats) {
+    const size_t end = std::min(n, begin + kLineFloats);
+    int tails = 0;
+    for (size_t i = begin; i < end; ++i) tails |= logs[i] >= 5;
+    for (size_t i = begin; tails && i < end; ++i) {
+      if (logs[i] < 5) continue;
+      ratios[i] = Polynomial(std::sqrt(logs[i]) - 3, 2.83297682f, 1.00167406f, 0.00943887047f,
+                             -0.0076224613f, 0.00573950773f, -0.00367342844f, 0.00134934322f,
+                             0.000100950558f, -0.000200214257f);
+    }
   }
-  return kSqrt2 * ratio * u;
+  ForEachColumn(n, [&](size_t i) MXREC_INLINE { values[i] = kSqrt2 * ratios[i] * values[i]; });
 }
 
-MXREC_VECTORIZED void FillRandom(const InitializerOptions& options, uint64_t hash, size_t dim,
-                                 float* row) {
+// Fills `width` columns, from `first` on, of `n` rows: at most kBlockFloats values.
+MXREC_VECTORIZED void FillBlock(const InitializerOptions& options, uint64_t salt, const Key* keys,
+                                float* const* rows, size_t n, size_t first, size_t width) {
+  float block[kBlockFloats];
+  for (size_t i = 0; i < n; ++i) {
+    const uint64_t hash = Mix64(Mix64(static_cast<uint64_t>(keys[i])) ^ salt);
+    float* values = block + i * width;
+    ForEachColumn(width, [&](size_t c) MXREC_INLINE { values[c] = Uniform(hash, first + c); });
+  }
+  if (options.distribution != Distribution::kUniform) {
+    const bool is_whole = options.distribution == Distribution::kNormal;
+    ToQuantiles(block, n * width, is_whole ? 1.0f : kMassWithinTwoDeviations);
+  }
   const float center = options.center, spread = options.spread;
-  const auto fill = [&](auto shape) MXREC_INLINE {
-    ForEachColumn(
-        dim, [&](size_t c) MXREC_INLINE { row[c] = center + spread * shape(Uniform(hash, c)); });
-  };
-  if (options.distribution == Distribution::kUniform) {
-    fill([](float u) MXREC_INLINE { return u; });
-  } else if (options.distribution == Distribution::kNormal) {
-    fill([](float u) MXREC_INLINE { return Quantile<true>(u); });
-  } else {
-    fill([](float u) MXREC_INLINE { return Quantile<false>(u * kMassWithinTwoDeviations); });
+  for (size_t i = 0; i < n; ++i) {
+    float *row = rows[i] + first, *values = block + i * width;
+    ForEachColumn(width, [&](size_t c) MXREC_INLINE { row[c] = center + spread * values[c]; });
   }
 }
 
@@ -87,13 +104,23 @@ Initializer::Initializer(const TableOptions& options, uint64_t seed)
   for (unsigned char letter : options.name) salt_ = Mix64(salt_ + letter);
 }
 
-void Initializer::Fill(Key key, float* row) const {
-  if (options_.distribution != Distribution::kConstant) {
-    FillRandom(options_, Mix64(Mix64(static_cast<uint64_t>(key)) ^ salt_), dim_, row);
-  } else if (options_.constant_row.empty()) {
-    std::fill_n(row, dim_, options_.center);
-  } else {
-    CopyRow(row, options_.constant_row.data(), dim_);
+void Initializer::Fill(const Key* keys, float* const* rows, size_t n) const {
+  if (options_.distribution == Distribution::kConstant) {
+    for (size_t i = 0; i < n; ++i) {
+      if (options_.constant_row.empty()) {
+        std::fill_n(rows[i], dim_, options_.center);
+      } else {
+        CopyRow(rows[i], options_.constant_row.data(), dim_);
+      }
+    }
+    return;
+  }
+  const size_t rows_in_block = std::max<size_t>(kBlockFloats / dim_, 1);
+  for (size_t i = 0; i < n; i += rows_in_block) {
+    for (size_t first = 0; first < dim_; first += kBlockFloats) {
+      FillBlock(options_, salt_, keys + i, rows + i, std::min(rows_in_block, n - i), first,
+                std::min(kBlockFloats, dim_ - first));
+    }
   }
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <utility>
 
 #include "engine/table/options.h"
 
@@ -13,9 +14,33 @@ class Initializer {
   Initializer(const TableOptions& options, uint64_t seed);
 
   // Fills `row` [dim]. Any thread may call it.
-  void Fill(Key key, float* row) const;
+  void Fill(Key key, float* row) const { Fill(&key, &row, 1); }
+
+  // Fills rows several at a time, which is faster. The last are filled when it is destroyed.
+  class Batch {
+   public:
+    explicit Batch(const Initializer& initializer) : initializer_(initializer) {}
+    Batch(const Batch&) = delete;
+    Batch& operator=(const Batch&) = delete;
+    ~Batch() { initializer_.Fill(keys_, rows_, size_); }
+
+    void Add(Key key, float* row) {
+      keys_[size_] = key;
+      rows_[size_] = row;
+      if (++size_ == kRows) initializer_.Fill(keys_, rows_, std::exchange(size_, 0));
+    }
+
+   private:
+    static constexpr size_t kRows = 32;
+    const Initializer& initializer_;
+    Key keys_[kRows];
+    float* rows_[kRows];
+    size_t size_ = 0;
+  };
 
  private:
+  void Fill(const Key* keys, float* const* rows, size_t n) const;
+
   const InitializerOptions& options_;
   size_t dim_;
   uint64_t salt_;

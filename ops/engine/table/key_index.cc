@@ -1,13 +1,15 @@
 #include "engine/table/key_index.h"
 
 #include <cstring>
+#include <utility>
 
 #include "engine/base/error.h"
 
 namespace mxrec {
 namespace {
 
-constexpr size_t kProbesAhead = 16;
+constexpr size_t kProbeBlock = 1024, kProbesAhead = 32;
+constexpr size_t kKeysOfHugePage = 100000;
 // Hashed keys need about two directory entries a segment. Only keys made to collide need more.
 constexpr size_t kMostEntriesPerSegment = 4096;
 
@@ -20,7 +22,8 @@ inline unsigned KeyIndex::Bucket::Match(Key key) const {
   return slots;
 }
 
-KeyIndex::KeyIndex() {
+KeyIndex::KeyIndex(size_t expected_keys) {
+  if (expected_keys >= kKeysOfHugePage) arenas_.emplace_back(kHugePageBytes);
   segments_.push_back({NewBuckets(), 0, 0});
   directory_.push_back(segments_[0].buckets);
   segment_of_.push_back(0);
@@ -47,21 +50,40 @@ Location KeyIndex::Find(Key key) const {
   return place.bucket != nullptr ? place.bucket->values[place.slot] : kNowhere;
 }
 
+// Whether a key is in its first bucket cannot be predicted, and to go on at once would wait for
+// memory. So a round looks at one bucket for each key, with no branch, and lists those that go on.
 template <bool kMark>
 void KeyIndex::FindMany(const Key* keys, size_t n, Location* values) const {
-  Bucket* homes[kProbesAhead];
-  const auto start = [&](size_t i) {
-    __builtin_prefetch(homes[i % kProbesAhead] = Home(Hash(keys[i])));
-  };
-  for (size_t i = 0; i < std::min(n, kProbesAhead); ++i) start(i);
-  for (size_t i = 0; i < n; ++i) {
-    Bucket* home = homes[i % kProbesAhead];
-    if (i + kProbesAhead < n) start(i + kProbesAhead);
-    const Place place = keys[i] != kNoKey ? Probe(home, keys[i]) : Place{nullptr, 0};
-    values[i] = place.bucket != nullptr ? place.bucket->values[place.slot] : kNowhere;
-    if (kMark && place.bucket != nullptr &&
-        (__atomic_load_n(&place.bucket->marks, __ATOMIC_RELAXED) >> place.slot & 1) == 0) {
-      __atomic_fetch_or(&place.bucket->marks, 1 << place.slot, __ATOMIC_RELAXED);
+  Bucket* buckets[kProbeBlock];
+  uint16_t open[kProbeBlock];
+  for (; n > 0; keys += kProbeBlock, values += kProbeBlock, n -= std::min(n, kProbeBlock)) {
+    size_t waiting = 0;
+    const auto look = [&](size_t i) {
+      Bucket& bucket = *buckets[i];
+      const unsigned match = keys[i] != kNoKey ? bucket.Match(keys[i]) : 0;
+      const Location absent = -Location{match == 0};
+      values[i] = bucket.values[__builtin_ctz(match | 1 << (kSlots - 1))] | absent;
+      if (kMark && (match & ~__atomic_load_n(&bucket.marks, __ATOMIC_RELAXED)) != 0) {
+        __atomic_fetch_or(&bucket.marks, match, __ATOMIC_RELAXED);
+      }
+      open[waiting] = static_cast<uint16_t>(i);
+      waiting += (match == 0) & (bucket.passed != 0);
+    };
+    const size_t block = std::min(n, kProbeBlock);
+    const auto start = [&](size_t i) { __builtin_prefetch(buckets[i] = Home(Hash(keys[i]))); };
+    for (size_t i = 0; i < std::min(block, kProbesAhead); ++i) start(i);
+    for (size_t i = 0; i < block; ++i) {
+      if (i + kProbesAhead < block) start(i + kProbesAhead);
+      look(i);
+    }
+    for (size_t distance = 1; waiting > 0 && distance < kBuckets; ++distance) {
+      const size_t count = std::exchange(waiting, 0);
+      for (size_t j = 0; j < count; ++j) {
+        Bucket*& bucket = buckets[open[j]];
+        const bool wraps = (Hash(keys[open[j]]) + distance) % kBuckets == 0;
+        __builtin_prefetch(bucket = wraps ? bucket - (kBuckets - 1) : bucket + 1);
+      }
+      for (size_t j = 0; j < count; ++j) look(open[j]);
     }
   }
 }

@@ -19,7 +19,8 @@ namespace mxrec {
 // Const methods and FindAndMark may run on several threads at once; the rest need exclusion.
 class KeyIndex {
  public:
-  KeyIndex();
+  // An index that expects many keys is in huge pages from the start.
+  explicit KeyIndex(size_t expected_keys = 0);
 
   size_t size() const { return size_; }
   size_t bytes() const;

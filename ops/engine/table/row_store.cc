@@ -22,6 +22,7 @@ RowStore::RowStore(const TableOptions& options, uint64_t seed)
       seed_(seed),
       initializer_(options, seed),
       access_threshold_(options.access_threshold),
+      index_(options.cache_rows),
       cache_(options.cache_rows, options.capacity() > options.cache_rows),
       ddr_(options.record_floats(), options.ssd_rows > 0, options.max_ram_bytes),
       ssd_(options.ssd_rows > 0 ? SsdTier::Open(options, &index_, &ddr_) : nullptr),
@@ -223,7 +224,7 @@ void RowStore::Exchange(const SwapPlan& plan, Address address) {
       PrefetchRow(ddr_.data(staging.places[i].record), floats);
     }
   };
-  const auto exchange = [&](size_t i) {
+  const auto exchange = [&](size_t i, Initializer::Batch& new_rows) {
     const SwapPlan::Move& move = moves[i];
     const Staging::Place place = staging.places[i];
     for (size_t p = 0; p < planes; ++p) {
@@ -237,7 +238,7 @@ void RowStore::Exchange(const SwapPlan& plan, Address address) {
       if (OnSsd(move.source)) {
         CopyRow(cached, &staging.from_ssd[place.from_ssd * floats + p * dim], dim);
       } else if (p == 0) {
-        initializer_.Fill(move.key, cached);
+        new_rows.Add(move.key, cached);
       } else {
         const float value = options_.slots[p - 1].initial_value;
         ForEachColumn(dim, [&](size_t c) { cached[c] = value; });
@@ -251,9 +252,10 @@ void RowStore::Exchange(const SwapPlan& plan, Address address) {
     }
   };
   ParallelFor(moves.size(), GrainOfRows(2 * floats), [&](size_t begin, size_t end) {
+    Initializer::Batch new_rows(initializer_);
     for (size_t i = begin; i < end; ++i) {
       if (i + kMovesAhead < end) prefetch(i + kMovesAhead);
-      exchange(i);
+      exchange(i, new_rows);
     }
   });
 
