@@ -15,16 +15,16 @@ except ImportError:
     MapDataset = dataset_ops.MapDataset
 
 
-def on_own_thread(function: Callable[[Any], Any], scalar: tf.Tensor) -> tf.Tensor:
-    """`function(scalar)`, of the same type. While it blocks, it holds no inter-op thread."""
+def on_own_thread(function: Callable[[Any], Any], tensor: tf.Tensor) -> tf.Tensor:
+    """`function(tensor)`, of the same type and shape. While it blocks, it holds no inter-op thread."""
 
     def call(element: tf.Tensor) -> tf.Tensor:
-        return tf.reshape(tf.numpy_function(function, [element], scalar.dtype), [])
+        return tf.reshape(tf.numpy_function(function, [element], tensor.dtype), tensor.shape)
 
-    source = dataset_ops.DatasetV2.from_tensors(scalar)
+    source = dataset_ops.DatasetV2.from_tensors(tensor)
     mapped = MapDataset(source, tf.autograph.experimental.do_not_convert()(call), False)
     return tf.raw_ops.DatasetToSingleElement(
-        dataset=mapped._variant_tensor, output_types=[scalar.dtype], output_shapes=[[]]
+        dataset=mapped._variant_tensor, output_types=[tensor.dtype], output_shapes=[tensor.shape]
     )[0]
 
 

@@ -1,7 +1,6 @@
 """Several ranks: who they are, and what they exchange. See docs/distributed.md."""
 
-import importlib
-from typing import Any
+from mx_rec import lazy
 
 _MODULES = {
     "BroadcastHook": "dense",
@@ -14,10 +13,4 @@ _MODULES = {
     "traffic": "statistics",
 }
 __all__ = list(_MODULES)
-
-
-def __getattr__(name: str) -> Any:
-    # On first use, so that asking for the rank does not import TensorFlow.
-    if name in _MODULES:
-        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__getattr__ = lazy.getter(__name__, _MODULES)

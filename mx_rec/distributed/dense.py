@@ -7,6 +7,7 @@ from typing import Any, Iterable, Sequence
 
 from mx_rec.backends import npu
 from mx_rec.compat import graphs, tf
+from mx_rec.compat.optimizers import WrappingOptimizer
 from mx_rec.distributed import averaging, collectives, marks
 from mx_rec.distributed.ranks import get_rank_size
 
@@ -59,13 +60,13 @@ def clip_by_global_norm(
     others = [t for t in t_list if t is not None and marks.kind_of(t) is not marks.Kind.SHARD]
     with tf.name_scope(name, "clip_over_ranks"):
         squares = tf.add_n([tf.reduce_sum(tf.square(shard.values)) for shard in shards])
-        squares = _hccl_ops().allreduce(squares, "sum")
+        squares = _allreduce(squares)
         if others:
             squares += tf.square(tf.cast(tf.global_norm(others), tf.float32))
         return tf.clip_by_global_norm(t_list, clip_norm, use_norm=tf.sqrt(squares))
 
 
-class DistributedOptimizer(tf.train.Optimizer):
+class DistributedOptimizer(WrappingOptimizer):
     """Reduces the dense gradients over the ranks, by their "sum" or "mean", for `optimizer`.
 
     With `average_every_steps`, each rank applies its own gradients, and the variables are averaged
@@ -78,8 +79,7 @@ class DistributedOptimizer(tf.train.Optimizer):
         reduction: str = "sum",
         average_every_steps: int | None = None,
     ) -> None:
-        if not isinstance(optimizer, tf.train.Optimizer):
-            raise TypeError(f"Expected a tf.compat.v1.train.Optimizer, not {optimizer!r}.")
+        super().__init__(optimizer, "Distributed")
         if not isinstance(reduction, str) or reduction not in ("sum", "mean"):
             raise ValueError(f"reduction must be 'sum' or 'mean', not {reduction!r}.")
         every = average_every_steps
@@ -87,8 +87,7 @@ class DistributedOptimizer(tf.train.Optimizer):
             isinstance(every, bool) or not isinstance(every, numbers.Integral) or every < 1
         ):
             raise ValueError(f"average_every_steps must be None or at least 1, not {every!r}.")
-        super().__init__(use_locking=False, name="Distributed")
-        self._optimizer, self._reduction, self._every = optimizer, reduction, every
+        self._reduction, self._every = reduction, every
         self._reduced: set[tf.Operation] = set()  # Variables that went through compute_gradients.
 
     def compute_gradients(self, *args: Any, **kwargs: Any) -> list[tuple[Any, Any]]:
@@ -114,15 +113,6 @@ class DistributedOptimizer(tf.train.Optimizer):
             return applied
         with tf.name_scope("average_variables"):
             return averaging.after(applied, dense, self._every)
-
-    def get_slot(self, var: tf.Variable, name: str) -> tf.Variable | None:
-        return self._optimizer.get_slot(var, name)
-
-    def get_slot_names(self) -> list[str]:
-        return self._optimizer.get_slot_names()
-
-    def variables(self) -> list[tf.Variable]:
-        return self._optimizer.variables()
 
     def _reduce(self, gradient: Any, variable: Any) -> Any:
         ranks = get_rank_size()

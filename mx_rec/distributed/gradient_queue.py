@@ -9,11 +9,12 @@ from typing import Callable, Collection, Generator, NamedTuple, Sequence
 
 import numpy as np
 
-from mx_rec.distributed.job import Job, PeerError
+from mx_rec.distributed.job import Job
 from mx_rec.distributed.pace import Pace
 from mx_rec.distributed.requests import Answering, Answers, Content, Requests
 from mx_rec.distributed.shards import Address, Replaced, Shards
-from mx_rec.distributed.waiting import Until, Work
+from mx_rec.distributed.waiting import Work
+from mx_rec.distributed.waits import PeerError, Until
 from mx_rec.distributed.wire import Message
 from mx_rec.native import engine
 

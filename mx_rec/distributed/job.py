@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import abc
 import atexit
 import collections
 import contextlib
@@ -11,12 +10,14 @@ import os
 import sys
 import threading
 import time
-from typing import Any, Callable, Collection, Sequence, TypeVar
+from typing import Any, Callable, Sequence, TypeVar
 
 import numpy as np
 
+from mx_rec.distributed.waits import PeerError, Wait, named
 from mx_rec.distributed.wire import Message, Wire
 from mx_rec.log import logger
+from mx_rec.native import engine
 
 T = TypeVar("T")
 
@@ -26,33 +27,6 @@ _EAGER_SECONDS = 0.002
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0001, 0.002
 _CHORE_SECONDS = 0.05
 _GRACE_SECONDS = 2.0  # For the other ranks to report a failure, before the launcher kills them.
-
-
-class PeerError(RuntimeError):
-    """Another rank failed, or the ranks disagree."""
-
-
-class Wait(abc.ABC):
-    """Something that other ranks must do. Its methods are called with the job's lock."""
-
-    what: str
-    needs_trainers = True  # A rank that has finished its program will never do it.
-
-    @abc.abstractmethod
-    def missing(self) -> Collection[int]:
-        """The ranks still waited for. It may raise, to end the wait."""
-
-    def result(self) -> Any:
-        return None
-
-    def hint(self) -> str:
-        """What else is known of the missing ranks."""
-        return ""
-
-
-def named(ranks: Collection[int]) -> str:
-    listed = ", ".join(map(str, sorted(ranks)[:8])) + (" and more" if len(ranks) > 8 else "")
-    return f"rank {listed}" if len(ranks) == 1 else f"ranks {listed}"
 
 
 class Job:
@@ -66,6 +40,7 @@ class Job:
         self.failure: str | None = None
         self.finished: set[int] = set()  # Ranks whose programs have ended. They still answer.
         self.last_request = [0.0] * self.size  # When each rank last asked this one for something.
+        self.letters_delivered = 0
         self.longest_pause = _LONGEST_PAUSE
         self._silenced: set[int] = set()
         self._last_heard = [time.monotonic()] * self.size
@@ -112,7 +87,7 @@ class Job:
         self._pollers.append(poller)
 
     def soon(self, task: Callable[[], None]) -> None:
-        """Runs `task` like a handler. Only such code may use the wire."""
+        """Runs `task` like a handler."""
         self._tasks.append(task)
         self._woken.set()
 
@@ -122,12 +97,12 @@ class Job:
         kind: str,
         body: Any = None,
         arrays: Sequence[np.ndarray] = (),
-        on_demand: bool = False,
     ) -> None:
         if peer == self.rank:
             self.soon(lambda: self._deliver([Message(peer, kind, body, list(arrays))]))
         elif self.rank not in self._silenced:
-            self.soon(functools.partial(self.wire.send, peer, kind, body, arrays, on_demand))
+            self.wire.send(peer, kind, body, arrays)
+            self._woken.set()
 
     def tell_peers(self, kind: str, body: Any = None, arrays: Sequence[np.ndarray] = ()) -> None:
         for peer in self.peers:
@@ -185,6 +160,7 @@ class Job:
     def _note_failure(self, cause: str) -> None:
         if self.failure is None:
             self.failure = cause
+            engine.abandon_wire()
             logger.error("The job has failed, as rank %d sees it: %s", self.rank, cause)
             self.lock.notify_all()
 
@@ -211,7 +187,7 @@ class Job:
                 last_event = now
             elif self._waiters and now - last_event < _EAGER_SECONDS:
                 os.sched_yield()
-            elif self._waiters or self.wire.is_busy:
+            elif self._waiters or engine.wire_is_busy():
                 pause = max(_SHORTEST_PAUSE, (now - last_event) / 16)
                 self._woken.wait(min(pause, self.longest_pause))
             else:
@@ -223,14 +199,15 @@ class Job:
             while self._tasks:
                 self._tasks.popleft()()
         # Without the lock, so that a rank that stops in mid-message cannot stop the timeouts.
-        messages = self.wire.poll()
+        messages, exchanges_changed = self.wire.poll()
         with self.lock:
+            self.letters_delivered += len(messages)
             self._deliver(messages)
             for poller in self._pollers:
                 poller()
-            if happened or messages:
+            if happened or messages or exchanges_changed:
                 self.lock.notify_all()
-        return happened or bool(messages)
+        return happened or bool(messages) or (exchanges_changed and self._waiters > 0)
 
     def leave(self) -> None:
         """At exit. Answers the other ranks until all are done, or ends the job if it has failed."""
@@ -246,7 +223,7 @@ class Job:
                 self._await_all(self._silenced)
             deadline = time.monotonic() + _GRACE_SECONDS
             while time.monotonic() < deadline and (
-                self._tasks or self.wire.is_busy or len(self.finished) < self.size
+                self._tasks or engine.wire_is_busy() or len(self.finished) < self.size
             ):
                 self.lock.wait(_LONGEST_PAUSE)
             self._is_stopping = True
@@ -257,6 +234,7 @@ class Job:
             # A rank that exits before MPI_Finalize makes the launcher end the others.
             os._exit(1)
         self._thread.join()
+        engine.close_wire()
 
     def _await_all(self, done: set[int]) -> None:
         while self.failure is None and not done.issuperset(self.peers):

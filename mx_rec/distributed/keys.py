@@ -10,11 +10,11 @@ import numpy as np
 
 from mx_rec.compat import tf
 from mx_rec.distributed import waiting
-from mx_rec.distributed.exchanges import Column, Exchanges, Purpose
+from mx_rec.distributed.exchanges import Purpose
 from mx_rec.distributed.job import Job
 from mx_rec.distributed.runs import Runs, withdrawing
-from mx_rec.distributed.waiting import Work
-from mx_rec.native.library import shaped
+from mx_rec.native import ops
+from mx_rec.native.library import as_bytes, library, shaped
 
 NO_TIME = -(2**63)
 
@@ -38,38 +38,34 @@ def exchange(
     from_iterator: bool,
     wishes: Sequence[threading.Event],
 ) -> tuple[list[Keys], tf.Tensor]:
-    """What arrives for each of `outgoing`, and which of `wishes` any rank has set. It clears them."""
-    runs, exchanges = job.part(Runs), job.part(Exchanges)
-    layouts = [(each.counts is not None, each.sizes is not None) for each in outgoing]
+    """What arrives for each of `outgoing`, and which of `wishes` any rank has set."""
+    runs = job.part(Runs)
 
-    def work(run: int, *arrays: np.ndarray) -> Work:
-        with job.lock:
-            runs.steps_running += 1
-            runs.last_with_input = run
-        given, columns, times = iter(arrays), [], []
-        for has_counts, has_sizes in layouts:
-            sizes = next(given).tolist() if has_sizes else None
-            columns += [Column(next(given), sizes) for _ in range(1 + has_counts)]
-            times.append(latest(next(given)))
-        gathered = yield exchanges.start(purpose, columns, (times, [w.is_set() for w in wishes]))
-        for wish in wishes:
-            wish.clear()
-        arrived, outputs = iter(zip(gathered.arrays, gathered.sizes)), []
-        for i, (has_counts, _) in enumerate(layouts):
-            keys, sizes = next(arrived)
-            time = np.array([max(note[0][i] for note in gathered.notes)], np.int64)
-            counts = next(arrived)[0] if has_counts else np.empty(0, np.int32)
-            outputs += [keys, counts, time, np.array(sizes, np.int32)]
-        return [*outputs, np.array([note[1] for note in gathered.notes], bool).any(0)]
+    def begin_step(run: int) -> None:
+        runs.steps_running += 1
+        runs.last_with_input = run
 
-    def count_step(was_claimed: bool) -> None:
+    def end_step(was_claimed: bool) -> None:
         runs.steps_done += 1
         runs.steps_running -= was_claimed
 
-    inputs = [t for k in outgoing for t in (k.sizes, k.keys, k.counts, k.times) if t is not None]
+    def read_wishes(_: np.ndarray) -> np.ndarray:
+        return np.array([wish.is_set() for wish in wishes])
+
+    watcher = withdrawing(job, purpose, from_iterator, end_step)
+    watcher.on_claimed = begin_step
+    token, none = watcher.token(until_run_ends=True), ops.empty(tf.int32)
+    sent = library.mx_rec_send_keys(
+        as_bytes(purpose.name),
+        token,
+        tf.numpy_function(read_wishes, [token], tf.bool) if wishes else ops.empty(tf.bool),
+        [each.keys for each in outgoing],
+        [none if each.counts is None else each.counts for each in outgoing],
+        [none if each.sizes is None else each.sizes for each in outgoing],
+        [each.times for each in outgoing],
+    )
     dtypes = [tf.int64, tf.int32, tf.int64, tf.int32] * len(outgoing) + [tf.bool]
-    watcher = withdrawing(job, purpose, from_iterator, count_step)
-    *outputs, wished = waiting.op(work, inputs, dtypes, watcher, watcher.token(until_run_ends=True))
+    *outputs, wished = waiting.received(sent, purpose, watcher, dtypes)
     incoming = [
         Keys(*(shaped(tensor, [None]) for tensor in tensors))
         for tensors in zip(*[iter(outputs)] * 4)

@@ -9,9 +9,10 @@ from __future__ import annotations
 from typing import Callable, Collection, NamedTuple
 
 from mx_rec.distributed.exchanges import Exchanges, InputEnded
-from mx_rec.distributed.job import Job, PeerError
+from mx_rec.distributed.job import Job
 from mx_rec.distributed.runs import Runs, Watcher
-from mx_rec.distributed.waiting import Until, Work
+from mx_rec.distributed.waiting import Work
+from mx_rec.distributed.waits import PeerError, Until
 from mx_rec.distributed.wire import Message
 
 

@@ -10,7 +10,8 @@ from typing import Any, Callable, Collection, Generator, Mapping, NamedTuple, Se
 
 import numpy as np
 
-from mx_rec.distributed.job import Job, PeerError, Wait
+from mx_rec.distributed.job import Job
+from mx_rec.distributed.waits import PeerError, Wait
 from mx_rec.distributed.wire import Message
 from mx_rec.log import logger
 

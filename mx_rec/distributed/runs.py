@@ -19,31 +19,34 @@ class Runs:
         self.job = job
         self.watchers: weakref.WeakValueDictionary[int, Watcher] = weakref.WeakValueDictionary()
         self.numbers = itertools.count()
-        self.claimed: set[int] = set()
         self.last_with_input: int | None = None  # The last run that got as far as sending keys.
         self.last_out_of_input: int | None = None  # The last that any rank's input ended.
         self.last_cut_short: int | None = None  # The last in which an exchange did not happen.
         self.steps_done = 0  # Key exchanges in the runs that have ended since the last barrier.
         self.steps_running = 0
-        self.seconds_waited = 0.0
         job.poll_with(self.catch_up)
 
     def catch_up(self) -> None:
         """Acts on the runs that have ended. A run's tokens are freed before it returns."""
         with self.job.lock:
-            for serial, run, number in engine.take_freed_tokens():
-                was_claimed = serial in self.claimed
-                self.claimed.discard(serial)
+            for run, number, is_claimed, is_freed in engine.take_token_events():
                 watcher = self.watchers.get(number)
-                if watcher is not None:
-                    watcher.on_freed(run, was_claimed)
+                if watcher is not None and is_freed:
+                    watcher.on_freed(run, is_claimed)
+                elif watcher is not None and watcher.on_claimed is not None:
+                    watcher.on_claimed(run)
+            engine.settle_token_events()
 
 
 class Watcher:
-    """Calls `on_freed(run, was_claimed)`, with the job's lock, for each run of its token."""
+    """Calls `on_freed(run, was_claimed)` for each run of its token, and before it `on_claimed(run)`.
+
+    Both run with the job's lock.
+    """
 
     def __init__(self, job: Job, on_freed: Callable[[int, bool], None]) -> None:
         self.on_freed = on_freed
+        self.on_claimed: Callable[[int], None] | None = None
         self._runs = job.part(Runs)
         self._number = next(self._runs.numbers)
         self._runs.watchers[self._number] = self
@@ -62,10 +65,12 @@ class Watcher:
 
     def claim(self, token: np.ndarray) -> int:
         """Notes that the token reached its op, and gives the number of the run."""
-        with self._runs.job.lock:
-            self._runs.claimed.add(int(token[0]))
-            self._runs.catch_up()
+        engine.claim_token(int(token[0]))
+        self.catch_up()
         return int(token[1])
+
+    def catch_up(self) -> None:
+        self._runs.catch_up()
 
 
 def withdrawing(

@@ -11,10 +11,11 @@ from typing import Any, Generator, Mapping, NamedTuple
 import numpy as np
 
 from mx_rec.distributed.exchanges import Exchanges
-from mx_rec.distributed.job import Job, PeerError
+from mx_rec.distributed.job import Job
 from mx_rec.distributed.requests import Answering, Content, Requests
 from mx_rec.distributed.runs import Runs
 from mx_rec.distributed.waiting import Work
+from mx_rec.distributed.waits import PeerError
 from mx_rec.distributed.wire import Message
 from mx_rec.native import engine
 
@@ -88,6 +89,7 @@ class Shards:
 
     def progress(self) -> tuple[int, int]:
         """How far this rank has trained, for `resolve`."""
+        self._runs.catch_up()
         return self._exchanges.barriers, self._runs.steps_done
 
     def resolve(
@@ -110,7 +112,7 @@ class Shards:
                 f"it has initialized or restored {name} again while another rank still used it. "
                 "Call mx_rec.distributed.barrier() on every rank first."
             )
-        while self._runs.steps_running and self.progress() < progress:
+        while self.progress() < progress and self._runs.steps_running:
             yield "has not finished its step"
         return handle
 

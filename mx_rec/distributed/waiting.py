@@ -9,32 +9,24 @@ from __future__ import annotations
 
 import itertools
 import time
-from typing import Any, Callable, Collection, Generator, Sequence
+from typing import Any, Callable, Generator, Sequence
 
 import numpy as np
 
 from mx_rec.compat import devices, graphs, tf, threads
 from mx_rec.distributed import job as jobs
-from mx_rec.distributed.exchanges import InputEnded
-from mx_rec.distributed.job import Job, Wait
+from mx_rec.distributed.exchanges import Exchange, InputEnded, Purpose
+from mx_rec.distributed.job import Job
 from mx_rec.distributed.runs import Runs, Watcher
+from mx_rec.distributed.waits import Wait
 from mx_rec.log import logger
 from mx_rec.native import engine
+from mx_rec.native.library import library, shaped
 
 _PATIENCE_SECONDS = 0.005
 
 # It yields what it waits for, is sent that wait's result, and returns its outputs.
 Work = Generator[Wait, Any, Any]
-
-
-class Until(Wait):
-    def __init__(
-        self, what: str, missing: Callable[[], Collection[int]], needs_trainers: bool = True
-    ) -> None:
-        self.what, self._missing, self.needs_trainers = what, missing, needs_trainers
-
-    def missing(self) -> Collection[int]:
-        return self._missing()
 
 
 class _Task:
@@ -117,12 +109,11 @@ def op(
     def finish(ticket: np.ndarray) -> Any:
         task, began = tasks.pop(int(ticket))
         engine.record_stage("exchange", began)
-        runs.seconds_waited += (time.monotonic_ns() - began) / 1e9
         if task.error is not None:
             raise task.error
         return task.outputs
 
-    can_park = not graphs.building_control_flow() and not tf.get_default_graph().building_function
+    can_park = _can_park()
     with devices.placed_on("/device:CPU:0"):
         if watcher is not None:
             inputs = [watcher.token() if token is None else token, *inputs]
@@ -135,3 +126,50 @@ def op(
                 resumed = threads.on_own_thread(resume, parked)
                 ticket = tf.raw_ops.Merge(inputs=[resumed, done])[0]
         return tf.numpy_function(finish, [ticket], list(dtypes), name="finish")
+
+
+def received(
+    sent: Sequence[tf.Tensor], purpose: Purpose, watcher: Watcher, dtypes: Sequence[tf.DType]
+) -> list[tf.Tensor]:
+    """The results of an exchange that the engine's op has `sent`, with the watcher's token.
+
+    As a rule it is done by then, and no Python runs.
+    """
+    job, errors = jobs.current(), {}
+    ticket, is_pending = shaped(sent[0], [2]), shaped(sent[1], [])
+
+    def work(errand: int) -> Work:
+        watcher.catch_up()
+        yield Exchange(job, purpose, engine.exchange_of_errand(errand))
+
+    def wait(given: np.ndarray) -> np.ndarray:
+        errand, run = given.tolist()
+        task = _Task(job, work(errand), run)
+        task.advance()
+        errors[errand] = task.error
+        return given
+
+    def check(given: np.ndarray) -> np.ndarray:
+        error = errors.pop(int(given[0]))
+        if error is not None:
+            raise error
+        return given
+
+    def parked() -> tf.Tensor:
+        # A copy, since a traceback could keep Python's input alive, and with it the errand.
+        copy = tf.gather(ticket, [0, 1])
+        with tf.control_dependencies(None):
+            return tf.numpy_function(check, [threads.on_own_thread(wait, copy)], tf.int64)
+
+    with devices.placed_on("/device:CPU:0"):
+        if _can_park():
+            waited = graphs.only_if(is_pending, parked)
+        else:
+            copy = tf.gather(ticket, [0, 1])
+            waited = tf.numpy_function(lambda given: check(wait(given)), [copy], tf.int64)
+        with tf.control_dependencies([waited]):
+            return list(library.mx_rec_receive(ticket, dtypes))
+
+
+def _can_park() -> bool:
+    return not graphs.building_control_flow() and not tf.get_default_graph().building_function

@@ -35,7 +35,7 @@ def group_by_owner(prepared: Prepared, ranks: int, pad_to: int = 0) -> ByOwner:
 
 
 def token(watcher: int) -> tf.Tensor:
-    """A serial number and the run's. `engine.take_freed_tokens` tells when the tensor is freed."""
+    """A serial number and the run's. `engine.take_token_events` tells when the tensor is freed."""
     return shaped(library.mx_rec_token(tf.constant(watcher, tf.int64)), [2])
 
 

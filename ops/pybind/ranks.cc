@@ -169,12 +169,14 @@ const bool kRanksBound = AddBindings([](py::module_& module) {
   module.def("distinct", Distinct);
   module.def("sum_at", SumAt);
   module.def("order_by_owner", OrderByOwner);
-  module.def("take_freed_tokens", [] {
-    std::vector<std::tuple<int64_t, int64_t, int64_t>> freed;
-    for (const Token& token : TakeFreedTokens()) {
-      freed.emplace_back(token.serial, token.run, token.watcher);
+  module.def("claim_token", ClaimToken);
+  module.def("settle_token_events", SettleTokenEvents);
+  module.def("take_token_events", [] {
+    std::vector<std::tuple<int64_t, int64_t, bool, bool>> events;
+    for (const Token& token : TakeTokenEvents()) {
+      events.emplace_back(token.run, token.watcher, token.is_claimed, token.is_freed);
     }
-    return freed;
+    return events;
   });
   py::class_<Watchdog>(module, "Watchdog")
       .def(py::init<double, std::string>())

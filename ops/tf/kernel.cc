@@ -2,7 +2,8 @@
 
 #include <algorithm>
 #include <cstdio>
-#include <cstdlib>
+
+#include "engine/base/bytes.h"
 
 namespace mxrec::tf {
 namespace {
@@ -21,6 +22,13 @@ class Status {
  private:
   std::unique_ptr<TF_Status, void (*)(TF_Status*)> status_;
 };
+
+// An op for many tables has hundreds of inputs and outputs, and each needs a status that is OK.
+const Status& ThreadStatus() {
+  thread_local Status status;
+  if (!status.ok()) status = Status();
+  return status;
+}
 
 struct Instance {
   std::shared_ptr<void> state;
@@ -46,6 +54,13 @@ Tensor::Tensor(TF_Tensor* tensor) : tensor_(tensor, Api().DeleteTensor), size_(1
 std::string Tensor::text() const {
   const uint8_t* bytes = data<uint8_t>();
   return std::string(bytes, bytes + size_);
+}
+
+Matrix Tensor::matrix() const {
+  const Shape lengths = shape();
+  if (lengths.size() != 2)
+    Fail(Code::kInvalidArgument, "Rows have rank 2, not ", lengths.size(), ".");
+  return {data<float>(), static_cast<size_t>(lengths[0]), static_cast<size_t>(lengths[1])};
 }
 
 Shape Tensor::shape() const {
@@ -74,7 +89,7 @@ int64_t Context::step() const { return Api().StepId(context_); }
 
 Tensor Context::input(int index) {
   if (index >= inputs()) Fail(Code::kInvalidArgument, "The op has too few inputs: ", inputs(), ".");
-  Status status;
+  const Status& status = ThreadStatus();
   TF_Tensor* tensor = nullptr;
   Api().GetInput(context_, index, &tensor, status.get());
   status.Check();
@@ -82,7 +97,7 @@ Tensor Context::input(int index) {
 }
 
 void Context::forward(int index, const Tensor& tensor) {
-  Status status;
+  const Status& status = ThreadStatus();
   Api().SetOutput(context_, index, tensor.get(), status.get());
   status.Check();
 }
@@ -105,20 +120,23 @@ void* Context::Allocate(int index, int type, size_t element_bytes, const Shape& 
 
 void* Context::AllocateOwning(int index, int type, size_t element_bytes, const Shape& shape,
                               std::shared_ptr<void> owner) {
-  // TensorFlow copies a buffer that is less aligned, and releases the original at once.
-  constexpr size_t kAlignment = 64;
+  const Bytes bytes = Bytes::Allocate(BytesOf(shape, element_bytes));
+  Adopt(index, type, element_bytes, shape, bytes.data.get(),
+        std::make_shared<std::pair<Bytes, std::shared_ptr<void>>>(bytes, std::move(owner)));
+  return bytes.data.get();
+}
+
+// TensorFlow copies a buffer that is less aligned, and releases the original at once.
+void Context::Adopt(int index, int type, size_t element_bytes, const Shape& shape, void* data,
+                    std::shared_ptr<void> owner) {
   const size_t bytes = BytesOf(shape, element_bytes);
-  auto kept = std::make_unique<std::shared_ptr<void>>(std::move(owner));
-  void* data = std::aligned_alloc(kAlignment, (bytes / kAlignment + 1) * kAlignment);
-  if (data == nullptr) throw std::bad_alloc();
-  const auto release = [](void* memory, size_t, void* argument) {
-    std::free(memory);
-    delete static_cast<std::shared_ptr<void>*>(argument);
+  const auto release = [](void*, size_t, void* kept) {
+    delete static_cast<std::shared_ptr<void>*>(kept);
   };
+  auto* kept = new std::shared_ptr<void>(std::move(owner));
   forward(index,
           held_.emplace_back(Api().NewTensor(type, shape.data(), static_cast<int>(shape.size()),
-                                             data, bytes, release, kept.release())));
-  return data;
+                                             data, bytes, release, kept)));
 }
 
 void RunKernel(void (*kernel)(Context&), void* instance, TF_OpKernelContext* context) {

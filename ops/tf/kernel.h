@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "engine/base/error.h"
+#include "engine/math/expand.h"
 #include "engine/table/registry.h"
 #include "tf/c_api.h"
 
@@ -33,6 +34,7 @@ class Tensor {
   }
   // The bytes of a uint8 tensor. String tensors differ between releases, so ops take none.
   std::string text() const;
+  Matrix matrix() const;
 
   size_t size() const { return size_; }
   Shape shape() const;
@@ -70,6 +72,11 @@ class Context {
   T* output(int index, const Shape& shape, std::shared_ptr<void> owner) {
     return static_cast<T*>(AllocateOwning(index, kDataType<T>, sizeof(T), shape, std::move(owner)));
   }
+  // Sets an output to memory that is aligned to 64 bytes, and that lives as long as `owner`.
+  template <typename T>
+  void adopt(int index, const Shape& shape, T* data, std::shared_ptr<void> owner) {
+    Adopt(index, kDataType<T>, sizeof(T), shape, data, std::move(owner));
+  }
   void output_text(int index, const std::string& text);
   // Sets an output to an existing tensor, with no copy.
   void forward(int index, const Tensor& tensor);
@@ -86,6 +93,8 @@ class Context {
   void* Allocate(int index, int type, size_t element_bytes, const Shape& shape);
   void* AllocateOwning(int index, int type, size_t element_bytes, const Shape& shape,
                        std::shared_ptr<void> owner);
+  void Adopt(int index, int type, size_t element_bytes, const Shape& shape, void* data,
+             std::shared_ptr<void> owner);
 
   TF_OpKernelContext* context_;
   std::shared_ptr<void>* state_;

@@ -56,12 +56,6 @@ void Prepare(Context& context) {
   if (next != lookups) Fail(Code::kInvalidArgument, "Some keys belong to no group.");
 }
 
-Matrix MatrixOf(const Tensor& tensor) {
-  const Shape shape = tensor.shape();
-  if (shape.size() != 2) Fail(Code::kInvalidArgument, "Rows have rank 2, not ", shape.size(), ".");
-  return {tensor.data<float>(), static_cast<size_t>(shape[0]), static_cast<size_t>(shape[1])};
-}
-
 Occurrences OccurrencesOf(const Tensor& positions, size_t unique) {
   CheckIndices(positions.data<int32_t>(), positions.size(), unique, "A key's position");
   return {positions.size(), positions.data<int32_t>()};
@@ -81,7 +75,7 @@ Occurrences InBags(Occurrences keys, const Tensor& bags, const Tensor& weights, 
 
 void Expand(Context& context) {
   StageTimer timer(Stage::kExpand);
-  const Matrix values = MatrixOf(context.input(0));
+  const Matrix values = context.input(0).matrix();
   const Tensor positions = context.input(1);
   const Occurrences keys = OccurrencesOf(positions, values.rows);
   Shape shape = positions.shape();
@@ -91,7 +85,7 @@ void Expand(Context& context) {
 
 void Pool(Context& context) {
   StageTimer timer(Stage::kExpand);
-  const Matrix values = MatrixOf(context.input(0));
+  const Matrix values = context.input(0).matrix();
   const int64_t bags = context.input(4).scalar<int32_t>();
   float* out = context.output<float>(0, {bags, static_cast<int64_t>(values.dim)});
   const Occurrences keys = OccurrencesOf(context.input(1), values.rows);
@@ -99,7 +93,7 @@ void Pool(Context& context) {
 }
 
 void WeightGradient(Context& context) {
-  const Matrix values = MatrixOf(context.input(0)), gradient = MatrixOf(context.input(4));
+  const Matrix values = context.input(0).matrix(), gradient = context.input(4).matrix();
   context.input(4).ExpectSize(gradient.rows * values.dim, "a pooled lookup's gradient");
   const Occurrences keys = InBags(OccurrencesOf(context.input(1), values.rows), context.input(2),
                                   context.input(3), gradient.rows);

@@ -2,15 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from mx_rec.backends.base import Fetched
 from mx_rec.compat import graphs, tf
 from mx_rec.core.group import Group, anchor, bind, unbound
 from mx_rec.distributed.transport import Link
-
-if TYPE_CHECKING:
-    from mx_rec.core.table import Table
 
 
 class Links:
@@ -80,13 +75,3 @@ def own_positions(link: Link, rank: int) -> tf.Tensor:
     with tf.device(link.positions.device):
         start = tf.reduce_sum(link.received[:rank])
         return link.positions[start : start + link.received[rank]]
-
-
-def evict_if(condition: tf.Tensor, table: Table) -> tf.Operation:
-    """Not `tf.cond`, whose function-style form cannot write to a cache."""
-    skipped, taken = tf.raw_ops.Switch(data=condition, pred=condition)
-    with tf.control_dependencies([tf.identity(taken)]):
-        evicted = table.backend.evict(table.cache())
-    with tf.control_dependencies([evicted]):
-        finished = tf.identity(taken)
-    return tf.raw_ops.Merge(inputs=[skipped, finished])[0].op

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import threading
 from typing import TYPE_CHECKING, Callable, Sequence
 
@@ -134,9 +135,16 @@ class ShardedRoute(Route):
             incoming, wished = key_exchange.exchange(
                 self.job, purpose, outgoing, bundling.is_fed_by_iterator(bundle), wishes
             )
-            evicted = [links.evict_if(wished[i], table) for i, table in enumerate(tables)]
+            evicted = [
+                graphs.only_if(wished[i], functools.partial(self._evict_now, table))
+                for i, table in enumerate(tables)
+            ]
             with tf.control_dependencies(evicted):
                 return [dataclasses.replace(each, keys=tf.identity(each.keys)) for each in incoming]
+
+    def _evict_now(self, table: Table) -> tf.Tensor:
+        with tf.control_dependencies([tf.numpy_function(self._evictions[table].clear, [], [])]):
+            return self.backend.evict(table.cache())
 
     def _fetch_owned(
         self,

@@ -51,7 +51,7 @@ MXREC_INLINE inline void PrefetchRow(const float* row, size_t dim) {
   asm volatile("");  // Or GCC finds that a function which only prefetches has no effect.
 }
 
-// How many rows ahead to prefetch, to keep about 24 cache lines in flight.
-constexpr size_t RowsAhead(size_t floats) { return 2 + 24 * kLineFloats / (floats + 8); }
+// How many rows ahead to prefetch, to keep about 48 cache lines in flight.
+constexpr size_t RowsAhead(size_t floats) { return 2 + 48 * kLineFloats / (floats + 8); }
 
 }  // namespace mxrec

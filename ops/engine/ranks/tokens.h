@@ -14,12 +14,20 @@ struct Token {
   int64_t serial;
   StepId run;
   int64_t watcher;
+  bool is_claimed = false;
+  bool is_freed = false;
 };
 
 // The token counts as freed once the result is.
 std::shared_ptr<const Token> IssueToken(StepId run, int64_t watcher);
+void ClaimToken(int64_t serial);
 
-// Those freed since the last call, in order.
-std::vector<Token> TakeFreedTokens();
+// Each token as it was when it was claimed, and when it was freed, since the last call, in order.
+std::vector<Token> TakeTokenEvents();
+// The caller has acted on the events that it took.
+void SettleTokenEvents();
+// Whether a token was freed unclaimed, and that is not settled. Its withdrawal must come before any
+// other exchange takes a turn.
+bool IsWithdrawalDue();
 
 }  // namespace mxrec

@@ -1,0 +1,43 @@
+"""What one rank waits for from the others."""
+
+from __future__ import annotations
+
+import abc
+from typing import Any, Callable, Collection
+
+
+class PeerError(RuntimeError):
+    """Another rank failed, or the ranks disagree."""
+
+
+class Wait(abc.ABC):
+    """Something that other ranks must do. Its methods are called with the job's lock."""
+
+    what: str
+    needs_trainers = True  # A rank that has finished its program will never do it.
+
+    @abc.abstractmethod
+    def missing(self) -> Collection[int]:
+        """The ranks still waited for. It may raise, to end the wait."""
+
+    def result(self) -> Any:
+        return None
+
+    def hint(self) -> str:
+        """What else is known of the missing ranks."""
+        return ""
+
+
+class Until(Wait):
+    def __init__(
+        self, what: str, missing: Callable[[], Collection[int]], needs_trainers: bool = True
+    ) -> None:
+        self.what, self._missing, self.needs_trainers = what, missing, needs_trainers
+
+    def missing(self) -> Collection[int]:
+        return self._missing()
+
+
+def named(ranks: Collection[int]) -> str:
+    listed = ", ".join(map(str, sorted(ranks)[:8])) + (" and more" if len(ranks) > 8 else "")
+    return f"rank {listed}" if len(ranks) == 1 else f"ranks {listed}"

@@ -1,0 +1,72 @@
+#include "engine/ranks/errands.h"
+
+#include <unordered_map>
+
+#include "engine/base/error.h"
+#include "engine/base/stages.h"
+#include "engine/ranks/tokens.h"
+
+namespace mxrec {
+namespace {
+
+// How long an op keeps its thread, which the op that other ranks wait for may need.
+constexpr std::chrono::milliseconds kPatience{5};
+
+struct Errands {
+  std::mutex mutex;
+  int64_t numbers = 0;
+  std::unordered_map<int64_t, std::weak_ptr<Errand>> live;
+};
+
+// Never destroyed: a session may close while the process exits.
+Errands& TheErrands() {
+  static auto* errands = new Errands;
+  return *errands;
+}
+
+}  // namespace
+
+std::shared_ptr<Errand> Errand::Make(std::string name, std::string form,
+                                     std::vector<Column> columns, int64_t token) {
+  const std::shared_ptr<Errand> errand(new Errand);
+  errand->token_ = token;
+  errand->began_ = Now();
+  errand->name_ = std::move(name);
+  errand->form_ = std::move(form);
+  errand->columns_ = std::move(columns);
+  std::lock_guard<std::mutex> lock(TheErrands().mutex);
+  errand->number_ = ++TheErrands().numbers;
+  TheErrands().live[errand->number_] = errand;
+  return errand;
+}
+
+std::shared_ptr<Errand> Errand::Find(int64_t number) {
+  std::lock_guard<std::mutex> lock(TheErrands().mutex);
+  const auto entry = TheErrands().live.find(number);
+  if (entry != TheErrands().live.end()) {
+    if (auto errand = entry->second.lock()) return errand;
+  }
+  Fail(Code::kFailedPrecondition, "Exchange ", number, " belongs to a run that has ended.");
+}
+
+Errand::~Errand() {
+  std::lock_guard<std::mutex> lock(TheErrands().mutex);
+  TheErrands().live.erase(number_);
+}
+
+const std::shared_ptr<Exchange>& Errand::exchange() {
+  if (!exchange_) {
+    ClaimToken(token_);
+    exchange_ = TheExchanges().Start(name_, form_, std::move(columns_));
+  }
+  return exchange_;
+}
+
+bool Errand::Try() { return !IsWithdrawalDue() && TheExchanges().Await(*exchange(), kPatience); }
+
+std::vector<Gathered> Errand::TakeResult() {
+  RecordStage(Stage::kExchange, began_);
+  return TheExchanges().TakeResult(*exchange());
+}
+
+}  // namespace mxrec
