@@ -25,6 +25,9 @@ T = TypeVar("T")
 # that the trainer waits for, and otherwise with pauses of up to this long.
 _EAGER_SECONDS = 0.002
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0001, 0.002
+# Each poll takes the core from the step. So when no letters come, as in plain training, the pause
+# grows, to the quiet time over this.
+_QUIET_FOR_PAUSE = 50
 _CHORE_SECONDS = 0.05
 _GRACE_SECONDS = 2.0  # For the other ranks to report a failure, before the launcher kills them.
 
@@ -191,7 +194,8 @@ class Job:
                 pause = max(_SHORTEST_PAUSE, (now - last_event) / 16)
                 self._woken.wait(min(pause, self.longest_pause))
             else:
-                self._woken.wait(self.longest_pause)
+                pause = max(self.longest_pause, (now - last_event) / _QUIET_FOR_PAUSE)
+                self._woken.wait(min(pause, _CHORE_SECONDS))
 
     def _turn(self) -> bool:
         with self.lock:

@@ -8,24 +8,39 @@ namespace mxrec {
 
 OwnerOrder::OwnerOrder(const Key* keys, size_t n, uint32_t ranks, size_t pad_to)
     : places(n), sizes(ranks) {
+  constexpr uint32_t kMostPasses = 3;
   constexpr size_t kMost = std::numeric_limits<int32_t>::max();
   if (ranks == 0 || n > kMost || pad_to > kMost / ranks) {
     Fail(Code::kInvalidArgument, "Cannot send ", n, " keys, padded to ", pad_to, ", to each of ",
          ranks, " ranks. Use a smaller batch or send_count.");
   }
-  for (size_t i = 0; i < n; ++i) places[i] = static_cast<int32_t>(OwnerOf(keys[i], ranks));
-  for (size_t i = 0; i < n; ++i) ++sizes[places[i]];
-  std::vector<int32_t> next(ranks);
+  std::vector<uint32_t> owners(n);
+  for (size_t i = 0; i < n; ++i) owners[i] = OwnerOf(keys[i], ranks);
+  // Counting waits for memory at every key. Few ranks are quicker served by a pass each.
+  if (ranks <= kMostPasses) {
+    for (uint32_t rank = 0; rank < ranks; ++rank) {
+      int32_t count = 0;
+      for (size_t i = 0; i < n; ++i) {
+        const int32_t is_owner = owners[i] == rank;
+        places[i] |= count & -is_owner;
+        count += is_owner;
+      }
+      sizes[rank] = count;
+    }
+  } else {
+    for (size_t i = 0; i < n; ++i) places[i] = sizes[owners[i]]++;
+  }
+  std::vector<int32_t> starts(ranks);
   for (uint32_t rank = 0; rank < ranks; ++rank) {
     if (pad_to != 0 && static_cast<size_t>(sizes[rank]) > pad_to) {
       Fail(Code::kInvalidArgument, "A batch has ", sizes[rank], " distinct keys for rank ", rank,
            ", and send_count allows ", pad_to, ". Raise send_count, or use use_dynamic=True.");
     }
     if (pad_to != 0) sizes[rank] = static_cast<int32_t>(pad_to);
-    next[rank] = static_cast<int32_t>(size);
+    starts[rank] = static_cast<int32_t>(size);
     size += sizes[rank];
   }
-  for (size_t i = 0; i < n; ++i) places[i] = next[places[i]]++;
+  for (size_t i = 0; i < n; ++i) places[i] += starts[owners[i]];
 }
 
 }  // namespace mxrec

@@ -1,0 +1,256 @@
+#include <gtest/gtest.h>
+
+#include <list>
+#include <numeric>
+#include <random>
+#include <thread>
+
+#include "engine/base/error.h"
+#include "engine/ranks/exchanges.h"
+#include "engine/ranks/routing.h"
+
+namespace mxrec {
+namespace {
+
+// What the ranks of one test have sent, and no rank has matched yet.
+struct Ether {
+  struct Sent {
+    int from, to, tag;
+    Bytes bytes;
+    Network::Hold hold;
+  };
+  std::mutex mutex;
+  std::list<Sent> sent;
+};
+
+// As slow as MPI may be: a send is complete only once it is received, and receives end in any
+// order.
+class LazyNetwork final : public Network {
+ public:
+  LazyNetwork(Ether& ether, int rank) : ether_(ether), rank_(rank), random_(rank) {}
+
+  void Send(const Bytes& bytes, int peer, int tag, const Hold& hold) override {
+    if (is_broken) Fail(Code::kInternal, "The cable is cut.");
+    std::lock_guard<std::mutex> lock(ether_.mutex);
+    ether_.sent.push_back({rank_, peer, tag, bytes, std::make_shared<char>()});
+    sending_.emplace_back(ether_.sent.back().hold, hold);
+  }
+
+  void Receive(const Bytes& into, int peer, int tag, const Hold& hold) override {
+    receiving_.push_back({into, peer, tag, hold, std::nullopt});
+  }
+
+  std::optional<Bytes> ReceiveAny(int tag, const Hold& hold) override {
+    std::optional<Ether::Sent> sent = Match(-1, tag);
+    if (!sent) return std::nullopt;
+    receiving_.push_back({Bytes::Allocate(sent->bytes.size), sent->from, tag, hold, sent});
+    return receiving_.back().into;
+  }
+
+  void Progress() override {
+    receiving_.remove_if([&](Receiving& it) {
+      if (!it.sent) it.sent = Match(it.peer, it.tag);
+      if (!it.sent || random_() % 2) return false;
+      EXPECT_EQ(it.sent->bytes.size, it.into.size);
+      std::copy_n(it.sent->bytes.data.get(), it.into.size, it.into.data.get());
+      std::lock_guard<std::mutex> lock(ether_.mutex);
+      it.sent.reset();
+      return true;
+    });
+    std::lock_guard<std::mutex> lock(ether_.mutex);
+    sending_.remove_if([](const auto& it) { return it.first.expired(); });
+  }
+
+  bool is_busy() const override { return !sending_.empty() || !receiving_.empty(); }
+
+  bool is_broken = false;
+
+ private:
+  struct Receiving {
+    Bytes into;
+    int peer, tag;
+    Hold hold;
+    std::optional<Ether::Sent> sent;
+  };
+
+  std::optional<Ether::Sent> Match(int peer, int tag) {
+    std::lock_guard<std::mutex> lock(ether_.mutex);
+    for (auto it = ether_.sent.begin(); it != ether_.sent.end(); ++it) {
+      if (it->to != rank_ || it->tag != tag || (peer >= 0 && it->from != peer)) continue;
+      const Ether::Sent sent = *it;
+      ether_.sent.erase(it);
+      return sent;
+    }
+    return std::nullopt;
+  }
+
+  Ether& ether_;
+  int rank_;
+  std::mt19937 random_;
+  std::list<std::pair<std::weak_ptr<void>, Hold>> sending_;
+  std::list<Receiving> receiving_;
+};
+
+template <typename T>
+Bytes BytesWith(const std::vector<T>& values) {
+  const Bytes bytes = Bytes::Allocate(values.size() * sizeof(T));
+  std::copy(values.begin(), values.end(), bytes.as<T>());
+  return bytes;
+}
+
+template <typename T>
+std::vector<T> ValuesIn(const Bytes& bytes) {
+  return {bytes.as<T>(), bytes.as<T>() + bytes.size / sizeof(T)};
+}
+
+class ExchangesTest : public testing::Test {
+ protected:
+  static constexpr int kRanks = 3;
+
+  ExchangesTest() {
+    for (int rank = 0; rank < kRanks; ++rank) {
+      auto network = std::make_unique<LazyNetwork>(ether_, rank);
+      networks_.push_back(network.get());
+      ranks_.push_back(std::make_unique<Exchanges>(std::move(network), rank, kRanks));
+    }
+  }
+
+  // Empty, inline or a parcel, by the ranks and the round.
+  static std::vector<int32_t> PieceOf(int from, int to, int round) {
+    std::vector<int32_t> values((from + to + round) % 3 * 200);
+    std::iota(values.begin(), values.end(), 1000 * (from + kRanks * (to + kRanks * round)));
+    return values;
+  }
+
+  std::shared_ptr<Exchange> Start(int rank, const char* name, int round, const char* form = "") {
+    std::vector<int32_t> all;
+    std::vector<size_t> sizes;
+    for (int to = 0; to < kRanks; ++to) {
+      const std::vector<int32_t> piece = PieceOf(rank, to, round);
+      all.insert(all.end(), piece.begin(), piece.end());
+      sizes.push_back(piece.size());
+    }
+    return ranks_[rank]->Start(name, form,
+                               {Column::Split(BytesWith(all), 4, sizes.data(), kRanks)});
+  }
+
+  void ExpectResult(int rank, Exchange& exchange, int round) {
+    std::vector<int32_t> expected;
+    for (int from = 0; from < kRanks; ++from) {
+      for (const int32_t value : PieceOf(from, rank, round)) expected.push_back(value);
+    }
+    EXPECT_EQ(ValuesIn<int32_t>(ranks_[rank]->TakeResult(exchange).at(0).Join()), expected);
+  }
+
+  // Gives rank 0's letters.
+  std::vector<Message> Settle() {
+    std::vector<Message> letters;
+    for (int turn = 0; turn < 200; ++turn) {
+      for (Message& letter : ranks_[0]->Poll().letters) letters.push_back(std::move(letter));
+      for (int rank = 1; rank < kRanks; ++rank) ranks_[rank]->Poll();
+    }
+    return letters;
+  }
+
+  void ExpectNothingLeft() {
+    for (const auto& rank : ranks_) EXPECT_FALSE(rank->is_busy());
+    EXPECT_TRUE(ether_.sent.empty());
+  }
+
+  Ether ether_;
+  std::vector<LazyNetwork*> networks_;
+  std::vector<std::unique_ptr<Exchanges>> ranks_;
+};
+
+TEST_F(ExchangesTest, ThreadsOfEachRankRunTheirExchangesInAnyOrder) {
+  std::vector<std::thread> threads;
+  for (int i = 0; i < 2 * kRanks; ++i) {
+    threads.emplace_back([this, rank = i / 2, name = i % 2 ? "rows" : "keys", first = i % 2] {
+      for (int round = first; round < 40; round += 2) {
+        const auto exchange = Start(rank, name, round);
+        ASSERT_TRUE(ranks_[rank]->Await(*exchange, std::chrono::seconds(60)));
+        ExpectResult(rank, *exchange, round);
+      }
+    });
+  }
+  for (std::thread& thread : threads) thread.join();
+  ExpectNothingLeft();
+}
+
+TEST_F(ExchangesTest, AWithdrawalFailsOneTurnAndLeavesNoParcel) {
+  const auto failed = Start(0, "keys", 1);
+  Start(2, "keys", 1);
+  Settle();
+  EXPECT_EQ(ranks_[0]->StateOf(*failed).absent, std::vector<int>{1});
+  EXPECT_EQ(ranks_[1]->StartedElsewhere().at("keys"), (std::vector<int>{0, 2}));
+  ranks_[1]->Withdraw("keys", true);
+  const std::shared_ptr<Exchange> next[] = {Start(0, "keys", 2), Start(1, "keys", 2),
+                                            Start(2, "keys", 2)};
+  Settle();
+  const ExchangeState state = ranks_[0]->StateOf(*failed);
+  EXPECT_TRUE(state.withdrawn_by == 1 && state.input_ended && !state.is_done);
+  for (int rank = 0; rank < kRanks; ++rank) ExpectResult(rank, *next[rank], 2);
+  ExpectNothingLeft();
+}
+
+TEST_F(ExchangesTest, FormsThatDifferAreNamedOnEveryRank) {
+  const std::shared_ptr<Exchange> started[] = {
+      Start(0, "rows", 0, "dim 4"), Start(1, "rows", 0, "dim 4"), Start(2, "rows", 0, "dim 8")};
+  Settle();
+  for (int rank = 0; rank < kRanks; ++rank) {
+    const ExchangeState state = ranks_[rank]->StateOf(*started[rank]);
+    EXPECT_EQ(std::tie(state.differing_rank, state.first_form, state.differing_form),
+              std::make_tuple(2, "dim 4", "dim 8"));
+  }
+  ExpectNothingLeft();
+}
+
+TEST_F(ExchangesTest, ARestartForgetsWhatOnlySomeRanksStarted) {
+  Start(1, "keys", 1);
+  Settle();
+  std::vector<std::shared_ptr<Exchange>> next;
+  for (int rank = 0; rank < kRanks; ++rank) {
+    ranks_[rank]->Restart();
+    next.push_back(Start(rank, "keys", 2));
+    Settle();
+  }
+  for (int rank = 0; rank < kRanks; ++rank) ExpectResult(rank, *next[rank], 2);
+  ExpectNothingLeft();
+}
+
+TEST_F(ExchangesTest, LettersAndExchangesOfOneSenderKeepTheirOrder) {
+  for (int i = 0; i < 20; ++i) {
+    ranks_[1]->SendLetter(0, std::to_string(i), {BytesWith(PieceOf(1, 0, i))});
+  }
+  const auto exchange = Start(0, "barrier", 0);
+  for (int rank = 1; rank < kRanks; ++rank) Start(rank, "barrier", 0);
+  const std::vector<Message> letters = Settle();
+  ASSERT_EQ(letters.size(), 20u);
+  for (int i = 0; i < 20; ++i) {
+    EXPECT_EQ(letters[i].body, std::to_string(i));
+    EXPECT_EQ(ValuesIn<int32_t>(letters[i].pieces.at(0).bytes), PieceOf(1, 0, i));
+  }
+  EXPECT_EQ(ranks_[0]->StateOf(*exchange).letters_before, 20);
+}
+
+TEST_F(ExchangesTest, AnErrorOfTheNetworkIsReportedAndEndsTheWait) {
+  networks_[0]->is_broken = true;
+  EXPECT_FALSE(ranks_[0]->Await(*Start(0, "keys", 0), std::chrono::hours(1)));
+  EXPECT_EQ(ranks_[0]->Poll().error, "The cable is cut.");
+}
+
+TEST(RoutingTest, PaddedAndUnorderedGradientsGoToTheirOwners) {
+  const int32_t places[] = {4, -1, 0, 2, -1};
+  const Bytes sums = BytesWith<float>({4, 9, 0, 2, 9});
+  const std::vector<Column> columns = GradientColumns(places, 5, sums, 1, {2, 0, 3}, 3);
+  const std::vector<int32_t> expected_places[] = {{0}, {}, {0, 2}};
+  const std::vector<float> expected_sums[] = {{0}, {}, {2, 4}};
+  for (size_t rank = 0; rank < 3; ++rank) {
+    EXPECT_EQ(ValuesIn<int32_t>(columns[0].piece(rank)), expected_places[rank]);
+    EXPECT_EQ(ValuesIn<float>(columns[1].piece(rank)), expected_sums[rank]);
+  }
+  EXPECT_THROW(GradientColumns(places, 5, sums, 1, {2, 0, 2}, 3), Error);
+}
+
+}  // namespace
+}  // namespace mxrec
