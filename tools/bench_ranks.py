@@ -16,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ import numpy as np
 from tools import workload
 
 MODES = ("sync", "half_async", "async", "geo")
+PASSES = ("first", "warm")
 HEADER_BYTES = 200  # Of one message, roughly.
 STANDARD_UNIQUE_KEYS = 39_500
 
@@ -55,7 +57,7 @@ def rank_main(flags: argparse.Namespace) -> None:
 
     rank, ranks = get_rank_id(), get_rank_size()
     cores = sorted(os.sched_getaffinity(0))
-    os.sched_setaffinity(0, {cores[rank % len(cores)]})
+    os.sched_setaffinity(0, {cores[(flags.first_core + rank) % len(cores)]})
     from mx_rec import distributed
     from mx_rec.compat import tf
     from mx_rec.core.embedding import create_table, sparse_lookup
@@ -82,7 +84,7 @@ def rank_main(flags: argparse.Namespace) -> None:
     result: dict[str, float] = {}
     with tf.Session() as session:
         session.run(tf.global_variables_initializer())
-        for name in ("first", "warm"):
+        for name in PASSES:
             session.run(iterator.initializer, {source: keys})
             distributed.barrier()
             start, before = time.perf_counter(), distributed.traffic()["bytes_sent"]
@@ -111,11 +113,14 @@ def _adagrad_rows(sample: np.ndarray, everyones: list[Any], vector: np.ndarray) 
     return -0.1 * np.sum(gradients / np.sqrt(0.9 + np.cumsum(gradients**2, 0)), 0)
 
 
-def launch(flags: argparse.Namespace, ranks: int, mode: str, delay_ms: float) -> dict[str, float]:
+def launch(
+    flags: argparse.Namespace, ranks: int, mode: str = "sync", delay_ms: float = 0, core: int = 0
+) -> dict[str, float]:
     mpiexec = shutil.which("mpiexec", path=str(Path(sys.executable).parent)) or "mpiexec"
     command = [mpiexec, "-n", str(ranks)] if ranks > 1 else []
     command += [sys.executable, "-m", "tools.bench_ranks", "rank", f"--keys={flags.keys}"]
     command += [f"--dim={flags.dim}", f"--mode={mode}", f"--delay-ms={delay_ms}"]
+    command += [f"--first-core={core}"]
     job = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[1])
     if job.returncode != 0:
         raise SystemExit(f"{' '.join(command)} failed:\n{job.stdout}{job.stderr}")
@@ -130,12 +135,17 @@ def _report(label: str, slow: list[float], fast: list[float]) -> None:
 
 
 def scaling(flags: argparse.Namespace) -> None:
-    rounds = [[launch(flags, n, "sync", 0) for n in (1, flags.ranks)] for _ in range(flags.rounds)]
-    for name in ("first", "warm"):
-        one, many = ([run[name] for run in runs] for runs in zip(*rounds))
-        _report(
-            f"{name} pass, a batch on {flags.ranks} ranks", one, [t / flags.ranks for t in many]
-        )
+    """Processes that exchange nothing, each with a whole table, show what the machine allows."""
+    count, rounds = flags.ranks, []
+    for turn in range(flags.rounds):
+        one, ranks = launch(flags, 1, core=turn), launch(flags, count)
+        with ThreadPoolExecutor(count) as pool:
+            apart = list(pool.map(lambda core: launch(flags, 1, core=core), range(count)))
+        rounds.append((one, ranks, {name: max(run[name] for run in apart) for name in PASSES}))
+    for name in PASSES:
+        alone, *others = ([run[name] for run in runs] for runs in zip(*rounds))
+        for what, times in zip(("ranks", "lone processes"), others):
+            _report(f"{name} pass, a batch on {count} {what}", alone, [t / count for t in times])
     print("bytes a step: {bytes:.0f} sent, {modelled_bytes:.0f} modelled".format(**rounds[0][1]))
 
 
@@ -161,6 +171,7 @@ def main() -> None:
     parser.add_argument("--delay-ms", type=float, default=50, help="of one rank in each step")
     parser.add_argument("--message-microseconds", type=float, default=20, help="for the model")
     parser.add_argument("--mode", choices=MODES, default="sync", help=argparse.SUPPRESS)
+    parser.add_argument("--first-core", type=int, default=0, help=argparse.SUPPRESS)
     parser.add_argument("--keys", help=argparse.SUPPRESS)
     flags = parser.parse_args()
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")

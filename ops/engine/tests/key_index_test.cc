@@ -33,6 +33,14 @@ TEST(KeyIndexTest, GrowthAndChurnMatchAPlainMap) {
   EXPECT_EQ(index.size(), expected.size());
   EXPECT_EQ(index.Find(kNoKey), kNowhere);
   EXPECT_LT(index.bytes(), 26 * index.size());
+
+  std::vector<Key> keys = {kNoKey};
+  for (Key key = 0; key < 60000; ++key) keys.insert(keys.end(), {key, key << 40});
+  std::vector<Location> values(keys.size());
+  index.Find(keys.data(), keys.size(), values.data());
+  for (size_t i = 0; i < keys.size(); ++i) {
+    ASSERT_EQ(values[i], expected.count(keys[i]) ? expected[keys[i]] : kNowhere);
+  }
 }
 
 TEST(KeyIndexTest, MarksSurviveSplits) {

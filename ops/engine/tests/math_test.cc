@@ -124,6 +124,24 @@ std::vector<float> Sample(Distribution distribution) {
   return values;
 }
 
+TEST(InitializerTest, ARowHasTheSameBitsInAnyBatchAndAtAnyDim) {
+  TableOptions narrow, wide;
+  narrow.dim = 23;
+  wide.dim = 1100;
+  narrow.initializer = wide.initializer = {Distribution::kNormal, 1, 2, {}, 0};
+  std::vector<float> batched(100 * narrow.dim), alone(wide.dim);
+  const Initializer of_narrow(narrow, 5), of_wide(wide, 5);
+  {
+    Initializer::Batch batch(of_narrow);
+    for (Key key = 0; key < 100; ++key) batch.Add(key, &batched[key * narrow.dim]);
+  }
+  for (Key key = 0; key < 100; ++key) {
+    of_wide.Fill(key, alone.data());
+    for (int c = 0; c < narrow.dim; ++c) ASSERT_EQ(batched[key * narrow.dim + c], alone[c]);
+    ASSERT_NE(alone[0], alone[512]);
+  }
+}
+
 // One hash serves every distribution, so each value can be checked against the exact quantile.
 TEST(InitializerTest, ValuesAreTheQuantilesOfUniformOnes) {
   std::vector<float> uniform = Sample(Distribution::kUniform);
