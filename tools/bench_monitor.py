@@ -198,6 +198,17 @@ def parsed_options() -> argparse.Namespace:
     return parser.parse_args()
 
 
+def report(options: argparse.Namespace, names: Sequence[str], seconds: list[np.ndarray]) -> None:
+    costs = {
+        name: cost(seconds, is_on)
+        for name, is_on in zip((*names, "control"), np.transpose(COMBINATIONS))
+    }
+    setting = {"hardware": workload.hardware(), "tensorflow": tf.VERSION, **vars(options)}
+    whole = np.concatenate(seconds)
+    results = {"steps": whole.size, "step_ms": round(1e3 * whole.mean(), 2), "cost": costs}
+    print(json.dumps({**setting, **results}, indent=1), flush=True)
+
+
 def main() -> None:
     options = parsed_options()
     keys = workload.batches(options.batches, (options.batch_size, workload.SHAPE[1]))
@@ -218,14 +229,8 @@ def main() -> None:
             measure(steps, options.seconds / PARTS, options.control_ms / 1e3)
             for steps in tqdm(parts, unit="part", disable=None)
         ]
-    costs = {
-        name: cost(seconds, is_on)
-        for name, is_on in zip((*names, "control"), np.transpose(COMBINATIONS))
-    }
-    setting = {"hardware": workload.hardware(), "tensorflow": tf.VERSION, **vars(options)}
-    whole = np.concatenate(seconds)
-    results = {"steps": whole.size, "step_ms": round(1e3 * whole.mean(), 2), "cost": costs}
-    print(json.dumps({**setting, **results}, indent=1))
+        # Before the sessions close: that can wait a minute for tf.data's autotuning thread.
+        report(options, names, seconds)
 
 
 if __name__ == "__main__":
