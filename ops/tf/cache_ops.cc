@@ -41,7 +41,7 @@ void Fetch(Context& context) {
     const TableOptions& options = table->options();
     const Tensor keys = context.input(groups + group);
     const auto n = static_cast<int64_t>(keys.size());
-    float* values = context.output<float>(group, {n, options.dim});
+    float* values = context.output_rows(group, n, options.dim);
     int32_t* rows = context.output<int32_t>(groups + group, {n});
     bool* found = context.output<bool>(2 * groups + group, {n});
     const Planes planes = TakePlanes(context, options, options.planes(), &next_plane);

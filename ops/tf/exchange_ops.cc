@@ -171,9 +171,9 @@ void SendGradients(Context& context) {
       const Tensor& rows = groups.at(kRows, g);
       const GradientSum sum(rows.data<int32_t>(), rows.size(), terms);
       const auto size = static_cast<int64_t>(sum.size());
-      const auto dim = static_cast<int64_t>(groups.at(kSums, g).matrix().dim);
+      const size_t dim = groups.at(kSums, g).matrix().dim;
       int32_t* summed_rows = out.output<int32_t>(2 * g, {size});
-      sum.Write(dim, summed_rows, out.output<float>(2 * g + 1, {size, dim}));
+      sum.Write(dim, summed_rows, out.output_rows(2 * g + 1, size, dim));
     }
   });
 }

@@ -106,6 +106,12 @@ void Context::output_text(int index, const std::string& text) {
   std::copy(text.begin(), text.end(), output<uint8_t>(index, {static_cast<int64_t>(text.size())}));
 }
 
+float* Context::output_rows(int index, size_t rows, size_t dim) {
+  const Shape shape = {static_cast<int64_t>(rows), static_cast<int64_t>(dim)};
+  return Bytes::IsPooled(BytesOf(shape, sizeof(float))) ? output<float>(index, shape, nullptr)
+                                                        : output<float>(index, shape);
+}
+
 void* Context::Allocate(int index, int type, size_t element_bytes, const Shape& shape) {
   const size_t bytes = BytesOf(shape, element_bytes);
   TF_Tensor* tensor =

@@ -67,6 +67,9 @@ class Context {
   T* output(int index, const Shape& shape) {
     return static_cast<T*>(Allocate(index, kDataType<T>, sizeof(T), shape));
   }
+  // As `output`, in memory that the engine reuses from step to step. For a result that as a rule
+  // goes to another of our ops: a stock op cannot write its own result over it.
+  float* output_rows(int index, size_t rows, size_t dim);
   // As `output`, and keeps `owner` until TensorFlow is done with the tensor, however the step ends.
   template <typename T>
   T* output(int index, const Shape& shape, std::shared_ptr<void> owner) {

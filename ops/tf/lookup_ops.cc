@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "engine/base/pages.h"
 #include "engine/base/stages.h"
 #include "engine/math/dedup.h"
 #include "engine/math/gradient_sum.h"
@@ -80,6 +81,7 @@ void Expand(Context& context) {
   const Occurrences keys = OccurrencesOf(positions, values.rows);
   Shape shape = positions.shape();
   shape.push_back(values.dim);
+  ExpectHeapBlocks(keys.n * values.dim * sizeof(float));
   GatherRows(values, keys.positions, keys.n, context.output<float>(0, shape));
 }
 
@@ -123,7 +125,7 @@ void SumGradients(Context& context) {
   const GradientSum sum(rows.data<int32_t>(), rows.size(), terms);
   const auto size = static_cast<int64_t>(sum.size());
   int32_t* summed_rows = context.output<int32_t>(0, {size});
-  sum.Write(dim, summed_rows, context.output<float>(1, {size, dim}));
+  sum.Write(dim, summed_rows, context.output_rows(1, size, dim));
 }
 
 const bool kLookupOpsRegistered[] = {

@@ -1,8 +1,6 @@
 #pragma once
 
-#include <cstdlib>
 #include <memory>
-#include <new>
 
 namespace mxrec {
 
@@ -12,12 +10,9 @@ struct Bytes {
   size_t size = 0;
 
   // Not filled. TensorFlow takes memory that is aligned like this without a copy.
-  static Bytes Allocate(size_t size) {
-    constexpr size_t kAlignment = 64;
-    void* memory = std::aligned_alloc(kAlignment, (size / kAlignment + 1) * kAlignment);
-    if (memory == nullptr) throw std::bad_alloc();
-    return {{static_cast<char*>(memory), std::free}, size};
-  }
+  static Bytes Allocate(size_t size);
+  // Whether blocks of this size are in huge pages, and are kept for the next step.
+  static bool IsPooled(size_t size);
   // Memory that lives as long as `owner`, and that nobody changes meanwhile.
   static Bytes Lent(const void* data, size_t size, const std::shared_ptr<const void>& owner) {
     return {{owner, static_cast<char*>(const_cast<void*>(data))}, size};

@@ -3,7 +3,10 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <atomic>
 #include <cstdint>
+#include <cstdlib>
 #include <cstring>
 #include <new>
 
@@ -36,6 +39,18 @@ Pages::Pages(size_t bytes) {
 
 Pages::~Pages() {
   if (data_ != nullptr) munmap(data_, bytes_);
+}
+
+// glibc keeps twice as much free memory as the largest block that it has unmapped, if that was at
+// most 32 MiB and the user has not set its thresholds. The block below is never touched.
+void ExpectHeapBlocks(size_t bytes) {
+  constexpr size_t kMostThatCounts = size_t{31} << 20;
+  static std::atomic<size_t> shown{kHugePageBytes};
+  const size_t wanted = std::min(RoundUp(4 * bytes, kHugePageBytes), kMostThatCounts);
+  if (wanted <= shown) return;
+  shown = wanted;
+  void* volatile block = std::malloc(wanted);
+  std::free(block);
 }
 
 void ZeroLazily(void* data, size_t bytes) {

@@ -32,6 +32,10 @@ class Pages {
   size_t bytes_ = 0;
 };
 
+// Says that each step allocates and frees a few blocks of this size with malloc. If the C library
+// gave them back to the kernel in between, every page would fault again.
+void ExpectHeapBlocks(size_t bytes);
+
 // Zeroes heap memory that the caller owns. Where it can, it drops the pages in place of writing
 // them, so that they come back as huge pages when they are first used.
 void ZeroLazily(void* data, size_t bytes);

@@ -9,8 +9,11 @@
 namespace mxrec {
 namespace {
 
-// How long an op keeps its thread, which the op that other ranks wait for may need.
+// An op gives up its thread after kPatience if other ranks wait in another exchange, whose op may
+// need that thread. That costs some milliseconds, so for a rank that is only slow it waits several
+// times.
 constexpr std::chrono::milliseconds kPatience{5};
+constexpr int kMostWaits = 10;
 
 struct Errands {
   std::mutex mutex;
@@ -62,7 +65,13 @@ const std::shared_ptr<Exchange>& Errand::exchange() {
   return exchange_;
 }
 
-bool Errand::Try() { return !IsWithdrawalDue() && TheExchanges().Await(*exchange(), kPatience); }
+bool Errand::Try() {
+  if (IsWithdrawalDue()) return false;
+  for (int waits = 1; !TheExchanges().Await(*exchange(), kPatience); ++waits) {
+    if (waits == kMostWaits || !TheExchanges().StartedElsewhere().empty()) return false;
+  }
+  return true;
+}
 
 std::vector<Gathered> Errand::TakeResult() {
   RecordStage(Stage::kExchange, began_);
