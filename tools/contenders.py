@@ -170,6 +170,10 @@ class Trainer:
             # The rewrite adds a prefetch of its own.
             if not isinstance(self.embedding, Ours):
                 dataset = dataset.prefetch(10)
+            # Nothing here is autotuned, and the tuner's thread can take a minute to stop.
+            options = tf.data.Options()
+            options.autotune.enabled = False
+            dataset = dataset.with_options(options)
             self._iterator = tf.data.make_initializable_iterator(dataset)
             loss = model(self.embedding, self._iterator.get_next())
             step = [

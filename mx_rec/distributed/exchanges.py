@@ -52,8 +52,12 @@ class Exchange(Wait):
 
     def missing(self) -> Collection[int]:
         state = self._started.state()
+        # Letters that were sent before it count first: they may say why it failed.
+        if state.letters_before > self._job.letters_delivered:
+            self.needs_trainers = False
+            return self._job.peers
         self._raise_failure(state)
-        if state.is_done and state.letters_before <= self._job.letters_delivered:
+        if state.is_done:
             return ()
         self.needs_trainers = bool(state.absent)
         for name, ranks in _elsewhere(state.absent).items():

@@ -45,6 +45,7 @@ class Job:
         self.last_request = [0.0] * self.size  # When each rank last asked this one for something.
         self.letters_delivered = 0
         self.longest_pause = _LONGEST_PAUSE
+        self._pid = os.getpid()
         self._silenced: set[int] = set()
         self._last_heard = [time.monotonic()] * self.size
         self._parts: dict[object, Any] = {}
@@ -66,6 +67,11 @@ class Job:
     @property
     def timeout_seconds(self) -> float:
         return _timeout_seconds
+
+    @property
+    def is_inherited(self) -> bool:
+        """In a forked child, which is no rank and must keep off the parent's connections."""
+        return os.getpid() != self._pid
 
     def part(self, make: Callable[[Job], T]) -> T:
         """State that another module keeps with the job, one for each class."""
@@ -103,7 +109,7 @@ class Job:
     ) -> None:
         if peer == self.rank:
             self.soon(lambda: self._deliver([Message(peer, kind, body, list(arrays))]))
-        elif self.rank not in self._silenced:
+        elif self.rank not in self._silenced and not self.is_inherited:
             self.wire.send(peer, kind, body, arrays)
             self._woken.set()
 
@@ -273,16 +279,18 @@ def current() -> Job:
         if _job is None:
             _job = Job()
             sys.excepthook = functools.partial(_report_crash, _job, sys.excepthook)
-            atexit.register(_leave, _job, os.getpid())
+            atexit.register(_leave, _job)
         return _job
 
 
 def _report_crash(job: Job, hook: Any, kind: Any, error: BaseException, trace: Any) -> None:
     hook(kind, error, trace)
+    if job.is_inherited:
+        return
     text = " ".join(str(getattr(error, "message", error)).split())[:500]
     job.fail(f"Rank {job.rank} died of {kind.__name__}: {text}")
 
 
-def _leave(job: Job, pid: int) -> None:
-    if os.getpid() == pid:
+def _leave(job: Job) -> None:
+    if not job.is_inherited:
         job.leave()

@@ -68,9 +68,13 @@ const std::shared_ptr<Exchange>& Errand::exchange() {
 bool Errand::Try() {
   if (IsWithdrawalDue()) return false;
   for (int waits = 1; !TheExchanges().Await(*exchange(), kPatience); ++waits) {
-    if (waits == kMostWaits || !TheExchanges().StartedElsewhere().empty()) return false;
+    if (waits == kMostWaits || !TheExchanges().StartedElsewhere().empty() ||
+        TheExchanges().HasLetterOlderThan(kPatience)) {
+      return false;
+    }
   }
-  return true;
+  // Python polls rarely while no letters come. Leaving the errand to it wakes its thread.
+  return !TheExchanges().HasLetterOlderThan(kPatience);
 }
 
 std::vector<Gathered> Errand::TakeResult() {

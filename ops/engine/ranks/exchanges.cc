@@ -159,6 +159,7 @@ void Exchanges::Progress() {
       if (message.on_demand) {
         Add(std::move(message));
       } else {
+        if (news_.letters.empty()) first_letter_time_ = std::chrono::steady_clock::now();
         news_.letters.push_back(std::move(message));
         ++letters_;
       }
@@ -233,6 +234,11 @@ Exchanges::News Exchanges::Poll() {
 bool Exchanges::is_busy() {
   std::lock_guard<std::mutex> lock(mutex_);
   return wire_.is_busy();
+}
+
+bool Exchanges::HasLetterOlderThan(std::chrono::microseconds age) {
+  std::lock_guard<std::mutex> lock(mutex_);
+  return !news_.letters.empty() && std::chrono::steady_clock::now() - first_letter_time_ >= age;
 }
 
 void Exchanges::Abandon() {

@@ -62,6 +62,8 @@ class Exchanges {
   // Moves the transfers on, and gives what has happened since the last call.
   News Poll();
   bool is_busy();
+  // Whether a letter has waited this long for Poll.
+  bool HasLetterOlderThan(std::chrono::microseconds age);
 
   // The job has failed: Await gives up at once.
   void Abandon();
@@ -95,6 +97,7 @@ class Exchanges {
   std::vector<std::weak_ptr<void>> landing_;
   int64_t barriers_ = 0, started_ = 0, letters_ = 0;
   News news_;
+  std::chrono::steady_clock::time_point first_letter_time_;
   bool is_abandoned_ = false, is_closed_ = false;
 };
 

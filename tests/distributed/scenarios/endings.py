@@ -1,6 +1,8 @@
 """Ranks whose inputs end at different steps."""
 
 import gc
+import os
+import sys
 import threading
 import time
 import weakref
@@ -127,3 +129,16 @@ def graphs_shards_and_threads_are_freed():
         time.sleep(0.2)
     assert not any(map(engine.kept_tables, ids)) and not any(graph() for graph in graphs)
     assert threading.active_count() <= threads
+
+
+@scenario()
+def a_forked_child_that_crashes_leaves_the_job_alone():
+    total = collectives.allreduce(1)
+    child = os.fork()
+    if child == 0:
+        with mock.patch.object(engine, "send_letter") as send:
+            sys.excepthook(KeyError, KeyError("in the child"), None)
+        os._exit(send.call_count)
+    assert os.waitpid(child, 0)[1] == 0
+    with tf.Session() as session:
+        assert session.run(total) == 2
