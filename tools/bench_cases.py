@@ -44,12 +44,19 @@ class Cases:
     def dim16(self) -> Iterator[Comparison]:
         """Adagrad: first pass, warm, a tenth cached, and 26 lookups."""
         few = max(self._distinct // 10, self._keys[0].size)
-        makers = self._standard(16, "adagrad")
-        makers["ddr"] = self._maker(lambda: Ours(16, few, self._distinct + 1), _weighted_sum(16))
-        makers["lookups"] = self._maker(lambda: Ours(16, self._distinct + 1), _by_column(16))
-        makers["tables"] = self._maker(
-            lambda: Ours(16, self._keys[..., 0].size // 2 + 4097, tables=26), _by_column(16)
-        )
+        size, standard = self._distinct + 1, self._standard(16, "adagrad")
+        # Those that are compared take their turns close together.
+        makers = {
+            "lookups": self._maker(lambda: Ours(16, size), _by_column(16)),
+            "ours": standard["ours"],
+            "tables": self._maker(
+                lambda: Ours(16, self._keys[..., 0].size // 2 + 4097, tables=26), _by_column(16)
+            ),
+            "presized": self._maker(lambda: Ours(16, size, preallocate=True), _weighted_sum(16)),
+            "tfra": standard["tfra"],
+            "ddr": self._maker(lambda: Ours(16, few, size), _weighted_sum(16)),
+            "dense": standard["dense"],
+        }
         first: dict[str, list[float]] = {name: [] for name in makers}
         warm: dict[str, list[float]] = {name: [] for name in makers}
         for turn in range(self._rounds):
@@ -57,11 +64,12 @@ class Cases:
             for times in (first, warm):
                 for name, trainer in trainers.items():
                     times[name].append(trainer.run(self._keys).mean())
-            for name in ("ours", "ddr", "lookups") if turn == 0 else ():
+            for name in ("ours", "presized", "ddr", "lookups") if turn == 0 else ():
                 _check_rows(trainers[name], self._keys, 2, "adagrad")
             del trainers
         yield from _against_peers("dim 16, Adagrad, warm", warm, "ours", 6, 2)
-        yield from _against_peers("dim 16, Adagrad, first pass", first, "ours", 6, None)
+        yield from _against_peers("first pass, preallocated", first, "presized", 6, None)
+        yield from _against_peers("first pass, RAM taken as it fills", first, "ours", 6, None)
         yield from _against_peers("dim 16, DDR, a tenth cached", warm, "ddr", 4, 1.3)
         for name, case in (("lookups", "one table, 26 lookups"), ("tables", "26 tables")):
             yield Comparison(case, "one lookup", warm[name], warm["ours"], at_most=1.3)

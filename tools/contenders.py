@@ -11,6 +11,7 @@ from mx_rec.compat import tf
 from mx_rec.core.embedding import create_table, sparse_lookup
 from mx_rec.graph.modifier import modify_graph_and_start_emb_cache
 from mx_rec.optimizers import adagrad, lazy_adam
+from mx_rec.util.initialize import init
 
 LEARNING_RATE = 0.01
 ACCUMULATOR = 0.1
@@ -43,7 +44,10 @@ class Embedding:
 class Ours(Embedding):
     """With several tables, each lookup takes the next."""
 
-    def __init__(self, dim: int, cached: int, host: int = 0, tables: int = 1) -> None:
+    def __init__(
+        self, dim: int, cached: int, host: int = 0, tables: int = 1, preallocate: bool = False
+    ) -> None:
+        init(preallocate=preallocate)
         self.tables = [
             create_table(
                 tf.int64, dim, f"t{i}", _initializer(), cached, host, enable_merge=tables > 1

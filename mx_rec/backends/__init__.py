@@ -33,10 +33,14 @@ def choose(
     static_shapes: bool,
     device: str | None = None,
     *,
+    preallocate: bool = False,
     has_peers: bool = False,
     get_device_id: Callable[[], int] = lambda: 0,
 ) -> Backend:
-    """A new backend for one graph. `get_device_id` is called only if a GPU must be picked."""
+    """A new backend for one graph. `get_device_id` is called only if a GPU must be picked.
+
+    Only the CPU's can do otherwise than `preallocate`.
+    """
     static_shapes = _static_by_environment() or static_shapes
     if device is not None:
         device = device_name("init's device", device)
@@ -51,7 +55,7 @@ def choose(
     if name == "cpu":
         if static_shapes:
             _log_cpu_is_dynamic()
-        return CpuBackend()
+        return CpuBackend(preallocate)
     if name == "ascend":
         npu.load()
         return AscendBackend(static_shapes, has_peers)

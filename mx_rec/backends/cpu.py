@@ -14,6 +14,9 @@ from mx_rec.native.library import library, shaped
 class CpuBackend(Backend):
     name = "cpu"
 
+    def __init__(self, preallocate: bool = False) -> None:
+        self._preallocate = preallocate
+
     def host_scope(self) -> ContextManager[object]:
         return tf.device("/device:CPU:0")
 
@@ -21,7 +24,7 @@ class CpuBackend(Backend):
         return self.host_scope()
 
     def blank_plane(self, rows: int, dim: int) -> tf.Tensor:
-        return ops.allocate(rows, dim)
+        return ops.allocate(rows, dim, self._preallocate)
 
     def fetch(self, requests: Sequence[FetchRequest]) -> list[Fetched]:
         with self.host_scope():

@@ -116,6 +116,7 @@ def of(state: GraphState) -> Route:
             current.backend,
             not current.use_dynamic,
             current.device,
+            preallocate=current.preallocate,
             has_peers=get_rank_size() > 1,
             get_device_id=get_device_id,
         )

@@ -25,6 +25,7 @@ class Settings:
     use_dynamic_expansion: bool = False
     backend: str = "auto"
     device: str | None = None
+    preallocate: bool = False
     incremental_saves: int = 0
 
     engine_threads: int = 0
@@ -55,6 +56,7 @@ class Settings:
             arguments.integer(f"init's {name}", getattr(self, name), least, most)
         arguments.flag("init's use_dynamic", self.use_dynamic)
         arguments.flag("init's use_dynamic_expansion", self.use_dynamic_expansion)
+        arguments.flag("init's preallocate", self.preallocate)
         arguments.choice("init's backend", self.backend, backends.NAMES)
         if self.device is not None:
             backends.device_name("init's device", self.device)

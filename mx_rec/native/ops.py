@@ -60,8 +60,10 @@ def reset(handle: tf.Tensor) -> tf.Operation:
     return library.mx_rec_reset(handle)
 
 
-def allocate(rows: int, dim: int) -> tf.Tensor:
-    return shaped(library.mx_rec_allocate(tf.constant([rows, dim], tf.int64)), [rows, dim])
+def allocate(rows: int, dim: int, at_once: bool) -> tf.Tensor:
+    """Zeros, which take RAM as they are used unless it is taken `at_once`."""
+    request = tf.constant([rows, dim, 1] if at_once else [rows, dim], tf.int64)
+    return shaped(library.mx_rec_allocate(request), [rows, dim])
 
 
 def evict(handle: tf.Tensor) -> tf.Tensor:

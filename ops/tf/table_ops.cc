@@ -15,13 +15,14 @@ void OpenTable(Context& context) {
 
 void Reset(Context& context) { context.table(0)->Reset(); }
 
-// Zeros that take no RAM until they are used.
+// Zeros that take no RAM until they are used, or at once if a 1 follows the two lengths in `shape`.
 void Allocate(Context& context) {
   const Tensor shape = context.input(0);
-  shape.ExpectSize(2, "a cache's shape");
+  const bool at_once = shape.size() == 3 && shape.data<int64_t>()[2] == 1;
+  if (!at_once) shape.ExpectSize(2, "a cache's shape");
   const int64_t rows = shape.data<int64_t>()[0], dim = shape.data<int64_t>()[1];
   float* data = context.output<float>(0, {rows, dim});
-  ZeroLazily(data, rows * dim * sizeof(float));
+  (at_once ? ZeroNow : ZeroLazily)(data, rows * dim * sizeof(float));
 }
 
 void Evict(Context& context) { *context.output<int64_t>(0, {}) = context.table(0)->Evict(); }

@@ -11,9 +11,10 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from mx_rec.compat import tf
-from mx_rec.core.embedding import sparse_lookup
+from mx_rec.core.embedding import create_table, sparse_lookup
 from mx_rec.native import engine
-from mx_rec.optimizers import gradient_descent
+from mx_rec.optimizers import adagrad, gradient_descent
+from mx_rec.util.initialize import init
 from tests.support.models import (
     Model,
     ids_placeholder,
@@ -23,6 +24,7 @@ from tests.support.models import (
     zipf_batches,
 )
 from tests.support.reference import initial_rows
+from tools.usage import resident_bytes
 
 
 def test_reading_never_writes():
@@ -144,3 +146,20 @@ def test_importing_changes_nothing(pytestconfig):
     subprocess.run(
         [sys.executable, "-c", IMPORT_EVERYTHING], check=True, cwd=str(pytestconfig.rootpath)
     )
+
+
+@pytest.mark.cpu_backend
+@pytest.mark.parametrize("preallocate", [False, True])
+def test_a_cache_takes_its_ram_at_the_start_only_if_asked(preallocate):
+    init(preallocate=preallocate)
+    table = create_table(tf.int64, 16, "items", tf.ones_initializer(), 2**21)
+    rows = sparse_lookup(table, tf.constant([3, 3, 8], tf.int64))
+    step = adagrad.create_hash_optimizer(0.5, 0.0625).minimize(tf.reduce_sum(rows) / 4)
+    read = sparse_lookup(table, tf.constant([3, 8], tf.int64), is_train=False)
+    before = resident_bytes()
+    with started_session() as session:
+        session.run(step)
+        whole_planes = round((resident_bytes() - before) / 2**27)
+        expected = [1 - 0.5 * g / (0.0625 + g * g) ** 0.5 for g in (0.5, 0.25)]
+        assert session.run(read)[:, 5] == pytest.approx(expected)
+    assert whole_planes == (2 if preallocate else 0)

@@ -10,6 +10,8 @@
 #include <cstring>
 #include <new>
 
+#include "engine/base/parallel.h"
+
 namespace mxrec {
 namespace {
 
@@ -66,6 +68,14 @@ void ZeroLazily(void* data, size_t bytes) {
   madvise(start + head, body, MADV_HUGEPAGE);
   std::memset(start, 0, head);
   std::memset(start + head + body, 0, bytes - head - body);
+}
+
+void ZeroNow(void* data, size_t bytes) {
+  ZeroLazily(data, bytes);
+  const size_t page = sysconf(_SC_PAGESIZE);
+  ParallelFor(bytes, 16 * kHugePageBytes, [&](size_t begin, size_t end) {
+    for (; begin < end; begin += page) static_cast<volatile char*>(data)[begin] = 0;
+  });
 }
 
 }  // namespace mxrec

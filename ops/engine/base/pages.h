@@ -39,5 +39,7 @@ void ExpectHeapBlocks(size_t bytes);
 // Zeroes heap memory that the caller owns. Where it can, it drops the pages in place of writing
 // them, so that they come back as huge pages when they are first used.
 void ZeroLazily(void* data, size_t bytes);
+// The same, and then uses every page.
+void ZeroNow(void* data, size_t bytes);
 
 }  // namespace mxrec

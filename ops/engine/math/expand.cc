@@ -49,9 +49,12 @@ void CheckIndices(const int32_t* indices, size_t n, size_t end, const char* what
        ").");
 }
 
-void GatherRows(Matrix from, const int32_t* indices, size_t n, float* out) {
+void GatherRows(Matrix from, const int32_t* indices, size_t n, float* out, bool* found) {
   ParallelFor(n, GrainOfRows(from.dim), [&](size_t begin, size_t end) {
     GatherRange(from, indices + begin, end - begin, out + begin * from.dim);
+    if (found != nullptr)
+      std::transform(indices + begin, indices + end, found + begin,
+                     [](int32_t i) { return i >= 0; });
   });
 }
 

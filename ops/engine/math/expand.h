@@ -25,8 +25,8 @@ struct Occurrences {
 // Throws unless each index is in [0, end). The functions below trust theirs.
 void CheckIndices(const int32_t* indices, size_t n, size_t end, const char* what);
 
-// Fills `out` [n, dim] with the chosen rows. A negative index gives zeros.
-void GatherRows(Matrix from, const int32_t* indices, size_t n, float* out);
+// Fills `out` [n, dim] with the chosen rows. A negative index gives zeros, and false in `found`.
+void GatherRows(Matrix from, const int32_t* indices, size_t n, float* out, bool* found = nullptr);
 
 // Fills `out` [bags, dim] with each bag's weighted sum, added in the order of its keys.
 void PoolRows(Matrix from, Occurrences keys, size_t bags, float* out);

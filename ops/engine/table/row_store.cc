@@ -3,6 +3,7 @@
 #include "engine/table/row_store.h"
 
 #include <algorithm>
+#include <atomic>
 #include <limits>
 
 #include "engine/base/error.h"
@@ -108,16 +109,20 @@ SwapPlan RowStore::Plan(const Key* keys, size_t n, int32_t* rows) {
   Settle();
   // A location in the cache is its row, so the common case needs no second array.
   auto* locations = reinterpret_cast<Location*>(rows);
+  std::atomic<bool> any_miss{false};
   ParallelFor(n, kProbeGrain, [&](size_t begin, size_t end) {
     if (options_.max_increments > 0) {
       index_.FindAndMark(keys + begin, end - begin, locations + begin);
     } else {
       index_.Find(keys + begin, end - begin, locations + begin);
     }
+    if (!std::all_of(locations + begin, locations + end, [](Location at) { return InCache(at); }))
+      any_miss = true;
   });
-  std::vector<uint32_t> places(n + 1);
+  const size_t searched = any_miss ? n : 0;
+  std::vector<uint32_t> places(searched + 1);
   size_t misses = 0;
-  for (size_t i = 0; i < n; ++i) {
+  for (size_t i = 0; i < searched; ++i) {
     places[misses] = static_cast<uint32_t>(i);
     misses += !InCache(locations[i]);
   }

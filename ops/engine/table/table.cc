@@ -38,8 +38,7 @@ void Table::Fetch(StepId step, Planes planes, const Key* keys, size_t n, float* 
     store.Swap(plan);
   }
   StageTimer timer(Stage::kGather);
-  GatherRows(cache, update_rows, n, values);
-  for (size_t i = 0; i < n; ++i) found[i] = update_rows[i] != kNoRow;
+  GatherRows(cache, update_rows, n, values, found);
   locked.MaskPadding(keys, n, update_rows);
 }
 
