@@ -7,7 +7,7 @@ import pytest
 
 from mx_rec import distributed, util
 from mx_rec.compat import tf
-from mx_rec.distributed import notices
+from mx_rec.distributed import gradient_queue, notices
 from mx_rec.util.initialize import init
 from mx_rec.util.tf_version_adapter import hccl_ops, npu_ops
 from rec_sdk_common.util import tf_adapter
@@ -100,3 +100,14 @@ def test_several_ranks_without_mpi4py_say_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "mpi4py", None)
     with pytest.raises(ImportError, match=r"mx_rec\[mpi\]"):
         Model()
+
+
+@pytest.mark.parametrize("by_mean, expected", [(False, [4, 5]), (True, [2, 5])])
+def test_queued_gradients_of_a_key_are_summed_or_averaged(by_mean, expected):
+    """In a job, which gradients meet in the queue depends on timing."""
+    queued = [
+        gradient_queue.Gradient(None, None, None, np.int64(keys), np.float32(values), by_mean)
+        for keys, values in [([7], [[1]]), ([7, 9], [[3], [5]])]
+    ]
+    (keys,), (merged,) = gradient_queue._merged(queued, 1)
+    assert keys.tolist() == [7, 9] and merged.ravel().tolist() == expected

@@ -1,8 +1,6 @@
 import collections
 import gzip
 import re
-import shutil
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +9,7 @@ import pytest
 from examples.dlrm import criteo
 from examples.movie_ratings import ratings
 from mx_rec.compat import tf
+from tests.distributed.jobs import launcher
 from tests.examples.processes import ROOT, auc_of, figures_of, run
 
 REAL_RATINGS = ROOT.parent / "shared" / "data" / "movietweetings"
@@ -68,11 +67,13 @@ def test_the_movie_model_admits_evicts_and_exports():
 @pytest.mark.estimator
 def test_two_ranks_train_the_movie_model_as_one_does():
     pytest.importorskip("mpi4py")
-    mpiexec = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec")
-    if mpiexec is None:
+    mpiexec = launcher()
+    if not mpiexec:
         pytest.skip("needs mpiexec")
     alone = run("movie_ratings/train.py", *SMALL)
-    both = run("movie_ratings/train.py", *SMALL, "--model-dir", "both", launcher=(mpiexec, "-n", 2))
+    both = run(
+        "movie_ratings/train.py", *SMALL, "--model-dir", "both", launcher=(*mpiexec, "-n", 2)
+    )
     (auc,) = re.findall(r"auc=(.*)", both.stdout)
     assert float(auc) == pytest.approx(auc_of(alone), abs=0.0005)
     shares = [figures_of(both, f"users on rank {rank}")["keys"] for rank in (0, 1)]

@@ -1,4 +1,4 @@
-"""Each stage is slowed grossly, so that no load on the machine can change the answer."""
+"""The profiler compares wall times, so each stage is slowed by far more than the machine's noise."""
 
 import json
 import logging

@@ -250,9 +250,10 @@ def test_a_new_use_of_a_replaced_iterator_is_refused(use):
             if use == "save":
                 saveable = tf.data.experimental.make_saveable_from_iterator(iterator)
                 tf.train.Saver([saveable]).save(session, "./iterator")
-            session.run(
-                iterator.get_next() if use == "read" else iterator.make_initializer(dataset())
-            )
+            else:
+                session.run(
+                    iterator.get_next() if use == "read" else iterator.make_initializer(dataset())
+                )
 
 
 def test_a_vocabulary_may_be_initialized_after_the_iterator():

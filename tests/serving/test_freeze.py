@@ -81,7 +81,12 @@ def export_everything(directory):
     )
     held = tf.where(ids > 0)
     sparse = tf.SparseTensor(held, tf.gather_nd(ids, held), tf.shape(ids, out_type=tf.int64))
-    kernel = tf.get_variable("kernel", [4, 2], partitioner=tf.fixed_size_partitioner(2))
+    kernel = tf.get_variable(
+        "kernel",
+        [4, 2],
+        initializer=tf.glorot_uniform_initializer(seed=0),
+        partitioner=tf.fixed_size_partitioner(2),
+    )
     bias = tf.Variable([1.0, 2.0], use_resource=False)
 
     def read(table, keys, **arguments):
@@ -289,7 +294,11 @@ def test_an_estimators_export_serves_before_and_after_freezing():
     def model_fn(features, mode):
         is_train, table = mode == tf.estimator.ModeKeys.TRAIN, make_table(tier="ssd")
         rows = sparse_lookup(table, features["ids"], is_train=is_train)
-        scores = tf.reduce_sum(rows * tf.get_variable("weights", [4]), -1)
+        scores = tf.reduce_sum(
+            rows
+            * tf.get_variable("weights", [4], initializer=tf.glorot_uniform_initializer(seed=0)),
+            -1,
+        )
         if not is_train:
             return tf.estimator.EstimatorSpec(mode, {"scores": scores})
         loss, step = tf.nn.l2_loss(scores - 1), tf.train.get_global_step()

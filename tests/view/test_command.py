@@ -39,7 +39,7 @@ def test_the_text_follows_each_lookup(report):
     assert re.search(r"moved +parse \(StringToNumber\)", parsed)
     assert re.search(r"add \(Add\w*\): It needs 'shift', which reads a variable", shifted)
     for lookup, text in zip(report.lookups, [parsed, shifted]):
-        assert all(name in text.partition("swap ops")[2] for name in lookup.swap_ops[-1:])
+        assert lookup.swap_ops[-1] in text.partition("swap ops")[2]
     assert f"=> {report.pipelines[0].new_get_next}:" in iterator.partition("rewired")[2]
 
 

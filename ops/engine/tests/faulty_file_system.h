@@ -42,15 +42,11 @@ class FaultyFileSystem : public FileSystem {
     room_.reset();
   }
 
-  // Totals since construction.
-  int64_t calls() const { return Locked(calls_); }
-  int64_t calls(IoCall call) const { return Locked(calls_by_kind_[static_cast<int>(call)]); }
+  // Since construction.
   int64_t faults() const { return Locked(faults_); }
-  int64_t bytes_written() const { return Locked(bytes_written_); }
 
   int Intercept(IoCall call, const std::string&, size_t* bytes) override {
     std::lock_guard lock(mutex_);
-    ++calls_by_kind_[static_cast<int>(call)];
     const int64_t since_first = calls_++ - first_failure_;
     if (broken_ == call || (since_first >= 0 && since_first < failures_)) return ++faults_, error_;
     if (call != IoCall::kWrite || bytes == nullptr) return 0;
@@ -60,7 +56,6 @@ class FaultyFileSystem : public FileSystem {
       if (*bytes == 0) return ++faults_, ENOSPC;
       *room_ -= *bytes;
     }
-    bytes_written_ += *bytes;
     return 0;
   }
 
@@ -71,8 +66,7 @@ class FaultyFileSystem : public FileSystem {
   }
 
   mutable std::mutex mutex_;
-  int64_t calls_ = 0, faults_ = 0, bytes_written_ = 0;
-  int64_t calls_by_kind_[static_cast<int>(IoCall::kLock) + 1] = {};
+  int64_t calls_ = 0, faults_ = 0;
   int64_t first_failure_ = 0, failures_ = 0;
   int error_ = EIO;
   std::optional<IoCall> broken_;
