@@ -39,7 +39,7 @@ def choose(
 ) -> Backend:
     """A new backend for one graph. `get_device_id` is called only if a GPU must be picked.
 
-    Only the CPU's can do otherwise than `preallocate`.
+    `preallocate` matters only on the CPU: an accelerator's cache is always taken whole.
     """
     static_shapes = _static_by_environment() or static_shapes
     if device is not None:

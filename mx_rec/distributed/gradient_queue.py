@@ -76,9 +76,7 @@ class GradientQueue:
                 self._pace.check_input()  # A rank that never trains never answers.
             return answers.missing()
 
-        waited = Until(answers.what, missing, needs_trainers=False)
-        waited.hint = answers.hint  # type: ignore[method-assign]
-        yield waited
+        yield Until(answers.what, missing, needs_trainers=False, hint=answers.hint)
         return [np.concatenate(column) for column in zip(*(a.arrays for a in answers.result()))]
 
     def put(self, gradient: Gradient, queue_size: int) -> Work:

@@ -30,12 +30,20 @@ class Wait(abc.ABC):
 
 class Until(Wait):
     def __init__(
-        self, what: str, missing: Callable[[], Collection[int]], needs_trainers: bool = True
+        self,
+        what: str,
+        missing: Callable[[], Collection[int]],
+        needs_trainers: bool = True,
+        hint: Callable[[], str] = str,
     ) -> None:
+        self._hint = hint
         self.what, self._missing, self.needs_trainers = what, missing, needs_trainers
 
     def missing(self) -> Collection[int]:
         return self._missing()
+
+    def hint(self) -> str:
+        return self._hint()
 
 
 def named(ranks: Collection[int]) -> str:

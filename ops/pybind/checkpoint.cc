@@ -5,6 +5,7 @@
 #include "engine/base/error.h"
 #include "engine/checkpoint/file_rows.h"
 #include "engine/checkpoint/save.h"
+#include "engine/checkpoint/table_writer.h"
 #include "engine/table/registry.h"
 #include "pybind/module.h"
 
@@ -136,12 +137,6 @@ void BindSaving(py::module_& module) {
   module.def("write_shard", [](int64_t handle, const std::string& prefix) {
     return py::bytes(WithoutGil([&] { return WriteShard(*TableOf(handle), prefix); }));
   });
-  module.def(
-      "commit_shards",
-      [](const std::string& prefix, const std::string& shards, const std::string& counters) {
-        return py::bytes(WithoutGil([&] { return CommitShards(prefix, shards, counters); }));
-      },
-      py::arg("prefix"), py::arg("shards"), py::arg("counters") = "");
   module.def("finish_save", [](const std::string& prefix, const std::vector<std::string>& texts) {
     WithoutGil([&] { FinishSave(prefix, texts); });
   });

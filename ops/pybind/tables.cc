@@ -31,7 +31,6 @@ std::map<std::string, int64_t> StageTotals() {
 const bool kTablesBound = AddBindings([](py::module_& module) {
   const py::call_guard<py::gil_scoped_release> without_gil;
   module.def("set_threads", SetThreads);
-  module.def("threads", Threads);
   module.def("watch_table", WatchTable);
   module.def("forget_table", ForgetTable);
   module.def("is_live", [](uint64_t id) { return LatestTable(id) != nullptr; }, without_gil);

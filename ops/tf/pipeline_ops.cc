@@ -18,7 +18,8 @@ void PinThread(Context& context) {
   for (size_t i = 0; i < cpus.size(); ++i) {
     const int32_t cpu = cpus.data<int32_t>()[i];
     if (cpu < 0 || cpu >= CPU_SETSIZE) {
-      Fail(Code::kInvalidArgument, "pipeline_cpus cannot name CPU ", cpu, ".");
+      Fail(Code::kInvalidArgument, "pipeline_cpus cannot name CPU ", cpu,
+           ". List CPUs that this process may use.");
     }
     CPU_SET(cpu, &wanted);
   }

@@ -21,7 +21,7 @@ function layOut(root, edges, isOpen, sizeOf) {
     };
     for (const edge of edges) split(edge, frameOf);
     measure(root, frameOf, (box) => box === root || isOpen(box), sizeOf);
-    settle(root, frameOf, 0, 0);
+    settle(root, 0, 0);
   }
   for (const edge of edges) edge.points = edge.links.flatMap(pointsOf);
 }
@@ -110,11 +110,11 @@ function measure(box, frameOf, isOpen, sizeOf) {
   });
 }
 
-function settle(box, frameOf, x, y) {
+function settle(box, x, y) {
   Object.assign(box, { x, y });
   if (!box.isOpen) return;
   for (const child of box.children) {
-    settle(child, frameOf, x + child.cell.x - child.width / 2, y + child.cell.y);
+    settle(child, x + child.cell.x - child.width / 2, y + child.cell.y);
   }
 }
 

@@ -105,7 +105,7 @@ class Pane {
   drawBox(box) {
     const [label, detail] = this.captions(box);
     const { width } = box;
-    const act = () => (box.op ? this.page.select(box.op, this) : this.page.toggle(box, this));
+    const act = () => (box.op ? this.page.select(box.op, this) : this.page.toggle(box));
     const parts = box.isOpen
       ? [svg("rect", { width, height: HEADER, rx: 8 }), svg("text", { x: 9, y: 15 }, label)]
       : [

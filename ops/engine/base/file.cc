@@ -249,13 +249,6 @@ void FileSystem::SyncDirectory(const std::string& path) {
     FailIo("flush", path, errno);
 }
 
-void FileSystem::Rename(const std::string& from, const std::string& to) {
-  if (Attempt(this, IoCall::kRename, to, [&] { return rename(from.c_str(), to.c_str()); }) != 0) {
-    const int error = errno;
-    FailIo("rename '" + from + "' to", to, error);
-  }
-}
-
 bool FileSystem::Link(const std::string& from, const std::string& to) {
   if (Attempt(this, IoCall::kLink, to, [&] { return link(from.c_str(), to.c_str()); }) == 0) {
     return true;

@@ -13,7 +13,7 @@ class FileSystem;
 // Offsets, lengths and addresses of direct I/O that are multiples of this suit every file.
 constexpr size_t kDirectAlignment = 4096;
 
-enum class IoCall { kOpen, kRead, kWrite, kSync, kStat, kList, kRename, kLink, kRemove, kLock };
+enum class IoCall { kOpen, kRead, kWrite, kSync, kStat, kList, kLink, kRemove, kLock };
 
 enum class Caching {
   kBuffered,
@@ -83,8 +83,6 @@ class FileSystem {
   // Makes the missing parents too. The directory may exist.
   void MakeDirectories(const std::string& path);
   void SyncDirectory(const std::string& path);
-  // Replaces `to` atomically.
-  void Rename(const std::string& from, const std::string& to);
   // Makes a hard link. False where that is not possible, as between two file systems.
   bool Link(const std::string& from, const std::string& to);
   // Removes a file, a link or an empty directory. It may be missing.

@@ -1,13 +1,11 @@
 #pragma once
 
-#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "engine/checkpoint/segment.h"
-#include "engine/table/key_index.h"
 #include "engine/table/table.h"
 
 namespace mxrec::checkpoint {
@@ -38,32 +36,5 @@ std::string UnsavedManifest(const std::string& name, int dim);
 
 // The manifest of `options`' table, with no shard yet.
 Manifest LayoutOf(const TableOptions& options);
-
-// Writes a table of one shard from data that is in no live table. Keeps an index of the keys.
-class TableWriter {
- public:
-  // `layout` gives the name, dim, slots and counters.
-  TableWriter(const Folder& folder, Manifest layout, std::optional<uint64_t> seed);
-
-  size_t record_floats() const { return manifest_.record_floats(); }
-  // kNoKey and a repeated key are errors. After any error the writer refuses every call.
-  void AddRecords(const Key* keys, const float* records, size_t n);
-  void AddHistory(const KeyHistory* entries, size_t n);
-  // Returns the manifest. The file stays locked while the writer lives.
-  std::string Close();
-  // Removes a file that is not closed.
-  void Abandon() { writer_.reset(); }
-
- private:
-  std::unique_ptr<SegmentWriter> TakeWriter();
-  void Claim(KeyIndex& seen, Key key) const;
-
-  Manifest manifest_;
-  Shard shard_;
-  KeyIndex with_record_;
-  KeyIndex with_history_;
-  std::unique_ptr<SegmentWriter> writer_;
-  std::unique_ptr<File> lock_;
-};
 
 }  // namespace mxrec::checkpoint

@@ -171,7 +171,7 @@ void DeviceCache::FinishUpdate(bool skipped, const std::vector<int32_t>& places,
 }
 
 size_t DeviceCache::RowsToCopy(size_t begin, size_t end) {
-  locked_.rows();
+  locked_.rows();  // Throws if the table is not initialized.
   Settle();
   if (begin == 0 && state_.copy.data.empty()) MakeCopy();
   return std::clamp(state_.rows_ever_used, begin, std::max(begin, end)) - begin;

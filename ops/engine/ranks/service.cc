@@ -15,10 +15,11 @@ StepId NewStep() {
   return next++;
 }
 
-RowStore& BoundStore(Table::Locked& locked) {
+RowStore& BoundStore(const Table& table, Table::Locked& locked) {
   if (locked.store().planes().data.empty()) {
-    Fail(Code::kFailedPrecondition,
-         "A table was emptied or restored while other ranks trained it.");
+    Fail(Code::kFailedPrecondition, "Table '", table.options().name,
+         "' was emptied or restored while other ranks trained it. Initialize or restore it on all "
+         "ranks at the same step.");
   }
   return locked.store();
 }
@@ -60,20 +61,19 @@ bool IsBound(Table& table) {
 
 void Pull(Table& table, const Sightings& seen, float* values, bool* found) {
   Table::Locked locked(table);
-  RowStore& store = BoundStore(locked);
+  RowStore& store = BoundStore(table, locked);
   store.Observe(seen.keys, seen.counts, seen.n, seen.time);
   const Matrix cache{store.planes().data[0], static_cast<size_t>(table.options().cache_rows),
                      static_cast<size_t>(table.options().dim)};
   WithRows(table, locked, seen.keys, seen.n, [&](size_t begin, size_t count, int32_t* rows) {
-    GatherRows(cache, rows, count, values + begin * cache.dim);
-    for (size_t i = 0; i < count; ++i) found[begin + i] = rows[i] != kNoRow;
+    GatherRows(cache, rows, count, values + begin * cache.dim, found + begin);
   });
 }
 
 void Push(Table& table, const UpdateRule& rule, const std::vector<size_t>& places, const Key* keys,
           const float* gradients, size_t n) {
   Table::Locked locked(table);
-  RowStore& store = BoundStore(locked);
+  RowStore& store = BoundStore(table, locked);
   const size_t dim = table.options().dim;
   std::vector<float*> planes;
   for (size_t place : places) {
@@ -101,7 +101,7 @@ void Push(Table& table, const UpdateRule& rule, const std::vector<size_t>& place
 
 void AddDifferences(Table& table, const Sightings& seen, const float* differences) {
   Table::Locked locked(table);
-  RowStore& store = BoundStore(locked);
+  RowStore& store = BoundStore(table, locked);
   store.Observe(seen.keys, seen.counts, seen.n, seen.time);
   UpdateRule adding;
   adding.learning_rate = -1;

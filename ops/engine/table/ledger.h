@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <deque>
 #include <vector>
@@ -23,6 +24,7 @@ class Ledger {
   // Moves the clock forward, and stamps nothing.
   void RestoreClock(int64_t time) { clock_ = std::max(clock_, time); }
   // Adds `weight * occurrences[i]` to each key's count, and stamps it with the clock.
+  // The keys are distinct. kNoKey is skipped.
   void Observe(const Key* keys, const int32_t* occurrences, size_t n, int64_t weight);
   int64_t CountOf(Key key) const;
 
@@ -30,6 +32,7 @@ class Ledger {
   std::vector<Key> OlderThan(int64_t age) const;
   void Erase(Key key);  // An unknown key is ignored.
 
+  // Put replaces a key's entry. PutIfAbsent adds one with no count or stamp.
   void Put(const KeyHistory& history);
   void PutIfAbsent(Key key);
   void Scan(Selection selection, const HistorySink& sink) const;

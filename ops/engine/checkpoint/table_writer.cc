@@ -1,0 +1,68 @@
+#include "engine/checkpoint/table_writer.h"
+
+#include <algorithm>
+#include <set>
+
+#include "engine/base/error.h"
+#include "engine/table/options.h"
+
+namespace mxrec::checkpoint {
+
+TableWriter::TableWriter(const Folder& folder, Manifest layout, std::optional<uint64_t> seed)
+    : manifest_(std::move(layout)) {
+  const std::set<std::string> slots(manifest_.slots.begin(), manifest_.slots.end());
+  if (!IsTableName(manifest_.name) || manifest_.dim < 1 || manifest_.dim > kMaxDim ||
+      slots.size() < manifest_.slots.size()) {
+    Fail(Code::kInvalidArgument, "Cannot write a table named '", manifest_.name, "' of dim ",
+         manifest_.dim, ". A name is 1 to 100 letters, digits, dots and underscores, dim is 1 to ",
+         kMaxDim, ", and slots have different names.");
+  }
+  manifest_.shard_count = 1;
+  shard_.seed = seed;
+  writer_ = std::make_unique<SegmentWriter>(folder, manifest_);
+}
+
+std::unique_ptr<SegmentWriter> TableWriter::TakeWriter() {
+  if (!writer_) {
+    Fail(Code::kFailedPrecondition, "The writer of table '", manifest_.name,
+         "' is closed, or has failed. Start a new one.");
+  }
+  return std::move(writer_);
+}
+
+void TableWriter::Claim(KeyIndex& seen, Key key) const {
+  if (key == kNoKey || seen.Find(key) != kNowhere) {
+    Fail(Code::kInvalidArgument, "Table '", manifest_.name, "' cannot hold key ", key,
+         key == kNoKey ? ", which means no key. Leave it out." : " twice. Keep one of them.");
+  }
+  seen.Insert(key, 0);
+}
+
+void TableWriter::AddRecords(const Key* keys, const float* records, size_t n) {
+  std::unique_ptr<SegmentWriter> writer = TakeWriter();
+  for (size_t i = 0; i < n; ++i) Claim(with_record_, keys[i]);
+  writer->AddRecords(keys, records, n);
+  writer_ = std::move(writer);
+}
+
+void TableWriter::AddHistory(const KeyHistory* entries, size_t n) {
+  std::unique_ptr<SegmentWriter> writer = TakeWriter();
+  for (size_t i = 0; i < n; ++i) {
+    Claim(with_history_, entries[i].key);
+    shard_.clock = std::max(shard_.clock, entries[i].stamp);
+  }
+  writer->AddHistory(entries, n);
+  manifest_.has_history = true;
+  writer_ = std::move(writer);
+}
+
+std::string TableWriter::Close() {
+  shard_.segments = {TakeWriter()->Close(&lock_)};
+  shard_.keys = with_record_.size();
+  manifest_.shards = {shard_};
+  with_record_ = KeyIndex();
+  with_history_ = KeyIndex();
+  return manifest_.Text();
+}
+
+}  // namespace mxrec::checkpoint
