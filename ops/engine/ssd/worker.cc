@@ -11,10 +11,13 @@ bool Job::done() const {
   return done_;
 }
 
-const std::optional<Error>& Job::Wait() const {
+std::optional<Error> Job::Wait() const {
   std::unique_lock lock(mutex_);
   finished_.wait(lock, [&] { return done_; });
-  return error_;
+  if (!error_) return std::nullopt;
+  // A plain copy would share its text with the worker's, by a count that the thread sanitizer
+  // cannot see.
+  return Error(error_->code(), error_->what());
 }
 
 void Job::Cancel() {

@@ -19,7 +19,7 @@ class Job {
 
   bool done() const;
   // Waits for it, and returns what it threw.
-  const std::optional<Error>& Wait() const;
+  std::optional<Error> Wait() const;
   // Skips the work, unless it has begun. A skipped job ends with no error.
   void Cancel();
 
