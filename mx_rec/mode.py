@@ -1,0 +1,33 @@
+"""What `mx-rec run` has switched on. It is kept in the environment, so child processes have it too."""
+
+from __future__ import annotations
+
+import functools
+import os
+
+from mx_rec.log import logger
+
+REC_SDK_VARIABLE = "MXREC_REC_SDK_MODE"
+EMULATE_VARIABLE = "MXREC_EMULATE"
+
+
+def is_rec_sdk() -> bool:
+    """Whether a call that means something else in Rec SDK has Rec SDK's meaning."""
+    return os.environ.get(REC_SDK_VARIABLE) == "1"
+
+
+def is_emulated() -> bool:
+    """Whether the emulated card stands in for a real one."""
+    return os.environ.get(EMULATE_VARIABLE) == "1"
+
+
+def follows_rec_sdk(difference: str) -> bool:
+    """For a call that means something else in Rec SDK. Outside its mode, warns once of `difference`."""
+    if not is_rec_sdk():
+        _warn_once(difference)
+    return is_rec_sdk()
+
+
+@functools.lru_cache(maxsize=None)
+def _warn_once(difference: str) -> None:
+    logger.warning("%s For Rec SDK's meaning, start the program with `mx-rec run`.", difference)
