@@ -116,6 +116,22 @@ def test_orphans_are_collected_and_nothing_else_is():
     assert [len(os.listdir(f"{name}.sparse")) for name in kept] == [1] * 4
 
 
+def test_rec_sdk_programs_find_each_checkpoint_by_a_folder_that_goes_with_it():
+    theirs = Path("sparse-model-1/items/key/slice.data")
+    theirs.parent.mkdir(parents=True)
+    theirs.write_text("kept")
+    Path("sparse-model-2").write_text("kept")
+    os.mkdir("sparse-features")
+    job = Job(saver={"max_to_keep": 1}).train(BATCHES[:1])
+    for step in range(6):
+        job.save(step=step)
+    kept = ["features", "model-1", "model-2", "model-4", "model-5"]
+    assert sorted(glob.glob("sparse-*")) == [f"sparse-{name}" for name in kept]
+    assert theirs.read_text() == Path("sparse-model-2").read_text() == "kept"
+    job.save("export/variables/variables")
+    assert not glob.glob("export/variables/sparse-*")
+
+
 def test_a_save_cut_short_leaves_the_checkpoint_that_was_at_its_prefix():
     job = Job().train(BATCHES[:5])
     before = contents(job.save())

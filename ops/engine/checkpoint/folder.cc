@@ -148,6 +148,29 @@ void Folder::RemoveAllBut(const std::set<std::string>& file_names) const {
   for (const std::string& path : unwanted) system_->Remove(path);
 }
 
+std::string Folder::MarkerPath() const {
+  return ParentOf(path_) + "/sparse-" + std::filesystem::path(AbsolutePrefix()).filename().string();
+}
+
+void Folder::MakeMarker() const {
+  const std::filesystem::path prefix = AbsolutePrefix();
+  const bool is_of_saved_model =
+      prefix.filename() == "variables" && prefix.parent_path().filename() == "variables";
+  if (!is_of_saved_model && system_->TypeOf(MarkerPath(), false) == FileType::kMissing) {
+    system_->MakeDirectories(MarkerPath());
+  }
+}
+
+void Folder::RemoveIfEmpty() const {
+  if (!system_->List(path_).empty()) return;
+  // The marker first: only this folder leads to it.
+  const std::string marker = MarkerPath();
+  if (system_->TypeOf(marker, false) == FileType::kDirectory && system_->List(marker).empty()) {
+    system_->Remove(marker);
+  }
+  system_->Remove(path_);
+}
+
 void Folder::CollectOrphans() const {
   const std::string parent = ParentOf(path_);
   const std::vector<std::string> names = system_->List(parent);
@@ -163,7 +186,7 @@ void Folder::CollectOrphans() const {
         continue;
       }
       orphan.RemoveAllBut({});
-      if (system_->List(orphan.path_).empty()) system_->Remove(orphan.path_);
+      orphan.RemoveIfEmpty();
     } catch (const Error& error) {
       // Another rank may be collecting too.
       if (error.code() != Code::kNotFound) failure = error;

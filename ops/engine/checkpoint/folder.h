@@ -35,16 +35,23 @@ class Folder {
   // Makes the names of its files durable.
   void Sync() const;
 
+  // Makes the empty folder `sparse-<prefix's name>` beside this one, by which Rec SDK's programs
+  // find their checkpoints. Whatever has that name already is left alone.
+  void MakeMarker() const;
+
   bool Exists() const { return system_->TypeOf(path_) == FileType::kDirectory; }
   bool HasFileOf(const std::string& table) const;
 
   // These touch only files that are named as ours are, and do nothing while one is locked.
   void RemoveAllBut(const std::set<std::string>& file_names) const;
-  // Empties and removes the folders beside this one whose TensorFlow checkpoint is gone.
+  // Empties and removes the folders beside this one whose TensorFlow checkpoint is gone, and their
+  // markers if those are empty.
   void CollectOrphans() const;
 
  private:
   bool IsLocked(const std::string& path) const;
+  std::string MarkerPath() const;
+  void RemoveIfEmpty() const;
 
   FileSystem* system_;
   std::string prefix_;

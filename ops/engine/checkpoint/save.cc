@@ -184,6 +184,12 @@ void FinishSave(const std::string& prefix, const std::vector<std::string>& manif
     }
   }
   for (const std::string& name : listed) Guards::Instance().Release(folder.PathOf(name));
+  try {
+    folder.MakeMarker();
+  } catch (const Error& error) {
+    Warn("Checkpoint '", prefix, "' is saved, but Rec SDK's programs will not find it. ",
+         error.what());
+  }
   for (const bool is_own : {true, false}) {
     try {
       is_own ? folder.RemoveAllBut(listed) : folder.CollectOrphans();
