@@ -1,20 +1,11 @@
 """Recommender embedding tables for TensorFlow that outgrow the accelerator."""
 
-import importlib
-from types import ModuleType
+from mx_rec import lazy
 
 __version__ = "0.1.0"
 __all__ = ["version"]
-
-_PACKAGES = ("constants", "core", "distributed", "graph", "monitor", "optimizers", "saver", "util")
+__getattr__ = lazy.getter(__name__)
 
 
 def version() -> str:
     return __version__
-
-
-def __getattr__(name: str) -> ModuleType:
-    # On first use, so that the command line starts without TensorFlow.
-    if name in _PACKAGES:
-        return importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

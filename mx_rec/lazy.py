@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import importlib
+import importlib.util
 from typing import Any, Callable, Mapping
 
 
-def getter(package: str, homes: Mapping[str, str]) -> Callable[[str], Any]:
-    """The `__getattr__` of `package`. `homes` gives the submodule that holds each name."""
+def getter(package: str, homes: Mapping[str, str] | None = None) -> Callable[[str], Any]:
+    """The `__getattr__` of `package`. It gives any submodule, and each name that `homes` has one for."""
 
     def get(name: str) -> Any:
-        if name not in homes:
+        if homes and name in homes:
+            return getattr(importlib.import_module(f"{package}.{homes[name]}"), name)
+        is_public = name.isidentifier() and not name.startswith("_")
+        if not is_public or importlib.util.find_spec(f"{package}.{name}") is None:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{package}.{homes[name]}"), name)
+        return importlib.import_module(f"{package}.{name}")
 
     return get

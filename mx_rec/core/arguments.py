@@ -8,6 +8,7 @@ from typing import Any, Mapping, Sequence
 
 import numpy as np
 
+from mx_rec import mode
 from mx_rec.log import logger
 
 INT64_MAX = 2**63 - 1
@@ -66,3 +67,16 @@ def without_meaning(function: str, given: Mapping[str, bool]) -> None:
             logger.info(
                 "%s(%s=...) is accepted for Rec SDK programs, and has no effect.", function, name
             )
+
+
+def unknown(function: str, given: Mapping[str, Any]) -> None:
+    """For the calls in which Rec SDK passes over a keyword that it does not know."""
+    for name in given:
+        if not mode.is_rec_sdk():
+            raise TypeError(
+                f"{function}() got an unexpected keyword argument {name!r}. Check its spelling. Rec "
+                "SDK passes over such arguments, and so does a program started with `mx-rec run`."
+            )
+        if (function, name) not in _reported:
+            _reported.add((function, name))
+            logger.warning("%s has no argument %r, so that is passed over.", function, name)

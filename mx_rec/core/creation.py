@@ -175,8 +175,8 @@ def _with_tiers(
 
 
 def _directories(what: str, paths: Any) -> tuple[str, ...]:
-    listed = paths if isinstance(paths, (list, tuple)) else [paths]
-    if not listed or not all(isinstance(path, (str, os.PathLike)) for path in listed):
+    listed = (paths or ["."]) if isinstance(paths, (list, tuple)) else [paths]
+    if not all(isinstance(path, (str, os.PathLike)) for path in listed):
         raise TypeError(f"{what} must be a directory or a list of directories, not {paths!r}.")
     for path in map(os.fspath, listed):
         if "://" in path or "\0" in path:

@@ -26,6 +26,8 @@ class GraphState:
         # What the rewrite leaves for ConfigInitializer, by whether it is for training.
         self.initializers: dict[bool, tf.Operation] = {}
         self.target_batches: dict[bool, Callable[[], Any]] = {}
+        # Set while the pipeline has started, and waits for a table's optimizer.
+        self.after_update: Callable[[], None] | None = None
         self._attached: dict[object, Any] = {}
 
     def attached(self, make: Callable[[], T]) -> T:
@@ -33,6 +35,11 @@ class GraphState:
         if make not in self._attached:
             self._attached[make] = make()
         return self._attached[make]
+
+    def note_update(self) -> None:
+        """Called when an optimizer has built a table's update, slots and all."""
+        if self.after_update is not None:
+            self.after_update()
 
     def table_named(self, name: str) -> Table:
         if name not in self.tables:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Sequence
 
 from mx_rec.backends.base import Fetched
 from mx_rec.compat import graphs, tf
@@ -69,16 +69,25 @@ class Group:
         counts = [lookup.send_count or lookup.keys.shape.num_elements() for lookup in self.lookups]
         return None if None in counts else sum(filter(None, counts))
 
+    def refuse(self, message: str) -> None:
+        """What a training group fails with until it is bound."""
+        with self.table.building(), self.table.backend.host_scope():
+            values, rows, found = ops.refuse(message)
+        self._bind_anchors([rows] * len(self.lookups), Fetched(values, found, rows))
+
     def bind(self, prepared: ops.Prepared, fetched: Fetched) -> None:
-        for lookup, positions in zip(self.lookups, prepared.positions):
-            bind(lookup.positions, positions)
+        self._bind_anchors(prepared.positions, fetched)
+        self.is_lowered = True
+        self.close()
+
+    def _bind_anchors(self, positions: Sequence[tf.Tensor], fetched: Fetched) -> None:
+        for lookup, own in zip(self.lookups, positions):
+            bind(lookup.positions, own)
         for anchors in dict.fromkeys(lookup.fetched for lookup in self.lookups):
             bind(anchors.values, fetched.values)
             bind(anchors.found, fetched.found)
             if anchors.rows is not None:
                 bind(anchors.rows, fetched.rows)
-        self.is_lowered = True
-        self.close()
 
 
 def group_for(table: Table, is_train: bool, keys: tf.Tensor) -> Group:

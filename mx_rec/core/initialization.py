@@ -2,10 +2,27 @@
 
 from __future__ import annotations
 
-from typing import Iterable
+import functools
+import os
+from typing import Any, Iterable
 
 from mx_rec.core import arguments, settings
 from mx_rec.core.settings import NO_CAP, Settings
+from mx_rec.log import logger
+
+# Rec SDK's environment variables that have no effect, each with what serves in its place.
+_UNREAD_VARIABLES = {
+    "KEY_PROCESS_THREAD_NUM": "init's prepare_threads sets how many threads prepare keys",
+    "MAX_UNIQUE_THREAD_NUM": "init's engine_threads sets how many threads the engine has",
+    "FAST_UNIQUE": "there is one way to deduplicate keys",
+    "HD_CHANNEL_SIZE": "init's prefetch_batches sets how far the input runs ahead",
+    "HOT_EMB_UPDATE_STEP": "the cache tracks hot keys in every step",
+    "AclTimeout": "init's peer_timeout_seconds sets how long a rank waits",
+    "USE_SHM_SWAP": "rows are swapped within the step",
+    "SSD_SAVE_COMPACT_LEVEL": "a checkpoint never holds stale rows",
+    "GLOG_stderrthreshold": "MXREC_LOG_LEVEL sets what is logged",
+    "RECORD_KEY_COUNT": "counts are kept and saved for a table with an access_threshold",
+}
 
 
 def init(
@@ -34,8 +51,13 @@ def init(
     use_mpi: bool | None = None,
     use_hot: bool | None = None,
     use_shm_swap: bool | None = None,
+    if_load: bool | None = None,
+    use_lccl: bool = False,
+    bind_cpu: bool | None = None,
+    **unknown: Any,
 ) -> None:
     """Replaces the settings, for the tables and rewrites that follow. See docs/api.md."""
+    arguments.unknown("init", unknown)
     chosen = Settings(
         max_steps=max_steps,
         eval_steps=eval_steps,
@@ -65,11 +87,25 @@ def init(
             "use_mpi": use_mpi is not None,
             "use_hot": use_hot is not None,
             "use_shm_swap": use_shm_swap is not None,
+            "use_lccl": arguments.flag("init's use_lccl", use_lccl),
+            "bind_cpu": bind_cpu is not None and arguments.flag("init's bind_cpu", bind_cpu),
         },
     )
+    for name in _UNREAD_VARIABLES:
+        if os.environ.get(name):
+            _log_unread(name)
+    if if_load is not None:
+        settings.assigned.if_load = arguments.flag("init's if_load", if_load)
     settings.install(chosen)
 
 
 def terminate_config_initializer() -> None:
     """Returns to the default settings. Tables are freed with their sessions."""
     settings.reset()
+
+
+@functools.lru_cache(maxsize=None)
+def _log_unread(variable: str) -> None:
+    logger.info(
+        "%s is set for Rec SDK, and has no effect: %s.", variable, _UNREAD_VARIABLES[variable]
+    )

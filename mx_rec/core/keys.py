@@ -12,6 +12,7 @@ from mx_rec.core.table import Table
 
 NO_KEY = -1
 COMBINERS = ("sum", "mean", "sqrtn")
+_EXACT_BITS = {tf.float32: 24, tf.float64: 53}
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,13 +63,36 @@ def _as_int64(table: Table, ids: Any) -> tf.Tensor:
         ids = ids.astype(object if wants_text else np.int64) if ids.size == 0 else ids
     ids = tf.convert_to_tensor(ids)
     dtype = ids.dtype.base_dtype
-    if dtype not in ([tf.string] if wants_text else [tf.int32, tf.int64]):
+    if not (dtype == tf.string if wants_text else is_number(dtype)):
         hint = "create it with key_dtype=tf.string" if dtype == tf.string else "pass that dtype"
         raise TypeError(
             f"Table '{table.table_name}' has key_dtype {table.traits.key_dtype.name}, and was looked "
             f"up with {dtype.name}. Convert the ids, or {hint}."
         )
-    return _fingerprints(ids) if wants_text else tf.cast(ids, tf.int64)
+    return _fingerprints(ids) if wants_text else from_numbers(table.table_name, ids)
+
+
+def is_number(dtype: tf.DType) -> bool:
+    return dtype.is_integer or dtype in _EXACT_BITS
+
+
+def from_numbers(table_name: str, ids: tf.Tensor) -> tf.Tensor:
+    """int64 keys. A float that is not whole, or may have been rounded from another id, fails."""
+    dtype = ids.dtype.base_dtype
+    if dtype.is_integer:
+        return tf.cast(ids, tf.int64)
+    bound = 2 ** _EXACT_BITS[dtype]
+    message = (
+        f"Table '{table_name}' has key_dtype int64 or int32, and was looked up with a {dtype.name} "
+        f"that is not a whole number below {bound} in size. Larger ids are rounded into each other. "
+        "Keep the ids integers, as with tf.strings.to_number(text, tf.int64)."
+    )
+    known = tf.get_static_value(ids)
+    if known is not None and not np.all((np.floor(known) == known) & (np.abs(known) < bound)):
+        raise TypeError(message)
+    is_key = tf.logical_and(tf.equal(tf.floor(ids), ids), tf.abs(ids) < bound)
+    with tf.control_dependencies([tf.Assert(tf.reduce_all(is_key), [message])]):
+        return tf.cast(ids, tf.int64)
 
 
 def _fingerprints(texts: tf.Tensor) -> tf.Tensor:

@@ -30,8 +30,13 @@ def sparse_lookup(
     combiner: str | None = None,
     weights: Any = None,
     dim: Any = None,
+    multi_lookup: Any = None,
+    lookup_ids: Any = None,
+    feature_spec_name_ids_dict: Any = None,
+    **unknown: Any,
 ) -> tf.Tensor:
     """The rows of `ids`, or with a `combiner` of each bag of them. See docs/api.md."""
+    arguments.unknown("sparse_lookup", unknown)
     table = _checked_table(hashtable)
     of = f"of a lookup of table '{table.table_name}'"
     is_train = arguments.flag(f"is_train {of}", is_train)
@@ -45,7 +50,14 @@ def sparse_lookup(
     if name is not None and not isinstance(name, str):
         raise TypeError(f"name {of} must be a string, not {name!r}.")
     arguments.without_meaning(
-        "sparse_lookup", {"modify_graph": bool(modify_graph), "dim": dim is not None}
+        "sparse_lookup",
+        {
+            "modify_graph": bool(modify_graph),
+            "dim": dim is not None,
+            "multi_lookup": multi_lookup is not None,
+            "lookup_ids": lookup_ids is not None,
+            "feature_spec_name_ids_dict": feature_spec_name_ids_dict is not None,
+        },
     )
     rule = history.parse(of, access_and_evict_config)
     if isinstance(ids, FeatureSpec):

@@ -55,8 +55,7 @@ def plan(graph: tf.Graph) -> Plan:
     for table in trained:
         updates.check_writers(table)
         races.warn_of(table, by_table[table])
-    for group in groups:
-        _check_is_updated(group)
+    check_updated(groups)
     warm_start.warn_of_left_out(list(state.tables.values()))
     times = {group: history.timestamps_for(group) for group in groups if group.is_train}
 
@@ -70,15 +69,30 @@ def plan(graph: tf.Graph) -> Plan:
     return Plan(bindings, views)
 
 
-def _check_is_updated(group: Group) -> None:
-    table = group.table
-    if not table.applied_gradients and any(lookup.is_grad for lookup in group.lookups):
-        raise ValueError(
-            f"Table '{table.table_name}' is looked up for training, and nothing updates it: tables "
-            "are not among the trainable variables. Get them from get_dense_and_sparse_variable() "
-            "and apply their gradients with an optimizer from mx_rec.optimizers, or look the table "
-            "up with is_grad=False or is_train=False."
-        )
+def without_update(groups: Sequence[Group]) -> list[Table]:
+    """The tables that these groups ask a gradient for, and that no optimizer has yet."""
+    trained = (
+        group.table
+        for group in groups
+        if not group.is_lowered and any(lookup.is_grad for lookup in group.lookups)
+    )
+    return [table for table in dict.fromkeys(trained) if not table.applied_gradients]
+
+
+def check_updated(groups: Sequence[Group]) -> None:
+    left_out = without_update(groups)
+    if left_out:
+        updates.check_writers(left_out[0])
+        raise ValueError(no_update_message(left_out[0]))
+
+
+def no_update_message(table: Table) -> str:
+    return (
+        f"Table '{table.table_name}' is looked up for training, and nothing updates it: tables "
+        "are not among the trainable variables. Get them from get_dense_and_sparse_variable() "
+        "and apply their gradients with an optimizer from mx_rec.optimizers, or look the table "
+        "up with is_grad=False or is_train=False."
+    )
 
 
 def _build(bundle: Sequence[Group], times: dict[Group, list[tf.Tensor]]) -> list[_Binding]:

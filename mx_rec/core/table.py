@@ -30,7 +30,7 @@ class Traits:
 
 
 class Table:
-    """`table_name`, `variable`, `dim`, `size`, `capacity` and `stats` are public."""
+    """`variable`, the properties, `size`, `capacity` and `stats` are public."""
 
     def __init__(self, graph: tf.Graph, whole: TableOptions, traits: Traits) -> None:
         self.graph = graph
@@ -67,6 +67,36 @@ class Table:
     @property
     def dim(self) -> int:
         return self.options.dim
+
+    @property
+    def emb_size(self) -> int:
+        return self.dim
+
+    @property
+    def embedding_size(self) -> tf.TensorShape:
+        return tf.TensorShape([self.dim])
+
+    @property
+    def key_dtype(self) -> tf.DType:
+        return self.traits.key_dtype
+
+    @property
+    def is_save(self) -> bool:
+        return self.traits.is_save
+
+    @property
+    def is_dp(self) -> bool:
+        return self.whole_options.replicated
+
+    @property
+    def is_hbm(self) -> bool:
+        """Whether it was given no tier but the device's."""
+        return self.whole_options.ddr_rows + self.whole_options.ssd_rows == 0
+
+    @property
+    def slice_device_vocabulary_size(self) -> int:
+        """The rows of this rank's cache."""
+        return self.options.cache_rows
 
     def size(self) -> int:
         """The keys held by this rank, in the session that used the table last."""

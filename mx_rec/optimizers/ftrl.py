@@ -49,7 +49,9 @@ def create_hash_optimizer(
     l2_shrinkage_regularization_strength: Any = 0.0,
     accum_name: str | None = None,
     linear_name: str | None = None,
+    **unknown: Any,
 ) -> FusedOptimizer:
+    arguments.unknown("create_hash_optimizer", unknown)
     arguments.without_meaning(
         "create_hash_optimizer",
         {"accum_name": accum_name is not None, "linear_name": linear_name is not None},

@@ -82,6 +82,7 @@ class FusedOptimizer(tf.train.Optimizer, metaclass=abc.ABCMeta):
                 if global_step is not None:
                     with tf.control_dependencies([done]):
                         done = tf.group(tf.assign_add(global_step, 1))
+        first.state.note_update()
         if done.graph is first.graph:
             first.graph.add_to_collection(tf.GraphKeys.TRAIN_OP, done)
         return done

@@ -1,1 +1,9 @@
 """Checkpoints outside a Saver: reading and writing them, warm start, and export for serving."""
+
+from mx_rec import lazy
+
+_HOMES = {
+    "export": "sparse",
+}
+__all__ = list(_HOMES)
+__getattr__ = lazy.getter(__name__, _HOMES)

@@ -1,6 +1,44 @@
-"""`init`, and Rec SDK's view of the settings and the default graph."""
+"""`init`, Rec SDK's view of the settings and the default graph, and its older releases' getters."""
 
+from __future__ import annotations
+
+from mx_rec.compat import tf
+from mx_rec.constants.constants import EVAL_CHANNEL_ID, TRAIN_CHANNEL_ID
+from mx_rec.core import arguments
 from mx_rec.core.config_view import ConfigInitializer
 from mx_rec.core.initialization import init, terminate_config_initializer
+from mx_rec.distributed.ranks import get_rank_id, get_rank_size
+from mx_rec.util.ops import HostPipelineOps, import_host_pipeline_ops
 
-__all__ = ["ConfigInitializer", "init", "terminate_config_initializer"]
+__all__ = [
+    "ConfigInitializer",
+    "clear_channel",
+    "get_host_pipeline_ops",
+    "get_initializer",
+    "get_rank_id",
+    "get_rank_size",
+    "get_use_dynamic_expansion",
+    "init",
+    "terminate_config_initializer",
+]
+
+
+def get_initializer(is_training: bool) -> tf.Operation | None:
+    """The op that starts that mode's input after the rewrite, or None before it."""
+    return ConfigInitializer.get_instance().train_params_config.get_initializer(is_training)
+
+
+def get_use_dynamic_expansion() -> bool:
+    """What `init` was given as `use_dynamic_expansion`."""
+    return ConfigInitializer.get_instance().use_dynamic_expansion
+
+
+def get_host_pipeline_ops() -> HostPipelineOps:
+    """The same as `import_host_pipeline_ops()`."""
+    return import_host_pipeline_ops()
+
+
+def clear_channel(is_train_channel: bool = False) -> tf.Operation:
+    """An op that has nothing to do: a prefetched batch has left no trace in any table."""
+    is_train = arguments.flag("is_train_channel", is_train_channel)
+    return HostPipelineOps.clear_channel(TRAIN_CHANNEL_ID if is_train else EVAL_CHANNEL_ID)

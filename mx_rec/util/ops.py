@@ -5,11 +5,19 @@ from __future__ import annotations
 from typing import Any
 
 from mx_rec.compat import tf
+from mx_rec.constants import constants
 from mx_rec.constants.constants import EVAL_CHANNEL_ID, TRAIN_CHANNEL_ID
 from mx_rec.core import arguments, graph_state
 from mx_rec.native import ops
 
 __all__ = ["import_host_pipeline_ops"]
+
+_LIBRARIES = (
+    constants.LIBREC_TF_NPU_OPS_SO,
+    constants.LIBREC_TF_REC_V1_CPU_SO,
+    constants.LIBREC_EOS_OPS_SO,
+    "libasc_ops.so",  # The one library of older releases.
+)
 
 
 class HostPipelineOps:
@@ -40,5 +48,7 @@ class HostPipelineOps:
         return tf.no_op(name="clear_channel")
 
 
-def import_host_pipeline_ops() -> HostPipelineOps:
+def import_host_pipeline_ops(so_pkg_name: str = constants.LIBREC_TF_NPU_OPS_SO) -> HostPipelineOps:
+    """The ops, for the name of any of Rec SDK's op libraries. Another name is a ValueError."""
+    arguments.choice("import_host_pipeline_ops's so_pkg_name", so_pkg_name, _LIBRARIES)
     return HostPipelineOps()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, Callable, Mapping, Sequence
 
 from mx_rec.compat import tf
-from mx_rec.core import arguments, manual
+from mx_rec.core import arguments, keys, manual
 from mx_rec.core.asc.feature_spec import FeatureSpec
 
 __all__ = ["FeatureSpec", "get_asc_insert_func"]
@@ -17,12 +17,14 @@ def get_asc_insert_func(
     table_names: Sequence[str] | None = None,
     is_training: bool = True,
     dump_graph: bool = False,
+    **unknown: Any,
 ) -> Callable[..., Any]:
     """A function for `dataset.map` that deduplicates each table's keys ahead of the step.
 
     Its results join the batch's dict of features, or else follow the batch as one more element.
     Pass the batch to `sparse_lookup`. With `dump_graph` it writes ./export_graph/pipeline_graph.pbtxt.
     """
+    arguments.unknown("get_asc_insert_func", unknown)
     specs = _specs(tgt_key_specs, args_index_list, table_names)
     # Both modes give one structure, so that one iterator can serve them.
     arguments.flag("is_training", is_training)
@@ -72,11 +74,12 @@ def _entries(specs: Sequence[FeatureSpec], batch: Any) -> dict[str, tf.Tensor]:
         feature = manual.feature_of(batch, spec.index_key, spec)
         if spec.is_timestamp:
             entries[manual.TIMESTAMP_ENTRY] = feature
-        elif isinstance(feature, tf.Tensor) and feature.dtype in (tf.int32, tf.int64):
-            by_table.setdefault(spec.table_name, {})[spec.index_key] = feature
+        elif isinstance(feature, tf.Tensor) and keys.is_number(feature.dtype):
+            as_keys = keys.from_numbers(spec.table_name, feature)
+            by_table.setdefault(spec.table_name, {})[spec.index_key] = as_keys
         else:
             raise TypeError(
-                f"{spec} must name a dense tensor of int32 or int64 keys, not {feature!r}. For other "
+                f"{spec} must name a dense tensor of whole numbers, not {feature!r}. For other "
                 "keys, use GraphModifierHook."
             )
     for table_name, features in by_table.items():
