@@ -18,7 +18,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 unexport MAKEFLAGS
 BUILD := env -u MAKELEVEL cmake --build build/native
 
-.PHONY: demo test test-engine test-python lint format bench native wheel envs uv lock clean compiler
+.PHONY: demo test test-engine test-python lint format bench native wheel envs uv lock clean compiler googletest
 .SECONDARY:
 
 demo: native
@@ -26,8 +26,8 @@ demo: native
 
 test: test-engine test-python
 
-test-engine: native
-	cmake -S . -B build/native -DMXREC_TESTS=ON >/dev/null
+test-engine: native googletest
+	cmake -S . -B build/native -DMXREC_TESTS=ON -DMXREC_GTEST_SOURCE=$(VENVS)/googletest >/dev/null
 	$(BUILD) --target engine_tests
 	build/native/engine_tests --gtest_brief=1
 
@@ -62,13 +62,23 @@ compiler:
 	@command -v $(firstword $(CXX)) >/dev/null || { echo "mx_rec needs a C++17 compiler to build," \
 	  "and $(firstword $(CXX)) was not found. On Debian or Ubuntu: apt-get install g++" >&2; exit 1; }
 
+googletest: $(VENVS)/googletest
+
+$(VENVS)/googletest: | $(VENVS)/tf215/ready
+	tools/find_googletest.sh $@ $(DEV)/cmake
+
 # One wheel for Python 3.7, 3.9 and 3.11, and so for all four TensorFlow releases.
 wheel: compiler env-tf215 $(VENVS)/python3.7.path $(VENVS)/python3.9.path
 	rm -rf dist build/lib.* build/bdist.*
 	MXREC_PYTHONS="$$(cat $(VENVS)/python3.7.path):$$(cat $(VENVS)/python3.9.path):$(DEV)/python" \
 	  $(UV) build --wheel --no-build-isolation --python $(DEV)/python
 
-envs: $(RELEASES:%=env-%)
+envs: $(RELEASES:%=env-%) $(VENVS)/tf115/mpi4py googletest
+
+# Python 3.7 has no wheel of mpi4py. It only starts MPI, so it is built quickly and not optimized.
+$(VENVS)/tf115/mpi4py: $(VENVS)/tf115/ready | compiler
+	MPICC=$(@D)/bin/mpicc CFLAGS="-O0 -g0" $(UV) pip install -q --python $(@D)/bin/python mpi4py==4.0.3
+	@touch $@
 
 env-%: $(VENVS)/%/ready ;
 

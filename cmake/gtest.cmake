@@ -1,4 +1,4 @@
-# Defines GTest::gtest_main. A cross build cannot use the host's library, so it builds the source.
+# Defines GTest::gtest_main. The Makefile gives it the source, which serves a cross build too.
 if(MXREC_GTEST_SOURCE)
   set(BUILD_GMOCK OFF CACHE BOOL "")
   set(INSTALL_GTEST OFF CACHE BOOL "")
@@ -10,7 +10,7 @@ if(MXREC_GTEST_SOURCE)
 else()
   find_package(GTest CONFIG QUIET)
   if(NOT GTest_FOUND)
-    message(FATAL_ERROR "The engine's tests need GoogleTest. On Debian or Ubuntu, install "
-      "libgtest-dev; on Fedora or openEuler, gtest-devel.")
+    message(FATAL_ERROR "The engine's tests need GoogleTest. Run make test-engine, which gets it, "
+      "or set MXREC_GTEST_SOURCE to its source.")
   endif()
 endif()

@@ -17,7 +17,7 @@ case $variant in
     export TSAN_OPTIONS=halt_on_error=1:${TSAN_OPTIONS:-}
     ;;
   aarch64)
-    options=(-DCMAKE_TOOLCHAIN_FILE=cmake/aarch64.cmake -DMXREC_GTEST_SOURCE=/usr/src/googletest)
+    options=(-DCMAKE_TOOLCHAIN_FILE=cmake/aarch64.cmake)
     launcher=(qemu-aarch64 -L /usr/aarch64-linux-gnu)
     ;;
   *)
@@ -26,6 +26,9 @@ case $variant in
     ;;
 esac
 shift
-cmake -S . -B "build/$variant" -DMXREC_TESTS=ON -DCMAKE_RULE_MESSAGES=OFF "${options[@]}" >/dev/null
+make -s googletest
+export PATH=$PWD/.venvs/tf215/bin:$PATH
+options+=(-DMXREC_TESTS=ON "-DMXREC_GTEST_SOURCE=$PWD/.venvs/googletest" -DCMAKE_RULE_MESSAGES=OFF)
+cmake -S . -B "build/$variant" "${options[@]}" >/dev/null
 cmake --build "build/$variant" --target engine_tests --parallel "${JOBS:-$(nproc)}"
 "${launcher[@]}" "build/$variant/engine_tests" --gtest_brief=1 "$@"
