@@ -9,6 +9,7 @@ from typing import Any, Iterator
 from mx_rec.backends import npu
 from mx_rec.backends.accelerator import HOST, AcceleratorBackend
 from mx_rec.compat import devices, tf
+from mx_rec.compat.variables import holds_variable
 from mx_rec.log import logger
 
 __all__ = ["run_config", "session_config"]
@@ -43,12 +44,13 @@ class AscendBackend(AcceleratorBackend):
 
     @contextlib.contextmanager
     def host_scope(self) -> Iterator[None]:
-        with super().host_scope(), devices.flagged(_STAYS_ON_HOST, True):
+        # The plug-in keeps every variable on the card, and refuses a host op that takes one.
+        with super().host_scope(), devices.flagged(_STAYS_ON_HOST, unless=holds_variable):
             yield
 
     @contextlib.contextmanager
     def device_scope(self) -> Iterator[None]:
-        with super().device_scope(), devices.flagged(_STAYS_ON_HOST, False):
+        with super().device_scope(), devices.unflagged(_STAYS_ON_HOST):
             yield
 
     def on_session(self, session: tf.Session) -> None:

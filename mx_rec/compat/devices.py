@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import ContextManager, Iterator
+from typing import Callable, ContextManager, Iterator
 
 from tensorflow.core.framework import attr_value_pb2
 
@@ -20,12 +20,23 @@ def placed_on(device: str) -> Iterator[None]:
         yield
 
 
-def flagged(name: str, is_set: bool) -> ContextManager[object]:
-    """Ops that are built inside have this attribute, or lack it."""
+def flagged(name: str, unless: Callable[[tf.Operation], bool]) -> ContextManager[object]:
+    """Ops that are built inside have this attribute, but for those that `unless` picks."""
     graph = tf.get_default_graph()
-    if not is_set and name not in graph._attr_scope_map:
+
+    def value(node: tf.NodeDef) -> attr_value_pb2.AttrValue | None:
+        op = graph.get_operation_by_name(node.name)
+        return None if unless(op) else attr_value_pb2.AttrValue(b=True)
+
+    return graph._attr_scope({name: value})
+
+
+def unflagged(name: str) -> ContextManager[object]:
+    """Ops that are built inside lack this attribute."""
+    graph = tf.get_default_graph()
+    if name not in graph._attr_scope_map:
         return contextlib.nullcontext()
-    return graph._attr_scope({name: attr_value_pb2.AttrValue(b=True) if is_set else None})
+    return graph._attr_scope({name: None})
 
 
 def config_of(session: tf.Session) -> tf.ConfigProto:

@@ -15,16 +15,33 @@ __all__ = [
     "RefVariable",
     "buffer_of",
     "counter_of",
+    "holds_variable",
     "register_counter",
     "register_slot",
     "set_initializer",
 ]
+
+_VARIABLES = ("VariableV2", "VarHandleOp")
 
 
 def buffer_of(variable: RefVariable) -> tf.Tensor:
     """The tensor through which an op that is being built reaches the variable's memory."""
     # A function cannot capture a ref, but it is handed the same memory.
     return variable._ref() if tf.get_default_graph() is variable.graph else variable.value()
+
+
+def holds_variable(op: tf.Operation) -> bool:
+    """Whether `op` is a variable, or takes one itself and not its value."""
+    return op.type in _VARIABLES or any(
+        dtype._is_ref_dtype or (dtype == tf.resource and _is_variable_handle(tensor))
+        for dtype, tensor in zip(op._input_types, op.inputs)
+    )
+
+
+def _is_variable_handle(tensor: tf.Tensor) -> bool:
+    while tensor.op.type in ("Identity", "Switch", "Enter"):
+        tensor = tensor.op.inputs[0]
+    return tensor.op.type in _VARIABLES
 
 
 def set_initializer(variable: tf.Variable, op: tf.Operation) -> None:
