@@ -66,6 +66,20 @@ def is_at_top_level(tensor: tf.Tensor) -> bool:
     )
 
 
+def captured_by(op: tf.Operation) -> list[tf.Tensor]:
+    """The outer tensor that `op` stands for, if it is a capture of a function's."""
+    pairs = getattr(op.graph, "captures", ()) if op.type == "Placeholder" else ()
+    return [outer for outer, inner in pairs if inner.op is op and hasattr(outer, "op")]
+
+
+def is_in_backward_pass(op: tf.Operation) -> bool:
+    """Whether `tf.gradients` or a tape built `op`. The first starts its name scope with `grad_ys_0`."""
+    scopes = op.name.split("/")[:-1]
+    taken = op.graph._names_in_use
+    starts = ("/".join([*scopes[: i + 1], "grad_ys_0"]).lower() for i in range(len(scopes)))
+    return "gradient_tape" in scopes or any(name in taken for name in starts)
+
+
 def building_control_flow() -> bool:
     graph = tf.get_default_graph()
     return graph is not outside_control_flow(graph) or graph._get_control_flow_context() is not None

@@ -20,7 +20,10 @@ class WrappingOptimizer(tf.train.Optimizer):
 
     def __init__(self, optimizer: tf.train.Optimizer, name: str) -> None:
         if not isinstance(optimizer, tf.train.Optimizer):
-            raise TypeError(f"Expected a tf.compat.v1.train.Optimizer, not {optimizer!r}.")
+            raise TypeError(
+                f"{type(self).__name__} wraps a tf.compat.v1.train.Optimizer, not {optimizer!r}. For "
+                "a Keras optimizer, use its namesake there or in mx_rec.optimizers."
+            )
         super().__init__(use_locking=False, name=name)
         self._optimizer = optimizer
 

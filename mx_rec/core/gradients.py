@@ -10,7 +10,7 @@ thus learns exactly which lookups gave a gradient, and sums them in one op.
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Sequence
 
 from mx_rec.compat import graphs, tf
@@ -18,6 +18,7 @@ from mx_rec.constants import constants
 from mx_rec.core import graph_state
 from mx_rec.core.group import Group, Lookup
 from mx_rec.core.walks import reach
+from mx_rec.distributed.ranks import get_rank_size
 from mx_rec.native.ops import Term
 
 if TYPE_CHECKING:
@@ -31,13 +32,14 @@ class Bags:
 
     of_keys: tf.Tensor
     weights: tf.Tensor | None
+    count: tf.Tensor
 
 
 @dataclass(frozen=True, eq=False)
 class _TappedLookup:
     order: int
     lookup: Lookup
-    table: Table
+    group: Group
     bags: Bags | None
     is_hoisted: bool
 
@@ -53,6 +55,8 @@ class _Notes:
         self.terms_of_dense: dict[tf.Operation, Sequence[Term]] = {}
         # For each dense gradient: its group, and the unique rows that it is a gradient of.
         self.reached: dict[tf.Operation, tuple[Group, tf.Tensor]] = {}
+        # For each weighted lookup: the gradient of its result, in the latest backward pass.
+        self.upstream: dict[_TappedLookup, tf.Tensor] = {}
         self.distinct_rows: set[str] = set()
 
 
@@ -116,7 +120,21 @@ def tap_table(table: Table) -> tf.Tensor:
 
 def summed(table: Table, parts: Sequence[GroupGradient]) -> tf.IndexedSlices:
     rows, sums = table.route.gradient(table, parts)
+    if get_rank_size() > 1:
+        terms = [term for _, own in parts for term in own]
+        made_from = [t for term in terms for t in (term.gradient, term.weights) if t is not None]
+        with table.backend.device_scope():
+            sums = _tap([sums, *made_from], "MxRecExchangedGradient", table)[0]
     return distinct_slices(table, rows, sums)
+
+
+@tf.RegisterGradient("MxRecExchangedGradient")
+def _exchanged_gradient(op: tf.Operation, *_: object) -> list[Any]:
+    raise ValueError(
+        f"The loss depends on the gradient of table '{_owner_of(op).table_name}', which on several "
+        "ranks cannot be differentiated again. Use the gradient of sparse_lookup's result in its "
+        "place, or tf.stop_gradient."
+    )
 
 
 def distinct_slices(table: Table, rows: tf.Tensor, values: tf.Tensor) -> tf.IndexedSlices:
@@ -235,13 +253,25 @@ def _reached_by(group: Group, gradient: Any) -> tf.Tensor | None:
 # Lookups.
 
 
+def gathered(table: Table, lookup: Lookup, bags: Bags | None) -> tf.Tensor:
+    """The lookup's rows, or its bags' sums, with no gradient to the table."""
+    values, positions = lookup.fetched.values, lookup.positions
+    if bags is None:
+        return table.backend.expand(values, positions)
+    return table.backend.pool(values, positions, bags.of_keys, bags.weights, bags.count)
+
+
 def tap_lookup(
-    group: Group, lookup: Lookup, result: tf.Tensor, bags: Bags | None, is_hoisted: bool
+    group: Group, lookup: Lookup, bags: Bags | None, is_hoisted: bool
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """`result`, now with a gradient to the table, and the thread that `visit` takes."""
+    """What `gathered` gives, with a gradient to the table, and the thread that `visit` takes."""
     table = group.table
-    tapped = _TappedLookup(next(_notes(table.graph).order), lookup, table, bags, is_hoisted)
+    tapped = _TappedLookup(next(_notes(table.graph).order), lookup, group, bags, is_hoisted)
     thread = _thread_of(group)
+    if bags is not None and bags.weights is not None:
+        with table.backend.device_scope():
+            bags = replace(bags, weights=_tap([bags.weights], "MxRecWeights", tapped)[0])
+    result = gathered(table, lookup, bags)
     with table.backend.device_scope():
         output, visits = _tap([result, thread], "MxRecLookup", tapped)
     return output, visits
@@ -266,13 +296,40 @@ def _visit_gradient(op: tf.Operation, gradient: Any, _: object) -> list[Any]:
 def _lookup_gradient(op: tf.Operation, gradient: Any, visits: tf.Tensor) -> list[Any]:
     tapped: _TappedLookup = _owner_of(op)
     gradient = tf.convert_to_tensor(gradient)
-    backend = tapped.table.backend
+    table = tapped.group.table
+    backend = table.backend
     with backend.device_scope():
         positions = tf.reshape(tapped.lookup.positions, [-1])
         if tapped.bags is None:
-            term = Term(positions, tf.reshape(gradient, [-1, tapped.table.dim]))
+            term = Term(positions, tf.reshape(gradient, [-1, table.dim]))
         else:
             term = Term(positions, gradient, tapped.bags.of_keys, tapped.bags.weights)
         if tapped.is_hoisted:
             term = backend.only_if(visits > 0, term)
-    return [None if term.weights is None else gradient, _marker(tapped.order, term)]
+    if term.weights is None:
+        return [None, _marker(tapped.order, term)]
+    _notes(table.graph).upstream[tapped] = gradient
+    return [gradient, _marker(tapped.order, term)]
+
+
+# A weight's gradient is its key's row times its bag's gradient. A loss that has it in it thus has a
+# gradient for the table, which the backend's own ops do not give.
+
+
+@tf.RegisterGradient("MxRecWeights")
+def _weights_gradient(op: tf.Operation, of_weights: tf.Tensor) -> list[Any]:
+    tapped: _TappedLookup = _owner_of(op)
+    upstream = _notes(op.graph).upstream.pop(tapped)
+    with tapped.group.table.backend.device_scope():
+        inputs = [tf.stop_gradient(of_weights), upstream, _thread_of(tapped.group)]
+        return _tap(inputs, "MxRecWeightsGradient", tapped)[:1]
+
+
+@tf.RegisterGradient("MxRecWeightsGradient")
+def _second_weights_gradient(op: tf.Operation, gradient: Any, *_: object) -> list[Any]:
+    tapped: _TappedLookup = _owner_of(op)
+    assert tapped.bags is not None
+    bags = replace(tapped.bags, weights=tf.convert_to_tensor(gradient))
+    term = Term(tf.reshape(tapped.lookup.positions, [-1]), op.inputs[1], bags.of_keys, bags.weights)
+    of_upstream, _visits = tap_lookup(tapped.group, tapped.lookup, bags, False)
+    return [None, of_upstream, _marker(tapped.order, term)]

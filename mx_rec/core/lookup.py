@@ -165,15 +165,12 @@ def _join(
 def _gather(
     group: Group, lookup: Lookup, keys: key_parsing.Keys, is_hoisted: bool
 ) -> tuple[tf.Tensor, tf.Tensor | None]:
-    table, values = group.table, lookup.fetched.values
-    if keys.bags is None:
-        result, bags = table.backend.expand(values, lookup.positions), None
-    else:
-        result = pooling.sums(table, lookup, keys, values, keys.weights)
-        bags = gradients.Bags(keys.bags, keys.weights)
+    bags = None
+    if keys.bags is not None:
+        bags = gradients.Bags(keys.bags, keys.weights, tf.reduce_prod(keys.bag_shape))
     if not lookup.is_grad:
-        return result, None
-    return gradients.tap_lookup(group, lookup, result, bags, is_hoisted)
+        return gradients.gathered(group.table, lookup, bags), None
+    return gradients.tap_lookup(group, lookup, bags, is_hoisted)
 
 
 def _default(of: str, value: Any, shape: Any) -> tf.Tensor | None:

@@ -89,9 +89,9 @@ def check_updated(groups: Sequence[Group]) -> None:
 def no_update_message(table: Table) -> str:
     return (
         f"Table '{table.table_name}' is looked up for training, and nothing updates it: tables "
-        "are not among the trainable variables. Get them from get_dense_and_sparse_variable() "
-        "and apply their gradients with an optimizer from mx_rec.optimizers, or look the table "
-        "up with is_grad=False or is_train=False."
+        "are not among the trainable variables. Put table.variable, which "
+        "get_dense_and_sparse_variable() lists too, in the var_list of an optimizer from "
+        "mx_rec.optimizers or for_tables. Or look the table up with is_grad=False or is_train=False."
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any, Iterable, Sequence
 from mx_rec.backends import npu
 from mx_rec.compat import graphs, tf
 from mx_rec.compat.optimizers import WrappingOptimizer
-from mx_rec.distributed import averaging, collectives, marks
+from mx_rec.distributed import averaging, collectives, marks, reduced
 from mx_rec.distributed.ranks import get_rank_size
 
 
@@ -88,13 +88,13 @@ class DistributedOptimizer(WrappingOptimizer):
         ):
             raise ValueError(f"average_every_steps must be None or at least 1, not {every!r}.")
         self._reduction, self._every = reduction, every
-        self._reduced: set[tf.Operation] = set()  # Variables that went through compute_gradients.
+        self._computed: set[tf.Operation] = set()  # Variables that went through compute_gradients.
 
     def compute_gradients(self, *args: Any, **kwargs: Any) -> list[tuple[Any, Any]]:
         """They come reduced, ready for clipping."""
         pairs = list(self._optimizer.compute_gradients(*args, **kwargs))
-        self._reduced.update(variable.op for _, variable in pairs)
-        return [(self._reduce(gradient, variable), variable) for gradient, variable in pairs]
+        self._computed.update(variable.op for _, variable in pairs)
+        return [(self._reduced_once(g, v, False), v) for g, v in pairs]
 
     def apply_gradients(
         self,
@@ -102,9 +102,9 @@ class DistributedOptimizer(WrappingOptimizer):
         global_step: tf.Variable | None = None,
         name: str | None = None,
     ) -> tf.Operation:
-        """It reduces the gradients of the variables that `compute_gradients` has not seen."""
+        """It reduces each gradient that is not made from one that `compute_gradients` gave."""
         pairs = [
-            (g if getattr(v, "op", None) in self._reduced else self._reduce(g, v), v)
+            (self._reduced_once(g, v, getattr(v, "op", None) in self._computed), v)
             for g, v in grads_and_vars
         ]
         applied = self._optimizer.apply_gradients(pairs, global_step, name)
@@ -114,10 +114,21 @@ class DistributedOptimizer(WrappingOptimizer):
         with tf.name_scope("average_variables"):
             return averaging.after(applied, dense, self._every)
 
+    def _reduced_once(self, gradient: Any, variable: Any, is_reduced_if_fed: bool) -> Any:
+        if gradient is None or get_rank_size() == 1 or not _is_dense(variable):
+            return gradient
+        origins = reduced.origins(tf.convert_to_tensor(getattr(gradient, "values", gradient)))
+        if len(origins) > 1:
+            raise ValueError(
+                f"The gradient for '{variable.op.name}' mixes one that DistributedOptimizer has "
+                "reduced with one of this rank's own. Take all its parts from compute_gradients, or "
+                "all from tf.gradients."
+            )
+        is_reduced = reduced.Origin.REDUCED in origins if origins else is_reduced_if_fed
+        return gradient if is_reduced else self._reduce(gradient, variable)
+
     def _reduce(self, gradient: Any, variable: Any) -> Any:
         ranks = get_rank_size()
-        if gradient is None or ranks == 1 or not _is_dense(variable):
-            return gradient
         is_mean, is_local = self._reduction == "mean", self._every is not None
         is_sparse = isinstance(gradient, tf.IndexedSlices)
         values = gradient.values if is_sparse else tf.convert_to_tensor(gradient)
@@ -129,6 +140,7 @@ class DistributedOptimizer(WrappingOptimizer):
                     values.set_shape(variable.shape)
                 values = collectives.allgather(values) if is_sparse else _allreduce(values)
                 values = values / ranks if is_mean else values
+            values = reduced.marked(values)
             if not is_sparse:
                 return values
             indices = gradient.indices if is_local else collectives.allgather(gradient.indices)

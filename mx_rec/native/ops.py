@@ -10,7 +10,7 @@ import numpy as np
 from mx_rec.compat import tf
 from mx_rec.native.library import as_bytes, library, shaped
 
-for _op_type in ("MxRecRefuse", "MxRecFetch", "MxRecRead", "MxRecExpand", "MxRecSumGradients"):
+for _op_type in ("MxRecRefuse", "MxRecFetch", "MxRecRead", "MxRecExpand"):
     tf.no_gradient(_op_type)
 
 
@@ -50,6 +50,11 @@ def empty(dtype: tf.DType) -> tf.Tensor:
 
 def _or_empty(tensor: tf.Tensor | None, dtype: tf.DType) -> tf.Tensor:
     return empty(dtype) if tensor is None else tensor
+
+
+def _is_absent(tensor: tf.Tensor) -> bool:
+    """Whether `_or_empty` stood in for it."""
+    return bool(tensor.shape.is_fully_defined() and tensor.shape.num_elements() == 0)
 
 
 def table(options: tf.Tensor) -> tf.Tensor:
@@ -122,10 +127,18 @@ def pool(
 @tf.RegisterGradient("MxRecPool")
 def _pool_gradient(op: tf.Operation, gradient: tf.Tensor) -> list[tf.Tensor | None]:
     values, positions, bags, weights, _ = op.inputs
-    if weights.shape.is_fully_defined() and weights.shape.num_elements() == 0:
+    if _is_absent(weights):
         return [None] * 5
     result = library.mx_rec_pool_weight_gradient(values, positions, bags, weights, gradient)
     return [None, None, None, shaped(result, weights.shape), None]
+
+
+@tf.RegisterGradient("MxRecPoolWeightGradient")
+def _pool_weight_gradient_gradient(
+    op: tf.Operation, of_weights: tf.Tensor
+) -> list[tf.Tensor | None]:
+    values, positions, bags, _, gradient = op.inputs
+    return [None] * 4 + [pool(values, positions, bags, of_weights, tf.shape(gradient)[0])]
 
 
 def sum_gradients(rows: tf.Tensor, terms: Sequence[Term], dim: int) -> tuple[tf.Tensor, tf.Tensor]:
@@ -140,6 +153,32 @@ def sum_gradients(rows: tf.Tensor, terms: Sequence[Term], dim: int) -> tuple[tf.
         [no_weights if term.weights is None else term.weights for term in terms],
     )
     return shaped(summed_rows, [None]), shaped(sums, [None, dim])
+
+
+@tf.RegisterGradient("MxRecSumGradients")
+def _sum_gradients_gradient(
+    op: tf.Operation, _: object, of_sums: tf.Tensor
+) -> list[tf.Tensor | None]:
+    """For a loss that has a table's gradient in it."""
+    (rows, dim, *lists), count = op.inputs, op.get_attr("N")
+    positions, gradients, bags, weights = (
+        lists[i : i + count] for i in range(0, len(lists), count)
+    )
+    every = tf.concat(positions, 0)
+    uses = tf.unsorted_segment_sum(tf.ones_like(every), every, tf.size(rows))
+    kept = tf.cast(tf.where_v2((uses > 0) & (rows >= 0)), tf.int32)
+    of_unique = tf.scatter_nd(kept, tf.convert_to_tensor(of_sums), [tf.size(rows), dim])
+    of_gradients, of_weights = [], []
+    for term in map(Term, positions, gradients, bags, weights):
+        of_keys, of_weight = tf.gather(of_unique, term.positions), None
+        if not _is_absent(term.weights):
+            of_weight = tf.reduce_sum(of_keys * tf.gather(term.gradient, term.bags), 1)
+            of_keys *= tf.expand_dims(term.weights, 1)
+        if not _is_absent(term.bags):
+            of_keys = tf.unsorted_segment_sum(of_keys, term.bags, tf.shape(term.gradient)[0])
+        of_gradients.append(of_keys)
+        of_weights.append(of_weight)
+    return [None] * (2 + count) + of_gradients + [None] * count + of_weights
 
 
 def accumulate(

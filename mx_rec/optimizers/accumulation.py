@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable
+from typing import Any, Callable, Iterable, NamedTuple
 
 from mx_rec.compat import graphs, tf
 from mx_rec.compat.optimizers import WrappingOptimizer
 from mx_rec.core import arguments, gradients, updates
 from mx_rec.core.table import Table
 from mx_rec.optimizers import pairs
+
+
+class _Sum(NamedTuple):
+    variable: tf.Variable
+    added: tf.Tensor | tf.Operation  # Adds this micro-batch's gradient.
+    total: Callable[[], Any]  # Builds the round's gradient, for its last micro-batch.
 
 
 class _Accumulated:
@@ -42,19 +48,23 @@ class AccumulatingOptimizer(WrappingOptimizer):
         with pairs.in_graph_of(ready[0].graph), tf.name_scope(name, self.get_name()):
             seen = _local_variable("micro_batches", tf.zeros([], tf.int64))
             with tf.control_dependencies(ready):
-                place = (seen.assign_add(1) - 1) % self._micro_batches
-            is_last = tf.equal(place, self._micro_batches - 1)
-            summed = [self._of_table(table, g, place) for table, g in by_table.items()]
-            summed += [self._of_dense(variable, g, tf.equal(place, 0)) for g, variable in dense]
-            with tf.control_dependencies([getattr(g, "values", g) for g, _ in summed]):
+                before = seen.assign_add(1) - 1
+            place, round_ = before % self._micro_batches, before // self._micro_batches + 1
+            sums = [self._of_table(table, g, place) for table, g in by_table.items()]
+            for gradient, variable in dense:
+                if isinstance(gradient, tf.IndexedSlices):
+                    sums.append(self._of_slices(variable, gradient, round_))
+                else:
+                    sums.append(self._of_dense(variable, gradient, tf.equal(place, 0)))
+            with tf.control_dependencies([each.added for each in sums]):
                 return graphs.only_if(
-                    tf.identity(is_last),
-                    lambda: self._optimizer.apply_gradients(summed, global_step),
+                    tf.equal(place, self._micro_batches - 1),
+                    lambda: self._optimizer.apply_gradients(
+                        [(each.total(), each.variable) for each in sums], global_step
+                    ),
                 )
 
-    def _of_table(
-        self, table: Table, gradient: tf.IndexedSlices, place: tf.Tensor
-    ) -> tuple[Any, Any]:
+    def _of_table(self, table: Table, gradient: tf.IndexedSlices, place: tf.Tensor) -> _Sum:
         accumulated = table.state.attached(_Accumulated).tables
         if table in accumulated:
             raise ValueError(
@@ -66,17 +76,43 @@ class AccumulatingOptimizer(WrappingOptimizer):
         rows, sums = table.backend.accumulate(
             table.cache(), rows, values, place, self._micro_batches
         )
-        return gradients.distinct_slices(table, rows, sums * self._scale), table.variable
+        total = gradients.distinct_slices(table, rows, sums * self._scale)
+        return _Sum(table.variable, total.values, lambda: total)
 
-    def _of_dense(
-        self, variable: tf.Variable, gradient: Any, is_first: tf.Tensor
-    ) -> tuple[Any, Any]:
+    def _of_dense(self, variable: tf.Variable, gradient: Any, is_first: tf.Tensor) -> _Sum:
         gradient = tf.convert_to_tensor(gradient)
         with graphs.top_level(variable.graph):
             total = _local_variable("sum", tf.zeros(variable.shape, gradient.dtype))
         with tf.control_dependencies([is_first]):
             fresh = tf.where_v2(is_first, gradient, total.read_value() + gradient)
-        return total.assign(fresh) * self._scale, variable
+        scaled = total.assign(fresh) * self._scale
+        return _Sum(variable, scaled, lambda: scaled)
+
+    def _of_slices(
+        self, variable: tf.Variable, gradient: tf.IndexedSlices, round_: tf.Tensor
+    ) -> _Sum:
+        """The sum stays sparse, since an optimizer moves every row that its gradient names."""
+        with graphs.top_level(variable.graph):
+            total = _local_variable("sum", tf.zeros(variable.shape, gradient.dtype))
+            # The last round that reached each row. What an earlier one left in `total` is stale.
+            rounds = _local_variable("rounds", tf.zeros(variable.shape[:1], tf.int64))
+        rows, places = tf.unique(gradient.indices)
+        with tf.control_dependencies([round_]):
+            stale = tf.boolean_mask(rows, rounds.sparse_read(rows) < round_)
+        zeros = tf.zeros(tf.concat([tf.shape(stale), tf.shape(total)[1:]], 0), gradient.dtype)
+        with tf.control_dependencies([tf.scatter_update(total, stale, zeros)]):
+            values = tf.unsorted_segment_sum(gradient.values, places, tf.size(rows))
+            added = tf.group(
+                tf.scatter_add(total, rows, values),
+                tf.scatter_update(rounds, rows, tf.fill(tf.shape(rows), round_)),
+            )
+
+        def summed() -> tf.IndexedSlices:
+            reached = tf.cast(tf.where_v2(tf.equal(rounds.read_value(), round_))[:, 0], rows.dtype)
+            values = total.sparse_read(reached) * self._scale
+            return tf.IndexedSlices(values, reached, gradient.dense_shape)
+
+        return _Sum(variable, added, summed)
 
 
 def _local_variable(name: str, value: tf.Tensor) -> tf.Variable:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any, Sequence
 
 from mx_rec.backends.base import Algorithm
+from mx_rec.compat import tf
 from mx_rec.core import arguments
-from mx_rec.core.table import Table
 from mx_rec.optimizers.fused import FusedOptimizer
 
 __all__ = ["create_hash_optimizer"]
@@ -26,8 +26,8 @@ class Adagrad(FusedOptimizer):
     def _slot_layout(self) -> Sequence[tuple[str, str, float]]:
         return [("accumulator", "Adagrad_accumulator", self._initial_accumulator_value)]
 
-    def _parameters(self, table: Table) -> Sequence[Any]:
-        return [self._learning_rate]
+    def _parameters(self, rate: tf.Tensor, step: tf.Tensor | None) -> Sequence[Any]:
+        return [rate]
 
 
 def create_hash_optimizer(

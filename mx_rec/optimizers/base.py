@@ -57,14 +57,25 @@ def for_tables(optimizer: tf.train.Optimizer) -> tf.train.Optimizer:
     if isinstance(optimizer, (CustomizedOptimizer, FusedOptimizer)):
         return optimizer
     if not isinstance(optimizer, tf.train.Optimizer):
-        raise TypeError(f"for_tables takes a tf.compat.v1.train.Optimizer, not {optimizer!r}.")
+        raise TypeError(
+            f"for_tables takes a tf.compat.v1.train.Optimizer, not {optimizer!r}. A Keras optimizer "
+            "cannot train a table: use its namesake in mx_rec.optimizers or tf.compat.v1.train."
+        )
     stock: type = type(optimizer)
     return optimizers.copy_as(optimizer, _adapted_class(stock))
 
 
 @functools.lru_cache(maxsize=None)
 def _adapted_class(cls: type) -> type:
-    return type(cls.__name__, (cls, CustomizedOptimizer), {})
+    def compute_gradients(
+        self: Any, loss: Any, var_list: Any = None, *args: Any, **more: Any
+    ) -> Any:
+        # Beside dense variables, the tables may be another optimizer's.
+        if var_list is None and not tf.trainable_variables():
+            var_list = pairs.table_variables(loss)
+        return cls.compute_gradients(self, loss, var_list, *args, **more)  # type: ignore[attr-defined]
+
+    return type(cls.__name__, (cls, CustomizedOptimizer), {"compute_gradients": compute_gradients})
 
 
 def _slot(

@@ -6,8 +6,8 @@ import math
 from typing import Any, Sequence
 
 from mx_rec.backends.base import Algorithm
+from mx_rec.compat import tf
 from mx_rec.core import arguments
-from mx_rec.core.table import Table
 from mx_rec.optimizers.fused import FusedOptimizer, hyperparameter
 
 __all__ = ["create_hash_optimizer"]
@@ -34,8 +34,8 @@ class Ftrl(FusedOptimizer):
             ("linear", "ftrl_linear", 0.0),
         ]
 
-    def _parameters(self, table: Table) -> Sequence[Any]:
-        return [self._learning_rate, *self._rest]
+    def _parameters(self, rate: tf.Tensor, step: tf.Tensor | None) -> Sequence[Any]:
+        return [rate, *self._rest]
 
 
 def create_hash_optimizer(

@@ -3,20 +3,38 @@
 from __future__ import annotations
 
 import abc
+import inspect
 from typing import Any, Iterable, Sequence
 
 from mx_rec.backends.base import Algorithm, Rule, UpdateRequest
 from mx_rec.compat import graphs, tf
-from mx_rec.core import arguments, graph_state, updates
+from mx_rec.compat.variables import counter_of, register_counter
+from mx_rec.core import arguments, updates
 from mx_rec.core.table import OPS_COUNTED, Table
 from mx_rec.optimizers import pairs
 
 
 def hyperparameter(what: str, value: Any, least: float = 0.0, most: float = float("inf")) -> Any:
     """A number is checked now. A tensor, a variable or a function that gives one is taken as it is."""
+    if _takes_a_step(value):
+        raise TypeError(
+            f"{what} is {value!r}, which needs an argument. Only the learning rate may be a schedule. "
+            "Pass a tensor, such as schedule(tf.compat.v1.train.get_or_create_global_step())."
+        )
     if tf.is_tensor(value) or callable(value):
         return value
     return arguments.number(what, value, least, most)
+
+
+def _takes_a_step(value: Any) -> bool:
+    """Whether it is a Keras schedule, or a function like one."""
+    if not callable(value):
+        return False
+    try:
+        inspect.signature(value).bind()
+    except TypeError:
+        return True
+    return False
 
 
 def scalar(value: Any, dtype: tf.DType = tf.float32) -> tf.Tensor:
@@ -28,13 +46,19 @@ class FusedOptimizer(tf.train.Optimizer, metaclass=abc.ABCMeta):
     """Set `skip_non_finite` before `apply_gradients` to skip, and count, such updates of a table."""
 
     _algorithm: Algorithm
+    # As checkpoints know the count of its updates. It is kept if the rule or a schedule reads it.
+    _counter_name = "Schedule_steps"
     _counts_steps = False
     skip_non_finite = False
 
     def __init__(self, learning_rate: Any, use_locking: bool, name: str) -> None:
         arguments.without_meaning("create_hash_optimizer", {"use_locking": bool(use_locking)})
         super().__init__(use_locking=False, name=name)
-        self._learning_rate = hyperparameter("learning_rate", learning_rate)
+        self._learning_rate = (
+            learning_rate
+            if _takes_a_step(learning_rate)
+            else hyperparameter("learning_rate", learning_rate)
+        )
 
     # Loss-scale wrappers overwrite one name or the other.
     @property
@@ -50,14 +74,13 @@ class FusedOptimizer(tf.train.Optimizer, metaclass=abc.ABCMeta):
         """For each slot: its name in `get_slot`, its name in checkpoints, and its first value."""
 
     @abc.abstractmethod
-    def _parameters(self, table: Table) -> Sequence[Any]:
-        """The rule's parameters for one step. `table` is one of those that it updates."""
+    def _parameters(self, rate: tf.Tensor, step: tf.Tensor | None) -> Sequence[Any]:
+        """The rule's parameters for one update. With `_counts_steps`, `step` is its number, from 1."""
 
     def compute_gradients(self, loss: Any, var_list: Any = None, *args: Any, **kwargs: Any) -> Any:
         """As in TensorFlow, except that `var_list` defaults to the graph's tables."""
         if var_list is None:
-            tables = graph_state.of(getattr(loss, "graph", None)).tables.values()
-            var_list = [table.variable for table in tables]
+            var_list = pairs.table_variables(loss)
         return super().compute_gradients(loss, var_list, *args, **kwargs)
 
     def apply_gradients(
@@ -96,21 +119,46 @@ class FusedOptimizer(tf.train.Optimizer, metaclass=abc.ABCMeta):
     def _update(
         self, by_table: dict[Table, tf.IndexedSlices], slots: dict[Table, list[tf.Variable]]
     ) -> tf.Operation:
-        # A counter is restored with the table that holds it.
-        first = max(by_table, key=lambda table: table.traits.is_save)
-        bundles: dict[object, list[UpdateRequest]] = {}
-        for table, gradient in by_table.items():
-            request = UpdateRequest(table.cache(slots[table]), *updates.distinct(table, gradient))
-            bundles.setdefault(table.dim if table.traits.enable_merge else table, []).append(
-                request
-            )
-        # A counter among the parameters moves only in a step whose gradients exist.
-        ready = [request.gradients for bundle in bundles.values() for request in bundle]
-        with tf.control_dependencies(ready if self._counts_steps else []):
-            parameters = [scalar(value) for value in self._parameters(first)]
-        rule = Rule(
-            self._algorithm, parameters, arguments.flag("skip_non_finite", self.skip_non_finite)
+        requests = {
+            table: UpdateRequest(table.cache(slots[table]), *updates.distinct(table, gradient))
+            for table, gradient in by_table.items()
+        }
+        skips = arguments.flag("skip_non_finite", self.skip_non_finite)
+        counts = self._counts_steps or _takes_a_step(self._learning_rate)
+        # A table skips its updates by itself, and must then count them by itself.
+        shares = (
+            [{table: requests[table]} for table in requests] if skips and counts else [requests]
         )
-        with updates.by_backend(list(by_table)):
-            done = [first.route.update(rule, bundle) for bundle in bundles.values()]
+        done = []
+        for share in shares:
+            step = self._count_update(share, skips) if counts else None
+            rate = self._learning_rate
+            rate = scalar(rate(step - 1) if step is not None and _takes_a_step(rate) else rate)
+            with next(iter(share)).backend.host_scope():
+                parameters = [scalar(value) for value in self._parameters(rate, step)]
+            rule = Rule(self._algorithm, parameters, skips)
+            bundles: dict[object, list[UpdateRequest]] = {}
+            for table, request in share.items():
+                kind = table.dim if table.traits.enable_merge else table
+                bundles.setdefault(kind, []).append(request)
+            with updates.by_backend(list(share)):
+                done += [table.route.update(rule, bundle) for bundle in bundles.values()]
         return tf.group(done)
+
+    def _count_update(self, requests: dict[Table, UpdateRequest], skips: bool) -> tf.Tensor:
+        """The number of this update, from 1. One that is skipped leaves the count as it was."""
+        # A counter is restored with the table that holds it.
+        holder = max(requests, key=lambda table: table.traits.is_save)
+        name = f"steps/{holder.table_name}" if skips else "steps"
+        counter = counter_of(self, name, holder.graph)
+        if counter is None:
+            with holder.building():
+                counter = holder.variable.add_counter(self._counter_name)
+            register_counter(self, name, counter)
+        for table in requests:
+            table.variable.counters.keep_copy(self._counter_name, counter)
+        ready = [request.gradients for request in requests.values()]
+        with holder.backend.device_scope(), tf.control_dependencies(ready):
+            counted = tf.reduce_all(tf.is_finite(ready[0])) if skips else tf.constant(True)
+        with holder.backend.host_scope():
+            return tf.maximum(counter.assign_add(tf.cast(counted, tf.int64)), 1)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any, Sequence
 
 from mx_rec.backends.base import Algorithm
+from mx_rec.compat import tf
 from mx_rec.core import arguments
-from mx_rec.core.table import Table
 from mx_rec.optimizers.fused import FusedOptimizer, hyperparameter
 
 __all__ = ["create_hash_optimizer"]
@@ -24,8 +24,8 @@ class GradientDescent(FusedOptimizer):
     def _slot_layout(self) -> Sequence[tuple[str, str, float]]:
         return []
 
-    def _parameters(self, table: Table) -> Sequence[Any]:
-        return [self._learning_rate, self._weight_decay]
+    def _parameters(self, rate: tf.Tensor, step: tf.Tensor | None) -> Sequence[Any]:
+        return [rate, self._weight_decay]
 
 
 def create_hash_optimizer(

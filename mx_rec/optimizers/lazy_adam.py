@@ -6,19 +6,17 @@ from typing import Any, Sequence
 
 from mx_rec.backends.base import Algorithm
 from mx_rec.compat import tf
-from mx_rec.compat.variables import counter_of, register_counter
 from mx_rec.core import arguments
-from mx_rec.core.table import Table
 from mx_rec.optimizers.fused import FusedOptimizer, hyperparameter, scalar
 
 __all__ = ["create_hash_optimizer"]
 
 _BELOW_ONE = 1 - 2**-24
-_STEPS = "LazyAdam_steps"
 
 
 class LazyAdam(FusedOptimizer):
     _algorithm = Algorithm.ADAM
+    _counter_name = "LazyAdam_steps"
     _counts_steps = True
 
     def __init__(self, learning_rate: Any, beta1: Any, beta2: Any, epsilon: Any, name: str) -> None:
@@ -30,26 +28,13 @@ class LazyAdam(FusedOptimizer):
     def _slot_layout(self) -> Sequence[tuple[str, str, float]]:
         return [("m", "LazyAdam_momentum", 0.0), ("v", "LazyAdam_velocity", 0.0)]
 
-    def _update(self, by_table: Any, slots: Any) -> tf.Operation:
-        done = super()._update(by_table, slots)
-        for table in by_table:
-            table.variable.counters.keep_copy(_STEPS, counter_of(self, "steps", table.graph))
-        return done
-
-    def _parameters(self, table: Table) -> Sequence[Any]:
-        steps = counter_of(self, "steps", table.graph)
-        if steps is None:
-            with table.building():
-                steps = table.variable.add_counter(_STEPS)
-            register_counter(self, "steps", steps)
-        with table.backend.host_scope():
-            t = tf.cast(steps.assign_add(1), tf.float64)
-            # In float64, since 1 - beta2**t cancels nearly all of a float32's digits at first.
-            beta1, beta2 = (
-                tf.cast(scalar(beta), tf.float64) for beta in (self._beta1, self._beta2)
-            )
-            correction = tf.cast(tf.sqrt(1 - beta2**t) / (1 - beta1**t), tf.float32)
-        return [scalar(self._learning_rate) * correction, self._beta1, self._beta2, self._epsilon]
+    def _parameters(self, rate: tf.Tensor, step: tf.Tensor | None) -> Sequence[Any]:
+        # In float64, since 1 - beta2**t cancels nearly all of a float32's digits at first.
+        t, beta1, beta2 = (
+            tf.cast(value, tf.float64) for value in (step, scalar(self._beta1), scalar(self._beta2))
+        )
+        correction = tf.cast(tf.sqrt(1 - beta2**t) / (1 - beta1**t), tf.float32)
+        return [rate * correction, self._beta1, self._beta2, self._epsilon]
 
 
 def create_hash_optimizer(

@@ -12,6 +12,7 @@ from mx_rec.compat import tf
 from mx_rec.core.embedding import sparse_lookup
 from mx_rec.distributed import notices
 from mx_rec.log import logger
+from mx_rec.optimizers import AccumulatingOptimizer
 from mx_rec.util.tf_version_adapter import hccl_ops
 from tests.distributed.scenarios import RANK, RANKS, mine, one_thread, scenario
 from tests.distributed.scenarios.tables import CLOSE, KEYS, exchanges, reader
@@ -149,6 +150,52 @@ def sparse_dense_gradients_and_periodic_averaging():
         assert seen == [[2, 3, 4, 8, 9], [2, 5, 8, 8, 11]][RANK] and exchanges() - before == 2
         session.run(final)
         assert session.run(averaged) == [-10]
+
+
+@scenario()
+def each_dense_gradient_is_reduced_once_however_it_came():
+    weight, scale = tf.Variable([0.0, 0.0]), RANK + 1.0
+    loss = tf.reduce_sum(weight) * scale
+    optimizer = distributed.DistributedOptimizer(tf.train.GradientDescentOptimizer(1.0))
+    ((reduced, _),), (own,) = (
+        optimizer.compute_gradients(loss),
+        tf.gradients(loss, weight, name="g"),
+    )
+    kept = [tf.Variable([0.0, 0.0], False) for _ in range(2)]
+    keep = [kept[0].assign_add(reduced), kept[1].assign_add(own)]
+    fed, (ahead,) = (
+        tf.placeholder(tf.float32, [2]),
+        tf.gradients((weight - reduced) * scale, weight),
+    )
+    gradients = [
+        reduced,
+        own,
+        tf.clip_by_global_norm([reduced], 100.0)[0][0] + 0 * weight,
+        tf.clip_by_global_norm([own], 100.0, use_norm=tf.global_norm([reduced]))[0][0],
+        tf.cond(tf.constant(True), lambda: reduced * 1, lambda: reduced * 0),
+        *kept,
+        fed,
+        ahead,
+    ]
+    steps = [optimizer.apply_gradients([(gradient, weight)]) for gradient in gradients]
+    steps.append(distributed.DistributedOptimizer(optimizer).minimize(loss))
+    steps.append(AccumulatingOptimizer(optimizer, 1).minimize(loss))
+    with pytest.raises(ValueError, match="mixes one that DistributedOptimizer has reduced"):
+        optimizer.apply_gradients([(reduced + own, weight)])
+    with started_session() as session:
+        session.run(keep)
+        for count, step in enumerate(steps, 1):
+            session.run(step, {fed: [3, 3]})
+            assert session.run(weight).tolist() == [-3 * count] * 2, count
+
+
+@scenario()
+def a_penalty_on_a_tables_gradient_is_refused():
+    table, weight = make_table(), tf.Variable(1.0)
+    (gradient,) = tf.gradients(loss_of(sparse_lookup(table, [1]) * weight), table.variable)
+    for variable in (table.variable, weight):
+        with pytest.raises(ValueError, match="gradient of table 'items', which on several ranks"):
+            tf.gradients(tf.nn.l2_loss(gradient.values), variable)
 
 
 @scenario(ranks=(3,))
