@@ -1,0 +1,57 @@
+"""An emulated Ascend card: the plug-in's partitioning, over the CPU. See docs/emulator.md."""
+
+from __future__ import annotations
+
+import os
+from typing import Callable
+
+from mx_rec.compat import devices, sessions, tf
+from mx_rec.emulator import report, settings
+from mx_rec.emulator.card import Card
+from mx_rec.emulator.report import Run, recording
+from mx_rec.emulator.supported import SupportedOps
+
+__all__ = ["Run", "install", "is_installed", "recording", "uninstall"]
+
+OPS_VARIABLE = "MXREC_EMULATE_OPS"
+REPORT_VARIABLE = "MXREC_EMULATE_REPORT"
+
+_undo: list[Callable[[], None]] = []
+
+
+def install() -> None:
+    """Gives an emulated card to each later session whose config has an `NpuOptimizer` entry.
+
+    `MXREC_EMULATE_OPS` may name CANN's `npu_supported_ops.json`. With `MXREC_EMULATE_REPORT=1` each
+    run is printed. A second call does nothing.
+
+    Raises:
+        ValueError: The list of ops cannot be read, or `MXREC_EMULATE_REPORT` is neither 0 nor 1.
+    """
+    if _undo:
+        return
+    path = os.environ.get(OPS_VARIABLE)
+    supported = SupportedOps.read(path) if path else SupportedOps()
+    prints = os.environ.get(REPORT_VARIABLE) or "0"
+    if prints not in ("0", "1"):
+        raise ValueError(f"{REPORT_VARIABLE} is {prints!r}. Set it to 1 or 0.")
+
+    def card_for(session: tf.Session) -> Card | None:
+        config = devices.config_of(session)
+        found = settings.read(config, supported, session.sess_str)
+        if found is None:
+            return None
+        return Card(session.graph, config, found, report.Printer() if prints == "1" else None)
+
+    _undo.append(sessions.divert(card_for))
+
+
+def uninstall() -> None:
+    """Undoes `install` for later sessions. One that has a card keeps it."""
+    while _undo:
+        _undo.pop()()
+
+
+def is_installed() -> bool:
+    """Whether a new session would get an emulated card."""
+    return bool(_undo)

@@ -1,0 +1,186 @@
+"""One run's graph, cut into clusters as Huawei's plug-in cuts it. Nothing here runs an op."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+
+from mx_rec.compat import tf
+from mx_rec.emulator import clustering, eligibility, nodes
+from mx_rec.emulator.nodes import Edge, Node, invalid
+from mx_rec.emulator.settings import Settings
+
+# Their host kernels do nothing.
+_ONLY_ON_CARD = ("GetNext", "OutfeedEnqueueOp", "HcomAllToAllV")
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Cluster:
+    """It starts when all of `inputs` exist, and then `outputs` exist all at once."""
+
+    name: str
+    members: list[Node]
+    inputs: list[Edge] = dataclasses.field(default_factory=list)
+    outputs: list[Edge] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Partition:
+    graph: list[Node]
+    clusters: list[Cluster]
+    cluster_of: dict[Node, Cluster]
+    # The edges whose source, a variable or a constant, is built again in the target's cluster.
+    duplicated: set[Edge] = dataclasses.field(default_factory=set)
+    # The host's ops and the clusters, each after those that it waits for.
+    waits: dict[Node | Cluster, set[Node | Cluster]] = dataclasses.field(default_factory=dict)
+
+    def unit_of(self, node: Node) -> Node | Cluster:
+        return self.cluster_of.get(node, node)
+
+    def is_copied(self, edge: Edge) -> bool:
+        """Of an edge into or out of a cluster: whether it carries a tensor."""
+        return not edge.is_control and edge not in self.duplicated
+
+
+def partition(graph_def: tf.GraphDef, settings: Settings) -> Partition:
+    """`graph_def` is pruned, and has a `_Retval` for each fetch. Raises what the plug-in raises."""
+    graph = nodes.parse(graph_def)
+    _refuse_channels(graph, settings)
+    eligible = eligibility.eligible(graph, nodes.library_of(graph_def), settings)
+    groups = clustering.clusters(graph, eligible, settings.is_mixed)
+    clusters = [Cluster(f"GeOp_{number}", members) for number, members in enumerate(groups)]
+    result = Partition(graph, clusters, {node: c for c in clusters for node in c.members})
+    if clusters and settings.is_mixed:
+        _duplicate(result, settings)
+    _cut(result)
+    _check_names(result)
+    _order(result)
+    for cluster in clusters:
+        _check_loops(cluster)
+    _check_card_ops(result)
+    return result
+
+
+def _refuse_channels(graph: list[Node], settings: Settings) -> None:
+    iterators = [node.name for node in graph if node.op in eligibility.ITERATORS]
+    if settings.sends_batches_to_card and iterators:
+        raise ValueError(
+            f"The emulated card cannot honour enable_data_pre_proc=True, which would send the "
+            f"batches of '{iterators[0]}' straight to the card. Set it to False."
+        )
+
+
+def _duplicate(result: Partition, settings: Settings) -> None:
+    for node in result.graph:
+        is_variable = node.op in nodes.VARIABLES and not settings.has_variables_on_host
+        for edge in node.outputs if is_variable or node.op == "Const" else ():
+            if is_variable and not edge.is_by_reference:
+                continue
+            cluster = result.cluster_of.get(edge.target)
+            if cluster is None and is_variable:
+                raise invalid(
+                    f"Ref Tensors (e.g., Variables) output: {edge.target.name} is not in white "
+                    f"list\nThis {edge.target.op} is on the host, and takes the variable "
+                    f"'{node.name}' by reference. In mixed mode variables are on the card, so every "
+                    f"op that takes one has to be there too, or else set variable_placement='Host'."
+                )
+            if cluster is not None and cluster is not result.cluster_of.get(node):
+                result.duplicated.add(edge)
+
+
+def _cut(result: Partition) -> None:
+    for edge in (edge for node in result.graph for edge in node.inputs):
+        giver, taker = result.cluster_of.get(edge.source), result.cluster_of.get(edge.target)
+        if giver is taker or (edge in result.duplicated and edge.source.op != "Const"):
+            continue
+        if edge.takes_ref:
+            raise invalid(
+                f"Ref Tensors (e.g., Variables) are not supported as "
+                f"{'results' if giver else 'args'}: tensor {edge.name}, dst is {edge.target.name}\n"
+                f"A ref cannot enter or leave a cluster, and a host op lies between these two."
+            )
+        if edge.is_by_reference and not _stand_for_one_op(edge):
+            raise invalid(
+                f"The resource {edge.name} would enter or leave a cluster on its way to "
+                f"'{edge.target.name}', and a handle means nothing on the other side. Keep host ops "
+                f"from between the two, or use mix_compile_mode=True."
+            )
+        if giver:
+            giver.outputs.append(edge)
+        if taker:
+            taker.inputs.append(edge)
+
+
+def _stand_for_one_op(edge: Edge) -> bool:
+    return all(node.has_flag(eligibility.CARD_OP) for node in (edge.source, edge.target))
+
+
+def _check_names(result: Partition) -> None:
+    """The plug-in names the Identity through which a cluster reads a ref after the source alone."""
+    readers: dict[Node, set[tuple[Cluster, int]]] = collections.defaultdict(set)
+    for cluster in result.clusters:
+        for edge in cluster.inputs:
+            if edge.gives_ref:
+                readers[edge.source].add((cluster, edge.port))
+    for source, found in readers.items():
+        if len(found) > 1:
+            raise invalid(
+                f"Node '{source.name}_dummyIdentity' is not unique\n{len(found)} clusters read "
+                f"'{source.name}' by value, and it is in none of them. Read it through a "
+                f"RefIdentity that depends on the reader's other inputs."
+            )
+
+
+def _order(result: Partition) -> None:
+    waits: dict[Node | Cluster, set[Node | Cluster]] = {}
+    followers = collections.defaultdict(list)
+    for unit in dict.fromkeys(result.unit_of(node) for node in result.graph):
+        waits[unit] = {result.unit_of(e.source) for e in unit.inputs if not e.is_back_edge}
+        for earlier in waits[unit]:
+            followers[earlier].append(unit)
+    left = {unit: len(earlier) for unit, earlier in waits.items()}
+    ready = collections.deque(unit for unit in waits if not left[unit])
+    while ready:
+        unit = ready.popleft()
+        result.waits[unit] = waits[unit]
+        for later in followers[unit]:
+            left[later] -= 1
+            if not left[later]:
+                ready.append(later)
+    if len(result.waits) < len(waits):
+        stuck = [cluster.members[-1].name for cluster in result.clusters if left[cluster]]
+        raise invalid(
+            f"{len(waits) - len(result.waits)} nodes in a cycle\nThe plug-in merged clusters that "
+            f"had no path between them, and now these wait for each other: those of {stuck}. Order "
+            f"their work with a control dependency."
+        )
+    result.clusters = [unit for unit in result.waits if isinstance(unit, Cluster)]
+    for number, cluster in enumerate(result.clusters):
+        cluster.name = f"GeOp_{number}"
+
+
+def _check_loops(cluster: Cluster) -> None:
+    edges = {edge.loops: edge for edge in (*cluster.inputs, *cluster.outputs)}
+    if len(edges) > 1:
+        first, second, *_ = (
+            f"{edge.name} is in frame '{edge.loops[-1] if edge.loops else ''}'"
+            for edge in edges.values()
+        )
+        raise invalid(
+            f"{cluster.name} has inputs from different frames, or outputs in them: {first}, and "
+            f"{second}.\nA cluster's edge cuts through a v1 loop. Keep the whole loop on one side, "
+            f"or build it with control flow v2."
+        )
+
+
+def _check_card_ops(result: Partition) -> None:
+    for node in result.graph:
+        is_cards = node.op in _ONLY_ON_CARD or (
+            node.is_stateful and node.has_flag(eligibility.CARD_OP)
+        )
+        if is_cards and node not in result.cluster_of:
+            raise invalid(
+                f"'{node.name}' works only on the card, and this run leaves it on the host, where "
+                f"the plug-in's kernel does nothing. Use mix_compile_mode=True, build it outside "
+                f"without_npu_compile_scope, and do not run it with an iterator's initializer."
+            )

@@ -1,0 +1,60 @@
+"""What a session's `NpuOptimizer` entry asks of the partitioner."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from mx_rec.compat import tf
+from mx_rec.emulator.supported import SupportedOps
+
+OPTIMIZER = "NpuOptimizer"
+
+# The settings that would change the partition in ways that are not emulated: field and default.
+_FIXED = {
+    "iterations_per_loop": ("i", 1),
+    "in_out_pair": ("s", b""),
+    "job": ("s", b"localhost"),
+    "lower_functional_ops": ("b", False),
+    "frozen_variable": ("b", False),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    is_mixed: bool = False
+    has_variables_on_host: bool = False
+    sends_batches_to_card: bool = False
+    supported: SupportedOps = dataclasses.field(default_factory=SupportedOps)
+
+
+def read(config: tf.ConfigProto, supported: SupportedOps, target: bytes | None) -> Settings | None:
+    """None if the plug-in would leave this session alone."""
+    optimizers = config.graph_options.rewrite_options.custom_optimizers
+    entries = [entry.parameter_map for entry in optimizers if entry.name == OPTIMIZER]
+    given = {name: entry[name] for entry in entries for name in entry}
+
+    def value(name: str, field: str, default: object) -> object:
+        return getattr(given[name], field) if name in given else default
+
+    if not entries or not value("use_off_line", "b", True):
+        return None
+    if target:
+        raise ValueError(
+            f"The emulated card is in this process, and the session's target is {target!r}. "
+            f"Leave the target out."
+        )
+    for name, (field, default) in _FIXED.items():
+        if value(name, field, default) != default:
+            raise ValueError(
+                f"The emulated card cannot honour {name}={value(name, field, default)!r}. Leave it "
+                f"out of the {OPTIMIZER} entry, or set it to {default!r}."
+            )
+    placement = value("variable_placement", "s", b"Device")
+    if placement not in (b"Device", b"Host"):
+        raise ValueError(f"variable_placement is {placement!r}. Set it to 'Device' or 'Host'.")
+    return Settings(
+        is_mixed=bool(value("mix_compile_mode", "b", False)),
+        has_variables_on_host=placement == b"Host",
+        sends_batches_to_card=bool(value("enable_data_pre_proc", "b", False)),
+        supported=supported,
+    )
