@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 import os
 
-from mx_rec.log import logger
-
 REC_SDK_VARIABLE = "MXREC_REC_SDK_MODE"
 EMULATE_VARIABLE = "MXREC_EMULATE"
+STAND_IN = (
+    "mx_rec stand-in"  # The `origin` in the spec of a module that stands in for the plug-in's.
+)
 
 
 def is_rec_sdk() -> bool:
@@ -30,4 +31,7 @@ def follows_rec_sdk(difference: str) -> bool:
 
 @functools.lru_cache(maxsize=None)
 def _warn_once(difference: str) -> None:
+    # Not at start-up, when the program has yet to set MXREC_LOG_LEVEL.
+    from mx_rec.log import logger
+
     logger.warning("%s For Rec SDK's meaning, start the program with `mx-rec run`.", difference)

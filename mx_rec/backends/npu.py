@@ -6,13 +6,19 @@ import importlib
 import importlib.util
 from types import ModuleType
 
+from mx_rec import mode
+
 # Each plug-in, and the package in it that serves graph-mode programs.
 _PLUGINS = {"npu_bridge": "npu_bridge", "npu_device": "npu_device.compat.v1"}
 
 
 def installed() -> str | None:
     """The plug-in's name, found without importing it."""
-    return next((name for name in _PLUGINS if importlib.util.find_spec(name) is not None), None)
+    for name in _PLUGINS:
+        spec = importlib.util.find_spec(name)
+        if spec is not None and (spec.origin != mode.STAND_IN or mode.is_emulated()):
+            return name
+    return None
 
 
 def load(module: str = "") -> ModuleType:

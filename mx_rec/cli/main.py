@@ -13,6 +13,7 @@ from typing import Sequence
 
 import mx_rec
 from mx_rec.cli import commands
+from mx_rec.cli.commands import run
 from mx_rec.native import engine
 
 FOUND_A_PROBLEM = 1  # The command worked, and its answer is no: a difference, or damage.
@@ -29,11 +30,13 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A name may hold what the locale cannot encode.
         sys.stdout.reconfigure(errors="backslashreplace")
-    arguments = _parser().parse_args(argv)
+    own, for_python = run.split(list(sys.argv[1:] if argv is None else argv))
+    arguments = _parser().parse_args(own, argparse.Namespace(for_python=for_python))
+    if arguments.run is not run.run:
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     try:
         code = arguments.run(arguments)
         sys.stdout.flush()

@@ -114,11 +114,16 @@ def counted_as(graph: tf.Graph, ops: int) -> Iterator[None]:
     graph._next_id_counter = max(graph._next_id_counter, start + ops)
 
 
-def has_open_session(graph: tf.Graph) -> bool:
+def open_sessions(graph: tf.Graph) -> list[tf.Session]:
     """Searches the whole heap, so it is for rare calls."""
-    return any(
-        issubclass(type(found), session.BaseSession)
+    return [
+        found
+        for found in gc.get_objects()
+        if issubclass(type(found), session.BaseSession)
         and getattr(found, "_graph", None) is graph
         and not found._closed
-        for found in gc.get_objects()
-    )
+    ]
+
+
+def has_open_session(graph: tf.Graph) -> bool:
+    return bool(open_sessions(graph))

@@ -15,6 +15,11 @@ except ImportError:
     MapDataset = dataset_ops.MapDataset
 
 
+def map_inline(dataset: tf.data.Dataset, function: Callable[..., Any]) -> tf.data.Dataset:
+    """`dataset.map(function)`, run by the thread that asks for the element."""
+    return MapDataset(dataset, tf.autograph.experimental.do_not_convert()(function), False)
+
+
 def on_own_thread(function: Callable[[Any], Any], tensor: tf.Tensor) -> tf.Tensor:
     """`function(tensor)`, of the same type and shape. While it blocks, it holds no inter-op thread."""
 
@@ -22,7 +27,7 @@ def on_own_thread(function: Callable[[Any], Any], tensor: tf.Tensor) -> tf.Tenso
         return tf.reshape(tf.numpy_function(function, [element], tensor.dtype), tensor.shape)
 
     source = dataset_ops.DatasetV2.from_tensors(tensor)
-    mapped = MapDataset(source, tf.autograph.experimental.do_not_convert()(call), False)
+    mapped = map_inline(source, call)
     return tf.raw_ops.DatasetToSingleElement(
         dataset=mapped._variant_tensor, output_types=[tensor.dtype], output_shapes=[tensor.shape]
     )[0]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Set
 
 from mx_rec.compat import tf
 from mx_rec.constants.constants import EVAL_CHANNEL_ID, TRAIN_CHANNEL_ID
@@ -15,6 +15,10 @@ class _OptimizerConfig:
     optimizer_instance: tf.train.Optimizer | None = None
 
 
+class MappedModes(Set[bool]):
+    """The `is_training` of each `get_asc_insert_func` that has been mapped in a graph."""
+
+
 class _TrainParamsConfig:
     def get_initializer(self, is_training: bool) -> tf.Operation | None:
         return graph_state.of().initializers.get(bool(is_training))
@@ -24,7 +28,9 @@ class _TrainParamsConfig:
         return None if find is None else find()
 
     def get_training_mode_channel_id(self, is_training: bool) -> int | None:
-        if not any(group.is_train == bool(is_training) for group in graph_state.of().groups):
+        state = graph_state.of()
+        modes = {group.is_train for group in state.groups} | state.attached(MappedModes)
+        if bool(is_training) not in modes:
             return None
         return TRAIN_CHANNEL_ID if is_training else EVAL_CHANNEL_ID
 

@@ -2,29 +2,44 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Sequence
 
 import numpy as np
 
 from mx_rec.compat import graphs, tf
+from mx_rec.distributed import all_to_all, marks, reductions, waiting
 from mx_rec.distributed import fusion as buckets
 from mx_rec.distributed import job as jobs
-from mx_rec.distributed import marks, reductions, waiting
 from mx_rec.distributed.exchanges import Column, Exchanges
 from mx_rec.distributed.ranks import get_rank_id, get_rank_size
 from mx_rec.distributed.runs import unique_purpose, withdrawing
 from mx_rec.distributed.waiting import Work
+from mx_rec.log import logger
 from mx_rec.native.library import shaped
 
-__all__ = ["allgather", "allreduce", "broadcast"]
+__all__ = [
+    "all_to_all_v",
+    "all_to_all_v_c",
+    "allgather",
+    "allreduce",
+    "broadcast",
+    "reduce",
+    "reduce_scatter",
+]
 
-_WORLD = "hccl_world_group"
+WORLD = "hccl_world_group"
+_BY_ID = 2  # The `fusion` under which `fusion_id` counts.
 
 
 def allreduce(
-    tensor: Any, reduction: str = "sum", fusion: int = 1, *, group: str = _WORLD
+    tensor: Any, reduction: str = "sum", fusion: int = 1, fusion_id: int = -1, group: str = WORLD
 ) -> tf.Tensor:
-    """The "sum", "prod", "min" or "max" over the ranks. With `fusion=0` it shares no exchange."""
+    """The "sum", "prod", "min" or "max" over the ranks.
+
+    With `fusion=0` it shares no exchange, and with 2 only that of tensors with its `fusion_id`.
+    """
+    _check_fusion("allreduce", fusion, fusion_id)
     if not isinstance(reduction, str) or reduction not in reductions.UFUNCS:
         raise ValueError(
             f"allreduce's reduction must be one of {tuple(reductions.UFUNCS)}, not {reduction!r}."
@@ -39,20 +54,55 @@ def allreduce(
         return tf.identity(tensor)
     with graphs.counted_as(tensor.graph, 1):
         flat = tf.reshape(tensor, [-1])
-        reduced = buckets.reduced(flat, reduction) if fusion else reductions.op(flat, reduction)
+        if fusion:
+            reduced = buckets.reduced(flat, reduction, fusion_id if fusion == _BY_ID else None)
+        else:
+            reduced = reductions.op(flat, reduction)
         shape = tensor.shape.as_list() if tensor.shape.is_fully_defined() else tf.shape(tensor)
         result = shaped(tf.reshape(reduced, shape), tensor.shape)
         name = "MxRecAllreduce" if reduction == "sum" else "MxRecNoGradient"
         return _with_gradient(name, result, tensor)
 
 
-def allgather(tensor: Any, rank_size: int | None = None, *, group: str = _WORLD) -> tf.Tensor:
+def reduce(
+    tensor: Any,
+    reduction: str,
+    root_rank: int,
+    fusion: int = 0,
+    fusion_id: int = -1,
+    group: str = WORLD,
+) -> tf.Tensor:
+    """`allreduce` on the root. The other ranks get their own tensor back."""
+    _check_root("reduce", root_rank)
+    reduced = allreduce(tensor, reduction, fusion, fusion_id, group)
+    with tf.control_dependencies([reduced]):
+        return tf.stop_gradient(reduced if get_rank_id() == root_rank else tensor)
+
+
+def reduce_scatter(
+    tensor: Any,
+    reduction: str,
+    rank_size: int,
+    group: str = WORLD,
+    fusion: int = 0,
+    fusion_id: int = -1,
+) -> tf.Tensor:
+    """This rank's part of `allreduce`, whose first axis the ranks must divide."""
+    _check_size("reduce_scatter", rank_size)
+    reduced = allreduce(tensor, reduction, fusion, fusion_id, group)
+    return tf.split(reduced, get_rank_size())[get_rank_id()]
+
+
+def allgather(
+    tensor: Any,
+    rank_size: int | None = None,
+    group: str = WORLD,
+    fusion: int = 0,
+    fusion_id: int = -1,
+) -> tf.Tensor:
     """The ranks' tensors, joined along the first axis, whose lengths may differ."""
-    if rank_size is not None and rank_size != get_rank_size():
-        raise ValueError(
-            f"allgather's rank_size is {rank_size!r}, and the job has {get_rank_size()} ranks. Pass "
-            "get_rank_size()."
-        )
+    _check_size("allgather", rank_size)
+    _check_unfused("allgather", fusion, fusion_id)
     tensor = _numbers("allgather", tensor, group)
     if tensor.shape.ndims == 0:
         tensor = tensor[None]
@@ -69,12 +119,12 @@ def allgather(tensor: Any, rank_size: int | None = None, *, group: str = _WORLD)
     return _with_gradient("MxRecAllgather", joined, tensor, shaped(start, []))
 
 
-def broadcast(tensor: Any, root_rank: int = 0, *, group: str = _WORLD) -> Any:
+def broadcast(
+    tensor: Any, root_rank: int = 0, fusion: int = 2, fusion_id: int = 0, group: str = WORLD
+) -> Any:
     """The root's value of a tensor, or in one exchange of a list of them. It has no gradient."""
-    if not isinstance(root_rank, (int, np.integer)) or not 0 <= root_rank < get_rank_size():
-        raise ValueError(
-            f"broadcast's root_rank must be from 0 to {get_rank_size() - 1}, not {root_rank!r}."
-        )
+    _check_root("broadcast", root_rank)
+    _check_unfused("broadcast", fusion, fusion_id, default=(_BY_ID, 0))
     is_list = isinstance(tensor, (list, tuple))
     tensors = [_numbers("broadcast", each, group) for each in (tensor if is_list else [tensor])]
     if get_rank_size() > 1 and tensors:
@@ -95,14 +145,86 @@ def _from_root(tensors: Sequence[tf.Tensor], root: int) -> list[tf.Tensor]:
     return [shaped(output, each.shape) for output, each in zip(outputs, tensors)]
 
 
+def all_to_all_v(
+    send_data: Any,
+    send_counts: Any,
+    send_displacements: Any,
+    recv_counts: Any,
+    recv_displacements: Any,
+    group: str = WORLD,
+) -> tf.Tensor:
+    """Sends each rank a stretch of the flattened data, and gives a vector of those that came.
+
+    The counts and displacements have one entry for each rank, in elements. There is no gradient.
+    """
+    data = _numbers("all_to_all_v", send_data, group)
+    layout = [send_counts, send_displacements, recv_counts, recv_displacements]
+    return all_to_all.op(tf.reshape(data, [-1]), tf.stack([tf.cast(x, tf.int64) for x in layout]))
+
+
+def all_to_all_v_c(
+    send_data: Any,
+    send_count_matrix: Any,
+    rank: int,
+    fusion: int = 0,
+    fusion_id: int = -1,
+    group: str = WORLD,
+) -> tf.Tensor:
+    """`all_to_all_v` of stretches without gaps. Rank i sends `send_count_matrix[i][j]` to rank j."""
+    _check_unfused("all_to_all_v_c", fusion, fusion_id)
+    if rank != get_rank_id():
+        raise ValueError(
+            f"all_to_all_v_c's rank is {rank!r}, and this is rank {get_rank_id()}. Pass get_rank_id()."
+        )
+    matrix = tf.reshape(tf.cast(send_count_matrix, tf.int64), [get_rank_size()] * 2)
+    sent, received = matrix[rank], matrix[:, rank]
+    starts = [tf.cumsum(counts, exclusive=True) for counts in (sent, received)]
+    return all_to_all_v(send_data, sent, starts[0], received, starts[1], group)
+
+
+def _check_size(collective: str, rank_size: int | None) -> None:
+    if rank_size is not None and rank_size != get_rank_size():
+        raise ValueError(
+            f"{collective}'s rank_size is {rank_size!r}, and the job has {get_rank_size()} ranks. "
+            "Pass get_rank_size()."
+        )
+
+
+def _check_root(collective: str, root_rank: int) -> None:
+    if not isinstance(root_rank, (int, np.integer)) or not 0 <= root_rank < get_rank_size():
+        raise ValueError(
+            f"{collective}'s root_rank must be from 0 to {get_rank_size() - 1}, not {root_rank!r}."
+        )
+
+
+def _check_fusion(collective: str, fusion: int, fusion_id: int) -> None:
+    if fusion not in (0, 1, _BY_ID):
+        raise ValueError(f"{collective}'s fusion must be 0, 1 or 2, not {fusion!r}.")
+    if not isinstance(fusion_id, (int, np.integer)):
+        raise TypeError(f"{collective}'s fusion_id must be an integer, not {fusion_id!r}.")
+
+
+def _check_unfused(
+    collective: str, fusion: int, fusion_id: int, default: tuple[int, int] = (0, -1)
+) -> None:
+    _check_fusion(collective, fusion, fusion_id)
+    if fusion and (fusion, fusion_id) != default:
+        _log_unfused(collective)
+
+
+@functools.lru_cache(maxsize=None)
+def _log_unfused(collective: str) -> None:
+    logger.info("%s(fusion=...) has no effect off Ascend: each call is one exchange.", collective)
+
+
 def is_supported(dtype: tf.DType) -> bool:
     dtype = dtype.base_dtype
     return dtype.is_integer or dtype in (tf.float16, tf.float32, tf.float64, tf.bool)
 
 
 def _numbers(collective: str, value: Any, group: str) -> tf.Tensor:
-    if group != _WORLD:
-        raise ValueError(f"Off Ascend, {collective} has only the group {_WORLD!r}, not {group!r}.")
+    if group != WORLD:
+        raise ValueError(f"Off Ascend, {collective} has only the group {WORLD!r}, not {group!r}.")
     if tf.executing_eagerly():
         raise RuntimeError(f"{collective} builds a graph. Call tf.disable_eager_execution() first.")
     if marks.is_table(value):

@@ -73,7 +73,7 @@ def _is_bound(op: tf.Operation) -> bool:
     return op.op_def.is_stateful or op.type.startswith((*_BOUNDS, "SparseApply"))
 
 
-def reduced(vector: tf.Tensor, reduction: str) -> tf.Tensor:
+def reduced(vector: tf.Tensor, reduction: str, fusion_id: int | None = None) -> tf.Tensor:
     graph, size = vector.graph, vector.shape.num_elements()
     is_small = size is not None and size * vector.dtype.size <= _MOST_TENSOR_BYTES
     if not is_small or graph.building_function or graphs.building_control_flow():
@@ -82,7 +82,7 @@ def reduced(vector: tf.Tensor, reduction: str) -> tf.Tensor:
     setattr(graph, _ATTRIBUTE, buckets)
     if not buckets.is_editable(graph):
         return reductions.op(vector, reduction)
-    kind = (reduction, vector.dtype, buckets.needs(vector.op))
+    kind = (reduction, fusion_id, vector.dtype, buckets.needs(vector.op))
     bucket = buckets.open.get(kind)
     if bucket is None or bucket.members == _PLACES:
         nothing = np.empty(0, vector.dtype.as_numpy_dtype)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from mx_rec.compat import tf
-from mx_rec.core import arguments, graph_state, route
+from mx_rec.core import arguments, graph_state, iterations, route
 from mx_rec.graph import rewrite, startup
 from mx_rec.graph.report import Report
 
@@ -17,6 +17,7 @@ def modify_graph_and_start_emb_cache(
     if full_graph is not None and not isinstance(full_graph, tf.Graph):
         raise TypeError(f"full_graph must be a tf.Graph, or None, not {full_graph!r}.")
     graph = tf.get_default_graph() if full_graph is None else full_graph
+    iterations.check_open_sessions(graph)
     return rewrite.rewrite(graph, arguments.flag("dump_graph", dump_graph), moves=True)
 
 
@@ -35,6 +36,7 @@ class GraphModifierHook(tf.train.SessionRunHook):
         state = graph_state.of(session.graph)
         if state.tables:
             route.of(state).on_session(session)
+        iterations.check_session(session)
         startup.start_iterators(session)
 
     def end(self, session: tf.Session) -> None:

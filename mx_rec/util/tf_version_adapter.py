@@ -1,4 +1,4 @@
-"""`hccl_ops` and `npu_ops`: npu_bridge's where it is installed, and otherwise MPI's."""
+"""`hccl_ops` and `npu_ops`: npu_bridge's where it is installed, and otherwise MPI's and stock ops."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from typing import Any
 
 from mx_rec.backends import npu
 from mx_rec.distributed import collectives
+from mx_rec.util import stock_npu_ops
 
 __all__ = ["hccl_ops", "npu_ops"]
 
@@ -14,12 +15,7 @@ class _NpuOps:
     """Programs import `npu_ops` whether or not they use it."""
 
     def __getattr__(self, name: str) -> Any:
-        if npu.installed() is None:
-            raise AttributeError(
-                f"npu_ops.{name} needs npu_bridge, which is not installed. Off Ascend, use "
-                "TensorFlow's own op."
-            )
-        return getattr(npu.load("estimator.npu_ops"), name)
+        return getattr(npu.load("estimator.npu_ops") if npu.installed() else stock_npu_ops, name)
 
 
 hccl_ops: Any = npu.hccl_ops() or collectives

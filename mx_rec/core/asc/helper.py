@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any, Callable, Mapping, Sequence
 
 from mx_rec.compat import tf
-from mx_rec.core import arguments, keys, manual
+from mx_rec.core import arguments, graph_state, keys, manual
 from mx_rec.core.asc.feature_spec import FeatureSpec
+from mx_rec.core.config_view import MappedModes
 
 __all__ = ["FeatureSpec", "get_asc_insert_func"]
 
@@ -27,12 +28,12 @@ def get_asc_insert_func(
     arguments.unknown("get_asc_insert_func", unknown)
     specs = _specs(tgt_key_specs, args_index_list, table_names)
     # Both modes give one structure, so that one iterator can serve them.
-    arguments.flag("is_training", is_training)
-    arguments.without_meaning("get_asc_insert_func", {"is_training": not is_training})
+    is_training = arguments.flag("is_training", is_training)
     arguments.flag("dump_graph", dump_graph)
 
     def insert(*args: Any) -> Any:
         entries = _entries(specs, args[0] if len(args) == 1 and _is_nested(args[0]) else args)
+        graph_state.of().attached(MappedModes).add(is_training)
         if dump_graph:
             graph = tf.get_default_graph().as_graph_def()
             tf.io.write_graph(graph, "export_graph", "pipeline_graph.pbtxt")

@@ -6,7 +6,7 @@ import functools
 
 from mx_rec import mode
 from mx_rec.compat import graphs, tf
-from mx_rec.core import caps, graph_state, lowering, updates
+from mx_rec.core import caps, graph_state, iterations, lowering, updates
 
 
 def start_asc_pipeline() -> None:
@@ -16,6 +16,7 @@ def start_asc_pipeline() -> None:
     when the last trained table gets its update, and until then a training lookup fails if it is run.
     """
     state = graph_state.of()
+    iterations.check_open_sessions(state.graph)
     is_trained = any(table.applied_gradients for table in state.tables.values())
     if state.graph.get_collection(tf.GraphKeys.TRAIN_OP) and not (is_trained or mode.is_rec_sdk()):
         # The optimizers have been built, and have left out every table.

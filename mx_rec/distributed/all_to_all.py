@@ -1,0 +1,56 @@
+"""HCCL's `all_to_all_v`, over MPI."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from mx_rec.compat import tf
+from mx_rec.distributed import job as jobs
+from mx_rec.distributed import waiting
+from mx_rec.distributed.exchanges import Column, Exchanges
+from mx_rec.distributed.ranks import get_rank_size
+from mx_rec.distributed.runs import unique_purpose, withdrawing
+from mx_rec.distributed.waiting import Work
+from mx_rec.native.library import shaped
+
+
+def op(vector: tf.Tensor, layout: tf.Tensor) -> tf.Tensor:
+    """The rows of `layout` are the counts and displacements to send, and then those to receive."""
+    ranks = get_rank_size()
+    if not layout.shape.is_compatible_with([4, ranks]):
+        raise ValueError(
+            f"all_to_all_v needs a count and a displacement for each of {ranks} ranks, and got "
+            f"{layout.shape[1:]}."
+        )
+    if ranks == 1:
+        return tf.stop_gradient(_to_itself(vector, tf.reshape(layout, [4])))
+    job, purpose = jobs.current(), unique_purpose("all_to_all_v", "the all_to_all_v '{name}'")
+
+    def work(run: int, array: np.ndarray, entries: np.ndarray) -> Work:
+        sent, starts, wanted, places = entries.reshape(4, ranks).tolist()
+        is_valid = entries.min() >= 0 and np.add(starts, sent).max() <= array.size
+        # A rank that is wrong still takes part, so that no other waits for it.
+        parts = [array[start : start + count * is_valid] for start, count in zip(starts, sent)]
+        column = Column(np.concatenate(parts), [len(part) for part in parts])
+        gathered = yield job.part(Exchanges).start(purpose, [column])
+        came = list(gathered.sizes[0])
+        if not is_valid or came != wanted:
+            raise ValueError(
+                f"In {purpose.what}, rank {job.rank} was to send {sent} of {array.size} elements "
+                f"from {starts}, and to receive {wanted} at {places}; {came} came. Each stretch "
+                "must lie in the data, and each recv_count must be what that rank sends."
+            )
+        result = np.zeros(np.add(places, came).max(), array.dtype)
+        for place, part in zip(places, np.split(gathered.arrays[0], np.cumsum(came)[:-1])):
+            result[place : place + len(part)] = part
+        return [result]
+
+    (result,) = waiting.op(work, [vector, layout], [vector.dtype], withdrawing(job, purpose))
+    return tf.stop_gradient(shaped(result, [None]))
+
+
+def _to_itself(vector: tf.Tensor, layout: tf.Tensor) -> tf.Tensor:
+    sent, start, wanted, place = tf.unstack(layout)
+    # The slice and the reshape fail for a stretch outside the data, or counts that differ.
+    part = tf.reshape(tf.slice(vector, [start], [sent]), [wanted])
+    return tf.concat([tf.zeros([place], vector.dtype), part], 0)

@@ -1,0 +1,44 @@
+"""`hccl_ops`, over MPI."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Callable
+
+from mx_rec import mode
+from mx_rec.compat import devices
+from mx_rec.distributed import collectives
+from mx_rec.runner.plugin.absent import NeedsCard
+
+
+def _on_card(collective: Callable[..., Any]) -> Callable[..., Any]:
+    """The emulated card takes ops with this mark for its own, and refuses to run them on the host."""
+
+    @functools.wraps(collective)
+    def marked(*args: Any, **kwargs: Any) -> Any:
+        if not mode.is_emulated():
+            return collective(*args, **kwargs)
+        with devices.flagged("_mx_rec_card_op", lambda op: False):
+            return collective(*args, **kwargs)
+
+    return marked
+
+
+all_to_all_v = _on_card(collectives.all_to_all_v)
+all_to_all_v_c = _on_card(collectives.all_to_all_v_c)
+allgather = _on_card(collectives.allgather)
+allreduce = _on_card(collectives.allreduce)
+reduce = _on_card(collectives.reduce)
+reduce_scatter = _on_card(collectives.reduce_scatter)
+send = NeedsCard("hccl_ops.send", "Use all_to_all_v.")
+receive = NeedsCard("hccl_ops.receive", "Use all_to_all_v.")
+
+
+@_on_card
+def broadcast(tensor: Any, root_rank: int, *args: Any, **kwargs: Any) -> Any:
+    """The root's values of a list of tensors. See `collectives.broadcast`."""
+    if mode.is_emulated() and not isinstance(tensor, (list, tuple)):
+        raise TypeError(
+            f"Expected list for 'input' argument to 'hcom_broadcast' Op, not {tensor!r}."
+        )
+    return collectives.broadcast(tensor, root_rank, *args, **kwargs)

@@ -1,0 +1,136 @@
+"""Optimizers that average over the ranks, or scale the loss."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any, Iterable
+
+from mx_rec.compat import graphs, tf
+from mx_rec.compat.optimizers import WrappingOptimizer
+from mx_rec.distributed import collectives, marks
+from mx_rec.distributed.collectives import WORLD
+from mx_rec.distributed.dense import DistributedOptimizer
+from mx_rec.distributed.ranks import get_rank_size
+from mx_rec.runner.plugin.absent import for_the_card
+
+
+def npu_allreduce(
+    values: Any, reduction: str = "mean", fusion: int = 1, fusion_id: int = -1, group: str = WORLD
+) -> Any:
+    """`hccl_ops.allreduce` of a tensor, an `IndexedSlices` or a list of them. It also takes "mean"."""
+    if isinstance(values, (list, tuple)):
+        return [npu_allreduce(each, reduction, fusion, fusion_id, group) for each in values]
+    if reduction == "mean":
+        return _divided(npu_allreduce(values, "sum", fusion, fusion_id, group), get_rank_size())
+    if isinstance(values, tf.IndexedSlices) and reduction == "sum" and not marks.kind_of(values):
+        parts = [
+            collectives.allgather(part, group=group) for part in (values.values, values.indices)
+        ]
+        return tf.IndexedSlices(*parts, values.dense_shape)
+    return collectives.allreduce(values, reduction, fusion, fusion_id, group)
+
+
+def allreduce(tensor: Any, average: bool = True) -> Any:
+    return npu_allreduce(tensor, "mean" if average else "sum")
+
+
+class NPUDistributedOptimizer(WrappingOptimizer):
+    """`compute_gradients` averages the dense gradients. `apply_gradients` takes them as they are."""
+
+    def __init__(
+        self,
+        optimizer: tf.train.Optimizer,
+        is_weight_update_sharding: bool = False,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(optimizer, name or f"Distributed{type(optimizer).__name__}")
+        for_the_card(
+            "NPUDistributedOptimizer",
+            ["is_weight_update_sharding"] if is_weight_update_sharding else [],
+        )
+
+    def compute_gradients(self, *args: Any, **kwargs: Any) -> Any:
+        return DistributedOptimizer(self._optimizer, "mean").compute_gradients(*args, **kwargs)
+
+    def apply_gradients(self, *args: Any, **kwargs: Any) -> tf.Operation:
+        return self._optimizer.apply_gradients(*args, **kwargs)
+
+
+def npu_distributed_optimizer_wrapper(optimizer: tf.train.Optimizer) -> tf.train.Optimizer:
+    """`optimizer` itself, whose `compute_gradients` now averages."""
+    optimizer.compute_gradients = NPUDistributedOptimizer(copy.copy(optimizer)).compute_gradients
+    return optimizer
+
+
+class NPULossScaleOptimizer(WrappingOptimizer):
+    """Takes gradients of a scaled loss, and skips a step in which one is not finite on some rank."""
+
+    def __init__(
+        self, opt: tf.train.Optimizer, loss_scale_manager: Any, is_distributed: bool = False
+    ) -> None:
+        super().__init__(opt, f"NPULossScaleOptimizer{type(opt).__name__}")
+        self._manager, self._is_distributed = loss_scale_manager, is_distributed
+
+    def compute_gradients(self, loss: Any, *args: Any, **kwargs: Any) -> list[tuple[Any, Any]]:
+        loss = loss() if callable(loss) else loss
+        scale = tf.cast(tf.convert_to_tensor(self._manager.get_loss_scale()), loss.dtype.base_dtype)
+        pairs = self._optimizer.compute_gradients(loss * scale, *args, **kwargs)
+        return [(_divided(gradient, scale), variable) for gradient, variable in pairs]
+
+    def apply_gradients(
+        self,
+        grads_and_vars: Iterable[tuple[Any, Any]],
+        global_step: tf.Variable | None = None,
+        name: str | None = None,
+    ) -> tf.Operation:
+        pairs = list(grads_and_vars)
+        if not getattr(self._manager, "get_enable_overflow_check", lambda: True)():
+            return self._optimizer.apply_gradients(pairs, global_step, name)
+        gradients = [gradient for gradient, _ in pairs if gradient is not None]
+        is_finite = tf.reduce_all(
+            [tf.reduce_all(tf.is_finite(_values(each))) for each in gradients]
+        )
+        # Each rank has its own part of a table's gradient, and all must skip together.
+        if self._is_distributed or any(map(marks.kind_of, gradients)):
+            is_finite = collectives.allreduce(tf.cast(is_finite, tf.int32), "min", fusion=0) > 0
+        applied = graphs.only_if(
+            is_finite, lambda: self._optimizer.apply_gradients(pairs, global_step, name)
+        )
+        return tf.group(applied, self._manager.update_loss_scale(is_finite))
+
+
+class NPUOptimizer(NPUDistributedOptimizer):
+    """Averages if `is_distributed`, and scales the loss if `is_loss_scale`."""
+
+    def __init__(
+        self,
+        opt: tf.train.Optimizer,
+        loss_scale_manager: Any = None,
+        is_distributed: bool = False,
+        is_loss_scale: bool = False,
+        is_tailing_optimization: bool = False,
+        name: str | None = None,
+    ) -> None:
+        if is_loss_scale and loss_scale_manager is None:
+            raise ValueError("With is_loss_scale=True, NPUOptimizer needs a loss_scale_manager.")
+        for_the_card("NPUOptimizer", ["is_tailing_optimization"] if is_tailing_optimization else [])
+        inner = NPUDistributedOptimizer(opt) if is_distributed else opt
+        if is_loss_scale:
+            inner = NPULossScaleOptimizer(inner, loss_scale_manager, is_distributed)
+        super().__init__(inner, name=name or f"NPUOptimizer{type(opt).__name__}")
+
+    def compute_gradients(self, *args: Any, **kwargs: Any) -> Any:
+        return self._optimizer.compute_gradients(*args, **kwargs)
+
+
+def _values(gradient: Any) -> tf.Tensor:
+    return gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
+
+
+def _divided(gradient: Any, divisor: Any) -> Any:
+    if gradient is None:
+        return None
+    values = tf.div(_values(gradient), tf.cast(divisor, _values(gradient).dtype))
+    if isinstance(gradient, tf.IndexedSlices):
+        return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
+    return values

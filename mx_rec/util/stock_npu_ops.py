@@ -1,0 +1,51 @@
+"""`npu_ops`: those that stock ops can do."""
+
+from __future__ import annotations
+
+import numbers
+from typing import Any
+
+from mx_rec.compat import tf
+
+
+def dropout(
+    x: Any,
+    keep_prob: Any,
+    noise_shape: Any = None,
+    seed: int | None = None,
+    name: str | None = None,
+) -> tf.Tensor:
+    """Keeps each element of `x` with probability `keep_prob`, divided by that, and zeroes the rest.
+
+    Raises ValueError unless `x` holds floats, and `keep_prob` is above 0 and at most 1.
+    """
+    x = tf.convert_to_tensor(x, name="x")
+    if not x.dtype.is_floating:
+        raise ValueError(f"dropout's x must hold floats, not {x.dtype.name}.")
+    if isinstance(keep_prob, numbers.Real):
+        if not 0 < float(keep_prob) <= 1:
+            raise ValueError(f"dropout's keep_prob must be above 0 and at most 1, not {keep_prob}.")
+        if keep_prob == 1:
+            return x
+        rate = 1 - float(keep_prob)
+    else:
+        rate = 1 - tf.cast(keep_prob, x.dtype)
+    return tf.nn.dropout(x, noise_shape=noise_shape, seed=seed, name=name, rate=rate)
+
+
+def initialize_system(name: str | None = None) -> tf.Operation:
+    """MPI starts with the first collective, so there is nothing to do."""
+    return tf.no_op(name or "NPUInit")
+
+
+def shutdown_system(name: str | None = None) -> tf.Operation:
+    return tf.no_op(name or "NPUShutdown")
+
+
+NPUInit, NPUShutdown = initialize_system, shutdown_system
+
+
+def __getattr__(name: str) -> Any:
+    raise AttributeError(
+        f"npu_ops.{name} needs npu_bridge, which is not installed. Off Ascend, use TensorFlow's own op."
+    )

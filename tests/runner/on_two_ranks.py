@@ -1,0 +1,106 @@
+"""One rank of a job under `mx-rec run`. It checks what the stand-ins do between ranks."""
+
+import time
+
+import numpy as np
+import pytest
+from npu_bridge.npu_init import NPUEstimator, NPURunConfig, hccl_ops, npu_tf_optimizer
+
+from mx_rec.compat import tf
+from mx_rec.distributed import barrier
+from mx_rec.graph.modifier import GraphModifierHook
+from mx_rec.util import get_rank_id
+from mx_rec.util.initialize import init
+from tests.runner.support import keys_one_by_one, table_step
+
+RANK = get_rank_id()
+
+
+def collectives():
+    own = tf.range(6) + 10 * RANK
+    counts = np.array([[1, 2], [3, 0]])
+    layout = [counts[RANK], [3, 0], counts[:, RANK], [4, 0]]
+    built = [
+        hccl_ops.allreduce(own, "sum", 2, 7, "hccl_world_group"),
+        hccl_ops.allreduce(own, "max", fusion=2, fusion_id=8),
+        hccl_ops.reduce(own, "sum", 1),
+        hccl_ops.reduce_scatter(own, "min", 2),
+        hccl_ops.all_to_all_v(own, *layout),
+        hccl_ops.all_to_all_v_c(own, counts, RANK),
+    ]
+    sums = [10, 12, 14, 16, 18, 20]
+    wanted = [
+        sums,
+        [10, 11, 12, 13, 14, 15],
+        [[0, 1, 2, 3, 4, 5], sums][RANK],
+        [[0, 1, 2], [3, 4, 5]][RANK],
+        [[13, 14, 15, 0, 3], [0, 0, 0, 0, 0, 1]][RANK],
+        [[0, 10, 11, 12], [1, 2]][RANK],
+    ]
+    with tf.Session() as session:
+        assert [each.tolist() for each in session.run(built)] == wanted
+        with pytest.raises(tf.errors.InvalidArgumentError, match="recv_count"):
+            session.run(hccl_ops.all_to_all_v(own, [1, 1], [0, 1], [2, 2], [0, 2]))
+
+
+def read_all(session, element):
+    found = []
+    with pytest.raises(tf.errors.OutOfRangeError):
+        while True:
+            found.append(session.run(element))
+    return found
+
+
+def inputs_end_together():
+    length = tf.placeholder(tf.int64, [])
+    dataset = tf.data.Dataset.range(length).map(lambda n: ({"n": n}, -n)).eos_map(None, 1, 1, 8)
+    iterator = dataset.prefetch([1, 6][RANK]).make_initializable_iterator()
+    element = iterator.get_next()[0]["n"]
+    with tf.Session() as session:
+        for lengths, wanted in [((3, 7), 3), ((20, 20), None), ((6, 0), 0), ((20, 9), 8)]:
+            session.run(iterator.initializer, {length: lengths[RANK]})
+            if wanted is None:  # A pass that the ranks leave at different places.
+                assert session.run(element) == 0
+            else:
+                assert read_all(session, element) == list(range(wanted))
+        session.run(iterator.initializer, {length: 20})
+        session.run(element)
+
+
+def estimator_trains_as_one():
+    def model_fn(features, mode):
+        _, sparse = table_step(features)
+        weight = tf.get_variable("weight", initializer=1.0 + RANK)
+        loss = weight * (1 + 2 * RANK)
+        optimizer = npu_tf_optimizer(tf.train.GradientDescentOptimizer(0.25))
+        train = tf.group(sparse, optimizer.minimize(loss, tf.train.get_global_step()))
+        return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=train)
+
+    class Late(tf.train.SessionRunHook):
+        """Rank 1's clock says that a save is due, and rank 0's does not."""
+
+        def after_run(self, run_context, run_values):
+            real = time.time
+            patch.setattr(time, "time", lambda: real() + 5000 * RANK)
+
+    config = NPURunConfig(2, model_dir="run", save_checkpoints_secs=4000)
+    estimator = NPUEstimator(model_fn, config=config)
+    with pytest.MonkeyPatch.context() as patch:
+        hooks = [GraphModifierHook(), Late()]
+        estimator.train(lambda: keys_one_by_one(7 + 4 * RANK).eos_map(None, 0), hooks)
+    barrier()
+    assert estimator.get_variable_value("global_step") == 7
+    assert estimator.get_variable_value("weight") == 1 - 7 * 0.25 * 2
+    saved = tf.train.get_checkpoint_state("run").all_model_checkpoint_paths
+    assert [path.rpartition("-")[2] for path in saved] == ["0", "7"]
+
+
+if __name__ == "__main__":
+    tf.logging.set_verbosity(tf.logging.ERROR)
+    init(peer_timeout_seconds=120)
+    checks = [collectives, inputs_end_together]
+    for check in checks + [estimator_trains_as_one] * hasattr(tf, "estimator"):
+        with tf.Graph().as_default():
+            check()
+        barrier()
+    print(f"rank {RANK} passed", flush=True)
