@@ -1,0 +1,20 @@
+"""Seeded random programs, against NumPy and, bit for bit, against another placement."""
+
+import pytest
+
+from tests.distributed import jobs
+from tests.distributed.conftest import mpi  # noqa: F401
+from tests.random_programs import run
+
+pytestmark = pytest.mark.one_release
+
+
+@pytest.mark.parametrize("seed", range(1, 7))
+def test_one_process(seed, tmp_path):
+    run.check(seed, tmp_path)
+
+
+@pytest.mark.usefixtures("mpi")
+def test_two_ranks(tmp_path):
+    job = jobs.run(2, run.__name__, "7", "9", directory=tmp_path)
+    assert job.returncode == 0 and job.stdout.count("Seed 9 passed.") == 2, job.stdout[-6000:]
