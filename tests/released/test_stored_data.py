@@ -102,4 +102,4 @@ def test_a_dump_compares_with_a_new_one():
 
 def test_a_graph_and_its_report_open(capsys):
     assert main(["graph", "graph"]) == 0
-    assert "2 of 4 lookups are prepared in the input pipeline" in capsys.readouterr().out
+    assert "2 of 4 lookups prepared in the dataset, and 16 ops moved" in capsys.readouterr().out
