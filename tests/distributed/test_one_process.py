@@ -22,7 +22,7 @@ def test_collectives_are_identities():
         np.testing.assert_allclose(session.run(results), [[1, 2]] * 5, rtol=1e-6)
     assert tf_adapter.hccl_ops is hccl_ops
     with pytest.raises(AttributeError, match="needs npu_bridge"):
-        npu_ops.dropout  # noqa: B018
+        npu_ops.LARS  # noqa: B018
 
 
 @pytest.mark.parametrize("every", [None, 2])

@@ -71,7 +71,7 @@ def estimator_trains_as_one():
     def model_fn(features, mode):
         _, sparse = table_step(features)
         weight = tf.get_variable("weight", initializer=1.0 + RANK)
-        loss = weight * (1 + 2 * RANK)
+        loss = weight * (1 + 2 * RANK) * tf.cast(features[0] >= 0, tf.float32)
         optimizer = npu_tf_optimizer(tf.train.GradientDescentOptimizer(0.25))
         train = tf.group(sparse, optimizer.minimize(loss, tf.train.get_global_step()))
         return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=train)

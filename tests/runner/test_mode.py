@@ -1,12 +1,13 @@
 """What Rec SDK mode changes in a process, and what stays as it is outside it."""
 
 import importlib.util
+import sys
 from pathlib import Path
 
 import pytest
 
 from tests.distributed.jobs import ROOT, launcher
-from tests.runner.support import RUN, finished
+from tests.runner.support import RUN, environment, finished
 
 HERE = Path(__file__).parent
 
@@ -22,3 +23,12 @@ def test_on_two_ranks():
     done = finished([*launcher(), "-n", 2, *RUN, HERE / "on_two_ranks.py"])
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.count("passed") == 2
+
+
+@pytest.mark.one_release
+@pytest.mark.parametrize(
+    "start, variables", [([*RUN, "--emulate"], {}), ([sys.executable], {"MXREC_EMULATE": "1"})]
+)
+def test_on_the_emulated_card(start, variables):
+    done = finished([*start, HERE / "emulated.py"], env=environment(**variables))
+    assert done.returncode == 0, done.stdout + done.stderr
