@@ -17,6 +17,7 @@ import tensorflow.compat.v1 as tf
 from tqdm import tqdm
 
 from mx_rec import distributed
+from mx_rec.backends import ascend
 from mx_rec.constants.constants import ASCEND_TIMESTAMP
 from mx_rec.core.embedding import create_table, sparse_lookup
 from mx_rec.core.feature_process import EvictHook
@@ -144,7 +145,12 @@ def run(flags: argparse.Namespace, model_dir: str) -> None:
     init(sync_mode=flags.sync_mode)
     train, test = ratings.load(flags.data, flags.rows, flags.liked_from, is_quiet=rank > 0)
     steps = flags.epochs * math.ceil(len(train["liked"]) / flags.batch_size)
-    config = distributed.run_config(model_dir=model_dir, tf_random_seed=0, save_summary_steps=0)
+    config = distributed.run_config(
+        model_dir=model_dir,
+        tf_random_seed=0,
+        save_summary_steps=0,
+        session_config=ascend.session_config() if ascend.is_available() else None,
+    )
     estimator = tf.estimator.Estimator(
         model_fn, config=config, params={"flags": flags, "steps": steps}
     )

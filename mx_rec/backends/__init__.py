@@ -8,10 +8,10 @@ import re
 from typing import Callable
 
 from mx_rec.backends import npu
-from mx_rec.backends.accelerator import AcceleratorBackend
 from mx_rec.backends.ascend import AscendBackend
 from mx_rec.backends.base import Backend
 from mx_rec.backends.cpu import CpuBackend
+from mx_rec.backends.gpu import GpuBackend
 from mx_rec.compat import devices
 from mx_rec.log import logger
 
@@ -57,9 +57,9 @@ def choose(
             _log_cpu_is_dynamic()
         return CpuBackend(preallocate)
     if name == "ascend":
-        npu.load()
-        return AscendBackend(static_shapes, has_peers)
-    return AcceleratorBackend(device or _own_gpu(get_device_id()), static_shapes, has_peers)
+        npu.enable()
+        return AscendBackend(static_shapes)
+    return GpuBackend(device or _own_gpu(get_device_id()), static_shapes, has_peers)
 
 
 def _best_available() -> str:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import abc
 from typing import ContextManager, Sequence
 
 from mx_rec.backends import padding
 from mx_rec.backends.base import Backend, Cache, Fetched, FetchRequest, Rule, UpdateRequest
 from mx_rec.backends.device_cache import DeviceCache
+from mx_rec.backends.mirrored_cache import MirroredCache
 from mx_rec.backends.padding import NO_ROW
 from mx_rec.compat import devices, tf
 from mx_rec.log import logger
@@ -17,15 +19,13 @@ HOST = "/device:CPU:0"
 
 
 class AcceleratorBackend(Backend):
-    """With static shapes each plane ends in a spare row, which takes the writes of the padding."""
+    """What GPUs and Ascend cards share. A subclass says how ops reach the cache."""
 
-    name = "gpu"
-
-    def __init__(self, device: str, static_shapes: bool, has_peers: bool) -> None:
+    def __init__(self, device: str, static_shapes: bool, has_spare_row: bool) -> None:
         self.device = device
         self.static_shapes = static_shapes
-        # A rank answers its peers from a thread that has no session to reach the device with.
-        self._mirrored = has_peers
+        # It ends each plane, and takes the writes of the padding.
+        self._has_spare_row = has_spare_row
         self._unsized_tables: set[str] = set()
 
     def host_scope(self) -> ContextManager[object]:
@@ -36,11 +36,12 @@ class AcceleratorBackend(Backend):
 
     def blank_plane(self, rows: int, dim: int) -> tf.Tensor:
         # Unlike tf.zeros, this cannot be folded into a constant that the graph would keep.
-        shape = [rows + self.static_shapes, dim]
+        shape = [rows + self._has_spare_row, dim]
         return tf.raw_ops.Empty(shape=shape, dtype=tf.float32, init=True)
 
-    def _on(self, cache: Cache) -> DeviceCache:
-        return DeviceCache(self, cache, self.static_shapes, self._mirrored)
+    @abc.abstractmethod
+    def _on(self, cache: Cache) -> DeviceCache | MirroredCache:
+        """The ops that reach this cache."""
 
     def _size(self, cache: Cache, most_keys: int | None) -> int:
         if not self.static_shapes:
@@ -62,7 +63,10 @@ class AcceleratorBackend(Backend):
             count = tf.shape(tensor)[0]
             if most_keys is None:
                 return padding.padded(tensor, padding.power_of_two_from(count), fill)
-            message = f"Static shapes have room for {most_keys} keys. Raise send_count to fit:"
+            message = (
+                f"Static shapes have room for {most_keys} distinct keys. Raise send_count, so that "
+                "the lookups of this batch add up to at least"
+            )
             with tf.control_dependencies([tf.Assert(count <= most_keys, [message, count])]):
                 result = padding.padded(tf.identity(tensor), most_keys, fill)
         result.set_shape(tf.TensorShape([most_keys]).concatenate(tensor.shape[1:]))
@@ -84,9 +88,6 @@ class AcceleratorBackend(Backend):
             fetched.update(zip(own, self._on(own[0].cache).fetch(own, sizes)))
         return [fetched[request] for request in requests]
 
-    def read(self, cache: Cache, keys: tf.Tensor, most_keys: int | None = None) -> Fetched:
-        return self._on(cache).read(keys, self._size(cache, most_keys))
-
     def update(self, rule: Rule, requests: Sequence[UpdateRequest]) -> tf.Operation:
         done = [self._on(each.cache).update(rule, each.rows, each.gradients) for each in requests]
         with self.host_scope():
@@ -97,12 +98,6 @@ class AcceleratorBackend(Backend):
 
     def release(self, cache: Cache, lease: tf.Tensor, rows: tf.Tensor) -> tf.Operation:
         return self._on(cache).release(lease, rows)
-
-    def show_to_host(self, cache: Cache) -> tf.Operation:
-        return self._on(cache).copy_to_host()
-
-    def evict(self, cache: Cache) -> tf.Tensor:
-        return self._on(cache).evict()
 
     def accumulate(
         self,

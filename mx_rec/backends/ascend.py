@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator
 
-from mx_rec.backends import npu
+from mx_rec.backends import npu, undoing
 from mx_rec.backends.accelerator import HOST, AcceleratorBackend
+from mx_rec.backends.base import Cache, Fetched
+from mx_rec.backends.mirrored_cache import MirroredCache
 from mx_rec.compat import devices, tf
 from mx_rec.compat.variables import holds_variable
 from mx_rec.log import logger
+from mx_rec.native import ops
 
-__all__ = ["run_config", "session_config"]
+__all__ = ["is_available", "run_config", "session_config"]
 
 _STAYS_ON_HOST = "_without_npu_compile"
 _OPTIMIZER = "NpuOptimizer"
@@ -39,8 +42,9 @@ class AscendBackend(AcceleratorBackend):
 
     name = "ascend"
 
-    def __init__(self, static_shapes: bool, has_peers: bool) -> None:
-        super().__init__(HOST, static_shapes, has_peers)
+    def __init__(self, static_shapes: bool) -> None:
+        super().__init__(HOST, static_shapes, has_spare_row=True)
+        self._planes: set[tf.Operation] = set()
 
     @contextlib.contextmanager
     def host_scope(self) -> Iterator[None]:
@@ -52,6 +56,27 @@ class AscendBackend(AcceleratorBackend):
     def device_scope(self) -> Iterator[None]:
         with super().device_scope(), devices.unflagged(_STAYS_ON_HOST):
             yield
+
+    def _on(self, cache: Cache) -> MirroredCache:
+        self._planes.update(plane.op for plane in cache.planes)
+        return MirroredCache(self, cache, self.static_shapes)
+
+    def read(self, cache: Cache, keys: tf.Tensor, most_keys: int | None = None) -> Fetched:
+        self._size(cache, most_keys)  # It warns if there is none.
+        with self.host_scope():
+            values, found = ops.read(cache.handle, keys, cache.dim)
+        return Fetched(
+            self.to_device(values, most_keys, 0.0), self.to_device(found, most_keys, False)
+        )
+
+    def show_to_host(self, cache: Cache) -> tf.Operation:
+        with self.host_scope():
+            return tf.no_op()
+
+    def conditionally(
+        self, condition: tf.Tensor, build: Callable[[], tf.Operation]
+    ) -> tf.Operation:
+        return undoing.unless(condition, build, spared=self._planes)
 
     def on_session(self, session: tf.Session) -> None:
         options = devices.config_of(session).graph_options.rewrite_options
@@ -71,8 +96,15 @@ class AscendBackend(AcceleratorBackend):
             )
 
 
+def is_available() -> bool:
+    """Whether Huawei's plug-in is installed or the card is emulated, so that "auto" chooses Ascend."""
+    return npu.installed() is not None
+
+
 def session_config(config: tf.ConfigProto | None = None) -> tf.ConfigProto:
     """A copy of `config` that offloads to the card in mixed mode. Its other settings are kept."""
+    if is_available():
+        npu.enable()
     result = _without_fusions(config)
     options = result.graph_options.rewrite_options
     entries = [entry for entry in options.custom_optimizers if entry.name == _OPTIMIZER]
@@ -90,6 +122,7 @@ def run_config(**arguments: Any) -> Any:
     _check(arguments)
     config = _without_fusions(arguments.get("session_config"))
     required = {name: value for name, (_, value, _) in _REQUIRED.items()}
+    npu.enable()
     make = npu.load("estimator.npu.npu_config").NPURunConfig
     return make(**{**arguments, **required, "session_config": config})
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import abc
 import enum
 from dataclasses import dataclass
-from typing import ContextManager, Sequence
+from typing import Callable, ContextManager, Sequence
 
-from mx_rec.compat import tf
+from mx_rec.compat import graphs, tf
 from mx_rec.native import ops
 from mx_rec.native.ops import Term
 
@@ -171,6 +171,12 @@ class Backend(abc.ABC):
             return Term(term.positions[:count], term.gradient[:count])
         weights = None if term.weights is None else term.weights[:count]
         return Term(term.positions[:count], term.gradient, term.bags[:count], weights)
+
+    def conditionally(
+        self, condition: tf.Tensor, build: Callable[[], tf.Operation]
+    ) -> tf.Operation:
+        """The updates that `build` makes hold only if `condition` does. If not, it gives tables no rows."""
+        return graphs.only_if(condition, build)
 
     def on_session(self, session: tf.Session) -> None:  # noqa: B027
         """Refuses a session whose settings this backend cannot serve."""

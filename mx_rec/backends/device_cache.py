@@ -16,7 +16,7 @@ from mx_rec.native.library import library, shaped
 LEAST_PIECE_BYTES = 64 * 2**20
 _MOST_PIECES = 16
 
-_NO_ALGORITHM = -1
+NO_ALGORITHM = -1
 
 
 class DeviceCache:
@@ -79,10 +79,7 @@ class DeviceCache:
             lease, rows = self.lease(ready, rule)
             with self._device():
                 old = [tf.gather(buffer_of(plane), rows) for plane in self._cache.planes]
-                new, skipped = rules.applied(rule, gradients, old), False
-                if rule.skip_non_finite:
-                    skipped = tf.logical_not(tf.reduce_all(tf.is_finite(gradients)))
-                    new = [tf.where_v2(skipped, *pair) for pair in zip(old, new)]
+                new, skipped = rules.applied(rule, gradients, old)
                 written = self._scatter(rows, new)
             with tf.control_dependencies(written):
                 finished = self.release(lease, rows, skipped)
@@ -94,7 +91,7 @@ class DeviceCache:
                 self._cache.handle,
                 rows,
                 self._is_padded,
-                _NO_ALGORITHM if rule is None else int(rule.algorithm),
+                NO_ALGORITHM if rule is None else int(rule.algorithm),
                 ops.empty(tf.float32) if rule is None else tf.stack(list(rule.parameters)),
             )
             leased = tf.reshape(leased, tf.shape(rows)) if self._is_padded else leased

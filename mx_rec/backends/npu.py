@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import importlib.util
 from types import ModuleType
 
 from mx_rec import mode
+from mx_rec.log import logger
 
 # Each plug-in, and the package in it that serves graph-mode programs.
 _PLUGINS = {"npu_bridge": "npu_bridge", "npu_device": "npu_device.compat.v1"}
@@ -22,7 +24,7 @@ def installed() -> str | None:
 
 
 def load(module: str = "") -> ModuleType:
-    """The plug-in, which registers its graph optimizer, or a module such as "hccl.hccl_ops"."""
+    """The plug-in, or a module of it such as "hccl.hccl_ops"."""
     name = installed()
     if name is None:
         raise ImportError(
@@ -36,6 +38,25 @@ def load(module: str = "") -> ModuleType:
             f"{name} is installed, but importing it failed: {error}. Source CANN's set_env.sh, or "
             "call init(backend='cpu')."
         ) from error
+
+
+def enable() -> None:
+    """Makes sessions use the plug-in's graph passes."""
+    load()
+    if installed() == "npu_device":
+        _enable_v1(importlib.import_module("npu_device"))
+
+
+@functools.lru_cache(maxsize=None)
+def _enable_v1(plugin: ModuleType) -> None:
+    # Importing npu_bridge is enough, but this one loads its passes only when it is asked to.
+    if not hasattr(plugin.compat, "enable_v1"):
+        logger.warning(
+            "This npu_device has no compat.enable_v1, so sessions may run nothing on the card. "
+            "Check with `mx-rec doctor`."
+        )
+        return
+    plugin.compat.enable_v1()
 
 
 def hccl_ops() -> ModuleType | None:

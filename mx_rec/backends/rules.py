@@ -49,6 +49,10 @@ _FORMULAS: dict[Algorithm, Callable[[tf.Tensor, Tensors, Tensors], Tensors]] = {
 }
 
 
-def applied(rule: Rule, gradients: tf.Tensor, old: Tensors) -> Tensors:
-    """The new rows of the variable and of each of the rule's slots."""
-    return _FORMULAS[rule.algorithm](gradients, old, rule.parameters)
+def applied(rule: Rule, gradients: tf.Tensor, old: Tensors) -> tuple[Tensors, tf.Tensor | bool]:
+    """The new rows of the variable and of each of the rule's slots, and whether they are the old."""
+    new = _FORMULAS[rule.algorithm](gradients, old, rule.parameters)
+    if not rule.skip_non_finite:
+        return new, False
+    skipped = tf.logical_not(tf.reduce_all(tf.is_finite(gradients)))
+    return [tf.where_v2(skipped, *pair) for pair in zip(old, new)], skipped

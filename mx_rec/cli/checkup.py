@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import os
 import tempfile
-from typing import Iterator
+from typing import Iterator, NamedTuple
 
 import numpy as np
 
+from mx_rec import mode
 from mx_rec.backends import ascend, npu
 from mx_rec.backends.accelerator import AcceleratorBackend
 from mx_rec.compat import devices, tf
 from mx_rec.core.embedding import create_table, sparse_lookup
+from mx_rec.distributed.cards import get_device_id
 from mx_rec.distributed.ranks import get_rank_size
 from mx_rec.graph.modifier import GraphModifierHook
 from mx_rec.optimizers import adagrad
@@ -20,6 +22,12 @@ TOLERANCE = 1e-4
 
 _KEYS, _DIM, _STEPS, _BATCH = 400, 8, 40, 32
 _FIRST_VALUE, _RATE, _FIRST_SUM = 0.25, 0.1, 0.5
+
+
+class Finding(NamedTuple):
+    topic: str
+    is_ok: bool
+    details: str
 
 
 class Checkup:
@@ -51,24 +59,31 @@ class Checkup:
         backend = self._table.backend
         if not isinstance(backend, AcceleratorBackend):
             return backend.name
-        where = f"through {npu.installed()}" if backend.name == "ascend" else f"on {backend.device}"
+        where = f"on {backend.device}"
+        if backend.name == "ascend":
+            plugin = "emulated" if mode.is_emulated() else f"through {npu.installed()}"
+            where = f"card {get_device_id()}, {plugin}"
         return f"{backend.name}, {where}, {'static' if backend.static_shapes else 'dynamic'} shapes"
 
-    def errors(self) -> Iterator[tuple[str, float]]:
-        """Each check's name, and its largest difference from the reference."""
+    def findings(self) -> Iterator[Finding]:
         looked_up, final = self._reference()
         hook, saver = GraphModifierHook(), tf.train.Saver()
         with tf.train.SingularMonitoredSession([hook], config=self._config()) as session:
-            rows = [session.run([self._rows, self._step])[0] for _ in range(_STEPS)]
-            yield "training", _distance(np.stack(rows), looked_up)
-            yield "reading", _distance(session.run(self._all_rows), final)
+            step, metadata = [self._rows, self._step], tf.RunMetadata()
+            options = tf.RunOptions(output_partition_graphs=True)
+            rows = [session.run(step, options=options, run_metadata=metadata)[0]]
+            if self._table.backend.name == "ascend":
+                yield _offloading(metadata)
+            rows += [session.run(step)[0] for _ in range(_STEPS - 1)]
+            yield _comparison("training", np.stack(rows), looked_up)
+            yield _comparison("reading", session.run(self._all_rows), final)
             if get_rank_size() > 1:
                 return  # The ranks may have no directory in common.
             with tempfile.TemporaryDirectory() as directory:
                 path = saver.save(session.raw_session(), os.path.join(directory, "model"))
                 session.run(self._table.variable.initializer)
                 saver.restore(session.raw_session(), path)
-                yield "checkpoint", _distance(session.run(self._all_rows), final)
+                yield _comparison("checkpoint", session.run(self._all_rows), final)
 
     def _config(self) -> tf.ConfigProto:
         if self._table.backend.name == "ascend":
@@ -97,5 +112,22 @@ class Checkup:
         return np.stack(looked_up), rows * np.isin(np.arange(_KEYS), self._batches)[:, None]
 
 
-def _distance(values: np.ndarray, expected: np.ndarray) -> float:
-    return float(np.max(np.abs(values - expected)))
+def _comparison(topic: str, values: np.ndarray, expected: np.ndarray) -> Finding:
+    error = float(np.max(np.abs(values - expected)))
+    return Finding(topic, error <= TOLERANCE, f"off by at most {error:.1e}")
+
+
+def _offloading(step: tf.RunMetadata) -> Finding:
+    """The plug-in puts a GeOp in the place of each cluster of ops that it gives to the card."""
+    types = [node.op for graph in step.partition_graphs for node in graph.node]
+    launches = types.count("GeOp")
+    if launches == 0:
+        return Finding(
+            "card",
+            False,
+            "no op ran on the card. The plug-in's graph passes are not loaded, or took nothing. "
+            "Source CANN's set_env.sh, and check that the plug-in is built for this TensorFlow.",
+        )
+    if "ScatterUpdate" in types:
+        return Finding("card", False, "the table's cache was updated on the host, not on the card.")
+    return Finding("card", True, f"a step updates the cache on the card, in {launches} launches")

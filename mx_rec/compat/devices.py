@@ -20,7 +20,9 @@ def placed_on(device: str) -> Iterator[None]:
         yield
 
 
-def flagged(name: str, unless: Callable[[tf.Operation], bool]) -> ContextManager[object]:
+def flagged(
+    name: str, unless: Callable[[tf.Operation], bool] = lambda op: False
+) -> ContextManager[object]:
     """Ops that are built inside have this attribute, but for those that `unless` picks."""
     graph = tf.get_default_graph()
 

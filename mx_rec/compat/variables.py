@@ -16,12 +16,15 @@ __all__ = [
     "buffer_of",
     "counter_of",
     "holds_variable",
+    "readers_since",
     "register_counter",
     "register_slot",
     "set_initializer",
+    "written_between",
 ]
 
 _VARIABLES = ("VariableV2", "VarHandleOp")
+_READS = ("ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape")
 
 
 def buffer_of(variable: RefVariable) -> tf.Tensor:
@@ -32,16 +35,41 @@ def buffer_of(variable: RefVariable) -> tf.Tensor:
 
 def holds_variable(op: tf.Operation) -> bool:
     """Whether `op` is a variable, or takes one itself and not its value."""
-    return op.type in _VARIABLES or any(
-        dtype._is_ref_dtype or (dtype == tf.resource and _is_variable_handle(tensor))
-        for dtype, tensor in zip(op._input_types, op.inputs)
-    )
+    return op.type in _VARIABLES or bool(_variables_taken(op))
 
 
-def _is_variable_handle(tensor: tf.Tensor) -> bool:
-    while tensor.op.type in ("Identity", "Switch", "Enter"):
-        tensor = tensor.op.inputs[0]
-    return tensor.op.type in _VARIABLES
+def _variables_taken(op: tf.Operation) -> list[tf.Operation]:
+    taken = []
+    for dtype, tensor in zip(op._input_types, op.inputs):
+        if dtype._is_ref_dtype or dtype == tf.resource:
+            while tensor.op.inputs and tensor.op.inputs[0].dtype == tensor.dtype:
+                tensor = tensor.op.inputs[0]
+            taken.append(tensor.op)
+    return [source for source in taken if source.type in _VARIABLES]
+
+
+def readers_since(variable: RefVariable, start: tf.Operation) -> list[tuple[tf.Operation, int]]:
+    """The ops built after `start` that take the variable's value, each with its input's index."""
+    sources = (variable._ref(), variable.value())
+    later = {op for source in sources for op in source.consumers() if op._id > start._id}
+    return [
+        (op, index)
+        for op in sorted(later, key=lambda op: op._id)
+        for index, (dtype, tensor) in enumerate(zip(op._input_types, op.inputs))
+        if not dtype._is_ref_dtype and any(tensor is source for source in sources)
+    ]
+
+
+def written_between(first: tf.Operation, last: tf.Operation) -> list[tf.Operation]:
+    """The variables that may be changed by `last`, or by its ancestors since `first`."""
+    seen, stack = set(), [last]
+    while stack:
+        op = stack.pop()
+        if op not in seen and op._id > first._id:
+            seen.add(op)
+            stack += [*(tensor.op for tensor in op.inputs), *op.control_inputs]
+    written = {v for op in seen if op.type not in _READS for v in _variables_taken(op)}
+    return sorted(written, key=lambda op: op._id)
 
 
 def set_initializer(variable: tf.Variable, op: tf.Operation) -> None:

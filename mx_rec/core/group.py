@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Sequence
 from mx_rec.backends.base import Fetched
 from mx_rec.compat import graphs, tf
 from mx_rec.core.sources import Sources
+from mx_rec.distributed.ranks import get_rank_size
 from mx_rec.native import ops
 
 if TYPE_CHECKING:
@@ -65,8 +66,15 @@ class Group:
 
     @property
     def most_keys(self) -> int | None:
-        """Each lookup's `send_count`, or else the number of its ids, if all are known."""
-        counts = [lookup.send_count or lookup.keys.shape.num_elements() for lookup in self.lookups]
+        """Each lookup's `send_count`, or else the number of its ids, if all are known.
+
+        A `send_count` is for each owner. In training the links between ranks allow for that.
+        """
+        owners = 1 if self.is_train else get_rank_size()
+        counts = [
+            owners * lookup.send_count if lookup.send_count else lookup.keys.shape.num_elements()
+            for lookup in self.lookups
+        ]
         return None if None in counts else sum(filter(None, counts))
 
     def refuse(self, message: str) -> None:
@@ -101,16 +109,24 @@ def group_for(table: Table, is_train: bool, keys: tf.Tensor) -> Group:
 
 
 def anchors_for(table: Table, fetched: Fetched) -> Fetched:
+    with table.backend.host_scope():
+        values, found = map(_of_any_length, (fetched.values, fetched.found))
     with table.backend.device_scope():
         anchors = Fetched(
-            anchor(fetched.values, [None, table.dim], "unique_rows"),
-            anchor(fetched.found, [None], "found"),
+            anchor(values, [None, table.dim], "unique_rows"),
+            anchor(found, [None], "found"),
             None if fetched.rows is None else anchor(fetched.rows, [None], "cache_rows"),
         )
     for tensor in (anchors.values, anchors.found, anchors.rows):
         if tensor is not None:
             table.state.sources.declare(tensor.op, anchors.values.op)
     return anchors
+
+
+def _of_any_length(tensor: tf.Tensor) -> tf.Tensor:
+    """An anchor keeps the shape of its first input, and a group is padded to more than one lookup."""
+    shape = tensor.shape.as_list() if tensor.shape.ndims else [None]
+    return tensor if shape[0] is None else tf.placeholder_with_default(tensor, [None, *shape[1:]])
 
 
 def unbound(table: Table) -> Fetched:

@@ -8,6 +8,7 @@ from typing import Any, Iterable
 
 from mx_rec.core import arguments, settings
 from mx_rec.core.settings import NO_CAP, Settings
+from mx_rec.distributed import cards
 from mx_rec.log import logger
 
 # Rec SDK's environment variables that have no effect, each with what serves in its place.
@@ -94,6 +95,7 @@ def init(
     for name in _UNREAD_VARIABLES:
         if os.environ.get(name):
             _log_unread(name)
+    cards.announce(chosen.backend)
     if if_load is not None:
         settings.assigned.if_load = arguments.flag("init's if_load", if_load)
     settings.install(chosen)

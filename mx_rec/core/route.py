@@ -11,7 +11,8 @@ from mx_rec.core import settings
 from mx_rec.core.graph_state import GraphState
 from mx_rec.core.group import Group
 from mx_rec.core.options import TableOptions
-from mx_rec.distributed.ranks import get_device_id, get_rank_size
+from mx_rec.distributed import cards
+from mx_rec.distributed.ranks import get_rank_size
 from mx_rec.native import ops
 
 if TYPE_CHECKING:
@@ -112,13 +113,14 @@ def of(state: GraphState) -> Route:
     chosen = state.attached(_Chosen)
     if chosen.route is None:
         current = settings.current()
+        cards.announce(current.backend)
         backend = backends.choose(
             current.backend,
             not current.use_dynamic,
             current.device,
             preallocate=current.preallocate,
             has_peers=get_rank_size() > 1,
-            get_device_id=get_device_id,
+            get_device_id=cards.get_device_id,
         )
         if get_rank_size() == 1:
             chosen.route = Route(backend)

@@ -53,7 +53,7 @@ def outside_engine(
             )
     table.known_writers |= added
     with tf.get_default_graph().colocate_with(None, ignore_existing=True):
-        with tf.control_dependencies([done]):
+        with tf.control_dependencies([done]), by_backend([table]):
             released = table.backend.release(table.cache(), lease, rows)
         table.state.note_update()
     return released

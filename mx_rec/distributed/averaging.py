@@ -6,6 +6,7 @@ from typing import Any, Sequence
 
 import numpy as np
 
+from mx_rec.backends import npu, undoing
 from mx_rec.compat import tf
 from mx_rec.distributed import job as jobs
 from mx_rec.distributed import reductions, waiting
@@ -67,6 +68,10 @@ def after(applied: Any, variables: Sequence[tf.Variable], every: int) -> tf.Oper
     dtype, schedule = tf.float64 if is_wide else tf.float32, _Schedule(every)
     token = schedule.watcher.token(until_run_ends=True)
     with tf.control_dependencies([applied]):
-        values = [tf.cast(variable.read_value(), dtype) for variable in variables]
+        values = [tf.cast(_read(variable), dtype) for variable in variables]
     is_due, means = waiting.op(schedule.work, values, [tf.bool, dtype], schedule.watcher, token)
     return tf.group(tf.cond(shaped(is_due, []), assign, lambda: tf.constant(False)))
+
+
+def _read(variable: tf.Variable) -> tf.Tensor:
+    return variable.read_value() if npu.installed() is None else undoing.current_value(variable.op)

@@ -61,10 +61,16 @@ def _needs_feeding(initializer: Op) -> bool:
 
 
 def _watch(iterator: Op, initializer: Op) -> tf.Tensor:
-    """TensorFlow cannot say whether an iterator has started, so a hidden variable records it."""
+    """TensorFlow cannot say whether an iterator has started, so a hidden hash table records it.
+
+    Not a variable: Ascend's plug-in would write one on the host, and read another on the card.
+    """
     with tf.name_scope("has_started") as scope, tf.device(iterator.device):
-        flag = tf.raw_ops.VarHandleOp(dtype=tf.bool, shape=[], shared_name=scope)
-        raised = tf.raw_ops.AssignVariableOp(resource=flag, value=True)
+        flags = tf.raw_ops.MutableHashTableV2(
+            key_dtype=tf.int64, value_dtype=tf.int64, shared_name=scope
+        )
+        one = tf.constant([1], tf.int64)
+        raised = tf.raw_ops.LookupTableInsertV2(table_handle=flags, keys=one, values=one)
         for op in [initializer, *iterators.users(iterator, "DeserializeIterator")]:
             graphs.add_control_input(op, raised)
-        return tf.raw_ops.VarIsInitializedOp(resource=flag)
+        return tf.raw_ops.LookupTableSizeV2(table_handle=flags)

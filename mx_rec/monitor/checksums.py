@@ -73,10 +73,17 @@ def _check(
     if tolerance is None:
         tolerance = 2 * _FORMATS[multiplied].epsilon
     transposes = [op.get_attr(name) for name in _TRANSPOSES[op.type]]
+    # An Ascend card cannot skip a part of a cluster whose results go to the host.
+    is_always_computed = watcher.backend.name == "ascend"
     with tf.device(op.device):
-        a, b, c = (tf.raw_ops.Switch(data=t, pred=is_on)[1] for t in (*op.inputs, op.outputs[0]))
+        a, b, c = (
+            tensor if is_always_computed else tf.raw_ops.Switch(data=tensor, pred=is_on)[1]
+            for tensor in (*op.inputs, op.outputs[0])
+        )
         error = _error(a, b, c, transposes, tolerance, summed)
     with watcher.backend.host_scope():
+        if is_always_computed:
+            error = tf.raw_ops.Switch(data=error, pred=is_on)[1]
         off, on = tf.raw_ops.Switch(data=is_on, pred=is_on)
         report = library.mx_rec_report_checksum(watcher.new_channel("checksum", op.name), error)
         with tf.control_dependencies([report]):

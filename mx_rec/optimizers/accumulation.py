@@ -6,7 +6,7 @@ from typing import Any, Callable, Iterable, NamedTuple
 
 from mx_rec.compat import graphs, tf
 from mx_rec.compat.optimizers import WrappingOptimizer
-from mx_rec.core import arguments, gradients, updates
+from mx_rec.core import arguments, gradients, graph_state, updates
 from mx_rec.core.table import Table
 from mx_rec.optimizers import pairs
 
@@ -56,8 +56,10 @@ class AccumulatingOptimizer(WrappingOptimizer):
                     sums.append(self._of_slices(variable, gradient, round_))
                 else:
                     sums.append(self._of_dense(variable, gradient, tf.equal(place, 0)))
+            tables = graph_state.of(ready[0].graph).tables.values()
+            only_if = next((table.backend.conditionally for table in tables), graphs.only_if)
             with tf.control_dependencies([each.added for each in sums]):
-                return graphs.only_if(
+                return only_if(
                     tf.equal(place, self._micro_batches - 1),
                     lambda: self._optimizer.apply_gradients(
                         [(each.total(), each.variable) for each in sums], global_step

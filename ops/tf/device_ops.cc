@@ -9,44 +9,11 @@
 
 #include "engine/device/device_cache.h"
 #include "engine/math/expand.h"
+#include "tf/device_io.h"
 #include "tf/kernel.h"
 
 namespace mxrec::tf {
 namespace {
-
-// A `size` input is one of these, or else the exact length.
-constexpr int64_t kUnpadded = -1;
-constexpr int64_t kPowerOfTwo = -2;
-
-int64_t PaddedLength(const TableOptions& options, size_t keys, int64_t size) {
-  const auto n = static_cast<int64_t>(keys);
-  if (size == kUnpadded) return n;
-  if (size == kPowerOfTwo) {
-    int64_t length = 1;
-    while (length < n) length *= 2;
-    return length;
-  }
-  if (n <= size) return size;
-  Fail(Code::kInvalidArgument, "A batch has ", n, " distinct keys for table '", options.name,
-       "', and its static shapes have room for ", size,
-       ". Raise send_count, so that the lookups of this batch add up to at least ", n,
-       ", or call init(use_dynamic=True).");
-}
-
-int32_t SpareRow(const TableOptions& options) { return static_cast<int32_t>(options.cache_rows); }
-
-void OutputRows(Context& context, int index, const std::vector<int32_t>& rows, int64_t length,
-                int32_t spare) {
-  int32_t* out = context.output<int32_t>(index, {length});
-  std::fill(std::copy(rows.begin(), rows.end(), out), out + length, spare);
-}
-
-template <typename T>
-T* FilledOutput(Context& context, int index, int64_t length, T value) {
-  T* out = context.output<T>(index, {length});
-  std::fill_n(out, length, value);
-  return out;
-}
 
 // Makes `rows` safe to gather, and notes which of them were real.
 void Mask(int32_t* rows, int64_t n, bool* is_real) {
@@ -67,20 +34,11 @@ void PlanSwap(Context& context) {
   const auto table = context.table(0);
   const TableOptions& options = table->options();
   const Tensor sizes = context.input(2);
-  sizes.ExpectSize(count, "the groups' sizes");
-  std::vector<DeviceFetch> groups;
   std::vector<int64_t> lengths;
+  std::vector<DeviceFetch> groups = TakeGroups(context, options, kFirst - 1, &lengths);
   for (int i = 0; i < count; ++i) {
-    const Tensor keys = context.input(kFirst + i), counts = context.input(kFirst + count + i);
-    const Tensor times = context.input(kFirst + 2 * count + i);
-    if (options.keeps_history()) counts.ExpectSize(keys.size(), "the keys' counts");
-    const int64_t* first = times.data<int64_t>();
-    const int64_t length = PaddedLength(options, keys.size(), sizes.data<int64_t>()[i]);
-    lengths.push_back(length);
-    groups.push_back({keys.data<Key>(), keys.size(), counts.data<int32_t>(),
-                      times.size() != 0 ? *std::max_element(first, first + times.size()) : kNoTime,
-                      FilledOutput<int32_t>(context, kFirst + i, length, kNoRow),
-                      FilledOutput<int32_t>(context, kFirst + count + i, length, kNoRow)});
+    groups[i].rows = FilledOutput<int32_t>(context, kFirst + i, lengths[i], kNoRow);
+    groups[i].update_rows = FilledOutput<int32_t>(context, kFirst + count + i, lengths[i], kNoRow);
   }
   const DeviceCache::Swap swap =
       DeviceCache(*table).Plan(context.step(), groups, context.input(1).scalar<bool>());

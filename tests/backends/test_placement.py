@@ -185,3 +185,14 @@ def test_with_no_size_known_keys_are_padded_to_a_power_of_two(device, caplog):
             assert len(slices.indices) == length
             assert set(slices.indices[keys:]) <= {1000} and not slices.values[keys:].any()
     assert caplog.text.count("Give it a send_count") == 1
+
+
+@pytest.mark.parametrize("send_count", [None, 3])
+def test_several_static_reads_of_one_table_share_their_room(device, send_count):
+    init(device=device, use_dynamic=False)
+    model, ids = Model(), tf.placeholder(tf.int64, [2])
+    reads = [sparse_lookup(model.table, ids + n, send_count, is_train=False) for n in (0, 2, 4)]
+    with two_device_session() as session:
+        model.train(session, [np.arange(5)])
+        rows = np.concatenate(session.run(reads, {ids: [0, 1]}))
+        assert rows[:5].all() and np.array_equal(rows, model.read(session, range(6)))

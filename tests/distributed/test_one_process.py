@@ -56,7 +56,7 @@ def test_a_relaxed_mode_trains_and_starts_no_mpi():
         (lambda: hccl_ops.allreduce(1.0, "sum", group="mine"), "only the group"),
         (lambda: hccl_ops.allgather([1.0], 8), "the job has 1 ranks"),
         (lambda: hccl_ops.broadcast([1.0], 1), "from 0 to 0"),
-        (lambda: distributed.DistributedOptimizer("adam"), "Expected a tf"),
+        (lambda: distributed.DistributedOptimizer("adam"), "wraps a tf"),
         (lambda: distributed.DistributedOptimizer(tf.train.AdamOptimizer(), "max"), "'sum' or"),
         (lambda: distributed.DistributedOptimizer(tf.train.AdamOptimizer(), "sum", 0), "least 1"),
     ],

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
-import os
 import platform
 import shutil
 from typing import Any
 
 import mx_rec
-
-_LAUNCHERS = {"OMPI_COMM_WORLD_SIZE": "Open MPI", "PMI_SIZE": "MPICH or another PMI launcher"}
 
 
 def register(subparsers: Any) -> None:
@@ -19,7 +16,8 @@ def register(subparsers: Any) -> None:
         "doctor",
         help="check this machine by training a small table",
         description="Prints versions, backend and launcher, and trains a small table against a "
-        "reference. Exits with 1 if a check fails. Start it with mpiexec to check several ranks.",
+        "reference. On Ascend it checks that the card ran the step. Exits with 1 if a check fails. "
+        "Start it with mpiexec to check several ranks.",
     )
     parser.add_argument("--backend", choices=("auto", "cpu", "gpu", "ascend"), default="auto")
     parser.add_argument("--device", help="where the cache goes, such as GPU:1")
@@ -47,7 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
     say("GPUs", devices.visible_gpus() or "none that TensorFlow sees")
     say("mpi4py", "installed" if importlib.util.find_spec("mpi4py") else "not installed")
     say("mpiexec", shutil.which("mpiexec") or "not on PATH")
-    launcher = next((name for key, name in _LAUNCHERS.items() if key in os.environ), None)
+    launcher = ranks.launcher()
     say("launcher", f"{launcher}, {ranks.get_rank_size()} ranks" if launcher else "none")
 
     is_healthy = True
@@ -55,10 +53,9 @@ def run(arguments: argparse.Namespace) -> int:
         with tf.Graph().as_default():
             model = checkup.Checkup()
             say("backend", model.backend_in_words())
-            for topic, error in model.errors():
-                is_close = error <= checkup.TOLERANCE
-                say(topic, f"{'ok' if is_close else 'FAILED'}: off by at most {error:.1e}")
-                is_healthy &= is_close
+            for topic, is_ok, details in model.findings():
+                say(topic, f"{'ok' if is_ok else 'FAILED'}: {details}")
+                is_healthy &= is_ok
     except (tf.errors.OpError, RuntimeError, ImportError) as error:
         say("FAILED", getattr(error, "message", error))
         is_healthy = False

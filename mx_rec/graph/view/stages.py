@@ -41,7 +41,9 @@ STAGES = (INPUT, MOVED, QUEUE, STAYED, SWAP, LOOKUP, MODEL, GRADIENT, UPDATE, SE
 
 _IS_GRADIENT = re.compile(r"(^|/)(gradients|gradient_tape)(_\d+)?/").search
 _IS_UPDATE = re.compile(r"^(Resource)?(Sparse)?Apply|^MxRecUpdate$").search
-_SWAP_TYPES = frozenset({"MxRecTable", "MxRecPrepare", "MxRecFetch", "MxRecRead", "MxRecRefuse"})
+_SWAP_TYPES = frozenset(
+    {"MxRecTable", "MxRecPrepare", "MxRecFetch", "MxRecMirrorFetch", "MxRecRead", "MxRecRefuse"}
+)
 
 
 def assign(graph: Graph, report: Report, is_rewritten: bool) -> dict[Node, Stage]:

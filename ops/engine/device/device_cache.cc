@@ -44,6 +44,29 @@ class Union {
 
 }  // namespace
 
+SwapPlan PlanGroups(Table::Locked& locked, const std::vector<DeviceFetch>& groups) {
+  RowStore& store = locked.store();
+  for (const DeviceFetch& group : groups) {
+    store.Observe(group.keys, group.occurrences, group.n, group.time);
+  }
+  SwapPlan plan = groups.size() == 1 ? store.Plan(groups[0].keys, groups[0].n, groups[0].rows)
+                                     : Union(groups).Plan(store);
+  for (const DeviceFetch& group : groups) {
+    std::copy_n(group.rows, group.n, group.update_rows);
+    locked.MaskPadding(group.keys, group.n, group.update_rows);
+  }
+  return plan;
+}
+
+Planes HostPlanes(const TableOptions& options) {
+  const size_t floats = options.cache_rows * options.dim;
+  const auto pages = std::make_shared<Pages>(options.planes() * floats * sizeof(float));
+  Planes copy{{}, pages};
+  for (size_t p = 0; p < options.planes(); ++p)
+    copy.data.push_back(pages->as<float>() + p * floats);
+  return copy;
+}
+
 struct DeviceCache::State {
   Ticket ticket = kNoSwap;
   SwapPlan plan;
@@ -75,23 +98,15 @@ DeviceCache::Swap DeviceCache::Plan(StepId step, const std::vector<DeviceFetch>&
   Settle();
   for (const DeviceFetch& group : groups) locked_.EnterStep(step, group.keys, group.n);
   if (mirrored && !state_.mirrored) {
-    if (state_.copy.data.empty()) MakeCopy();
+    if (state_.copy.data.empty()) state_.copy = HostPlanes(options_);
     store.Bind(state_.copy);
     state_.mirrored = true;
   }
   DropStaleCopy();
-  for (const DeviceFetch& group : groups) {
-    store.Observe(group.keys, group.occurrences, group.n, group.time);
-  }
-  state_.plan = groups.size() == 1 ? store.Plan(groups[0].keys, groups[0].n, groups[0].rows)
-                                   : Union(groups).Plan(store);
+  state_.plan = PlanGroups(locked_, groups);
   state_.ticket = ++last_ticket;
   state_.exchanged = false;
 
-  for (const DeviceFetch& group : groups) {
-    std::copy_n(group.rows, group.n, group.update_rows);
-    locked_.MaskPadding(group.keys, group.n, group.update_rows);
-  }
   Swap swap{state_.ticket, {}, {}};
   for (const SwapPlan::Move& move : state_.plan.moves) {
     swap.rows.push_back(move.row);
@@ -173,7 +188,7 @@ void DeviceCache::FinishUpdate(bool skipped, const std::vector<int32_t>& places,
 size_t DeviceCache::RowsToCopy(size_t begin, size_t end) {
   locked_.rows();  // Throws if the table is not initialized.
   Settle();
-  if (begin == 0 && state_.copy.data.empty()) MakeCopy();
+  if (begin == 0 && state_.copy.data.empty()) state_.copy = HostPlanes(options_);
   return std::clamp(state_.rows_ever_used, begin, std::max(begin, end)) - begin;
 }
 
@@ -203,15 +218,6 @@ void DeviceCache::Store(const std::vector<int32_t>& places, const int32_t* rows,
       CopyRow(plane + rows[i] * dim, records + (i * places.size() + p) * dim, dim);
     }
   }
-}
-
-void DeviceCache::MakeCopy() {
-  const size_t floats = options_.cache_rows * options_.dim;
-  const auto pages = std::make_shared<Pages>(options_.planes() * floats * sizeof(float));
-  Planes copy{{}, pages};
-  for (size_t p = 0; p < options_.planes(); ++p)
-    copy.data.push_back(pages->as<float>() + p * floats);
-  state_.copy = std::move(copy);
 }
 
 // Reading the cached rows with no copy is an error, where reading an old copy would be wrong.

@@ -18,6 +18,11 @@ struct DeviceFetch {
   int32_t* update_rows;  // The same, but kNoRow for a padding key too.
 };
 
+// Counts, admits and places the keys of all the groups, once they have entered their step.
+SwapPlan PlanGroups(Table::Locked& locked, const std::vector<DeviceFetch>& groups);
+// Room on the host for a copy of the cache.
+Planes HostPlanes(const TableOptions& options);
+
 // The host's side of a cache that host code cannot reach. It holds the table's lock while it lives.
 //
 // A swap is three calls, with the device's work between them:
@@ -73,7 +78,6 @@ class DeviceCache {
   void Store(const std::vector<int32_t>& places, const int32_t* rows, const float* records,
              size_t n);
   std::vector<int32_t> AllPlaces() const;
-  void MakeCopy();
   void DropStaleCopy();
 
   const TableOptions& options_;

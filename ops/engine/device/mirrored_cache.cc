@@ -1,0 +1,194 @@
+#include "engine/device/mirrored_cache.h"
+
+#include <algorithm>
+#include <atomic>
+#include <unordered_set>
+
+#include "engine/base/error.h"
+#include "engine/base/stages.h"
+#include "engine/math/vector.h"
+
+namespace mxrec {
+namespace {
+
+// One count for the process, so that a ticket from before a restore matches none after it.
+std::atomic<MirroredCache::Ticket> last_update{0};
+
+// Those that are left. The others are forgotten.
+template <typename T>
+std::vector<std::shared_ptr<T>> Alive(std::vector<std::weak_ptr<T>>& watched) {
+  std::vector<std::shared_ptr<T>> alive;
+  for (const std::weak_ptr<T>& each : watched) {
+    if (std::shared_ptr<T> held = each.lock()) alive.push_back(std::move(held));
+  }
+  watched.assign(alive.begin(), alive.end());
+  return alive;
+}
+
+}  // namespace
+
+struct MirroredCache::Running {
+  Ticket ticket;
+  StepId step;
+  Update update;
+  std::shared_ptr<void> lease;
+  bool is_on_device = false;  // The device may be writing its rows.
+  bool is_done = false;       // The mirror has its result.
+};
+
+struct MirroredCache::State {
+  Planes mirror;
+  std::vector<bool> is_current;  // For each row and plane: the device has what the mirror has.
+  std::vector<std::weak_ptr<StepId>> readers;
+  std::vector<std::weak_ptr<Running>> updates;
+};
+
+MirroredCache::MirroredCache(Table& table)
+    : options_(table.options()), locked_(table), state_(locked_.attached<State>()) {
+  RowStore& store = locked_.store();
+  if (!state_.mirror.data.empty()) return;
+  state_.is_current.resize(options_.cache_rows * options_.planes());
+  state_.mirror = HostPlanes(options_);
+  store.Bind(state_.mirror);
+}
+
+float* MirroredCache::At(int32_t place, int32_t row) const {
+  return state_.mirror.data[place] + static_cast<size_t>(row) * options_.dim;
+}
+
+std::vector<MirroredCache::Lookup> MirroredCache::Fetch(StepId step,
+                                                        const std::vector<DeviceFetch>& groups,
+                                                        std::shared_ptr<void>* reading) {
+  RowStore& store = locked_.store();
+  SwapPlan plan;
+  {
+    StageTimer timer(Stage::kAcquire);
+    for (const DeviceFetch& group : groups) locked_.EnterStep(step, group.keys, group.n);
+    plan = PlanGroups(locked_, groups);
+  }
+  {
+    StageTimer timer(Stage::kSwap);
+    store.Swap(plan);
+    for (const SwapPlan::Move& move : plan.moves) {
+      std::fill_n(state_.is_current.begin() + Bit(0, move.row), options_.planes(), false);
+    }
+  }
+  StageTimer timer(Stage::kGather);
+  std::vector<Lookup> lookups;
+  for (const DeviceFetch& group : groups) {
+    Lookup& lookup = lookups.emplace_back();
+    for (size_t i = 0; i < group.n; ++i) {
+      const int32_t row = group.rows[i];
+      if (row == kNoRow || state_.is_current[Bit(0, row)]) continue;
+      lookup.outdated.push_back(static_cast<int32_t>(i));
+      lookup.values.insert(lookup.values.end(), At(0, row), At(0, row) + options_.dim);
+    }
+  }
+  const auto reader = std::make_shared<StepId>(step);
+  Alive(state_.readers);
+  state_.readers.push_back(reader);
+  *reading = reader;
+  return lookups;
+}
+
+MirroredCache::Begun MirroredCache::Begin(StepId step, Update update) {
+  StageTimer timer(Stage::kUpdate);
+  locked_.BeforeUpdate(step);
+  // An earlier step's rows may have gone to other keys, and it must still find its own there.
+  const auto readers = Alive(state_.readers);
+  const bool is_read = std::any_of(readers.begin(), readers.end(),
+                                   [=](const auto& reader) { return *reader != step; });
+  std::vector<std::shared_ptr<Running>> rivals;
+  for (const std::shared_ptr<Running>& other : Alive(state_.updates)) {
+    if (other->is_on_device && Overlap(other->update, update)) rivals.push_back(other);
+  }
+  const bool is_contested = is_read || !rivals.empty();
+  const auto lacks_rule = [](const auto& rival) { return !rival->update.rule; };
+  if (is_contested && (!update.rule || std::any_of(rivals.begin(), rivals.end(), lacks_rule))) {
+    Fail(Code::kFailedPrecondition, "Table '", options_.name,
+         "' refused an update, because another update or another step's training lookup is using "
+         "its rows on the card. Run one training step at a time, and order two updates in one run "
+         "with tf.control_dependencies. The optimizers of mx_rec.optimizers need no order.");
+  }
+
+  const auto running = std::make_shared<Running>(
+      Running{++last_update, step, std::move(update), locked_.steps().Lease()});
+  state_.updates.push_back(running);
+  Begun begun{running->ticket, running, is_contested, {}, {}};
+  if (is_contested) {
+    for (const std::shared_ptr<Running>& rival : rivals) ApplyOnHost(*rival);
+    ApplyOnHost(*running);
+    return begun;
+  }
+  const std::vector<int32_t>& places = running->update.places;
+  for (int32_t row : running->update.rows) {
+    const auto is_current = [&](int32_t place) { return state_.is_current[Bit(place, row)]; };
+    if (!IsCached(row) || std::all_of(places.begin(), places.end(), is_current)) continue;
+    begun.outdated_rows.push_back(row);
+    for (int32_t place : places) {
+      begun.records.insert(begun.records.end(), At(place, row), At(place, row) + options_.dim);
+    }
+  }
+  Mark(running->update, false);
+  running->is_on_device = true;
+  return begun;
+}
+
+void MirroredCache::Finish(Ticket ticket, bool skipped, const float* records, size_t floats) {
+  StageTimer timer(Stage::kUpdate);
+  const auto updates = Alive(state_.updates);
+  const auto found = std::find_if(updates.begin(), updates.end(),
+                                  [=](const auto& each) { return each->ticket == ticket; });
+  if (found == updates.end()) {
+    Fail(Code::kFailedPrecondition, "Table '", options_.name,
+         "' changed during an update. Initialize or restore only between steps.");
+  }
+  Running& running = **found;
+  const Update& update = running.update;
+  const size_t dim = options_.dim;
+  if (floats != update.rows.size() * update.places.size() * dim) {
+    Fail(Code::kInvalidArgument, "An update of ", update.rows.size(), " rows of table '",
+         options_.name, "' gave ", floats, " numbers.");
+  }
+  locked_.BeforeUpdate(running.step);  // A save may have come since Begin.
+  locked_.store().counters().skipped_updates += skipped;
+  running.is_on_device = false;
+  if (std::exchange(running.is_done, true)) return;
+  for (int32_t row : update.rows) {
+    for (int32_t place : update.places) {
+      if (IsCached(row)) CopyRow(At(place, row), records, dim);
+      records += dim;
+    }
+  }
+  Mark(update, true);
+}
+
+void MirroredCache::Mark(const Update& update, bool is_current) {
+  for (int32_t row : update.rows) {
+    if (!IsCached(row)) continue;
+    for (int32_t place : update.places) state_.is_current[Bit(place, row)] = is_current;
+  }
+}
+
+bool MirroredCache::Overlap(const Update& first, const Update& second) const {
+  const std::unordered_set<int32_t> rows(first.rows.begin(), first.rows.end());
+  return std::any_of(second.rows.begin(), second.rows.end(),
+                     [&](int32_t row) { return IsCached(row) && rows.count(row) != 0; });
+}
+
+void MirroredCache::ApplyOnHost(Running& running) {
+  if (std::exchange(running.is_done, true)) return;
+  const Update& update = running.update;
+  const float* gradients = update.gradients.get();
+  const size_t dim = options_.dim;
+  if (update.rule->skip_non_finite && !AllFinite(gradients, update.rows.size() * dim)) return;
+  std::vector<float*> planes;
+  for (int32_t place : update.places) planes.push_back(At(place, 0));
+  for (size_t i = 0; i < update.rows.size(); ++i) {
+    if (!IsCached(update.rows[i])) continue;
+    ApplyUpdate(*update.rule, planes, dim, &update.rows[i], gradients + i * dim, 1);
+  }
+  Mark(update, false);
+}
+
+}  // namespace mxrec

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "engine/device/device_cache.h"
+#include "engine/table/table.h"
+
+namespace mxrec {
+
+// A cache on a device that runs its ops in batches of its own choosing. Two uses of a table may
+// then share a batch, so neither can wait for the other, as those of a DeviceCache do.
+//
+// So the host has every cached record, and swaps in that mirror. It notes which of the device's
+// rows are up to date. A lookup takes the others from the host, and only an update writes:
+//
+//   Begin -> the device writes the outdated records, and updates -> Finish takes the new ones
+//
+// An update that never finishes has not happened. This holds the table's lock while it lives.
+class MirroredCache {
+ public:
+  using Ticket = int64_t;
+
+  struct Lookup {
+    std::vector<int32_t> outdated;  // The places, among the keys, whose rows the device lacks.
+    std::vector<float> values;      // Those rows.
+  };
+
+  struct Update {
+    std::vector<int32_t> places;  // Of the planes that it reads and writes, in a record.
+    std::vector<int32_t> rows;    // Distinct, but for the padding, which is beyond the cache.
+    // With these the host can stand in for the device.
+    std::optional<UpdateRule> rule;
+    std::shared_ptr<const float> gradients;  // [rows, dim]
+  };
+
+  struct Begun {
+    Ticket ticket;
+    std::shared_ptr<void> lease;  // Until it is dropped, the device may be writing.
+    bool is_done;                 // The host has made the update, and the device must not.
+    std::vector<int32_t> outdated_rows;
+    std::vector<float> records;  // [outdated_rows, places * dim]
+  };
+
+  explicit MirroredCache(Table& table);
+
+  // Counts, admits and swaps in the keys of all the groups. Until `reading` is dropped, the device
+  // may be gathering their rows.
+  std::vector<Lookup> Fetch(StepId step, const std::vector<DeviceFetch>& groups,
+                            std::shared_ptr<void>* reading);
+  // Updates that would race on the device are made on the host. Throws if one has no rule.
+  Begun Begin(StepId step, Update update);
+  // `records` is [rows, places * dim].
+  void Finish(Ticket ticket, bool skipped, const float* records, size_t floats);
+
+ private:
+  struct Running;
+  struct State;
+
+  bool IsCached(int32_t row) const { return row >= 0 && row < options_.cache_rows; }
+  float* At(int32_t place, int32_t row) const;
+  size_t Bit(int32_t place, int32_t row) const { return row * options_.planes() + place; }
+  void Mark(const Update& update, bool is_current);
+  bool Overlap(const Update& first, const Update& second) const;
+  void ApplyOnHost(Running& running);
+
+  const TableOptions& options_;
+  Table::Locked locked_;
+  State& state_;
+};
+
+}  // namespace mxrec

@@ -1,0 +1,121 @@
+// The host's ops for a cache on an Ascend card. See engine/device/mirrored_cache.h.
+//
+// The cache ends in a spare row. Padding names it, and so does whatever the card must leave alone.
+
+#include <algorithm>
+
+#include "engine/device/mirrored_cache.h"
+#include "engine/math/expand.h"
+#include "tf/device_io.h"
+#include "tf/kernel.h"
+
+namespace mxrec::tf {
+namespace {
+
+// `records`, and then zeros.
+void OutputRecords(Context& context, int index, const std::vector<float>& records, int64_t length,
+                   int64_t floats) {
+  float* out = context.output<float>(index, {length, floats});
+  std::fill(std::copy(records.begin(), records.end(), out), out + length * floats, 0.0f);
+}
+
+// A key's row is in the cache at `rows` if its place is negative, and else in `stored` at its
+// place. The last of `stored` is zeros.
+void MirrorFetch(Context& context) {
+  const auto table = context.table(0);
+  const TableOptions& options = table->options();
+  std::vector<int64_t> lengths;
+  std::vector<DeviceFetch> groups = TakeGroups(context, options, 1, &lengths);
+  const auto count = static_cast<int>(groups.size());
+  const bool padded = context.input(1).data<int64_t>()[0] != kUnpadded;
+  // The card holds its inputs until it has gathered, so `rows` tell when it has.
+  const auto reading = std::make_shared<std::shared_ptr<void>>();
+  for (int i = 0; i < count; ++i) {
+    groups[i].rows = context.output<int32_t>(i, {lengths[i]}, reading);
+    std::fill_n(groups[i].rows, lengths[i], kNoRow);
+    groups[i].update_rows = FilledOutput<int32_t>(context, count + i, lengths[i], kNoRow);
+  }
+  const auto lookups = MirroredCache(*table).Fetch(context.step(), groups, reading.get());
+
+  for (int i = 0; i < count; ++i) {
+    const std::vector<int32_t>& outdated = lookups[i].outdated;
+    const auto zeros = static_cast<int32_t>(padded ? lengths[i] : outdated.size());
+    bool* found = context.output<bool>(2 * count + i, {lengths[i]});
+    int32_t* places = context.output<int32_t>(3 * count + i, {lengths[i]});
+    for (int64_t k = 0; k < lengths[i]; ++k) {
+      found[k] = groups[i].rows[k] != kNoRow;
+      places[k] = found[k] ? -1 : zeros;
+      if (!found[k]) groups[i].rows[k] = SpareRow(options);
+    }
+    for (size_t k = 0; k < outdated.size(); ++k) places[outdated[k]] = static_cast<int32_t>(k);
+    OutputRecords(context, 4 * count + i, lookups[i].values, zeros + 1, options.dim);
+  }
+}
+
+void MirrorBegin(Context& context) {
+  const auto table = context.table(0);
+  const TableOptions& options = table->options();
+  const Tensor places = context.input(1), rows = context.input(2), settings = context.input(3);
+  settings.ExpectSize(3, "an update's settings");
+  const int32_t algorithm = settings.data<int32_t>()[0], spare = SpareRow(options);
+  const bool padded = settings.data<int32_t>()[2] != 0;
+
+  MirroredCache::Update update;
+  update.places.assign(places.data<int32_t>(), places.data<int32_t>() + places.size());
+  update.rows.assign(rows.data<int32_t>(), rows.data<int32_t>() + rows.size());
+  if (padded) std::replace(update.rows.begin(), update.rows.end(), kNoRow, spare);
+  // A card may not check its indices.
+  CheckIndices(update.rows.data(), rows.size(), spare + padded, "A gradient's cache row");
+  CheckIndices(update.places.data(), places.size(), options.planes(), "An updated plane");
+  if (algorithm >= 0) {
+    const Tensor parameters = context.input(4);
+    const auto gradients = std::make_shared<Tensor>(context.input(5));
+    update.rule = UpdateRule::From(algorithm, parameters.data<float>(), parameters.size());
+    update.rule->skip_non_finite = settings.data<int32_t>()[1] != 0;
+    places.ExpectSize(1 + update.rule->slots(), "a rule's planes");
+    gradients->ExpectSize(rows.size() * options.dim, "a table's gradient");
+    update.gradients = {gradients, gradients->data<float>()};
+  }
+  int32_t* leased = context.output<int32_t>(1, rows.shape());
+  std::copy(update.rows.begin(), update.rows.end(), leased);
+
+  MirroredCache::Begun begun = MirroredCache(*table).Begin(context.step(), std::move(update));
+  *context.output<int64_t>(0, {}, std::move(begun.lease)) = begun.ticket;
+  if (begun.is_done) std::fill_n(leased, rows.size(), spare);
+  // One more, so that the card never scatters nothing.
+  const int64_t length = 1 + (padded ? rows.size() : begun.outdated_rows.size());
+  OutputRows(context, 2, begun.outdated_rows, length, spare);
+  OutputRecords(context, 3, begun.records, length, places.size() * options.dim);
+}
+
+void MirrorFinish(Context& context) {
+  const auto table = context.table(0);
+  const Tensor records = context.input(3);
+  MirroredCache(*table).Finish(context.input(1).scalar<int64_t>(), context.input(2).scalar<bool>(),
+                               records.data<float>(), records.size());
+}
+
+const bool kMirrorOpsRegistered[] = {
+    Register<MirrorFetch>({"MxRecMirrorFetch",
+                           Effects::kStateful,
+                           {"handle: int64", "sizes: int64", "keys: G * int64", "counts: G * int32",
+                            "times: G * int64"},
+                           {"rows: G * int32", "update_rows: G * int32", "found: G * bool",
+                            "places: G * int32", "stored: G * float"},
+                           {"G: int >= 1"}}),
+    // `settings` is the algorithm, or -1 for an optimizer that is not one of the engine's rules,
+    // whether to skip what is not finite, and whether shapes are static.
+    Register<MirrorBegin>(
+        {"MxRecMirrorBegin",
+         Effects::kStateful,
+         {"handle: int64", "places: int32", "rows: int32", "settings: int32", "parameters: float",
+          "gradients: float"},
+         {"lease: int64", "leased_rows: int32", "outdated_rows: int32", "records: float"}}),
+    Register<MirrorFinish>({"MxRecMirrorFinish",
+                            Effects::kStateful,
+                            {"handle: int64", "lease: int64", "skipped: bool", "records: float"},
+                            {}}),
+};
+
+}  // namespace
+}  // namespace mxrec::tf
