@@ -1,3 +1,4 @@
+import contextlib
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -6,6 +7,7 @@ import pytest
 
 from mx_rec.compat import devices, tf
 from mx_rec.util.initialize import terminate_config_initializer
+from tests.support import card
 from tests.support.accelerator import SECOND_CPU, keep_tables_off_gpu, use_everywhere
 
 tf.logging.set_verbosity(tf.logging.ERROR)
@@ -18,6 +20,11 @@ def pytest_addoption(parser):
         help="keep the tables' caches on --device, with these shapes",
     )
     parser.addoption(
+        "--emulate",
+        action="store_true",
+        help="with --accelerator: use the emulated Ascend card, in mixed mode, and not --device",
+    )
+    parser.addoption(
         "--device",
         default=SECOND_CPU,
         help="the accelerator, such as GPU:0; GPUs are hidden unless this names one "
@@ -27,6 +34,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cpu_backend: skipped with --accelerator")
+    config.addinivalue_line("markers", "not_on_card(reason): skipped with --emulate")
     device, shapes = config.getoption("device"), config.getoption("accelerator")
     patch = pytest.MonkeyPatch()
     config.add_cleanup(patch.undo)
@@ -37,10 +45,24 @@ def pytest_configure(config):
     else:
         _require_gpu(device)
         patch.setenv("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # Workers and ranks share the card.
-    if shapes is not None:
+    if config.getoption("emulate"):
+        _use_emulated_card(config, shapes)
+    elif shapes is not None:
         use_everywhere(patch, device, shapes == "static")
     elif device != SECOND_CPU:
         keep_tables_off_gpu(patch)
+
+
+def _use_emulated_card(config, shapes):
+    if shapes is None:
+        raise pytest.UsageError("--emulate needs --accelerator=dynamic or --accelerator=static.")
+    cleanup = contextlib.ExitStack()
+    config.add_cleanup(cleanup.close)
+    cleanup.enter_context(card.emulated_card())
+    patch = cleanup.enter_context(pytest.MonkeyPatch.context())
+    patch.setenv("MXREC_STATIC_SHAPES", str(int(shapes == "static")))
+    patch.setenv(card.EVERYWHERE, "1")
+    card.offload_every_session(patch)
 
 
 def _require_gpu(device):
@@ -55,6 +77,8 @@ def _require_gpu(device):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cpu_backend") and item.config.getoption("accelerator"):
         pytest.skip("this tests the CPU backend")
+    if item.get_closest_marker("not_on_card") and item.config.getoption("emulate"):
+        pytest.skip(item.get_closest_marker("not_on_card").args[0])
     if item.get_closest_marker("estimator") and not hasattr(tf, "estimator"):
         pytest.skip("this TensorFlow has no tf.estimator")
 

@@ -175,7 +175,7 @@ class Backend(abc.ABC):
     def conditionally(
         self, condition: tf.Tensor, build: Callable[[], tf.Operation]
     ) -> tf.Operation:
-        """The updates that `build` makes hold only if `condition` does. If not, it gives tables no rows."""
+        """What `build` makes holds only if `condition` does. Else it must give tables no rows."""
         return graphs.only_if(condition, build)
 
     def on_session(self, session: tf.Session) -> None:  # noqa: B027

@@ -119,7 +119,9 @@ def _comparison(topic: str, values: np.ndarray, expected: np.ndarray) -> Finding
 
 def _offloading(step: tf.RunMetadata) -> Finding:
     """The plug-in puts a GeOp in the place of each cluster of ops that it gives to the card."""
-    types = [node.op for graph in step.partition_graphs for node in graph.node]
+    nodes = [node for graph in step.partition_graphs for node in graph.node]
+    # The emulated card still lists a cluster's ops.
+    types = [node.op for node in nodes if "_npu_cluster" not in node.attr]
     launches = types.count("GeOp")
     if launches == 0:
         return Finding(

@@ -1,11 +1,7 @@
-import sys
-from pathlib import Path
-
 import pytest
 
 from mx_rec.util.initialize import init
-
-STAND_IN = Path(__file__).with_name("stand_in")
+from tests.support.card import emulated_card, forget_plugins
 
 
 @pytest.fixture(autouse=True)
@@ -22,12 +18,14 @@ def shapes(request, device):
 
 
 @pytest.fixture
-def forget_plugins():
-    yield
-    for name in [name for name in sys.modules if name.startswith(("npu_bridge", "npu_device"))]:
-        del sys.modules[name]
+def plugin_folder(tmp_path, monkeypatch):
+    """Where a test may put a plug-in of its own."""
+    monkeypatch.syspath_prepend(tmp_path)
+    yield tmp_path
+    forget_plugins()
 
 
 @pytest.fixture
-def npu_bridge(monkeypatch, forget_plugins):
-    monkeypatch.syspath_prepend(STAND_IN)
+def card():
+    with emulated_card():
+        yield

@@ -74,14 +74,24 @@ def test_doctor(capsys, arguments, backend):
     assert all(report[check].startswith("ok") for check in ("training", "reading", "checkpoint"))
 
 
-def test_doctor_on_ascend(npu_bridge, capsys):
-    assert main(["doctor"]) == 0
-    assert "ascend, through npu_bridge" in capsys.readouterr().out
+@pytest.mark.parametrize("arguments", [[], ["--static"]])
+def test_doctor_on_the_card(card, capsys, arguments):
+    assert main(["doctor", *arguments]) == 0
+    report = dict(line.split(None, 1) for line in capsys.readouterr().out.splitlines())
+    assert report["backend"].startswith("ascend, card 0, emulated")
+    assert report["card"].startswith("ok")
+
+
+@pytest.mark.one_release
+def test_doctor_finds_a_plug_in_that_runs_nothing(plugin_folder, capsys):
+    (plugin_folder / "npu_bridge.py").touch()
+    assert main(["doctor"]) == 1
+    assert "FAILED: no op ran on the card" in capsys.readouterr().out
 
 
 @pytest.mark.one_release
 def test_doctor_finds_a_device_that_computes_wrongly(monkeypatch, capsys):
-    monkeypatch.setattr(rules, "applied", lambda rule, g, old: [old[0] - 0.1 * g, old[1]])
+    monkeypatch.setattr(rules, "applied", lambda rule, g, old: ([old[0] - g, old[1]], False))
     assert main(["doctor", "--device", "CPU:1"]) == 1
     assert "FAILED" in capsys.readouterr().out
 

@@ -42,6 +42,19 @@ def test_the_movie_model_reaches_its_auc_on_real_ratings():
 
 @pytest.mark.one_release
 @pytest.mark.estimator
+@pytest.mark.skipif(not REAL_RATINGS.is_dir(), reason=f"MovieTweetings is not in {REAL_RATINGS}")
+def test_the_movie_model_reaches_its_auc_on_the_emulated_card(monkeypatch):
+    monkeypatch.setenv("MXREC_EMULATE", "1")
+    monkeypatch.setenv("MXREC_EMULATE_REPORT", "1")
+    done = run("movie_ratings/train.py", "--data", REAL_RATINGS)
+    assert auc_of(done) >= 0.76
+    assert "ScatterUpdate" in done.stderr and "nothing runs on the card" not in done.stderr
+    assert "3 of 3 lookups are prepared in the input pipeline" in done.stderr
+    assert all(figures_of(done, table)["swapped out"] > 10_000 for table in ("users", "movies"))
+
+
+@pytest.mark.one_release
+@pytest.mark.estimator
 def test_the_movie_model_admits_evicts_and_exports():
     history = ("--admit-after", 2, "--evict-after-days", 30)
     done = run("movie_ratings/train.py", *SMALL, *history, "--model-dir", "kept", "--export", "out")

@@ -1,6 +1,6 @@
 """Several ranks equal one process on the joined batch."""
 
-import sys
+import os
 from unittest import mock
 
 import numpy as np
@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from mx_rec import distributed
-from mx_rec.backends import npu
+from mx_rec.backends import ascend, npu
 from mx_rec.compat import tf
 from mx_rec.constants import constants
 from mx_rec.core.asc.helper import FeatureSpec, get_asc_insert_func
@@ -19,7 +19,6 @@ from mx_rec.graph.modifier import GraphModifierHook
 from mx_rec.optimizers import adagrad_by_addr, for_tables, gradient_descent
 from mx_rec.optimizers.accumulation import AccumulatingOptimizer
 from mx_rec.util.initialize import init
-from tests.backends.conftest import STAND_IN
 from tests.distributed.scenarios import (
     RANK,
     RANKS,
@@ -29,6 +28,7 @@ from tests.distributed.scenarios import (
     scenario,
     until_end,
 )
+from tests.support.card import emulated_card
 from tests.support.models import (
     TIERS,
     Model,
@@ -258,33 +258,20 @@ def a_table_holds_as_many_keys_as_its_size_and_a_full_one_fails_the_step_everywh
         assert_allclose(model.read(session), (before + 1) / 2, **CLOSE)
 
 
-def _all_to_all_v(data, counts, starts, wanted, places):
-    """HCCL's meaning, from allgathers."""
-    assert {tensor.dtype for tensor in (counts, starts, wanted, places)} == {tf.int64}
-    everything = collectives.allgather(data)
-    lengths = collectives.allgather(tf.size(data, out_type=tf.int64))
-    own = collectives.allgather(tf.stack([starts, counts])[None])[:, :, RANK]
-    first = tf.cumsum(lengths, exclusive=True) + own[:, 0]
-    checks = [tf.assert_equal(own[:, 1], wanted)]
-    checks.append(tf.assert_equal(places, tf.cumsum(wanted, exclusive=True)))
-    with tf.control_dependencies(checks):
-        return tf.concat([everything[first[r] : first[r] + wanted[r]] for r in range(RANKS)], 0)
-
-
 @scenario(cases=[(True,), (False,)])
-def rows_and_gradients_go_through_hccl_where_it_is(use_dynamic):
-    try:
-        with mock.patch.object(sys, "path", [str(STAND_IN), *sys.path]):
-            init(use_dynamic=use_dynamic, backend="ascend")
-            with mock.patch.object(npu.hccl_ops(), "all_to_all_v", wraps=_all_to_all_v) as calls:
-                tables, ids = [make_table("a", tier="ddr"), make_table("b", 3)], ids_placeholder()
-                losses = [loss_of(sparse_lookup(table, ids, send_count=16)) for table in tables]
-                step = OPTIMIZERS["ftrl"][0]().minimize(tf.add_n(losses))
-                reads = [reader(table) for table in tables]
-                session = started_session()
-    finally:
-        for name in [name for name in sys.modules if name.startswith("npu_bridge")]:
-            del sys.modules[name]
+def rows_and_gradients_go_through_hccl_on_two_cards(use_dynamic):
+    with emulated_card():
+        init(use_dynamic=use_dynamic, backend="ascend")
+        hccl_ops = npu.hccl_ops()
+        with mock.patch.object(hccl_ops, "all_to_all_v", wraps=hccl_ops.all_to_all_v) as calls:
+            tables, ids = [make_table("a", tier="ddr"), make_table("b", 3)], ids_placeholder()
+            losses = [loss_of(sparse_lookup(table, ids, send_count=16)) for table in tables]
+            step = OPTIMIZERS["ftrl"][0]().minimize(tf.add_n(losses))
+            reads = [reader(table) for table in tables]
+            # A `send_count` is for each owner here too.
+            few = sparse_lookup(tables[0], ids, send_count=4, is_train=False)
+            session = started_session(ascend.session_config())
+    assert os.environ["ASCEND_DEVICE_ID"] == os.environ["RANK_ID"] == str(RANK)
     assert calls.call_count == 2
     for arguments, _ in calls.call_args_list:
         counts = tf.get_static_value(arguments[1])
@@ -295,6 +282,8 @@ def rows_and_gradients_go_through_hccl_where_it_is(use_dynamic):
             session.run(step, {ids: batch})
         for table, rows in zip(tables, session.run(reads)):
             assert_allclose(rows, trained(table, batches, "ftrl"), **CLOSE)
+        expected = trained(tables[0], batches, "ftrl")[:8]
+        assert_allclose(session.run(few, {ids: KEYS[:8]}), expected, **CLOSE)
         if not use_dynamic:
             with pytest.raises(tf.errors.InvalidArgumentError, match="Raise send_count"):
                 session.run(step, {ids: np.arange(100)})
