@@ -6,6 +6,7 @@ import gc
 from typing import Any, Sequence
 
 from tensorflow.python.data.util import structure
+from tensorflow.python.framework import function
 
 from mx_rec.compat import tf
 from mx_rec.compat.functions import Function
@@ -79,3 +80,14 @@ def unoptimized(dataset: tf.Tensor, specs: Specs) -> tf.Tensor:
     return tf.raw_ops.OptionsDataset(
         input_dataset=dataset, serialized_options=serialized, **described(specs)
     )
+
+
+def start_in_function(dataset: tf.Tensor, iterator: tf.Tensor) -> tf.Operation:
+    """`MakeIterator`, in a call that TensorFlow does not inline."""
+
+    @function.Defun(tf.variant, tf.resource, noinline=True)
+    def start_iterator(dataset: tf.Tensor, iterator: tf.Tensor) -> tf.Tensor:
+        with tf.control_dependencies([tf.raw_ops.MakeIterator(dataset=dataset, iterator=iterator)]):
+            return tf.constant(True)
+
+    return start_iterator(dataset, iterator).op

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import AbstractSet, Mapping, Sequence
 
 from mx_rec.compat import datasets, edges, graphs, tf
-from mx_rec.core import iterators, marks
+from mx_rec.core import graph_state, iterators, marks, route
 from mx_rec.graph.inputs import TO_HANDLE
 from mx_rec.graph.pipeline import Pipeline
 from mx_rec.graph.report import Edge
@@ -101,6 +101,9 @@ def _replay(old: Op, batch: Sequence[tf.Tensor]) -> None:
         marks.batch(dataset.op, old)
         # With no options, TensorFlow would optimize and autotune this dataset on every run.
         dataset = datasets.unoptimized(dataset, specs)
-        started = tf.raw_ops.MakeIterator(dataset=dataset, iterator=iterator)
+        # Ascend's plug-in keeps a whole run on the host if it sees a MakeIterator there.
+        is_hidden = route.of(graph_state.of(old.graph)).backend.name == "ascend"
+        start = datasets.start_in_function if is_hidden else tf.raw_ops.MakeIterator
+        started = start(dataset=dataset, iterator=iterator)
     graphs.replace_input(old, 0, iterator)
     graphs.add_control_input(old, started)
