@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+import os
 from typing import Any, Mapping, Sequence
 
 import numpy as np
@@ -13,11 +14,17 @@ from mx_rec.log import logger
 
 INT64_MAX = 2**63 - 1
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+_FLAG_WORDS = {"1": True, "true": True, "0": False, "false": False}
+_SHELL_FLAG_WORDS = {**_FLAG_WORDS, "yes": True, "on": True, "no": False, "off": False, "": False}
 
 _reported: set[tuple[str, str]] = set()
 
 
 def integer(what: str, value: Any, least: int, most: int = INT64_MAX) -> int:
+    """Also takes a whole number written as `1e6`, unless a float is too coarse to hold it."""
+    is_float = isinstance(value, (float, np.floating))
+    if is_float and float(value).is_integer() and abs(float(value)) <= 2**53:
+        value = int(value)
     if isinstance(value, (bool, np.bool_)) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{what} must be an integer, not {value!r}.")
     if not least <= int(value) <= most:
@@ -47,10 +54,20 @@ def positive(what: str, value: Any) -> float:
 
 
 def flag(what: str, value: Any) -> bool:
-    """Also takes 0 and 1, which programs get from their command lines."""
+    """Also takes 0, 1, "true" and "false", which programs get from their command lines."""
+    if isinstance(value, str) and value.strip().lower() in _FLAG_WORDS:
+        return _FLAG_WORDS[value.strip().lower()]
     if not isinstance(value, (numbers.Integral, np.bool_)) or value not in (0, 1):
         raise TypeError(f"{what} must be True or False, not {value!r}.")
     return bool(value)
+
+
+def environment_flag(name: str) -> bool:
+    """False if the variable is unset or empty."""
+    text = os.environ.get(name, "").strip()
+    if text.lower() not in _SHELL_FLAG_WORDS:
+        raise ValueError(f"The environment variable {name} must be 0 or 1, not {text!r}.")
+    return _SHELL_FLAG_WORDS[text.lower()]
 
 
 def choice(what: str, value: Any, choices: Sequence[str]) -> str:

@@ -9,6 +9,7 @@ from typing import Any, Sequence
 
 import numpy as np
 
+from mx_rec import mode
 from mx_rec.compat import tf
 from mx_rec.constants.constants import All2allGradientsOp
 from mx_rec.core import arguments, contexts, graph_state, initializers, names, settings, warm_start
@@ -67,6 +68,7 @@ def create_table(
         is_save=arguments.flag(f"is_save {of}", is_save),
         averages_over_ranks=reduction != All2allGradientsOp.SUM_GRADIENTS.value,
         enable_merge=arguments.flag(f"enable_merge {of}", enable_merge),
+        combines_counts=arguments.environment_flag("USE_COMBINE_FAAE"),
     )
     width = _dim(f"dim {of}", dim)
     scale = arguments.number(f"init_param {of}", init_param)
@@ -74,9 +76,6 @@ def create_table(
         name=name,
         id=1 + secrets.randbits(62),
         dim=width,
-        initializer=initializers.describe(
-            f"emb_initializer {of}", emb_initializer, width, scale, _default_seed(graph)
-        ),
         padding_keys=_padding_keys(f"padding_keys {of}", padding_keys, traits.key_dtype),
         unlimited=bool(settings.current().use_dynamic_expansion),
         max_ram_bytes=(
@@ -84,12 +83,15 @@ def create_table(
             if max_ram_bytes is None
             else arguments.integer(f"max_ram_bytes {of}", max_ram_bytes, 1)
         ),
+        rec_sdk_admission=mode.is_rec_sdk(),
         max_increments=int(settings.current().incremental_saves),
         replicated=arguments.flag(f"is_dp {of}", is_dp),
     )
     options = _with_tiers(
         options, device_vocabulary_size, host_vocabulary_size, ssd_vocabulary_size, ssd_data_path
     )
+    start = initializers.describe(emb_initializer, initializers.Use(options, scale, graph.seed))
+    options = dataclasses.replace(options, initializer=start)
     arguments.without_meaning(
         "create_table",
         {
@@ -122,14 +124,9 @@ def _dim(what: str, dim: Any) -> int:
         if dim.ndims != 1 or not dim.is_fully_defined():
             raise ValueError(f"{what} must have one known dimension, not {dim}.")
         dim = dim.as_list()[0]
+    if isinstance(dim, (float, np.floating)):
+        raise TypeError(f"{what} must be an integer, not {dim!r}.")
     return arguments.integer(what, tf.dimension_value(dim), 1, MAX_DIM)
-
-
-def _default_seed(graph: tf.Graph) -> int:
-    if graph.seed is not None:
-        return int(graph.seed)
-    # Ranks have to agree on a new row.
-    return secrets.randbits(64) if get_rank_size() == 1 else 0
 
 
 def _padding_keys(what: str, keys: Any, key_dtype: tf.DType) -> tuple[int, ...]:
@@ -181,4 +178,4 @@ def _directories(what: str, paths: Any) -> tuple[str, ...]:
     for path in map(os.fspath, listed):
         if "://" in path or "\0" in path:
             raise ValueError(f"{what} must be on a local disk, and {path!r} is not.")
-    return tuple(dict.fromkeys(os.path.abspath(path) for path in listed))
+    return tuple(dict.fromkeys(os.path.abspath(os.path.expanduser(path)) for path in listed))

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any, Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Mapping
 
-from mx_rec.compat import tf
+from mx_rec import mode
+from mx_rec.compat import graphs, tf
 from mx_rec.constants.constants import ASCEND_TIMESTAMP
 from mx_rec.core import arguments
+from mx_rec.core.graph_state import GraphState
 from mx_rec.core.group import Group
 from mx_rec.core.options import OFF
-from mx_rec.core.table import Table
+from mx_rec.distributed.ranks import get_rank_size
+from mx_rec.log import logger
 from mx_rec.native import ops
+
+if TYPE_CHECKING:
+    from mx_rec.core.table import Table
 
 _FIELDS = ("access_threshold", "eviction_threshold", "faae_coefficient")
 
@@ -38,22 +44,100 @@ def parse(of: str, config: Any) -> HistoryRule:
     return HistoryRule(**given)
 
 
-def adopt(table: Table, rule: HistoryRule, is_train: bool) -> None:
+class _Rules:
+    """What a graph's lookups have said of admission and eviction."""
+
+    def __init__(self) -> None:
+        self.thresholds: dict[Table, tuple[int, int]] = {}
+        self.coefficients: dict[Table, dict[tf.Tensor, int]] = {}  # By cutting point.
+        self.for_all_tables: list[tuple[tf.Tensor, tf.Operation]] = []  # A threshold, and its op.
+
+
+def adopt(table: Table, rule: HistoryRule, keys: tf.Tensor, is_train: bool) -> None:
     """An evaluation lookup may leave the rule out, since it neither counts nor admits."""
-    if not is_train and rule == HistoryRule():
+    access, eviction = rule.access_threshold, rule.eviction_threshold
+    if not is_train and access == eviction == OFF:
         return
-    if table.history_rule not in (None, rule):
+    if eviction == 0 and mode.follows_rec_sdk(
+        "An eviction_threshold of 0 turns eviction off in Rec SDK. Here it evicts every key."
+    ):
+        eviction = OFF
+    rules = table.state.attached(_Rules)
+    earlier = rules.thresholds.get(table, (access, eviction))
+    if earlier != (access, eviction):
         raise ValueError(
-            f"The lookups of table '{table.table_name}' disagree on admission and eviction: "
-            f"{table.history_rule} and {rule}. Give them one access_and_evict_config."
+            f"The lookups of table '{table.table_name}' disagree on admission and eviction: its "
+            f"access_threshold and eviction_threshold are {earlier} and {(access, eviction)}. Give "
+            "every lookup the same two."
         )
-    table.change_options(
-        "set thresholds on",
-        access_threshold=rule.access_threshold,
-        eviction_threshold=rule.eviction_threshold,
-        count_per_occurrence=rule.faae_coefficient,
+    is_first = table not in rules.thresholds
+    if access != OFF and table.traits.combines_counts:
+        _check_counted_alike(table)
+    table.change_options("set thresholds on", access_threshold=access, eviction_threshold=eviction)
+    rules.thresholds[table] = (access, eviction)
+    if is_train and table.options.keeps_history:
+        _set_coefficient(table, keys, rule.faae_coefficient)
+    if is_first:
+        for threshold, done in rules.for_all_tables:
+            _add_to_change(table, threshold, done)
+
+
+def _check_counted_alike(table: Table) -> None:
+    """A replica sees every rank's keys, and a shard only those that it owns."""
+    for other in table.state.tables.values() if get_rank_size() > 1 else ():
+        is_counted = other.traits.combines_counts and other.options.access_threshold != OFF
+        if is_counted and other.options.replicated != table.options.replicated:
+            raise ValueError(
+                f"With USE_COMBINE_FAAE, tables '{other.table_name}' and '{table.table_name}' count "
+                "their keys together, and only one of them has is_dp. Give it to both or to neither."
+            )
+
+
+def _set_coefficient(table: Table, keys: tf.Tensor, coefficient: int) -> None:
+    """The engine applies one that all lookups have. Different ones are applied by `weighted`."""
+    known = table.state.attached(_Rules).coefficients.setdefault(table, {})
+    common = coefficient if set(known.values()) <= {coefficient} else 1
+    if table.is_lowered and common != table.options.count_per_occurrence:
+        raise ValueError(
+            f"Table '{table.table_name}' got a lookup with another faae_coefficient after its swap "
+            "was built. Build all its training lookups before the rewrite."
+        )
+    table.change_options("set faae_coefficient on", count_per_occurrence=common)
+    known[keys] = coefficient
+
+
+def weighted(group: Group, prepared: ops.Prepared) -> ops.Prepared:
+    """With each occurrence counted as its lookup says, if the table's lookups differ in that."""
+    known = group.table.state.attached(_Rules).coefficients.get(group.table, {})
+    if not group.is_train or len(set(known.values())) < 2:
+        return prepared
+    most = (2**31 - 1) // get_rank_size()  # The ranks' counts are added up as int32.
+    places = [tf.reshape(positions, [-1]) for positions in prepared.positions]
+    weights = [
+        tf.fill(tf.shape(own), tf.constant(min(known[lookup.keys], most), tf.int64))
+        for lookup, own in zip(group.lookups, places)
+    ]
+    counts = tf.unsorted_segment_sum(
+        tf.concat(weights, 0), tf.concat(places, 0), tf.size(prepared.unique)
     )
-    table.history_rule = rule
+    return replace(prepared, counts=tf.cast(tf.minimum(counts, most), tf.int32))
+
+
+def set_thresholds(state: GraphState, threshold: tf.Tensor) -> tf.Tensor:
+    """`threshold`, once every table that counts its keys has it, those given a rule later too."""
+    result = tf.identity(threshold, name="set_thresholds")
+    state.attached(_Rules).for_all_tables.append((threshold, result.op))
+    for table in state.tables.values():
+        _add_to_change(table, threshold, result.op)
+    if not result.op.control_inputs:
+        logger.warning("set_threshold is for all tables, and so far none has an access_threshold.")
+    return result
+
+
+def _add_to_change(table: Table, threshold: tf.Tensor, done: tf.Operation) -> None:
+    if table.options.access_threshold != OFF:
+        with table.backend.host_scope():
+            graphs.add_control_input(done, ops.set_threshold(table.handle, threshold).op)
 
 
 def timestamps_for(group: Group) -> list[tf.Tensor]:

@@ -75,7 +75,7 @@ def sparse_lookup(
         with table.backend.host_scope():
             keys = key_parsing.parse(table, ids, combiner, weights)
             cutting_point = tf.identity(keys.values, name="keys")
-        history.adopt(table, rule, is_train)
+        history.adopt(table, rule, cutting_point, is_train)
         if is_train:
             table.change_options("add a training lookup to", read_only=False)
         by_hand = manual.prepared_in(batch, table, ids) if keys_are_outside else None

@@ -49,20 +49,17 @@ def plan(graph: tf.Graph) -> Plan:
         return Plan([], {})
     state.check_editable("rewrite the graph")
     trained = list(dict.fromkeys(group.table for group in groups if group.is_train))
-    by_table: dict[Table, list[Group]] = {}
-    for group in groups:
-        by_table.setdefault(group.table, []).append(group)
     for table in trained:
         updates.check_writers(table)
-        races.warn_of(table, by_table[table])
     check_updated(groups)
     warm_start.warn_of_left_out(list(state.tables.values()))
     times = {group: history.timestamps_for(group) for group in groups if group.is_train}
 
     bindings, views = [], {}
-    for bundle in groups[0].table.route.bundles(groups):
+    order = races.Order(groups)
+    for bundle in order.arranged(groups[0].table.route.bundles(groups)):
         with bundle[0].table.building(), updates.by_backend([group.table for group in bundle]):
-            bindings += _build(bundle, times)
+            bindings += _build(bundle, times, order)
     for table in trained:
         with table.building(), updates.by_backend([table]):
             views[table] = table.backend.show_to_host(table.cache())
@@ -95,7 +92,9 @@ def no_update_message(table: Table) -> str:
     )
 
 
-def _build(bundle: Sequence[Group], times: dict[Group, list[tf.Tensor]]) -> list[_Binding]:
+def _build(
+    bundle: Sequence[Group], times: dict[Group, list[tf.Tensor]], order: races.Order
+) -> list[_Binding]:
     route = bundle[0].table.route
     by_hand = {group: manual.prepared_for(group) for group in bundle}
     rest = [group for group in bundle if by_hand[group] is None]
@@ -103,12 +102,15 @@ def _build(bundle: Sequence[Group], times: dict[Group, list[tf.Tensor]]) -> list
     prepared = [by_hand[group] or computed[group] for group in bundle]
     for group, keys in zip(bundle, prepared):
         group.prepared = keys
-    if bundle[0].is_train:
+
+    def fetch(ready: Sequence[Prepared]) -> list[Fetched]:
+        if not bundle[0].is_train:
+            return [route.read(g.table, keys, g.most_keys) for g, keys in zip(bundle, ready)]
         with route.backend.host_scope():
             stamps = [history.as_one_tensor(times[group]) for group in bundle]
-        fetched = route.fetch(bundle, prepared, stamps)
-    else:
-        fetched = [route.read(g.table, keys, g.most_keys) for g, keys in zip(bundle, prepared)]
+        return route.fetch(bundle, ready, stamps)
+
+    fetched = order.in_turn(bundle, prepared, fetch)
     shaped = [
         replace(keys, positions=[route.backend.with_shape(each) for each in keys.positions])
         for keys in prepared

@@ -8,7 +8,7 @@ from mx_rec.compat import graphs, tf
 from mx_rec.constants.constants import ASCEND_TIMESTAMP
 from mx_rec.core.asc.feature_spec import FeatureSpec
 from mx_rec.core.group import Group, HandPrepared
-from mx_rec.core.history import HistoryRule
+from mx_rec.core.history import HistoryRule, weighted
 from mx_rec.core.table import Table
 from mx_rec.native import ops
 
@@ -94,7 +94,7 @@ def prepared_for(group: Group) -> ops.Prepared | None:
         ]
         with tf.control_dependencies(checks):
             unique = tf.identity(unique)
-    return ops.Prepared(unique, parts[0].counts, [part.positions for part in parts])
+        return weighted(group, ops.Prepared(unique, parts[0].counts, [p.positions for p in parts]))
 
 
 def _same(left: tf.Tensor, right: tf.Tensor) -> tf.Tensor:

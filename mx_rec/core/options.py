@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import base64
 import enum
 import os
+import zlib
 from dataclasses import dataclass, fields
 from urllib.parse import quote
 
@@ -11,7 +13,7 @@ OFF = -1
 MAX_DIM = 8192
 MAX_RAM_ROWS = 2**30
 
-_VERSION = 1
+_VERSION = 2
 
 
 class Distribution(enum.IntEnum):
@@ -21,6 +23,19 @@ class Distribution(enum.IntEnum):
     TRUNCATED_NORMAL = 3
 
 
+class Sampling(enum.IntEnum):
+    ROWS = 0
+    SIGNED_ROWS = 1
+    COLUMNS = 2
+
+
+class Sample(bytes):
+    """Rows of little-endian float32. Ranks compare their options as text, which this keeps short."""
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} bytes with the checksum {zlib.crc32(self):08x}>"
+
+
 @dataclass(frozen=True)
 class InitializerOptions:
     distribution: Distribution = Distribution.CONSTANT
@@ -28,6 +43,8 @@ class InitializerOptions:
     spread: float = 0.0
     constant_row: tuple[float, ...] = ()
     seed: int = 0
+    sample: Sample | None = None
+    sampling: Sampling = Sampling.ROWS
 
 
 @dataclass(frozen=True)
@@ -41,7 +58,7 @@ class TableOptions:
     name: str
     id: int
     dim: int
-    initializer: InitializerOptions
+    initializer: InitializerOptions = InitializerOptions()
     slots: tuple[SlotOptions, ...] = ()
     padding_keys: tuple[int, ...] = ()
 
@@ -55,6 +72,7 @@ class TableOptions:
     access_threshold: int = OFF
     eviction_threshold: int = OFF
     count_per_occurrence: int = 1
+    rec_sdk_admission: bool = False
 
     read_only: bool = True
     max_increments: int = 0
@@ -83,4 +101,7 @@ class TableOptions:
             *(f"padding_key={key}" for key in self.padding_keys),
             *(f"ssd_directory={quote(os.fsencode(path))}" for path in self.ssd_directories),
         ]
+        if self.initializer.sample is not None:
+            lines.append(f"sampling={int(self.initializer.sampling)}")
+            lines.append(f"sample={base64.b64encode(self.initializer.sample).decode()}")
         return "\n".join(lines)

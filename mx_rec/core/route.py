@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Sequence, Tuple
 from mx_rec import backends
 from mx_rec.backends.base import Fetched, FetchRequest, Rule, UpdateRequest
 from mx_rec.compat import tf
-from mx_rec.core import settings
+from mx_rec.core import history, settings
 from mx_rec.core.graph_state import GraphState
 from mx_rec.core.group import Group
 from mx_rec.core.options import TableOptions
@@ -44,7 +44,7 @@ class Route:
     def prepare(self, bundle: Sequence[Group]) -> list[ops.Prepared]:
         """Pure ops on the keys alone, which the rewrite moves into the dataset."""
         with self.backend.host_scope():
-            return ops.prepare(
+            prepared = ops.prepare(
                 [
                     ops.KeysToPrepare(
                         [lookup.keys for lookup in group.lookups],
@@ -54,6 +54,7 @@ class Route:
                     for group in bundle
                 ]
             )
+            return [history.weighted(group, keys) for group, keys in zip(bundle, prepared)]
 
     def fetch(
         self, bundle: Sequence[Group], prepared: Sequence[ops.Prepared], times: Sequence[tf.Tensor]

@@ -53,10 +53,10 @@ class Settings:
             ("sync_every_steps", 1, arguments.INT64_MAX),
             ("gradient_queue_size", 1, 2**20),
         ):
-            arguments.integer(f"init's {name}", getattr(self, name), least, most)
-        arguments.flag("init's use_dynamic", self.use_dynamic)
-        arguments.flag("init's use_dynamic_expansion", self.use_dynamic_expansion)
-        arguments.flag("init's preallocate", self.preallocate)
+            value = arguments.integer(f"init's {name}", getattr(self, name), least, most)
+            object.__setattr__(self, name, value)
+        for name in ("use_dynamic", "use_dynamic_expansion", "preallocate"):
+            object.__setattr__(self, name, arguments.flag(f"init's {name}", getattr(self, name)))
         arguments.choice("init's backend", self.backend, backends.NAMES)
         if self.device is not None:
             backends.device_name("init's device", self.device)

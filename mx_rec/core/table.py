@@ -27,6 +27,7 @@ class Traits:
     is_save: bool
     averages_over_ranks: bool
     enable_merge: bool
+    combines_counts: bool
 
 
 class Table:
@@ -40,7 +41,6 @@ class Table:
         self.traits = traits
         self.whole_options = whole
         self.options = self.route.share_of(whole)
-        self.history_rule: object = None  # What its lookups have said of admission and eviction.
         self.applied_gradients: list[tf.Tensor] = []  # Empty while nothing updates it.
         self.is_lowered = False  # A swap is built, and covers the slots that there are.
         self.known_writers: set[tf.Operation] = set()
@@ -49,13 +49,20 @@ class Table:
         with self.building():
             with self.backend.host_scope():
                 self._options_text = tf.constant(self.options.text(), name="options")
-                self.handle = ops.table(self._options_text)
+                self.handle = self._counting_together(ops.table(self._options_text))
             self.variable = CacheVariable(self, settings.assigned.table_collection)
             marks.plane(self.variable)
             self.gradient_tap = gradients.tap_table(self)
         self.state.tables[whole.name] = self
         engine.watch_table(whole.id)
+        engine.revise_options(whole.id, self.options.text())
         weakref.finalize(self, engine.forget_table, whole.id)
+
+    def _counting_together(self, handle: tf.Tensor) -> tf.Tensor:
+        if not self.traits.combines_counts:
+            return handle
+        earlier = (t.handle for t in self.state.tables.values() if t.traits.combines_counts)
+        return ops.count_with(handle, next(earlier, handle))
 
     def __repr__(self) -> str:
         return f"<mx_rec table '{self.table_name}', dim {self.dim}>"
@@ -133,7 +140,9 @@ class Table:
         changed = dataclasses.replace(self.options, **changes)
         if changed != self.options:
             self.state.check_editable(f"{action} table '{self.table_name}'")
-            graphs.replace_constant(self._options_text.op, changed.text().encode())
+            text = changed.text()
+            graphs.replace_constant(self._options_text.op, text.encode())
+            engine.revise_options(changed.id, text)
             self.options = changed
 
     def add_slot(self, name: str, initial_value: float) -> SlotVariable:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from dataclasses import dataclass
 from typing import Sequence
 
@@ -13,7 +12,7 @@ from mx_rec.distributed import waiting
 from mx_rec.distributed.exchanges import Purpose
 from mx_rec.distributed.job import Job
 from mx_rec.distributed.runs import Runs, withdrawing
-from mx_rec.native import ops
+from mx_rec.native import engine, ops
 from mx_rec.native.library import as_bytes, library, shaped
 
 NO_TIME = -(2**63)
@@ -28,7 +27,8 @@ class Keys:
 
 
 def latest(times: np.ndarray) -> int:
-    return int(times.max()) if times.size else NO_TIME
+    """The largest that is plausible beside the others, or NO_TIME."""
+    return engine.time_of(times)
 
 
 def exchange(
@@ -36,7 +36,7 @@ def exchange(
     purpose: Purpose,
     outgoing: Sequence[Keys],
     from_iterator: bool,
-    wishes: Sequence[threading.Event],
+    wishes: Sequence[tf.Tensor],
 ) -> tuple[list[Keys], tf.Tensor]:
     """What arrives for each of `outgoing`, and which of `wishes` any rank has set."""
     runs = job.part(Runs)
@@ -49,16 +49,13 @@ def exchange(
         runs.steps_done += 1
         runs.steps_running -= was_claimed
 
-    def read_wishes(_: np.ndarray) -> np.ndarray:
-        return np.array([wish.is_set() for wish in wishes])
-
     watcher = withdrawing(job, purpose, from_iterator, end_step)
     watcher.on_claimed = begin_step
     token, none = watcher.token(until_run_ends=True), ops.empty(tf.int32)
     sent = library.mx_rec_send_keys(
         as_bytes(purpose.name),
         token,
-        tf.numpy_function(read_wishes, [token], tf.bool) if wishes else ops.empty(tf.bool),
+        tf.stack(list(wishes)) if wishes else ops.empty(tf.bool),
         [each.keys for each in outgoing],
         [none if each.counts is None else each.counts for each in outgoing],
         [none if each.sizes is None else each.sizes for each in outgoing],

@@ -79,6 +79,11 @@ def set_threshold(handle: tf.Tensor, threshold: tf.Tensor) -> tf.Tensor:
     return shaped(library.mx_rec_set_threshold(handle, threshold), threshold.shape)
 
 
+def count_with(handle: tf.Tensor, leader: tf.Tensor) -> tf.Tensor:
+    """`handle`, once its table shares its counts with all that have this leader."""
+    return shaped(library.mx_rec_count_with(handle, leader), [])
+
+
 def refuse(message: str) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
     """A float, an int32 and a bool tensor of any shape, each of which fails with `message`."""
     return library.mx_rec_refuse(as_bytes(message))

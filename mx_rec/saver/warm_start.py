@@ -29,7 +29,9 @@ class Source:
             raise TypeError(f"A warm start needs a checkpoint's path, not {self.checkpoint!r}.")
         if self.table is not None and not isinstance(self.table, str):
             raise TypeError(f"Source's table must be a name, not {self.table!r}.")
-        arguments.flag("Source's with_slots", self.with_slots)
+        object.__setattr__(
+            self, "with_slots", arguments.flag("Source's with_slots", self.with_slots)
+        )
 
 
 class _Claims:

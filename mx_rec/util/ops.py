@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+from mx_rec import mode
 from mx_rec.compat import tf
 from mx_rec.constants import constants
 from mx_rec.constants.constants import EVAL_CHANNEL_ID, TRAIN_CHANNEL_ID
-from mx_rec.core import arguments, graph_state
+from mx_rec.core import arguments, graph_state, history
 from mx_rec.native import ops
 
 __all__ = ["import_host_pipeline_ops"]
@@ -28,15 +29,26 @@ class HostPipelineOps:
             return tf.reshape(tf.cast(tf.timestamp(), tf.int64), [1])
 
     @staticmethod
-    def set_threshold(value: Any, emb_name: str, ids_name: str | None = None) -> tf.Tensor:
-        """When run, replaces the table's access threshold. 0 admits every key, and counts none."""
+    def set_threshold(value: Any, emb_name: str = "", ids_name: str | None = None) -> tf.Tensor:
+        """When run, replaces the access threshold of a table, or with no name of all that have one.
+
+        It gives `value`. What 0 and a higher threshold mean depends on the mode: see docs/api.md.
+        An unknown name is a ValueError, and a value that is no integer a TypeError.
+        """
         arguments.without_meaning("set_threshold", {"ids_name": ids_name is not None})
-        table = graph_state.of().table_named(emb_name)
+        mode.follows_rec_sdk(
+            "In Rec SDK, set_threshold(0) stops the counting and keeps the threshold, a higher "
+            "threshold hides the keys below it, and checkpoints keep both. Here 0 admits every key, "
+            "admitted keys stay visible, and a restore undoes the change."
+        )
+        state = graph_state.of()
+        table = None if emb_name == "" else state.table_named(emb_name)
         threshold = tf.convert_to_tensor(value)
         if not threshold.dtype.is_integer:
-            raise TypeError(
-                f"The threshold for table '{emb_name}' must be an integer, not {value!r}."
-            )
+            tables = "all tables" if table is None else f"table '{emb_name}'"
+            raise TypeError(f"The threshold for {tables} must be an integer, not {value!r}.")
+        if table is None:
+            return history.set_thresholds(state, tf.cast(threshold, tf.int64))
         with table.backend.host_scope():
             return ops.set_threshold(table.handle, tf.cast(threshold, tf.int64))
 

@@ -1,4 +1,6 @@
 #include <map>
+#include <optional>
+#include <tuple>
 
 #include "engine/base/parallel.h"
 #include "engine/base/stages.h"
@@ -28,11 +30,42 @@ std::map<std::string, int64_t> StageTotals() {
   return totals;
 }
 
+// EvictHook's notes: see EvictionSchedule.
+using Notes = std::tuple<int64_t, int64_t, int64_t, bool>;
+
+Notes NotesOf(int64_t handle) {
+  const auto table = TableOf(handle);
+  const EvictionSchedule schedule = Table::Locked(*table).store().schedule();
+  return {schedule.step, schedule.checked_at, schedule.evicted_at, schedule.is_behind};
+}
+
+void SetNotes(int64_t handle, const Notes& notes) {
+  const auto table = TableOf(handle);
+  Table::Locked locked(*table);
+  EvictionSchedule& schedule = locked.store().schedule();
+  std::tie(schedule.step, schedule.checked_at, schedule.evicted_at, schedule.is_behind) = notes;
+}
+
+// Gives whether an eviction is wished for, once that is set to `wish`, if there is one.
+bool EvictionWish(int64_t handle, std::optional<bool> wish) {
+  const auto table = TableOf(handle);
+  Table::Locked locked(*table);
+  if (locked.store_if_writable() == nullptr) return false;
+  bool& is_wished = locked.store().schedule().is_wished;
+  return is_wished = wish.value_or(is_wished);
+}
+
 const bool kTablesBound = AddBindings([](py::module_& module) {
   const py::call_guard<py::gil_scoped_release> without_gil;
   module.def("set_threads", SetThreads);
   module.def("watch_table", WatchTable);
   module.def("forget_table", ForgetTable);
+  module.def("revise_options", ReviseOptions);
+  module.def("eviction_notes", NotesOf, without_gil);
+  module.def("set_eviction_notes", SetNotes, without_gil);
+  module.def("eviction_wish", EvictionWish, without_gil);
+  module.def("time_of",
+             [](const Array<int64_t>& times) { return TimeOf(times.data(), times.size()); });
   module.def("is_live", [](uint64_t id) { return LatestTable(id) != nullptr; }, without_gil);
   module.def("stats_of", StatsOf, without_gil);
   module.def("initial_rows", InitialRows);

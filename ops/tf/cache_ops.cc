@@ -29,9 +29,7 @@ void Fetch(Context& context) {
     const Tensor keys = context.input(groups + group), counts = context.input(2 * groups + group);
     const Tensor times = context.input(3 * groups + group);
     counts.ExpectSize(keys.size(), "the keys' counts");
-    const int64_t* first = times.data<int64_t>();
-    const int64_t time =
-        times.size() != 0 ? *std::max_element(first, first + times.size()) : kNoTime;
+    const int64_t time = TimeOf(times.data<int64_t>(), times.size());
     table->Observe(context.step(), keys.data<Key>(), counts.data<int32_t>(), keys.size(), time);
   }
   int next_plane = 4 * groups;

@@ -73,8 +73,8 @@ void Send(Context& context, std::string form, std::vector<Column> columns, Recei
   *context.output<bool>(1, {}) = !errand->Try();
 }
 
-// For each group it receives keys, counts, the latest time and the keys from each rank. Last, which
-// `wishes` any rank has. A group's `counts` are empty on all ranks or on none that has keys.
+// For each group it receives keys, counts, each rank's time and the keys from each rank. Last,
+// which `wishes` any rank has. A group's `counts` are empty on all ranks or on none that has keys.
 void SendKeys(Context& context) {
   enum { kKeys, kCounts, kSizes, kTimes, kLists };
   const Groups groups(context, 3, kLists);
@@ -88,8 +88,7 @@ void SendKeys(Context& context) {
     const std::vector<int32_t> sizes = SizesIn(groups.at(kSizes, g), true);
     columns.push_back(ColumnOf<Key>(groups.at(kKeys, g), sizes));
     columns.push_back(ColumnOf<int32_t>(counts, counts.size() ? sizes : std::vector<int32_t>()));
-    const int64_t* time = times.data<int64_t>();
-    notes.as<int64_t>()[g] = times.size() ? *std::max_element(time, time + times.size()) : kNoTime;
+    notes.as<int64_t>()[g] = TimeOf(times.data<int64_t>(), times.size());
   }
   columns.push_back(Column::ToAll(notes, notes.size, 1, ranks));
   const int count = groups.size();
@@ -97,21 +96,23 @@ void SendKeys(Context& context) {
       "keys of " + std::to_string(count) + " groups, with " + std::to_string(noted) + " notes";
   Send(context, form, std::move(columns), [=](Context& out, const std::vector<Gathered>& got) {
     const int64_t* all_notes = got.back().Join().as<int64_t>();
-    const auto largest = [&](size_t note) {
-      int64_t value = kNoTime;
-      for (size_t r = 0; r < ranks; ++r) value = std::max(value, all_notes[r * noted + note]);
-      return value;
+    const auto of_each_rank = [&](size_t note, int64_t* values) {
+      for (size_t r = 0; r < ranks; ++r) values[r] = all_notes[r * noted + note];
     };
     for (int g = 0; g < count; ++g) {
       const Gathered &keys = got[2 * g], &counts = got[2 * g + 1];
       Output<Key>(out, 4 * g, keys.Join(), {static_cast<int64_t>(keys.rows())});
       Output<int32_t>(out, 4 * g + 1, counts.Join(), {static_cast<int64_t>(counts.rows())});
-      *out.output<int64_t>(4 * g + 2, {1}) = largest(g);
+      of_each_rank(g, out.output<int64_t>(4 * g + 2, {static_cast<int64_t>(ranks)}));
       int32_t* sizes = out.output<int32_t>(4 * g + 3, {static_cast<int64_t>(ranks)});
       for (size_t r = 0; r < ranks; ++r) sizes[r] = static_cast<int32_t>(keys.pieces[r].rows);
     }
     bool* wished = out.output<bool>(4 * count, {static_cast<int64_t>(noted - count)});
-    for (size_t i = count; i < noted; ++i) wished[i - count] = largest(i) != 0;
+    std::vector<int64_t> votes(ranks);
+    for (size_t i = count; i < noted; ++i) {
+      of_each_rank(i, votes.data());
+      wished[i - count] = std::count(votes.begin(), votes.end(), 1) != 0;
+    }
   });
 }
 

@@ -8,7 +8,7 @@ namespace {
 
 void OpenTable(Context& context) {
   auto& handle = context.state<TableHandle>(
-      [&] { return std::make_shared<TableHandle>(ParseOptions(context.input(0).text())); });
+      [&] { return std::make_shared<TableHandle>(OptionsToOpen(context.input(0).text())); });
   handle.MarkUsed();
   *context.output<int64_t>(0, {}) = handle.number();
 }
@@ -32,6 +32,11 @@ void SetThreshold(Context& context) {
   context.forward(0, context.input(1));
 }
 
+void CountWith(Context& context) {
+  context.table(0)->CountWith(*context.table(1));
+  context.forward(0, context.input(0));
+}
+
 void Refuse(Context& context) { Fail(Code::kFailedPrecondition, context.input(0).text()); }
 
 const bool kTableOpsRegistered[] = {
@@ -43,6 +48,10 @@ const bool kTableOpsRegistered[] = {
                             Effects::kStateful,
                             {"handle: int64", "threshold: int64"},
                             {"threshold_set: int64"}}),
+    Register<CountWith>({"MxRecCountWith",
+                         Effects::kStateful,
+                         {"handle: int64", "leader: int64"},
+                         {"same_handle: int64"}}),
     Register<Refuse>({"MxRecRefuse",
                       Effects::kStateful,
                       {"message: uint8"},

@@ -212,16 +212,3 @@ def test_gradients_by_address_add_up_and_leave_out_no_key():
     with started_session() as session:
         assert session.run([total, step])[0] == 8
         assert_array_equal(session.run(result), -np.ones([2, 4]))
-
-
-@pytest.mark.parametrize("races", [False, True])
-def test_lookups_that_race_get_a_warning(races, caplog):
-    table, ids, rule = make_table(), ids_placeholder(), {"access_threshold": 2}
-    rows = [
-        sparse_lookup(table, keys, access_and_evict_config=rule)
-        for keys in (ids, ids_placeholder() if races else ids + 1)
-    ]
-    read = reader(table, ids)
-    OPTIMIZERS["sgd"][0]().minimize(loss_of(sum(rows) * (read if races else 1)))
-    started_session().close()
-    assert ("2 different inputs" in caplog.text) == ("Use is_grad=False" in caplog.text) == races

@@ -39,7 +39,15 @@ def run(ranks, module, *arguments, directory):
 
 
 def scenarios():
-    from tests.distributed.scenarios import SCENARIOS, dense, endings, relaxed, saving, tables  # noqa: F401
+    from tests.distributed.scenarios import (  # noqa: F401
+        SCENARIOS,
+        dense,
+        endings,
+        history,
+        relaxed,
+        saving,
+        tables,
+    )
 
     return SCENARIOS
 

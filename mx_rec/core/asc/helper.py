@@ -29,7 +29,7 @@ def get_asc_insert_func(
     specs = _specs(tgt_key_specs, args_index_list, table_names)
     # Both modes give one structure, so that one iterator can serve them.
     is_training = arguments.flag("is_training", is_training)
-    arguments.flag("dump_graph", dump_graph)
+    dump_graph = arguments.flag("dump_graph", dump_graph)
 
     def insert(*args: Any) -> Any:
         entries = _entries(specs, args[0] if len(args) == 1 and _is_nested(args[0]) else args)

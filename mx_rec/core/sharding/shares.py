@@ -10,7 +10,7 @@ import dataclasses
 import math
 from typing import TYPE_CHECKING, Any, Iterable
 
-from mx_rec.core.options import MAX_RAM_ROWS, OFF
+from mx_rec.core.options import MAX_RAM_ROWS
 from mx_rec.core.settings import Settings
 
 if TYPE_CHECKING:
@@ -26,6 +26,7 @@ _OPTIONS = (
     "access_threshold",
     "eviction_threshold",
     "count_per_occurrence",
+    "rec_sdk_admission",
     "max_increments",
 )
 
@@ -40,8 +41,6 @@ def shard(table: Table, rank: int, ranks: int) -> None:
     if not whole.replicated:
         changes["ddr_rows"] = rows_of_one_rank(whole.ddr_rows, ranks)
         changes["ssd_rows"] = rows_of_one_rank(whole.ssd_rows, ranks, 2**31 - 1)
-        if whole.max_ram_bytes != OFF:
-            changes["max_ram_bytes"] = max(1, whole.max_ram_bytes // ranks)
     table.change_options("shard", **changes)
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import threading
 from typing import TYPE_CHECKING, Callable, Sequence
 
 import numpy as np
@@ -50,7 +49,6 @@ class ShardedRoute(Route):
         self._links = links.Links(self.job.size, pads)
         self._key_purposes: dict[Group, Purpose] = {}
         self._pending: list[gradients.Pending] = []
-        self._evictions: dict[Table, threading.Event] = {}
         self._read_whole: set[Table] = set()
         self.job.part(Shards)
         saving.of(state).writer = ShardWriter(self.job, self.shards, self.drain())
@@ -130,8 +128,8 @@ class ShardedRoute(Route):
     ) -> list[key_exchange.Keys]:
         """The keys arrive once any replica that some rank wants to evict from has been."""
         tables = [t for t in dict.fromkeys(g.table for g in bundle) if _evicts_together(t)]
-        wishes = [self._evictions.setdefault(table, threading.Event()) for table in tables]
         with self.backend.host_scope():
+            wishes = [_eviction_wish(table) for table in tables]
             incoming, wished = key_exchange.exchange(
                 self.job, purpose, outgoing, bundling.is_fed_by_iterator(bundle), wishes
             )
@@ -143,7 +141,7 @@ class ShardedRoute(Route):
                 return [dataclasses.replace(each, keys=tf.identity(each.keys)) for each in incoming]
 
     def _evict_now(self, table: Table) -> tf.Tensor:
-        with tf.control_dependencies([tf.numpy_function(self._evictions[table].clear, [], [])]):
+        with tf.control_dependencies([_eviction_wish(table, False)]):
             return self.backend.evict(table.cache())
 
     def _fetch_owned(
@@ -232,14 +230,8 @@ class ShardedRoute(Route):
         """Replicas must evict at the same step, and the ranks' clocks differ. So they do it later."""
         if not _evicts_together(table):
             return super().evict(table)
-        wish = self._evictions.setdefault(table, threading.Event())
-
-        def set_wish() -> np.int64:
-            wish.set()
-            return np.int64(0)
-
-        with self.backend.host_scope():
-            return shaped(tf.numpy_function(set_wish, [], tf.int64), [])
+        with self.backend.host_scope(), tf.control_dependencies([_eviction_wish(table, True)]):
+            return tf.identity(tf.constant(0, tf.int64))
 
     def finish(self, groups: Sequence[Group]) -> None:
         self._read_whole.update(group.table for group in groups if group.table.options.read_only)
@@ -270,6 +262,14 @@ class ShardedRoute(Route):
     def on_end(self, session: tf.Session) -> None:
         if self.shards:
             draining.barrier()
+
+
+def _eviction_wish(table: Table, new: bool | None = None) -> tf.Tensor:
+    """Whether this rank wants its replica evicted. The engine keeps that with the table's keys."""
+    wish = tf.numpy_function(
+        lambda handle: np.bool_(engine.eviction_wish(int(handle), new)), [table.handle], tf.bool
+    )
+    return shaped(wish, [])
 
 
 def _evicts_together(table: Table) -> bool:

@@ -12,6 +12,8 @@
 #include <system_error>
 #include <thread>
 
+#include "engine/base/cpus.h"
+
 namespace mxrec {
 namespace {
 
@@ -23,9 +25,10 @@ constexpr std::chrono::microseconds kLinger{150};
 std::atomic<int> chosen_threads{0};
 
 int DefaultThreads() {
+  const int most = std::min(CpuQuota().value_or(kMostDefaultThreads), kMostDefaultThreads);
   cpu_set_t cores;
-  if (sched_getaffinity(0, sizeof(cores), &cores) != 0) return kMostDefaultThreads;
-  return std::min(CPU_COUNT(&cores), kMostDefaultThreads);
+  if (sched_getaffinity(0, sizeof(cores), &cores) != 0) return most;
+  return std::min(CPU_COUNT(&cores), most);
 }
 
 struct Job {

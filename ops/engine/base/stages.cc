@@ -8,6 +8,8 @@
 #include <chrono>
 #include <mutex>
 
+#include "engine/base/fork.h"
+
 namespace mxrec {
 namespace {
 
@@ -15,7 +17,7 @@ std::array<std::atomic<int64_t>, kStageNames.size()> totals;
 std::atomic<int> readers{0};
 
 struct SpanLog {
-  std::mutex mutex;
+  ForkSafeMutex mutex;
   std::vector<Span> ring = std::vector<Span>(SpanReader::kLoggedSpans);
   uint64_t written = 0;
 };
@@ -40,7 +42,7 @@ void RecordStage(Stage stage, int64_t start, int64_t detail) {
   if (readers.load(std::memory_order_relaxed) == 0) return;
   thread_local const int64_t thread = syscall(SYS_gettid);
   SpanLog& log = TheLog();
-  std::lock_guard<std::mutex> lock(log.mutex);
+  std::lock_guard<ForkSafeMutex> lock(log.mutex);
   log.ring[log.written++ % log.ring.size()] = {static_cast<int>(stage), thread, start, end, detail};
 }
 
@@ -48,7 +50,7 @@ int64_t StageNanoseconds(Stage stage) { return totals[static_cast<int>(stage)]; 
 
 SpanReader::SpanReader() {
   SpanLog& log = TheLog();
-  std::lock_guard<std::mutex> lock(log.mutex);
+  std::lock_guard<ForkSafeMutex> lock(log.mutex);
   next_ = log.written;
   ++readers;
 }
@@ -57,7 +59,7 @@ SpanReader::~SpanReader() { --readers; }
 
 std::vector<Span> SpanReader::Take() {
   SpanLog& log = TheLog();
-  std::lock_guard<std::mutex> lock(log.mutex);
+  std::lock_guard<ForkSafeMutex> lock(log.mutex);
   if (log.written - next_ > kLoggedSpans) next_ = log.written - kLoggedSpans;
   std::vector<Span> spans;
   spans.reserve(log.written - next_);

@@ -145,6 +145,7 @@ StagedRestore::StagedRestore(std::shared_ptr<Table> table, const std::string& pr
   }
   auto store = std::make_unique<RowStore>(options, seed);
   Fill(*store, reader, SlotMap(manifest, options, contents));
+  store->FinishLoad({});
   store->MarkSaved();
   rows_ = std::move(store);
 

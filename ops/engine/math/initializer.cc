@@ -97,6 +97,25 @@ MXREC_VECTORIZED void FillBlock(const InitializerOptions& options, uint64_t salt
   }
 }
 
+// Keys are taken in runs of as many as the sample has rows, and those of one run get different
+// rows.
+void FillFromSample(const InitializerOptions& options, uint64_t salt, Key key, float* row,
+                    size_t dim) {
+  const uint64_t rows = options.sample.size() / dim, number = static_cast<uint64_t>(key);
+  const uint64_t run = number / rows, shift = run == 0 ? 0 : Mix64(Mix64(run) ^ salt) % rows;
+  CopyRow(row, &options.sample[(number % rows + shift) % rows * dim], dim);
+  if (run == 0 || options.sampling == Sampling::kRows) return;
+  const uint64_t hash = Mix64(Mix64(number) ^ salt);
+  for (size_t c = 0; c < dim; ++c) {
+    const uint64_t bits = Mix64(hash + (c + 1) * 0x9e3779b97f4a7c15ULL);
+    if (options.sampling == Sampling::kColumns) {
+      row[c] = options.sample[bits % rows * dim + c];
+    } else if (bits >> 63 != 0) {
+      row[c] = -row[c];
+    }
+  }
+}
+
 }  // namespace
 
 Initializer::Initializer(const TableOptions& options, uint64_t seed)
@@ -105,6 +124,10 @@ Initializer::Initializer(const TableOptions& options, uint64_t seed)
 }
 
 void Initializer::Fill(const Key* keys, float* const* rows, size_t n) const {
+  if (!options_.sample.empty()) {
+    for (size_t i = 0; i < n; ++i) FillFromSample(options_, salt_, keys[i], rows[i], dim_);
+    return;
+  }
   if (options_.distribution == Distribution::kConstant) {
     for (size_t i = 0; i < n; ++i) {
       if (options_.constant_row.empty()) {

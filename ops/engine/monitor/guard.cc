@@ -13,7 +13,7 @@ namespace {
 constexpr size_t kMostWaitingEvents = 1 << 16;
 
 struct Guards {
-  std::mutex mutex;
+  ForkSafeMutex mutex;
   std::unordered_map<int64_t, std::weak_ptr<Guard>> by_id;
 };
 
@@ -31,26 +31,26 @@ std::shared_ptr<Guard> Guard::Make(SpikeRule rule) {
   const int64_t id = std::uniform_int_distribution<int64_t>(1)(source);
   std::shared_ptr<Guard> guard(new Guard(id, rule));
   Guards& guards = TheGuards();
-  std::lock_guard<std::mutex> lock(guards.mutex);
+  std::lock_guard<ForkSafeMutex> lock(guards.mutex);
   guards.by_id[id] = guard;
   return guard;
 }
 
 std::shared_ptr<Guard> Guard::Find(int64_t id) {
   Guards& guards = TheGuards();
-  std::lock_guard<std::mutex> lock(guards.mutex);
+  std::lock_guard<ForkSafeMutex> lock(guards.mutex);
   const auto entry = guards.by_id.find(id);
   return entry == guards.by_id.end() ? nullptr : entry->second.lock();
 }
 
 Guard::~Guard() {
   Guards& guards = TheGuards();
-  std::lock_guard<std::mutex> lock(guards.mutex);
+  std::lock_guard<ForkSafeMutex> lock(guards.mutex);
   guards.by_id.erase(id_);
 }
 
 int64_t Guard::AddChannel(Kind kind, std::string name) {
-  std::lock_guard<std::mutex> lock(mutex_);
+  std::lock_guard<ForkSafeMutex> lock(mutex_);
   channels_.push_back({kind, std::move(name), {}});
   return channel_count_++;
 }
@@ -64,18 +64,18 @@ void Guard::Observe(int64_t channel, double value) {
 
 std::vector<Guard::Event> Guard::TakeEvents() {
   checker_.Drain();
-  std::lock_guard<std::mutex> lock(mutex_);
+  std::lock_guard<ForkSafeMutex> lock(mutex_);
   return std::exchange(events_, {});
 }
 
 void Guard::Suspect(const std::string& reason) {
-  std::lock_guard<std::mutex> lock(mutex_);
+  std::lock_guard<ForkSafeMutex> lock(mutex_);
   if (suspicion_.empty()) suspicion_ = reason;
 }
 
 void Guard::CheckMaySave() {
   checker_.Drain();
-  std::lock_guard<std::mutex> lock(mutex_);
+  std::lock_guard<ForkSafeMutex> lock(mutex_);
   if (suspicion_.empty()) return;
   Fail(Code::kFailedPrecondition, "SilentFaultHook refuses to save suspect state: it saw ",
        suspicion_,
@@ -86,7 +86,7 @@ void Guard::CheckMaySave(uint64_t table_id) {
   std::vector<std::shared_ptr<Guard>> live;  // Outlives the lock, which a destructor takes.
   {
     Guards& guards = TheGuards();
-    std::lock_guard<std::mutex> lock(guards.mutex);
+    std::lock_guard<ForkSafeMutex> lock(guards.mutex);
     for (const auto& entry : guards.by_id) live.push_back(entry.second.lock());
   }
   for (const std::shared_ptr<Guard>& guard : live) {
@@ -95,24 +95,24 @@ void Guard::CheckMaySave(uint64_t table_id) {
 }
 
 void Guard::Protect(uint64_t table_id) {
-  std::lock_guard<std::mutex> lock(mutex_);
+  std::lock_guard<ForkSafeMutex> lock(mutex_);
   protected_tables_.push_back(table_id);
 }
 
 bool Guard::Protects(uint64_t table_id) {
-  std::lock_guard<std::mutex> lock(mutex_);
+  std::lock_guard<ForkSafeMutex> lock(mutex_);
   return std::count(protected_tables_.begin(), protected_tables_.end(), table_id) > 0;
 }
 
 void Guard::Clear() {
   checker_.Drain();
-  std::lock_guard<std::mutex> lock(mutex_);
+  std::lock_guard<ForkSafeMutex> lock(mutex_);
   suspicion_.clear();
   for (Channel& channel : channels_) channel.detector = {};
 }
 
 void Guard::Check(const Checker::Sample& sample) {
-  std::lock_guard<std::mutex> lock(mutex_);
+  std::lock_guard<ForkSafeMutex> lock(mutex_);
   Channel& channel = channels_[sample.channel];
   const bool is_event = channel.kind == Kind::kChecksum
                             ? !(sample.value <= 1)

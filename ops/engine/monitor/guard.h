@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "engine/base/fork.h"
 #include "engine/monitor/checker.h"
 #include "engine/monitor/spikes.h"
 
@@ -68,7 +69,7 @@ class Guard {
   const int64_t id_;
   const SpikeRule rule_;
   std::atomic<int64_t> channel_count_{0};  // So that an op never waits for a check.
-  std::mutex mutex_;
+  ForkSafeMutex mutex_;
   std::vector<Channel> channels_;
   std::vector<Event> events_;
   std::string suspicion_;

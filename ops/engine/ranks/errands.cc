@@ -3,6 +3,7 @@
 #include <unordered_map>
 
 #include "engine/base/error.h"
+#include "engine/base/fork.h"
 #include "engine/base/stages.h"
 #include "engine/ranks/tokens.h"
 
@@ -16,7 +17,7 @@ constexpr std::chrono::milliseconds kPatience{5};
 constexpr int kMostWaits = 10;
 
 struct Errands {
-  std::mutex mutex;
+  ForkSafeMutex mutex;
   int64_t numbers = 0;
   std::unordered_map<int64_t, std::weak_ptr<Errand>> live;
 };
@@ -37,14 +38,14 @@ std::shared_ptr<Errand> Errand::Make(std::string name, std::string form,
   errand->name_ = std::move(name);
   errand->form_ = std::move(form);
   errand->columns_ = std::move(columns);
-  std::lock_guard<std::mutex> lock(TheErrands().mutex);
+  std::lock_guard<ForkSafeMutex> lock(TheErrands().mutex);
   errand->number_ = ++TheErrands().numbers;
   TheErrands().live[errand->number_] = errand;
   return errand;
 }
 
 std::shared_ptr<Errand> Errand::Find(int64_t number) {
-  std::lock_guard<std::mutex> lock(TheErrands().mutex);
+  std::lock_guard<ForkSafeMutex> lock(TheErrands().mutex);
   const auto entry = TheErrands().live.find(number);
   if (entry != TheErrands().live.end()) {
     if (auto errand = entry->second.lock()) return errand;
@@ -53,7 +54,7 @@ std::shared_ptr<Errand> Errand::Find(int64_t number) {
 }
 
 Errand::~Errand() {
-  std::lock_guard<std::mutex> lock(TheErrands().mutex);
+  std::lock_guard<ForkSafeMutex> lock(TheErrands().mutex);
   TheErrands().live.erase(number_);
 }
 

@@ -4,11 +4,13 @@
 #include <unordered_map>
 #include <utility>
 
+#include "engine/base/fork.h"
+
 namespace mxrec {
 namespace {
 
 struct Tokens {
-  std::mutex mutex;
+  ForkSafeMutex mutex;
   int64_t serials = 0;
   std::unordered_map<int64_t, Token> live;
   std::vector<Token> events;
@@ -23,7 +25,7 @@ Tokens& TheTokens() {
 
 void FreeToken(const Token* token) {
   Tokens& tokens = TheTokens();
-  std::lock_guard<std::mutex> lock(tokens.mutex);
+  std::lock_guard<ForkSafeMutex> lock(tokens.mutex);
   Token& event = tokens.events.emplace_back(*token);
   event.is_freed = true;
   tokens.unclaimed_in_events |= !event.is_claimed;
@@ -34,7 +36,7 @@ void FreeToken(const Token* token) {
 
 std::shared_ptr<const Token> IssueToken(StepId run, int64_t watcher) {
   Tokens& tokens = TheTokens();
-  std::unique_lock<std::mutex> lock(tokens.mutex);
+  std::unique_lock<ForkSafeMutex> lock(tokens.mutex);
   const int64_t serial = ++tokens.serials;
   const Token* token = &tokens.live.emplace(serial, Token{serial, run, watcher}).first->second;
   lock.unlock();
@@ -43,7 +45,7 @@ std::shared_ptr<const Token> IssueToken(StepId run, int64_t watcher) {
 
 void ClaimToken(int64_t serial) {
   Tokens& tokens = TheTokens();
-  std::lock_guard<std::mutex> lock(tokens.mutex);
+  std::lock_guard<ForkSafeMutex> lock(tokens.mutex);
   const auto entry = tokens.live.find(serial);
   if (entry == tokens.live.end() || std::exchange(entry->second.is_claimed, true)) return;
   tokens.events.push_back(entry->second);
@@ -51,18 +53,18 @@ void ClaimToken(int64_t serial) {
 
 std::vector<Token> TakeTokenEvents() {
   Tokens& tokens = TheTokens();
-  std::lock_guard<std::mutex> lock(tokens.mutex);
+  std::lock_guard<ForkSafeMutex> lock(tokens.mutex);
   tokens.unclaimed_in_taken |= std::exchange(tokens.unclaimed_in_events, false);
   return std::exchange(tokens.events, {});
 }
 
 void SettleTokenEvents() {
-  std::lock_guard<std::mutex> lock(TheTokens().mutex);
+  std::lock_guard<ForkSafeMutex> lock(TheTokens().mutex);
   TheTokens().unclaimed_in_taken = false;
 }
 
 bool IsWithdrawalDue() {
-  std::lock_guard<std::mutex> lock(TheTokens().mutex);
+  std::lock_guard<ForkSafeMutex> lock(TheTokens().mutex);
   return TheTokens().unclaimed_in_events || TheTokens().unclaimed_in_taken;
 }
 

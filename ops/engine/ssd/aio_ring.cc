@@ -9,11 +9,12 @@
 #include <utility>
 
 #include "engine/base/error.h"
+#include "engine/base/fork.h"
 
 namespace mxrec {
 namespace {
 
-std::mutex idle_mutex;
+ForkSafeMutex idle_mutex;
 AioRing* idle = nullptr;
 
 }  // namespace

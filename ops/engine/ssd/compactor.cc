@@ -7,8 +7,6 @@ namespace {
 // checksum to a record, the second keeps the files under twice the data.
 constexpr double kStartGarbage = 0.4, kUrgentGarbage = 0.6;
 constexpr size_t kToleratedBytes = size_t{16} << 10;
-// A table that only grows leaves a trail of ever smaller segments, each an open file.
-constexpr size_t kMostSegments = 32;
 
 // What one call may go through. An urgent victim is over a third dead, so four records for each one
 // added is enough to catch up.
@@ -25,7 +23,7 @@ bool Compactor::GarbageExceeds(double share_of_live) const {
 
 std::shared_ptr<Segment> Compactor::Choose() const {
   const bool for_space = GarbageExceeds(kStartGarbage);
-  if (!for_space && log_.segments().size() <= kMostSegments) return nullptr;
+  if (!for_space && log_.segments().size() <= log_.most_segments()) return nullptr;
   std::shared_ptr<Segment> best;
   double least_cost = 0;
   for (const auto& segment : log_.segments()) {
@@ -104,11 +102,11 @@ void Compactor::End() {
 void Compactor::Advance(size_t added) {
   ++round_;
   log_.RetireEmpty(worker_);
+  const size_t most = log_.most_segments();
   const size_t budget =
       std::max(kLeastBudgetBytes, kBudgetPerAdded * added * log_.format().bytes());
   for (size_t spent = 0; spent < budget; spent += MoveNextBlock()) {
-    const bool urgent =
-        GarbageExceeds(kUrgentGarbage) || log_.segments().size() > kMostSegments + 8;
+    const bool urgent = GarbageExceeds(kUrgentGarbage) || log_.segments().size() > most + most / 4;
     if (!victim_ && !Begin(urgent)) return;
     if (!urgent && !reader_->ready()) return;
   }

@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <atomic>
 #include <cctype>
 #include <cinttypes>
 #include <cstdio>
@@ -13,6 +12,7 @@
 #include <random>
 #include <string_view>
 
+#include "engine/base/fork.h"
 #include "engine/ssd/format.h"
 
 namespace mxrec {
@@ -71,7 +71,6 @@ class RemovedAtExit {
   void Add(const std::string& path) {
     std::lock_guard lock(mutex_);
     creators_[path] = getpid();
-    last_creator_ = getpid();
   }
   // False if this process is a fork of the one that owns the file.
   bool Forget(const std::string& path) {
@@ -85,16 +84,14 @@ class RemovedAtExit {
     std::atexit([] { Get().RemoveAll(); });
   }
   void RemoveAll() {
-    if (last_creator_ != getpid()) return;  // A fork may have copied the mutex while it was held.
     std::lock_guard lock(mutex_);
     for (const auto& [path, creator] : creators_) {
       if (creator == getpid()) unlink(path.c_str());
     }
   }
 
-  std::mutex mutex_;
+  ForkSafeMutex mutex_;
   std::map<std::string, pid_t> creators_;
-  std::atomic<pid_t> last_creator_{0};
 };
 
 }  // namespace
@@ -120,6 +117,7 @@ std::shared_ptr<File> CreateScratchFile(FileSystem& system, const std::string& d
   // Until it is locked, a job that is starting can take the file for an orphan.
   constexpr int kAttempts = 100;
   for (int attempt = 0; attempt < kAttempts; ++attempt) {
+    system.MakeDirectories(directory);  // It may have been cleaned away since it was last used.
     const std::string path = directory + "/" + NewName(label);
     std::shared_ptr<File> file(system.Create(path, Caching::kDirect).release(), remove);
     RemovedAtExit::Get().Add(path);

@@ -1,19 +1,28 @@
 #include "engine/ssd/segment_log.h"
 
+#include <sys/resource.h>
+
+#include <atomic>
+
 #include "engine/ssd/scratch_file.h"
 
 namespace mxrec {
 namespace {
 
-// A segment is this fraction of the live data. So a small table has small files, a large one has
-// few, and no one segment holds much of the garbage.
-constexpr size_t kSegmentsPerTable = 8;
+// A table that only grows leaves a trail of ever smaller segments, which compaction merges.
+constexpr size_t kMostSegments = 32, kFewestSegments = 3;
+// Tables take this share of the limit on open files. Small ones gain little from many files, and
+// keep to the usual limit even where it is higher.
+constexpr size_t kShareOfOpenFiles = 4, kUsualOpenFiles = 1024;
+constexpr size_t kSmallTableBytes = size_t{256} << 20;
 constexpr size_t kLeastSegmentBytes = size_t{16} << 10;
 constexpr size_t kBlocksPerSegment = 4;
 constexpr size_t kMostBlockBytes = kHugePageBytes;
 constexpr size_t kLeastBlockRecords = 16;  // Bounds the padding at a block's end.
 constexpr size_t kWritesInFlight = 4;
 constexpr uint64_t kSegmentsAfterFailure = 8;  // For so many, a directory that failed is avoided.
+
+std::atomic<size_t> live_logs{0};
 
 struct Gap {
   Location base;
@@ -50,6 +59,17 @@ SegmentLog::SegmentLog(const TableOptions& options)
   for (const std::string& directory : options.ssd_directories) {
     PrepareScratchDirectory(system_, directory);
   }
+  ++live_logs;
+}
+
+SegmentLog::~SegmentLog() { --live_logs; }
+
+size_t SegmentLog::most_segments() const {
+  rlimit limit{kUsualOpenFiles, kUsualOpenFiles};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  size_t files = limit.rlim_cur;
+  if (live_ * format_.bytes() < kSmallTableBytes) files = std::min(files, kUsualOpenFiles);
+  return std::clamp(files / kShareOfOpenFiles / live_logs, kFewestSegments, kMostSegments);
 }
 
 uint64_t SegmentLog::file_bytes() const {
@@ -69,8 +89,10 @@ size_t SegmentLog::ChooseDirectory() {
 
 std::shared_ptr<Segment> SegmentLog::NewSegment() {
   const size_t record = format_.bytes();
-  const size_t bytes =
-      std::max((live_ + expected_) * record / kSegmentsPerTable, kLeastSegmentBytes);
+  // A segment is a fraction of the live data, as a rule an eighth. So a small table has small
+  // files, a large one has few, and no one segment holds much of the garbage.
+  const size_t parts = (most_segments() + 3) / 4;
+  const size_t bytes = std::max((live_ + expected_) * record / parts, kLeastSegmentBytes);
   const size_t block = RoundUpTo(std::max(std::min(bytes / kBlocksPerSegment, kMostBlockBytes),
                                           sizeof(BlockHeader) + kLeastBlockRecords * record),
                                  kDirectAlignment);

@@ -20,11 +20,14 @@ class SegmentLog {
 
   // Prepares the directories. `options` outlives the log.
   explicit SegmentLog(const TableOptions& options);
+  ~SegmentLog();
 
   const RecordFormat& format() const { return format_; }
   const Segments& segments() const { return segments_; }  // In the order of their locations.
   size_t live() const { return live_; }
   size_t dead() const { return appended_ - live_; }
+  // Each segment is an open file, and all the tables of a process share its limit on those.
+  size_t most_segments() const;
   uint64_t file_bytes() const;
   size_t ram_bytes() const { return bitmap_bytes_; }
   int64_t bytes_written() const { return bytes_written_; }

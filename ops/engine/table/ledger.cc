@@ -7,12 +7,51 @@
 
 namespace mxrec {
 
+Ledger::~Ledger() {
+  if (!shared_) return;
+  const auto lock = Lock();
+  std::vector<Ledger*>& ledgers = shared_->ledgers;
+  ledgers.erase(std::find(ledgers.begin(), ledgers.end(), this));
+}
+
+std::unique_lock<ForkSafeMutex> Ledger::Lock() const {
+  return shared_ ? std::unique_lock(shared_->mutex) : std::unique_lock<ForkSafeMutex>();
+}
+
+void Ledger::Join(std::shared_ptr<SharedCounts> shared) {
+  if (shared_) return;
+  std::lock_guard lock(shared->mutex);
+  shared->ledgers.push_back(this);
+  shared_ = std::move(shared);
+}
+
+int64_t Ledger::SharedCount(Key key) const {
+  int64_t count = 0;
+  for (const Ledger* ledger : shared_->ledgers) {
+    const Location number = ledger->index_.Find(key);
+    if (number != kNowhere) count = std::max(count, ledger->entries_[number].count);
+  }
+  return count;
+}
+
+void Ledger::Share(Key key, int64_t count) {
+  for (Ledger* ledger : shared_->ledgers) {
+    Location number;
+    ledger->index_.FindAndMark(&key, 1, &number);
+    if (number != kNowhere) ledger->entries_[number].count = count;
+  }
+}
+
 void Ledger::Advance(int64_t time) {
-  clock_ = std::max(clock_, time);
-  if (!has_unstamped_ || time == kNoTime) return;
+  const bool restarted = clock_.Advance(time) == Clock::Move::kRestarted;
+  if (!restarted && (!has_unstamped_ || time == kNoTime)) return;
+  const auto lock = Lock();
+  const int64_t now = clock_.now();
   index_.ForEach([&](Key key, Location number, bool) {
-    if (entries_[number].stamp != kNoTime) return;
-    entries_[number].stamp = clock_;
+    const int64_t stamp = entries_[number].stamp;
+    const bool is_void = restarted && (stamp > now || IsImplausible(stamp, now));
+    if (stamp != kNoTime && !is_void) return;
+    entries_[number].stamp = now;
     index_.FindAndMark(&key, 1, &number);
   });
   has_unstamped_ = false;
@@ -35,36 +74,48 @@ Ledger::Entry& Ledger::Add(Key key) {
 
 void Ledger::Observe(const Key* keys, const int32_t* occurrences, size_t n, int64_t weight) {
   constexpr size_t kAhead = 16;
+  const auto lock = Lock();
+  const int64_t now = clock_.now();
   std::vector<Location> numbers(n);
   index_.FindAndMark(keys, n, numbers.data());
-  has_unstamped_ |= clock_ == kNoTime;
+  has_unstamped_ |= now == kNoTime;
   for (size_t i = 0; i < n; ++i) {
     if (i + kAhead < n && numbers[i + kAhead] != kNowhere) {
       __builtin_prefetch(&entries_[numbers[i + kAhead]]);
     }
     if (keys[i] == kNoKey) continue;
     Entry& entry = numbers[i] != kNowhere ? entries_[numbers[i]] : Add(keys[i]);
+    if (shared_) entry.count = SharedCount(keys[i]);
     int64_t added;
     if (__builtin_mul_overflow(weight, occurrences[i], &added) ||
         __builtin_add_overflow(entry.count, added, &entry.count)) {
       entry.count = std::numeric_limits<int64_t>::max();
     }
-    entry.stamp = clock_;
+    entry.stamp = now;
+    if (shared_) Share(keys[i], entry.count);
   }
 }
 
 int64_t Ledger::CountOf(Key key) const {
+  const auto lock = Lock();
   const Location number = index_.Find(key);
   return number != kNowhere ? entries_[number].count : 0;
 }
 
+void Ledger::SetCount(Key key, int64_t count) {
+  const auto lock = Lock();
+  entries_[index_.Find(key)].count = count;
+}
+
 std::vector<Key> Ledger::OlderThan(int64_t age) const {
   std::vector<Key> keys;
+  if (clock_.is_in_doubt()) return keys;
+  const auto lock = Lock();
+  const int64_t now = clock_.now();
   index_.ForEach([&](Key key, Location number, bool) {
     const int64_t stamp = entries_[number].stamp;
-    if (stamp == kNoTime || stamp > clock_) return;
-    if (static_cast<uint64_t>(clock_) - static_cast<uint64_t>(stamp) >=
-        static_cast<uint64_t>(age)) {
+    if (stamp == kNoTime || stamp > now) return;
+    if (static_cast<uint64_t>(now) - static_cast<uint64_t>(stamp) >= static_cast<uint64_t>(age)) {
       keys.push_back(key);
     }
   });
@@ -72,6 +123,7 @@ std::vector<Key> Ledger::OlderThan(int64_t age) const {
 }
 
 void Ledger::Erase(Key key) {
+  const auto lock = Lock();
   const Location number = index_.Find(key);
   if (number == kNowhere) return;
   index_.Erase(key);
@@ -80,6 +132,7 @@ void Ledger::Erase(Key key) {
 }
 
 void Ledger::Put(const KeyHistory& history) {
+  const auto lock = Lock();
   Location number;
   index_.FindAndMark(&history.key, 1, &number);
   (number != kNowhere ? entries_[number] : Add(history.key)) = {history.count, history.stamp};
@@ -92,6 +145,7 @@ void Ledger::PutIfAbsent(Key key) {
 
 void Ledger::Scan(Selection selection, const HistorySink& sink) const {
   constexpr size_t kBatch = 16384;
+  const auto lock = Lock();
   std::vector<KeyHistory> batch;
   index_.ForEach([&](Key key, Location number, bool changed) {
     if (selection == Selection::kChanged && !changed) return;
@@ -101,6 +155,11 @@ void Ledger::Scan(Selection selection, const HistorySink& sink) const {
     batch.clear();
   });
   if (!batch.empty()) sink(batch.data(), batch.size());
+}
+
+void Ledger::ClearMarks() {
+  const auto lock = Lock();
+  index_.ClearMarks();
 }
 
 }  // namespace mxrec

@@ -1,34 +1,53 @@
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 #include <deque>
+#include <memory>
+#include <mutex>
 #include <vector>
 
+#include "engine/base/fork.h"
+#include "engine/table/clock.h"
 #include "engine/table/key_index.h"
+#include "engine/table/options.h"
 #include "engine/table/rows.h"
 
 namespace mxrec {
 
+class Ledger;
+
+// The ledgers of tables that count together. All that know a key have one count for it.
+struct SharedCounts {
+  ForkSafeMutex mutex;  // Taken last, and for any use of their entries.
+  std::vector<Ledger*> ledgers;
+};
+
 // Counts and time stamps for admission and eviction. They stay in RAM whichever tier holds the
-// row, so no swap can lose them. Not thread-safe.
+// row, so no swap can lose them. One thread at a time may call it.
 class Ledger {
  public:
+  explicit Ledger(const TableOptions& options) : clock_(options.name, options.eviction_threshold) {}
+  Ledger(const Ledger&) = delete;
+  Ledger& operator=(const Ledger&) = delete;
+  ~Ledger();
+
   size_t size() const { return index_.size(); }
   size_t bytes() const { return index_.bytes() + entries_.size() * sizeof(Entry); }
-  int64_t clock() const { return clock_; }
+  Clock& clock() { return clock_; }
 
-  // Moves the clock forward, never back. Keys with no stamp take the clock, unless `time` is
-  // kNoTime.
+  // From now on it counts together with these. It can join only once.
+  void Join(std::shared_ptr<SharedCounts> shared);
+
+  // Advances the clock. Keys with no stamp take it, unless `time` is kNoTime. So do those whose
+  // stamps a restart of the clock has made meaningless.
   void Advance(int64_t time);
-  // Moves the clock forward, and stamps nothing.
-  void RestoreClock(int64_t time) { clock_ = std::max(clock_, time); }
   // Adds `weight * occurrences[i]` to each key's count, and stamps it with the clock.
   // The keys are distinct. kNoKey is skipped.
   void Observe(const Key* keys, const int32_t* occurrences, size_t n, int64_t weight);
   int64_t CountOf(Key key) const;
+  void SetCount(Key key, int64_t count);  // The key is known.
 
-  // The keys with `clock - stamp >= age`.
+  // The keys with `clock - stamp >= age`. There are none while the clock is in doubt.
   std::vector<Key> OlderThan(int64_t age) const;
   void Erase(Key key);  // An unknown key is ignored.
 
@@ -36,7 +55,7 @@ class Ledger {
   void Put(const KeyHistory& history);
   void PutIfAbsent(Key key);
   void Scan(Selection selection, const HistorySink& sink) const;
-  void ClearMarks() { index_.ClearMarks(); }
+  void ClearMarks();
 
  private:
   struct Entry {
@@ -44,13 +63,17 @@ class Ledger {
     int64_t stamp;
   };
 
+  std::unique_lock<ForkSafeMutex> Lock() const;
   Entry& Add(Key key);
+  int64_t SharedCount(Key key) const;
+  void Share(Key key, int64_t count);
 
   KeyIndex index_;
   std::deque<Entry> entries_;
   Location free_head_ = kNowhere;
-  int64_t clock_ = kNoTime;
+  Clock clock_;
   bool has_unstamped_ = false;
+  std::shared_ptr<SharedCounts> shared_;
 };
 
 }  // namespace mxrec

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <functional>
 #include <limits>
 #include <locale>
@@ -12,7 +13,6 @@
 namespace mxrec {
 namespace {
 
-constexpr int kVersion = 1;
 constexpr int64_t kLargest = std::numeric_limits<int64_t>::max();
 
 template <typename... Parts>
@@ -48,6 +48,23 @@ std::string Unescape(const std::string& text) {
   return plain;
 }
 
+std::vector<float> FloatsInBase64(std::string_view text) {
+  constexpr std::string_view kDigits =
+      "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
+  std::string bytes;
+  uint32_t bits = 0, held = 0;
+  for (char letter : text.substr(0, text.find_last_not_of('=') + 1)) {
+    const size_t digit = kDigits.find(letter);
+    if (digit == kDigits.npos) Reject("its sample is not base64");
+    bits = bits << 6 | static_cast<uint32_t>(digit);
+    if ((held += 6) >= 8) bytes += static_cast<char>(bits >> (held -= 8));
+  }
+  if (bytes.empty() || bytes.size() % sizeof(float) != 0) Reject("its sample is cut short");
+  std::vector<float> floats(bytes.size() / sizeof(float));
+  std::memcpy(floats.data(), bytes.data(), bytes.size());
+  return floats;
+}
+
 using Setter = std::function<void(const std::string&)>;
 
 template <typename T>
@@ -78,6 +95,8 @@ std::map<std::string, Setter> SettersOf(TableOptions& o) {
       {"center", Any(&o.initializer.center)},
       {"spread", Any(&o.initializer.spread)},
       {"constant", Each(&o.initializer.constant_row)},
+      {"sample", [&](const std::string& text) { o.initializer.sample = FloatsInBase64(text); }},
+      {"sampling", Within(&o.initializer.sampling, 0, 2)},
       {"seed", Any(&o.initializer.seed)},
       {"slot",
        [&](const std::string& text) {
@@ -97,6 +116,7 @@ std::map<std::string, Setter> SettersOf(TableOptions& o) {
       {"access_threshold", Within(&o.access_threshold, kOff, kLargest)},
       {"eviction_threshold", Within(&o.eviction_threshold, kOff, kLargest)},
       {"count_per_occurrence", Within(&o.count_per_occurrence, 1, kLargest)},
+      {"rec_sdk_admission", Within(&o.rec_sdk_admission, 0, 1)},
       {"read_only", Within(&o.read_only, 0, 1)},
       {"max_increments", Within(&o.max_increments, 0, kLargest)},
       {"rank", Within(&o.rank, 0, 1 << 20)},
@@ -117,8 +137,8 @@ TableOptions ParseOptions(std::string_view text) {
   const auto setters = SettersOf(options);
   std::istringstream lines{std::string(text)};
   std::string line;
-  if (!std::getline(lines, line) || line != "version=" + std::to_string(kVersion)) {
-    Reject("it does not start with version=", kVersion);
+  if (!std::getline(lines, line) || (line != "version=1" && line != "version=2")) {
+    Reject("it does not start with version=1 or version=2");
   }
   while (std::getline(lines, line)) {
     const size_t equals = line.find('=');
@@ -130,6 +150,7 @@ TableOptions ParseOptions(std::string_view text) {
   if (constants != 0 && constants != static_cast<size_t>(options.dim)) {
     Reject("it has ", constants, " constants for dim ", options.dim);
   }
+  if (options.initializer.sample.size() % options.dim != 0) Reject("its sample is not whole rows");
   if (options.rank >= options.ranks) Reject("rank ", options.rank, " of ", options.ranks);
   if (options.ssd_rows > 0 && options.ssd_directories.empty()) Reject("its SSD has no directory");
   std::sort(options.padding_keys.begin(), options.padding_keys.end());

@@ -17,13 +17,19 @@ constexpr int64_t kOff = -1;
 
 enum class Distribution { kConstant, kUniform, kNormal, kTruncatedNormal };
 
+// How a key gets a row from a sample that has none of its number. Each keeps more of the sample's
+// structure than the next, and gives fewer different rows.
+enum class Sampling { kRows, kSignedRows, kColumns };
+
 // A new row is `center + spread * x`, where x is 0, uniform on [-1, 1), standard normal, or
-// standard normal cut at two deviations.
+// standard normal cut at two deviations. Or else it comes from `sample`.
 struct InitializerOptions {
   Distribution distribution = Distribution::kConstant;
   float center = 0;
   float spread = 0;
   std::vector<float> constant_row;  // If not empty, `dim` values that replace `center`.
+  std::vector<float> sample;        // [rows, dim]. Key k starts with row k, if there is one.
+  Sampling sampling = Sampling::kRows;
   uint64_t seed = 0;
 };
 
@@ -52,6 +58,7 @@ struct TableOptions {
   int64_t access_threshold = kOff;
   int64_t eviction_threshold = kOff;
   int64_t count_per_occurrence = 1;
+  bool rec_sdk_admission = false;  // See Admission.
 
   bool read_only = false;      // The graph has no training lookup of this table.
   int64_t max_increments = 0;  // Incremental saves between two full ones; 0 for always full.

@@ -1,22 +1,32 @@
 #include "engine/table/registry.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <mutex>
 #include <unordered_map>
+#include <unordered_set>
 #include <utility>
 
 #include "engine/base/error.h"
+#include "engine/base/fork.h"
 
 namespace mxrec {
 namespace {
 
+struct Revisions {
+  std::string latest;
+  std::unordered_set<size_t> opened;  // Hashes of texts.
+};
+
 struct Registry {
-  std::mutex mutex;
+  ForkSafeMutex mutex;
   int64_t last_number = 0;
   std::unordered_map<int64_t, std::shared_ptr<Table>> tables;
   std::unordered_map<uint64_t, std::vector<int64_t>> numbers_by_id;  // The one used last is last.
   std::unordered_map<uint64_t, std::optional<Stats>> last_stats;
   std::unordered_map<uint64_t, std::vector<KeptTable>> kept;
+  std::unordered_map<uint64_t, Revisions> revisions;
 };
 
 // Never destroyed: a session may close while the process exits.
@@ -28,9 +38,9 @@ Registry& TheRegistry() {
 }  // namespace
 
 TableHandle::TableHandle(TableOptions options)
-    : table_(std::make_shared<Table>(std::move(options))) {
+    : table_(std::make_shared<Table>(std::move(options))), process_(getpid()) {
   Registry& registry = TheRegistry();
-  std::lock_guard<std::mutex> lock(registry.mutex);
+  std::lock_guard<ForkSafeMutex> lock(registry.mutex);
   number_ = ++registry.last_number;
   registry.tables[number_] = table_;
   registry.numbers_by_id[table_->options().id].push_back(number_);
@@ -39,10 +49,12 @@ TableHandle::TableHandle(TableOptions options)
 }
 
 TableHandle::~TableHandle() {
+  // A forked child leaves its parent's table in the registry: freeing it waits for threads.
+  if (process_ != getpid()) return;
   Stats stats = table_->stats();
   const uint64_t id = table_->options().id;
   Registry& registry = TheRegistry();
-  std::lock_guard<std::mutex> lock(registry.mutex);
+  std::lock_guard<ForkSafeMutex> lock(registry.mutex);
   bool stays = false;
   if (const auto kept = registry.kept.find(id); kept != registry.kept.end()) {
     for (KeptTable& table : kept->second) {
@@ -61,7 +73,7 @@ TableHandle::~TableHandle() {
 
 void TableHandle::MarkUsed() {
   Registry& registry = TheRegistry();
-  std::lock_guard<std::mutex> lock(registry.mutex);
+  std::lock_guard<ForkSafeMutex> lock(registry.mutex);
   std::vector<int64_t>& numbers = registry.numbers_by_id[table_->options().id];
   const auto place = std::find(numbers.begin(), numbers.end(), number_);
   std::rotate(place, place + 1, numbers.end());
@@ -69,7 +81,7 @@ void TableHandle::MarkUsed() {
 
 std::shared_ptr<Table> TableOf(int64_t handle) {
   Registry& registry = TheRegistry();
-  std::lock_guard<std::mutex> lock(registry.mutex);
+  std::lock_guard<ForkSafeMutex> lock(registry.mutex);
   const auto entry = registry.tables.find(handle);
   if (entry == registry.tables.end()) {
     Fail(Code::kFailedPrecondition, "No live table has the handle ", handle,
@@ -80,40 +92,63 @@ std::shared_ptr<Table> TableOf(int64_t handle) {
 
 std::shared_ptr<Table> LatestTable(uint64_t id) {
   Registry& registry = TheRegistry();
-  std::lock_guard<std::mutex> lock(registry.mutex);
+  std::lock_guard<ForkSafeMutex> lock(registry.mutex);
   const auto entry = registry.numbers_by_id.find(id);
   return entry != registry.numbers_by_id.end() ? registry.tables[entry->second.back()] : nullptr;
 }
 
 void WatchTable(uint64_t id) {
   Registry& registry = TheRegistry();
-  std::lock_guard<std::mutex> lock(registry.mutex);
+  std::lock_guard<ForkSafeMutex> lock(registry.mutex);
   registry.last_stats.try_emplace(id);
 }
 
 void ForgetTable(uint64_t id) {
   Registry& registry = TheRegistry();
-  std::lock_guard<std::mutex> lock(registry.mutex);
+  std::lock_guard<ForkSafeMutex> lock(registry.mutex);
   registry.last_stats.erase(id);
+  registry.revisions.erase(id);
+}
+
+void ReviseOptions(uint64_t id, std::string text) {
+  Registry& registry = TheRegistry();
+  std::lock_guard<ForkSafeMutex> lock(registry.mutex);
+  registry.revisions[id].latest = std::move(text);
+}
+
+TableOptions OptionsToOpen(const std::string& text) {
+  TableOptions options = ParseOptions(text);
+  const size_t hash = std::hash<std::string>()(text);
+  Registry& registry = TheRegistry();
+  std::unique_lock<ForkSafeMutex> lock(registry.mutex);
+  Revisions* revisions = nullptr;
+  if (const auto entry = registry.revisions.find(options.id); entry != registry.revisions.end()) {
+    revisions = &entry->second;
+    if (revisions->latest == text) revisions->opened.insert(hash);
+  }
+  if (revisions == nullptr || revisions->opened.count(hash) != 0) return options;
+  const std::string latest = revisions->latest;
+  lock.unlock();
+  return ParseOptions(latest);
 }
 
 std::optional<Stats> StatsOf(uint64_t id) {
   if (const std::shared_ptr<Table> table = LatestTable(id)) return table->stats();
   Registry& registry = TheRegistry();
-  std::lock_guard<std::mutex> lock(registry.mutex);
+  std::lock_guard<ForkSafeMutex> lock(registry.mutex);
   const auto entry = registry.last_stats.find(id);
   return entry != registry.last_stats.end() ? entry->second : std::nullopt;
 }
 
 void KeepTables(uint64_t id) {
   Registry& registry = TheRegistry();
-  std::lock_guard<std::mutex> lock(registry.mutex);
+  std::lock_guard<ForkSafeMutex> lock(registry.mutex);
   registry.kept.try_emplace(id);
 }
 
 std::vector<KeptTable> KeptTables(uint64_t id) {
   Registry& registry = TheRegistry();
-  std::lock_guard<std::mutex> lock(registry.mutex);
+  std::lock_guard<ForkSafeMutex> lock(registry.mutex);
   const auto kept = registry.kept.find(id);
   return kept != registry.kept.end() ? kept->second : std::vector<KeptTable>();
 }
@@ -121,7 +156,7 @@ std::vector<KeptTable> KeptTables(uint64_t id) {
 void DropKept(uint64_t id, size_t session) {
   std::shared_ptr<Table> freed_after_the_lock;
   Registry& registry = TheRegistry();
-  std::lock_guard<std::mutex> lock(registry.mutex);
+  std::lock_guard<ForkSafeMutex> lock(registry.mutex);
   const auto kept = registry.kept.find(id);
   if (kept == registry.kept.end() || session >= kept->second.size()) return;
   KeptTable& table = kept->second[session];
@@ -133,7 +168,7 @@ void DropKept(uint64_t id, size_t session) {
 void StopKeeping(uint64_t id) {
   for (size_t session = KeptTables(id).size(); session-- > 0;) DropKept(id, session);
   Registry& registry = TheRegistry();
-  std::lock_guard<std::mutex> lock(registry.mutex);
+  std::lock_guard<ForkSafeMutex> lock(registry.mutex);
   registry.kept.erase(id);
 }
 

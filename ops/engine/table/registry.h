@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "engine/table/table.h"
@@ -26,6 +27,7 @@ class TableHandle {
  private:
   std::shared_ptr<Table> table_;
   int64_t number_;
+  int process_;
 };
 
 // Throws if no live table has this handle number.
@@ -38,6 +40,12 @@ std::shared_ptr<Table> LatestTable(uint64_t id);
 void WatchTable(uint64_t id);
 void ForgetTable(uint64_t id);
 std::optional<Stats> StatsOf(uint64_t id);
+
+// A session does not see edits to a graph that it has run, even if it has yet to open a table. So
+// until ForgetTable, OptionsToOpen takes this text in place of those that the table had before.
+void ReviseOptions(uint64_t id, std::string text);
+// A text that was opened while it was the latest stays valid, since an export may hold it.
+TableOptions OptionsToOpen(const std::string& text);
 
 // Other ranks may need a shard after its session has closed. From KeepTables on, each new table
 // with this id stays, and its handle valid, until DropKept or StopKeeping.

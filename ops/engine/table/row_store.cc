@@ -22,12 +22,12 @@ RowStore::RowStore(const TableOptions& options, uint64_t seed)
     : options_(options),
       seed_(seed),
       initializer_(options, seed),
-      access_threshold_(options.access_threshold),
+      admission_(options),
       index_(options.cache_rows),
       cache_(options.cache_rows, options.capacity() > options.cache_rows),
       ddr_(options.record_floats(), options.ssd_rows > 0, options.max_ram_bytes),
       ssd_(options.ssd_rows > 0 ? SsdTier::Open(options, &index_, &ddr_) : nullptr),
-      ledger_(options.keeps_history() ? std::make_unique<Ledger>() : nullptr) {}
+      ledger_(options.keeps_history() ? std::make_unique<Ledger>(options) : nullptr) {}
 
 Stats RowStore::stats() const {
   const auto figure = [](size_t value) { return static_cast<int64_t>(value); };
@@ -49,6 +49,7 @@ Stats RowStore::stats() const {
       {"swapped_out", counters_.swapped_out},
       {"evicted", counters_.evicted},
       {"skipped_updates", counters_.skipped_updates},
+      {"ignored_timestamps", ledger_ ? ledger_->clock().ignored() : 0},
   };
   if (ssd_) ssd_->AddStats(&stats);
   return stats;
@@ -97,12 +98,37 @@ void RowStore::Observe(const Key* keys, const int32_t* occurrences, size_t n, in
   if (!ledger_) return;
   CheckRam(0);
   ledger_->Advance(time);
-  ledger_->Observe(keys, occurrences, n,
-                   access_threshold_ == 0 ? 0 : options_.count_per_occurrence);
+  ledger_->Observe(keys, occurrences, n, admission_.weight());
+  schedule_.is_behind = options_.eviction_threshold != kOff;
 }
 
 bool RowStore::Admits(Key key) const {
-  return access_threshold_ <= 0 || ledger_->CountOf(key) >= access_threshold_;
+  return admission_.threshold() <= 0 || ledger_->CountOf(key) >= admission_.threshold();
+}
+
+void RowStore::SetAccessThreshold(int64_t threshold) {
+  const int64_t before = admission_.threshold();
+  admission_.Set(threshold);
+  if (admission_.threshold() != before) FindHidden();
+}
+
+// Counts only grow, so no key is hidden later unless one is now.
+void RowStore::FindHidden() {
+  if (!options_.rec_sdk_admission) return;
+  bool found = false;
+  index_.ForEach([&](Key key, Location, bool) { found = found || !Admits(key); });
+  admission_.set_hides(found);
+}
+
+void RowStore::Hide(const Key* keys, size_t n, Location* locations) const {
+  if (!admission_.hides()) return;
+  for (size_t i = 0; i < n; ++i) {
+    if (locations[i] != kNowhere && !Admits(keys[i])) locations[i] = kNowhere;
+  }
+}
+
+void RowStore::CountWith(std::shared_ptr<SharedCounts> shared) {
+  if (ledger_ && options_.access_threshold != kOff) ledger_->Join(std::move(shared));
 }
 
 SwapPlan RowStore::Plan(const Key* keys, size_t n, int32_t* rows) {
@@ -116,6 +142,7 @@ SwapPlan RowStore::Plan(const Key* keys, size_t n, int32_t* rows) {
     } else {
       index_.Find(keys + begin, end - begin, locations + begin);
     }
+    Hide(keys + begin, end - begin, locations + begin);
     if (!std::all_of(locations + begin, locations + end, [](Location at) { return InCache(at); }))
       any_miss = true;
   });
@@ -134,7 +161,7 @@ SwapPlan RowStore::Plan(const Key* keys, size_t n, int32_t* rows) {
     const uint32_t i = places[miss];
     const Location source = std::exchange(locations[i], static_cast<Location>(kNoRow));
     if (keys[i] == kNoKey) continue;
-    if (access_threshold_ > 0 && source == kNowhere && !Admits(keys[i])) {
+    if (source == kNowhere && !Admits(keys[i])) {
       ++rejected;
       continue;
     }
@@ -310,6 +337,7 @@ void RowStore::Remove(Key key, Location location) {
 }
 
 size_t RowStore::Evict() {
+  schedule_.waits = false;
   if (options_.eviction_threshold == kOff) return 0;
   const std::vector<Key> keys = ledger_->OlderThan(options_.eviction_threshold);
   if (options_.max_increments > 0) removed_.insert(removed_.end(), keys.begin(), keys.end());

@@ -5,12 +5,14 @@
 
 #include "engine/math/initializer.h"
 #include "engine/ssd/ssd_tier.h"
+#include "engine/table/admission.h"
 #include "engine/table/cache_policy.h"
 #include "engine/table/ddr_tier.h"
 #include "engine/table/key_index.h"
 #include "engine/table/ledger.h"
 #include "engine/table/options.h"
 #include "engine/table/rows.h"
+#include "engine/table/schedule.h"
 #include "engine/table/stats.h"
 
 namespace mxrec {
@@ -41,7 +43,9 @@ class RowStore final : public Rows {
 
   size_t size() const override { return index_.size(); }
   uint64_t seed() const override { return seed_; }
-  int64_t clock() const override { return ledger_ ? ledger_->clock() : kNoTime; }
+  int64_t clock() const override { return ledger_ ? ledger_->clock().now() : kNoTime; }
+  TableState state() const override;
+  EvictionSchedule& schedule() { return schedule_; }
   Counters& counters() { return counters_; }
   Stats stats() const;
 
@@ -54,8 +58,8 @@ class RowStore final : public Rows {
   void UnpinAll() { cache_.BeginStep(); }
   // Counts and stamps the keys, if the table keeps a history. `time` may be kNoTime.
   void Observe(const Key* keys, const int32_t* occurrences, size_t n, int64_t time);
-  // Gives each key a cache row, or kNoRow for kNoKey and for keys not yet admitted. No record moves
-  // into the cache yet. Swap or Cancel must follow before the next Plan or Evict.
+  // Gives each key a cache row, or kNoRow for kNoKey and for keys below the threshold. No record
+  // moves into the cache yet. Swap or Cancel must follow before the next Plan or Evict.
   SwapPlan Plan(const Key* keys, size_t n, int32_t* rows);
   // Exchanges each move's record with its victim's, in the bound planes. A throw cancels the plan.
   void Swap(const SwapPlan& plan);
@@ -69,7 +73,8 @@ class RowStore final : public Rows {
   // A hint that these keys will be planned soon.
   void ReadAhead(const Key* keys, size_t n);
 
-  void set_access_threshold(int64_t threshold) { access_threshold_ = threshold; }
+  void SetAccessThreshold(int64_t threshold);
+  void CountWith(std::shared_ptr<SharedCounts> shared);
   // Drops the keys that are older than the eviction threshold. Returns how many had a row.
   size_t Evict();
 
@@ -92,6 +97,8 @@ class RowStore final : public Rows {
   size_t Load(const Key* keys, const float* records, size_t n);
   // Replaces these keys' history. Does nothing in a table that keeps none.
   void LoadHistory(const KeyHistory* entries, size_t n, int64_t clock);
+  // Follows the last of those two. `states` are the saved shards', or none for a warm start.
+  void FinishLoad(const std::vector<TableState>& states);
 
  private:
   // What a swap needs beyond its plan.
@@ -115,13 +122,16 @@ class RowStore final : public Rows {
   void Settle();
   void Remove(Key key, Location location);
   bool Admits(Key key) const;
+  void FindHidden();
+  void Hide(const Key* keys, size_t n, Location* locations) const;
   size_t BookkeepingBytes() const;
   void RequirePlanes() const;
 
   const TableOptions& options_;
   uint64_t seed_;
   Initializer initializer_;
-  int64_t access_threshold_;
+  Admission admission_;
+  EvictionSchedule schedule_;
   KeyIndex index_;
   CachePolicy cache_;
   DdrTier ddr_;

@@ -90,6 +90,7 @@ void RowStore::ReadUncached(const Key* keys, size_t n, float* values, bool* foun
                             int32_t* cached_rows) {
   std::vector<Location> locations(n);
   index_.Find(keys, n, locations.data());
+  Hide(keys, n, locations.data());
   CopyOut(keys, locations.data(), n, 1, cached_rows == nullptr, values);
   for (size_t i = 0; i < n; ++i) {
     found[i] = locations[i] != kNowhere;
@@ -170,10 +171,34 @@ size_t RowStore::Load(const Key* keys, const float* records, size_t n) {
 void RowStore::LoadHistory(const KeyHistory* entries, size_t n, int64_t clock) {
   if (!ledger_) return;
   CheckRam(0);
-  ledger_->RestoreClock(clock);
+  ledger_->clock().Restore(clock);
   for (size_t i = 0; i < n; ++i) {
     if (entries[i].key != kNoKey) ledger_->Put(entries[i]);
   }
+}
+
+void RowStore::FinishLoad(const std::vector<TableState>& states) {
+  if (!ledger_) return;
+  TableState merged;
+  for (const TableState& state : states) merged.insert(state.begin(), state.end());
+  admission_.Load(merged);
+  ledger_->clock().Load(merged);
+  schedule_ = EvictionSchedule::Of(states);
+  if (!options_.rec_sdk_admission || admission_.threshold() <= 0) return;
+  // A row that comes with no count was admitted all the same.
+  index_.ForEach([&](Key key, Location, bool) {
+    if (ledger_->CountOf(key) == 0) ledger_->SetCount(key, admission_.threshold());
+  });
+  FindHidden();
+}
+
+TableState RowStore::state() const {
+  TableState state;
+  if (!ledger_) return state;
+  admission_.AddTo(&state);
+  ledger_->clock().AddTo(&state);
+  schedule_.AddTo(&state);
+  return state;
 }
 
 }  // namespace mxrec

@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <functional>
 #include <limits>
+#include <map>
+#include <string>
 
 #include "engine/base/keys.h"
 
@@ -21,6 +23,14 @@ struct KeyHistory {
 using RecordSink = std::function<void(const Key* keys, const float* records, size_t n)>;
 using HistorySink = std::function<void(const KeyHistory* entries, size_t n)>;
 
+// What a checkpoint keeps of a table besides its keys, by name. See docs/formats.md.
+using TableState = std::map<std::string, int64_t>;
+
+inline int64_t ValueIn(const TableState& state, const char* name, int64_t otherwise) {
+  const auto entry = state.find(name);
+  return entry != state.end() ? entry->second : otherwise;
+}
+
 enum class Selection { kAll, kChanged };
 
 // A table's contents, as far as reading goes. The caller holds the table's lock.
@@ -30,7 +40,8 @@ class Rows {
 
   virtual size_t size() const = 0;
   virtual uint64_t seed() const = 0;
-  virtual int64_t clock() const = 0;  // The largest timestamp seen, or kNoTime.
+  virtual int64_t clock() const = 0;  // The largest plausible timestamp seen, or kNoTime.
+  virtual TableState state() const { return {}; }
 
   // Fills `values` [n, dim] and `found` [n]. An unknown key gives zeros. Changes nothing.
   virtual void Read(const Key* keys, size_t n, float* values, bool* found) = 0;

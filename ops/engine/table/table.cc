@@ -4,6 +4,7 @@
 
 #include "engine/base/error.h"
 #include "engine/base/stages.h"
+#include "engine/base/warning.h"
 #include "engine/math/expand.h"
 
 namespace mxrec {
@@ -92,21 +93,33 @@ size_t Table::Evict() {
   Locked locked(*this);
   RowStore& store = locked.store();
   steps_.End();
-  eviction_waits_ = accumulated_.batches() > 0;
-  return eviction_waits_ ? 0 : store.Evict();
+  store.schedule().waits = accumulated_.batches() > 0;
+  return store.schedule().waits ? 0 : store.Evict();
 }
 
 void Table::SetAccessThreshold(int64_t threshold) {
   if (threshold < 0) {
     Fail(Code::kInvalidArgument, "The access threshold of table '", options_.name, "' cannot be ",
-         threshold, ". Pass 0 to admit every key, or a count.");
+         threshold, ". Pass a count, or 0 to stop the counting.");
+  }
+  if (options_.rec_sdk_admission && !options_.keeps_history()) {
+    return Warn("Table '", options_.name,
+                "' does not count its keys, so set_threshold does nothing. Give its lookups an "
+                "access_threshold.");
   }
   if (threshold > 0 && !options_.keeps_history()) {
     Fail(Code::kFailedPrecondition, "Table '", options_.name,
          "' does not count its keys, so it cannot take a threshold. Give its lookups an "
          "access_threshold.");
   }
-  Locked(*this).store().set_access_threshold(threshold);
+  Locked(*this).store().SetAccessThreshold(threshold);
+}
+
+void Table::CountWith(Table& leader) {
+  Locked locked(*this);
+  if (shared_counts_) return;
+  shared_counts_ = leader.led_counts_;
+  if (store_ != nullptr) store_->CountWith(shared_counts_);
 }
 
 Stats Table::stats() {
@@ -142,7 +155,7 @@ RowStore& Table::Locked::EnterStep(StepId step, const Key* keys, size_t n) {
       rows.UnpinAll();
       table_.pinned_keys_.clear();
       table_.saved_while_pinned_ = false;
-      if (std::exchange(table_.eviction_waits_, false)) rows.Evict();
+      if (rows.schedule().waits) rows.Evict();
     }
   }
   if (table_.options_.max_increments > 0) {
@@ -177,10 +190,13 @@ void Table::Locked::Replace(std::unique_ptr<Rows> rows) {
   table_.attached_.clear();
   table_.rows_ = std::move(rows);
   table_.store_ = dynamic_cast<RowStore*>(table_.rows_.get());
+  if (table_.store_ != nullptr && table_.shared_counts_) {
+    table_.store_->CountWith(table_.shared_counts_);
+  }
   ++table_.replacements_;
   table_.pinned_keys_.clear();
   table_.accumulated_ = {};
-  table_.saved_while_pinned_ = table_.eviction_waits_ = false;
+  table_.saved_while_pinned_ = false;
 }
 
 }  // namespace mxrec

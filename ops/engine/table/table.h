@@ -6,6 +6,7 @@
 #include <mutex>
 #include <typeindex>
 
+#include "engine/base/fork.h"
 #include "engine/math/optimizers.h"
 #include "engine/table/row_store.h"
 #include "engine/table/row_sums.h"
@@ -61,6 +62,8 @@ class Table {
   // keys leave after their update.
   size_t Evict();
   void SetAccessThreshold(int64_t threshold);
+  // From now on this table and `leader` have one count for each key, through resets and restores.
+  void CountWith(Table& leader);
   Stats stats();
 
   // The table's lock, and what it guards, for work that takes several calls: checkpoints, and swaps
@@ -100,12 +103,12 @@ class Table {
 
    private:
     Table& table_;
-    std::lock_guard<std::mutex> lock_;
+    std::lock_guard<ForkSafeMutex> lock_;
   };
 
  private:
   const TableOptions options_;
-  std::mutex mutex_;
+  ForkSafeMutex mutex_;
   std::unique_ptr<Rows> rows_;
   RowStore* store_ = nullptr;  // `rows_`, if it can be written.
   std::atomic<int64_t> replacements_{0};
@@ -113,7 +116,8 @@ class Table {
   std::vector<Key> pinned_keys_;  // Kept only if saves are incremental.
   bool saved_while_pinned_ = false;
   RowSums accumulated_;
-  bool eviction_waits_ = false;  // For the accumulated rows to be updated.
+  const std::shared_ptr<SharedCounts> led_counts_ = std::make_shared<SharedCounts>();
+  std::shared_ptr<SharedCounts> shared_counts_;
   std::map<std::type_index, std::shared_ptr<void>> attached_;
 };
 
