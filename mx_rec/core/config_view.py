@@ -6,7 +6,7 @@ from typing import Any, Set
 
 from mx_rec.compat import tf
 from mx_rec.constants.constants import EVAL_CHANNEL_ID, TRAIN_CHANNEL_ID
-from mx_rec.core import arguments, graph_state, settings
+from mx_rec.core import arguments, graph_state, iterations, settings
 
 
 class _OptimizerConfig:
@@ -21,6 +21,8 @@ class MappedModes(Set[bool]):
 
 class _TrainParamsConfig:
     def get_initializer(self, is_training: bool) -> tf.Operation | None:
+        # Programs ask once they have a session, which may be newer than the rewrite.
+        iterations.check_open_sessions(graph_state.of().graph)
         return graph_state.of().initializers.get(bool(is_training))
 
     def get_target_batch(self, is_training: bool) -> Any:

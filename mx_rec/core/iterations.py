@@ -22,6 +22,13 @@ class Settings(NamedTuple):
     feeds_card: bool
 
 
+class _Seen:
+    """What `check_open_sessions` has dealt with, in one graph."""
+
+    sessions = 0
+    loop_op = False
+
+
 def settings_of(session: tf.Session) -> Settings:
     given = {}
     for entry in devices.config_of(session).graph_options.rewrite_options.custom_optimizers:
@@ -58,12 +65,15 @@ def check_session(session: tf.Session) -> None:
 
 def check_open_sessions(graph: tf.Graph) -> None:
     """For a program that uses no hook. Outside Rec SDK mode, a session made later is not seen."""
-    table = next(iter(graph_state.of(graph).tables.values()), None)
-    for session in graphs.open_sessions(graph) if threads.sessions_created() else ():
+    state, created = graph_state.of(graph), threads.sessions_created()
+    table, seen = next(iter(state.tables.values()), None), state.attached(_Seen)
+    for session in graphs.open_sessions(graph) if created != seen.sessions else ():
         if table is not None and settings_of(session).count > 1:
             table.backend.on_session(session)
         check_session(session)
-    if _has_loop_op(graph) and not _runs_are_watched and npu.installed() is None:
+    seen.sessions = created
+    if _has_loop_op(graph) and not (seen.loop_op or _runs_are_watched or npu.installed()):
+        seen.loop_op = True
         logger.warning(
             "This graph has an %s, and each run of it will make one step. For iterations_per_loop "
             "to count, start the program with `mx-rec run`.",

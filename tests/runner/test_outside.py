@@ -62,3 +62,12 @@ def test_iterations_that_will_not_be_made_are_warned_of(start, iterations):
             with tf.Session(config=card_config(iterations)):
                 start()
     assert sum("iterations_per_loop=10" in text for text in warnings) == (iterations > 1)
+
+
+def test_a_session_made_after_the_rewrite_is_seen_when_the_initializer_is_asked_for():
+    table_step(keys_one_by_one(20))
+    modify_graph_and_start_emb_cache()
+    with logged_warnings() as warnings, tf.Session(config=card_config(10)):
+        for _ in range(2):
+            ConfigInitializer.get_instance().train_params_config.get_initializer(True)
+    assert len(warnings) == 1 and "iterations_per_loop=10" in warnings[0]

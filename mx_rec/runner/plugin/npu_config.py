@@ -182,7 +182,7 @@ def _flattened(given: dict[str, Any]) -> dict[str, Any]:
     if unknown:
         raise TypeError(f"NPURunConfig got an unexpected keyword argument {unknown[0]!r}.")
     given = {name: value for name, value in given.items() if value is not None}
-    settings = {}
+    settings: dict[str, Any] = {}
     for name, value in given.items():
         if name in _GROUPS and not isinstance(value, _GROUPS[name]):
             raise ValueError(f"{name} must be a {_GROUPS[name].__name__}, not {value!r}.")
