@@ -16,6 +16,8 @@ export PATH := $(DEV):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 # CMake's own make is not a part of this one.
 unexport MAKEFLAGS
+# With no bytecode, each of the tests' processes takes three times as long to import TensorFlow.
+unexport PYTHONDONTWRITEBYTECODE
 BUILD := env -u MAKELEVEL cmake --build build/native
 
 .PHONY: demo test test-engine test-python lint format bench native wheel envs uv lock clean compiler googletest
