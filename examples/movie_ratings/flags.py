@@ -1,4 +1,4 @@
-"""The command-line flags that train.py and sequence.py share."""
+"""The command-line flags that the movie examples share."""
 
 from __future__ import annotations
 

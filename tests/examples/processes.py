@@ -9,11 +9,14 @@ from pathlib import Path
 import mx_rec
 
 ROOT = Path(__file__).resolve().parents[2]
+MX_REC_RUN = ("-m", "mx_rec.cli", "run")
+REAL_RATINGS = ROOT.parent / "shared" / "data" / "movietweetings"
+SMALL = ("--rows", 8000, "--epochs", 1, "--batch-size", 64, "--cache-rows", 128)
 
 
-def run(script, *flags, cwd=None, launcher=(), status=0):
+def run(script, *flags, cwd=None, launcher=(), runner=(), status=0):
     environment = {**os.environ, "PYTHONPATH": str(Path(mx_rec.__file__).parents[1])}
-    command = [*launcher, sys.executable, ROOT / "examples" / script, *flags]
+    command = [*launcher, sys.executable, *runner, ROOT / "examples" / script, *flags]
     done = subprocess.run(
         list(map(str, command)),
         cwd=cwd,

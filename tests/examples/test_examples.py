@@ -10,10 +10,7 @@ from examples.dlrm import criteo
 from examples.movie_ratings import ratings
 from mx_rec.compat import tf
 from tests.distributed.jobs import launcher
-from tests.examples.processes import ROOT, auc_of, figures_of, run
-
-REAL_RATINGS = ROOT.parent / "shared" / "data" / "movietweetings"
-SMALL = ("--rows", 8000, "--epochs", 1, "--batch-size", 64, "--cache-rows", 128)
+from tests.examples.processes import REAL_RATINGS, SMALL, auc_of, figures_of, run
 
 
 def exact_auc(labels, scores):
