@@ -8,6 +8,7 @@ from tensorflow.python.client.session import BaseSession
 
 from mx_rec import emulator, mode
 from mx_rec.backends import ascend
+from mx_rec.compat import sessions
 from mx_rec.runner import stand_ins
 
 # Tells a test's child processes to call `offload_every_session` too.
@@ -41,6 +42,9 @@ def offload_every_session(patch):
     create_session = BaseSession.__init__
 
     def in_mixed_mode(self, target="", graph=None, config=None):
-        create_session(self, target, graph, ascend.session_config(config))
+        is_the_cards_own = sys._getframe(2).f_globals["__name__"] == sessions.__name__
+        create_session(
+            self, target, graph, config if is_the_cards_own else ascend.session_config(config)
+        )
 
     patch.setattr(BaseSession, "__init__", in_mixed_mode)
