@@ -13,6 +13,7 @@ def main():
     from mx_rec import emulator, mode
     from mx_rec.backends.ascend import session_config
     from mx_rec.core.asc.manager import start_asc_pipeline
+    from tests.runner import in_mode
 
     assert hasattr(tf.data.Dataset, "eos_map") == mode.is_rec_sdk()
     if hasattr(tf, "estimator"):
@@ -36,6 +37,10 @@ def main():
         assert session.run([train, total], {fed: [2, 3]})[1].tolist() == [4, 9]
         assert table.backend.name == "ascend" and runs[-1].launches > 0
     if mode.is_rec_sdk():
+        with tf.Graph().as_default():
+            in_mode.test_a_scaled_loss_gives_the_same_update_and_an_overflow_skips_it(
+                session_config()
+            )
         with pytest.raises(ValueError, match="mix_compile_mode"):
             tf.Session(config=npu.npu_config_proto()).run(train)
 

@@ -167,7 +167,7 @@ def test_without_estimator_its_classes_say_what_is_missing():
             getattr(npu, name)()
 
 
-def test_a_scaled_loss_gives_the_same_update_and_an_overflow_skips_it():
+def test_a_scaled_loss_gives_the_same_update_and_an_overflow_skips_it(config=None):
     table = create_table(tf.int64, 2, "t", tf.ones_initializer(), device_vocabulary_size=8)
     keys, factor, weight = (
         tf.constant([3], tf.int64),
@@ -184,7 +184,7 @@ def test_a_scaled_loss_gives_the_same_update_and_an_overflow_skips_it():
     ]
     state = [sparse_lookup(table, keys, is_train=False)[0, 0], weight, manager.get_loss_scale()]
     modify_graph_and_start_emb_cache()
-    with tf.Session() as session:
+    with tf.Session(config=config) as session:
         session.run(tf.global_variables_initializer())
         seen = []
         for value in (1, np.inf, 1, 1):

@@ -18,7 +18,7 @@ def _on_card(collective: Callable[..., Any]) -> Callable[..., Any]:
     def marked(*args: Any, **kwargs: Any) -> Any:
         if not mode.is_emulated():
             return collective(*args, **kwargs)
-        with devices.flagged("_mx_rec_card_op", lambda op: False):
+        with devices.flagged("_mx_rec_card_op"):
             return collective(*args, **kwargs)
 
     return marked

@@ -5,12 +5,16 @@ from __future__ import annotations
 import copy
 from typing import Any, Iterable
 
+from mx_rec.backends.padding import NO_ROW
 from mx_rec.compat import graphs, tf
 from mx_rec.compat.optimizers import WrappingOptimizer
+from mx_rec.core import gradients, graph_state, updates
+from mx_rec.core.table import Table
 from mx_rec.distributed import collectives, marks
 from mx_rec.distributed.collectives import WORLD
 from mx_rec.distributed.dense import DistributedOptimizer
 from mx_rec.distributed.ranks import get_rank_size
+from mx_rec.optimizers.pairs import split
 from mx_rec.runner.plugin.absent import for_the_card
 
 
@@ -83,17 +87,18 @@ class NPULossScaleOptimizer(WrappingOptimizer):
         global_step: tf.Variable | None = None,
         name: str | None = None,
     ) -> tf.Operation:
-        pairs = list(grads_and_vars)
         if not getattr(self._manager, "get_enable_overflow_check", lambda: True)():
-            return self._optimizer.apply_gradients(pairs, global_step, name)
-        gradients = [gradient for gradient, _ in pairs if gradient is not None]
-        is_finite = tf.reduce_all(
-            [tf.reduce_all(tf.is_finite(_values(each))) for each in gradients]
-        )
+            return self._optimizer.apply_gradients(grads_and_vars, global_step, name)
+        by_table, dense = split(grads_and_vars)
+        values = [_values(each) for each in (*by_table.values(), *(g for g, _ in dense))]
+        is_finite = tf.reduce_all([tf.reduce_all(tf.is_finite(each)) for each in values])
         # Each rank has its own part of a table's gradient, and all must skip together.
-        if self._is_distributed or any(map(marks.kind_of, gradients)):
+        if self._is_distributed or by_table:
             is_finite = collectives.allreduce(tf.cast(is_finite, tf.int32), "min", fusion=0) > 0
-        applied = graphs.only_if(
+        pairs = [*dense, *((_only_if(is_finite, t, g), t.variable) for t, g in by_table.items())]
+        tables = graph_state.of(is_finite.graph).tables.values()
+        only_if = next((table.backend.conditionally for table in tables), graphs.only_if)
+        applied = only_if(
             is_finite, lambda: self._optimizer.apply_gradients(pairs, global_step, name)
         )
         return tf.group(applied, self._manager.update_loss_scale(is_finite))
@@ -121,6 +126,17 @@ class NPUOptimizer(NPUDistributedOptimizer):
 
     def compute_gradients(self, *args: Any, **kwargs: Any) -> Any:
         return self._optimizer.compute_gradients(*args, **kwargs)
+
+
+def _only_if(is_kept: tf.Tensor, table: Table, gradient: tf.IndexedSlices) -> tf.IndexedSlices:
+    """The gradient, or one with no rows. On Ascend a table's update runs even in a skipped step."""
+    rows, sums = updates.distinct(table, gradient)
+    if getattr(table.backend, "static_shapes", False):
+        rows, sums = tf.where_v2(is_kept, rows, NO_ROW), tf.where_v2(is_kept, sums, 0)
+    else:
+        count = tf.where_v2(is_kept, tf.size(rows), 0)
+        rows, sums = rows[:count], sums[:count]
+    return gradients.distinct_slices(table, rows, sums)
 
 
 def _values(gradient: Any) -> tf.Tensor:

@@ -10,7 +10,7 @@ from mx_rec.runner.plugin.absent import for_the_card
 
 
 def without_npu_compile_scope() -> ContextManager[object]:
-    return devices.flagged("_without_npu_compile", lambda op: False)
+    return devices.flagged("_without_npu_compile")
 
 
 def keep_dtype_scope() -> ContextManager[object]:
