@@ -23,7 +23,7 @@ def add_control_input(op: tf.Operation, before: tf.Operation) -> None:
     op._add_control_input(before)
 
 
-def replace_constant(op: tf.Operation, value: bytes) -> None:
+def replace_constant(op: tf.Operation, value: object) -> None:
     op._set_attr("value", attr_value_pb2.AttrValue(tensor=tf.make_tensor_proto(value)))
 
 
@@ -83,6 +83,12 @@ def is_in_backward_pass(op: tf.Operation) -> bool:
 def building_control_flow() -> bool:
     graph = tf.get_default_graph()
     return graph is not outside_control_flow(graph) or graph._get_control_flow_context() is not None
+
+
+def device_asked_for() -> tf.DeviceSpec:
+    """Where the caller's `tf.device` scopes would put an op."""
+    has_scopes = len(tf.get_default_graph()._device_function_stack) > 0
+    return tf.DeviceSpec.from_string(tf.no_op(name="placement").device if has_scopes else "")
 
 
 def building_for_xla() -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from mx_rec.compat import graphs, tf
+from mx_rec.compat import estimators, graphs, tf
 
 
 def current_graph(table_name: str) -> tf.Graph:
@@ -28,4 +28,18 @@ def current_graph(table_name: str) -> tf.Graph:
             f"{subject} under a tf.distribute strategy. Drop the strategy, and start the program "
             "with mpiexec to train on several processes."
         )
+    if _is_one_of_several_workers():
+        raise RuntimeError(
+            f"{subject} in a parameter-server job with several workers, each of which would have a "
+            "table of its own. Drop the cluster (replica_device_setter, or TF_CONFIG), and start "
+            "the program with mpiexec to train on several processes."
+        )
     return graph
+
+
+def _is_one_of_several_workers() -> bool:
+    call = estimators.model_fn_call()
+    if call is not None and call.is_training and call.workers > 1:
+        return True
+    device = graphs.device_asked_for()
+    return device.job != "ps" and bool(device.task)

@@ -57,7 +57,7 @@ class _Notes:
         self.reached: dict[tf.Operation, tuple[Group, tf.Tensor]] = {}
         # For each weighted lookup: the gradient of its result, in the latest backward pass.
         self.upstream: dict[_TappedLookup, tf.Tensor] = {}
-        self.distinct_rows: set[str] = set()
+        self.distinct_rows: dict[tuple[tf.Operation, int], Table] = {}
 
 
 def _notes(graph: tf.Graph) -> _Notes:
@@ -140,15 +140,23 @@ def _exchanged_gradient(op: tf.Operation, *_: object) -> list[Any]:
 def distinct_slices(table: Table, rows: tf.Tensor, values: tf.Tensor) -> tf.IndexedSlices:
     """A table's gradient, noted as naming no row twice."""
     rows = table.backend.as_indices(table.cache(), rows)
-    _notes(table.graph).distinct_rows.add(rows.name)
+    _notes(table.graph).distinct_rows[rows.op, rows.value_index] = table
     return tf.IndexedSlices(values, rows, tf.constant(table.variable.shape.as_list()))
 
 
 def has_distinct_rows(table: Table, gradient: tf.IndexedSlices) -> bool:
     known, rows = _notes(table.graph).distinct_rows, gradient.indices
-    while rows.name not in known and rows.op.type == "Identity":
+    while (rows.op, rows.value_index) not in known and rows.op.type == "Identity":
         rows = rows.op.inputs[0]
-    return rows.graph is table.graph and rows.name in known
+    return rows.graph is table.graph and known.get((rows.op, rows.value_index)) is table
+
+
+def is_rows_of(table: Table, tensor: tf.Tensor) -> bool:
+    """Whether `tensor` is the indices of one of the table's gradients, or a group's addresses."""
+    notes = _notes(table.graph)
+    group = notes.group_of_address.get(tensor.op)
+    owner = group.table if group else notes.distinct_rows.get((tensor.op, tensor.value_index))
+    return owner is table
 
 
 def dense_gradient_error(table: Table) -> ValueError:
@@ -161,8 +169,21 @@ def dense_gradient_error(table: Table) -> ValueError:
 
 @tf.RegisterGradient("MxRecTableTap")
 def _table_gradient(op: tf.Operation, _: object, thread: tf.Tensor) -> list[Any]:
-    parts = _meanings(thread)
-    return [summed(_owner_of(op), parts) if parts else None, None]
+    table, meanings = _owner_of(op), _meanings(thread)
+    parts = [part for part in meanings if part is not None]
+    if meanings and not parts:
+        return [distinct_slices(table, tf.zeros([0], tf.int32), tf.zeros([0, table.dim])), None]
+    return [summed(table, parts) if parts else None, None]
+
+
+def tap_idle(table: Table, result: tf.Tensor) -> tf.Tensor:
+    """The result of a lookup that only reads, now giving its table a gradient that has no rows."""
+    return _tap([result, table.gradient_tap], "MxRecIdle", table)[0]
+
+
+@tf.RegisterGradient("MxRecIdle")
+def _idle_gradient(op: tf.Operation, gradient: Any, _: object) -> list[Any]:
+    return [gradient, _marker(0, None)]
 
 
 @tf.RegisterGradient("MxRecVariable")

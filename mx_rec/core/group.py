@@ -23,7 +23,10 @@ def anchor(tensor: tf.Tensor, shape: object, name: str) -> tf.Tensor:
 
 
 def bind(anchored: tf.Tensor, tensor: tf.Tensor) -> None:
+    before = anchored.op.inputs[0].op
     graphs.replace_input(anchored.op, 0, tensor)
+    if before.type == "MxRecRefuse":
+        ops.withdraw(before)
 
 
 @dataclass(frozen=True, eq=False)

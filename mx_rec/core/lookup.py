@@ -8,7 +8,7 @@ from typing import Any, Mapping
 
 from mx_rec.compat import graphs, tf
 from mx_rec.constants.constants import ASCEND_SPARSE_LOOKUP_ENTRANCE
-from mx_rec.core import arguments, contexts, gradients, history, manual, marks, pooling
+from mx_rec.core import arguments, contexts, gradients, history, manual, marks, misuse, pooling
 from mx_rec.core import keys as key_parsing
 from mx_rec.core.asc.feature_spec import FeatureSpec
 from mx_rec.core.group import Group, HandPrepared, Lookup, anchor, anchors_for, group_for, unbound
@@ -145,7 +145,8 @@ def _join(
     if not is_train:
         alone = Group(table, is_train, group.sources, [lookup])
         (prepared,) = table.route.prepare([alone])
-        lookup.fetched = anchors_for(table, table.route.read(table, prepared, alone.most_keys))
+        with misuse.trusted(table.graph):
+            lookup.fetched = anchors_for(table, table.route.read(table, prepared, alone.most_keys))
         positions = table.backend.with_shape(prepared.positions[0])
     elif group.lookups:
         lookup.fetched = group.lookups[0].fetched

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, Sequence
 
-from mx_rec.compat import graphs, savers, tf
-from mx_rec.compat.variables import RefVariable, set_initializer
-from mx_rec.core import restoring, saving, updates
+from mx_rec.compat import consumers, graphs, savers, tf
+from mx_rec.compat.variables import set_initializer
+from mx_rec.core import misuse, restoring, saving, updates
 from mx_rec.core.counters import Counters
+from mx_rec.log import logger
 from mx_rec.native import ops
 
 if TYPE_CHECKING:
     from mx_rec.core.table import Table
 
 
-class Plane(RefVariable):
-    """[cache rows, dim]. Its contents mean something only together with the host state."""
+class Plane(consumers.WatchedVariable):
+    """[cache rows, dim]. Its contents mean something only together with the host state.
+
+    `misuse` stops the ops that would take it for a matrix of rows.
+    """
 
     def __init__(self, table: Table, name: str, collections: Sequence[str]) -> None:
         self.table = table
@@ -24,13 +28,43 @@ class Plane(RefVariable):
                 initial_value=self._blank, trainable=False, collections=list(collections), name=name
             )
         self.first_allocation = _keeping_its_input(self.initializer)
+        self._has_warned = False
+        self._trusted_value: tf.Tensor | None = None
+        misuse.watch(self)
 
     def _blank(self) -> tf.Tensor:
         return self.table.backend.blank_plane(self.table.options.cache_rows, self.table.dim)
 
     def new_allocation(self) -> tf.Operation:
-        with self.table.backend.device_scope():
+        with self.table.backend.device_scope(), misuse.trusted(self.graph):
             return _keeping_its_input(tf.assign(self, self._blank()).op)
+
+    def value(self) -> tf.Tensor:
+        if tf.get_default_graph() is self.graph or not misuse.is_trusted(self.graph):
+            return super().value()
+        # The op that calls the function is built later, when nothing tells that this use is ours.
+        if self._trusted_value is None:
+            with self.table.building(), self.table.backend.device_scope():
+                self._trusted_value = self.read_value()
+        return self._trusted_value
+
+    def load(self, value: Any, session: tf.Session | None = None) -> NoReturn:
+        raise TypeError(misuse.writing_message(self.table, "load()"))
+
+    def on_fetch(self) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            logger.warning("%s", misuse.fetching_message(self))
+
+    def feed_error(self) -> Exception:
+        return TypeError(misuse.writing_message(self.table, "A feed"))
+
+    def keras_or_tape_message(self) -> str:
+        return (
+            f"Table '{self.table.table_name}' cannot be used with a GradientTape or a Keras "
+            "optimizer, which need a resource variable. Take its gradient with tf.gradients, and "
+            "apply it with an optimizer from mx_rec.optimizers."
+        )
 
 
 def _keeping_its_input(assign: tf.Operation) -> tf.Operation:
@@ -50,7 +84,7 @@ class SlotVariable(Plane):
             "fresh slots, use a warm start."
         )
         with table.backend.host_scope():
-            set_initializer(self, ops.refuse(message)[0].op)
+            set_initializer(self, ops.fail(message))
 
 
 class CacheVariable(Plane, savers.SaverOnly):
@@ -97,7 +131,7 @@ class CacheVariable(Plane, savers.SaverOnly):
         with tf.control_dependencies(after):
             planes = [plane.new_allocation() for plane in (self, *self.slots)]
             with self.table.backend.host_scope():
-                planes.append(self._stand_in.assign(0.0, read_value=False))
+                planes.append(self._stand_in.assign(0, read_value=False))
         with tf.control_dependencies(planes):
             done = tf.no_op(name="allocated")
         self._allocations.append((done, after))
@@ -162,13 +196,16 @@ class CacheVariable(Plane, savers.SaverOnly):
 
 def _stand_in(table_name: str) -> tuple[tf.Variable, tf.Tensor]:
     """What an imported MetaGraph has for a table among its variables, and the read of it, which
-    fails. The cache would come back as a plain variable, and be saved without the table."""
+    fails. The cache would come back as a plain variable, and be saved without the table.
+
+    It is an integer, or `add_check_numerics_ops` would run that read.
+    """
     variable = tf.Variable(
-        0.0, False, collections=[], name="needs_the_imported_saver", use_resource=True
+        0, False, collections=[], name="needs_the_imported_saver", dtype=tf.int64, use_resource=True
     )
-    refusal, _, _ = ops.refuse(
+    refusal = ops.fail(
         f"Table '{table_name}' was imported from a MetaGraph, and a new Saver cannot save it. Use "
         "the Saver that import_meta_graph returned, or build the model from its code."
     )
     with tf.control_dependencies([refusal]):
-        return variable, tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=tf.float32)
+        return variable, tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=tf.int64)

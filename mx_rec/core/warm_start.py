@@ -68,7 +68,7 @@ def withdraw(table: Table) -> None:
 def fail_at_start(table: Table, message: str) -> None:
     """Only if it is initialized: a restore needs nothing from a warm start."""
     with table.building(), table.backend.host_scope():
-        graphs.add_control_input(table.variable.initializer, ops.refuse(message)[0].op)
+        graphs.add_control_input(table.variable.initializer, ops.fail(message))
     table.variable.is_warm_started = True
 
 

@@ -87,7 +87,7 @@ def _retire_iterators(pipeline: Pipeline) -> list[Edge]:
             "CheckpointInputPipelineHook before GraphModifierHook. Or keep the iterator as it is, "
             "with GraphModifierHook(modify_graph=False) or start_asc_pipeline()."
         )
-        graphs.add_control_input(old, ops.refuse(message)[0].op)
+        graphs.add_control_input(old, ops.fail(message))
     return changed
 
 

@@ -7,7 +7,7 @@ from typing import Sequence
 
 import numpy as np
 
-from mx_rec.compat import tf
+from mx_rec.compat import graphs, tf
 from mx_rec.native.library import as_bytes, library, shaped
 
 for _op_type in ("MxRecRefuse", "MxRecFetch", "MxRecRead", "MxRecExpand"):
@@ -87,6 +87,17 @@ def count_with(handle: tf.Tensor, leader: tf.Tensor) -> tf.Tensor:
 def refuse(message: str) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
     """A float, an int32 and a bool tensor of any shape, each of which fails with `message`."""
     return library.mx_rec_refuse(as_bytes(message))
+
+
+def withdraw(refusal: tf.Operation) -> None:
+    """Lets an op of `refuse` pass. `add_check_numerics_ops` runs it even if nothing else does."""
+    message = refusal.inputs[0]
+    graphs.replace_constant(message.op, np.zeros(message.shape.as_list(), np.uint8))
+
+
+def fail(message: str | tf.Tensor, is_bad_argument: bool = False) -> tf.Operation:
+    """Fails with `message`, as a FailedPreconditionError or else an InvalidArgumentError."""
+    return library.mx_rec_fail(as_bytes(message), is_bad_argument)
 
 
 def prepare(groups: Sequence[KeysToPrepare]) -> list[Prepared]:

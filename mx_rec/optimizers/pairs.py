@@ -7,7 +7,7 @@ from typing import Any, ContextManager, Iterable
 
 from mx_rec.compat import graphs, tf
 from mx_rec.compat.variables import register_slot
-from mx_rec.core import gradients, graph_state
+from mx_rec.core import cache_rows, gradients, graph_state
 from mx_rec.core.route import GroupGradient
 from mx_rec.core.table import Table, table_of
 
@@ -34,7 +34,8 @@ def split(
         if table is not None:
             if not isinstance(gradient, tf.IndexedSlices):
                 raise gradients.dense_gradient_error(table)
-            slices.setdefault(table, []).append(gradient)
+            with in_graph_of(table.graph):
+                slices.setdefault(table, []).append(cache_rows.by_rows(table, gradient))
         elif part is not None:
             addressed.setdefault(part[0].table, []).append(part)
         else:

@@ -37,7 +37,20 @@ void CountWith(Context& context) {
   context.forward(0, context.input(0));
 }
 
-void Refuse(Context& context) { Fail(Code::kFailedPrecondition, context.input(0).text()); }
+// A message of zeros withdraws the refusal.
+void Refuse(Context& context) {
+  const std::string message = context.input(0).text();
+  if (message[0] != '\0') Fail(Code::kFailedPrecondition, message);
+  context.output<float>(0, {0});
+  context.output<int32_t>(1, {0});
+  context.output<bool>(2, {0});
+}
+
+void FailWith(Context& context) {
+  const bool is_bad_argument = context.input(1).scalar<bool>();
+  Fail(is_bad_argument ? Code::kInvalidArgument : Code::kFailedPrecondition,
+       context.input(0).text());
+}
 
 const bool kTableOpsRegistered[] = {
     Register<OpenTable>({"MxRecTable", Effects::kStateful, {"options: uint8"}, {"handle: int64"}}),
@@ -56,6 +69,8 @@ const bool kTableOpsRegistered[] = {
                       Effects::kStateful,
                       {"message: uint8"},
                       {"values: float", "indices: int32", "flags: bool"}}),
+    Register<FailWith>(
+        {"MxRecFail", Effects::kStateful, {"message: uint8", "is_bad_argument: bool"}, {}}),
 };
 
 }  // namespace
