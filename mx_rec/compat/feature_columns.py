@@ -1,4 +1,4 @@
-"""A dense column that serves both generations of tf.feature_column's private protocol."""
+"""An embedding column that serves both generations of tf.feature_column's private protocol."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ def is_categorical(column: object) -> bool:
     return isinstance(column, kinds) and not isinstance(column, sequences)
 
 
-class ColumnOverIds(second.DenseColumn, first._DenseColumn):
-    """`source` is a categorical column, or the name of a feature that holds keys."""
+class ColumnOverIds(second.EmbeddingColumn):
+    """A stock column to the libraries that ask, though it makes no variable.
 
-    def __init__(self, source: Any, name: str, width: int) -> None:
-        self.source, self._name, self._width = source, name, width
+    Its `categorical_column` may also be the name of a feature that holds keys.
+    """
 
     @abc.abstractmethod
     def embed(self, ids: Any, weights: Any, training: bool | None, trainable: bool) -> tf.Tensor:
@@ -34,13 +34,13 @@ class ColumnOverIds(second.DenseColumn, first._DenseColumn):
         training: Any = None,
         trainable: bool = True,
     ) -> tf.Tensor:
-        ids, weights = (feature(), None) if isinstance(self.source, str) else pair()
+        ids, weights = (feature(), None) if isinstance(self.categorical_column, str) else pair()
         return self.embed(ids, weights, training if isinstance(training, bool) else None, trainable)
 
     def get_dense_tensor(self, cache: Any, state_manager: Any, training: Any = None) -> tf.Tensor:
         return self._embed(
-            lambda: cache.get(self.source, state_manager),
-            lambda: self.source.get_sparse_tensors(cache, state_manager),
+            lambda: cache.get(self.categorical_column, state_manager),
+            lambda: self.categorical_column.get_sparse_tensors(cache, state_manager),
             training,
             getattr(state_manager, "_trainable", True),
         )
@@ -49,34 +49,25 @@ class ColumnOverIds(second.DenseColumn, first._DenseColumn):
         self, inputs: Any, weight_collections: Any = None, trainable: bool | None = None
     ) -> tf.Tensor:
         return self._embed(
-            lambda: inputs.get(self.source),
-            lambda: self.source._get_sparse_tensors(inputs),
+            lambda: inputs.get(self.categorical_column),
+            lambda: self.categorical_column._get_sparse_tensors(inputs),
             trainable=trainable is not False,
         )
 
     def transform_feature(self, cache: Any, state_manager: Any) -> Any:
-        return cache.get(self.source, state_manager)
+        return cache.get(self.categorical_column, state_manager)
 
     def _transform_feature(self, inputs: Any) -> Any:
-        return inputs.get(self.source)
+        return inputs.get(self.categorical_column)
 
-    @property
-    def name(self) -> str:
-        return self._name
-
-    @property
-    def parents(self) -> list[Any]:
-        return [self.source]
-
-    @property
-    def variable_shape(self) -> tf.TensorShape:
-        return tf.TensorShape([self._width])
+    def create_state(self, state_manager: Any) -> None:
+        pass
 
     @property
     def parse_example_spec(self) -> dict[str, Any]:
-        if isinstance(self.source, str):
-            return {self.source: tf.io.VarLenFeature(self.feature_dtype)}
-        return self.source.parse_example_spec
+        if isinstance(self.categorical_column, str):
+            return {self.categorical_column: tf.io.VarLenFeature(self.feature_dtype)}
+        return self.categorical_column.parse_example_spec
 
     def get_config(self) -> dict[str, Any]:
         raise TypeError(
@@ -84,7 +75,8 @@ class ColumnOverIds(second.DenseColumn, first._DenseColumn):
         )
 
     feature_dtype = tf.int64
-    _variable_shape = variable_shape
     _parse_example_spec = parse_example_spec
     _get_config = get_config
     _is_v2_column = True
+    # As tuples, two columns would be equal whatever their tables.
+    __eq__, __ne__, __hash__ = object.__eq__, object.__ne__, object.__hash__

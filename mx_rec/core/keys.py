@@ -50,7 +50,7 @@ def parse(table: Table, ids: Any, combiner: str | None, weights: Any) -> Keys:
     return Keys(
         _as_int64(table, ids.values),
         tf.cast(ids.value_rowids(), tf.int32),
-        None if weights is None else _weights(of, weights.values, ids.values),
+        None if weights is None else weights_for(of, weights.values, ids.values),
         tf.reshape(tf.cast(ids.nrows(), tf.int32), [1]),
         ids.shape[:1],
     )
@@ -109,7 +109,7 @@ def _fingerprints(texts: tf.Tensor) -> tf.Tensor:
     return keys
 
 
-def _weights(of: str, weights: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+def weights_for(of: str, weights: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
     message = f"The weights of {of} must have one value for each id."
     if not weights.shape.is_compatible_with(values.shape):
         raise ValueError(f"{message} Their shape is {weights.shape}, and the ids' {values.shape}.")
@@ -127,7 +127,7 @@ def _dense_bags(of: str, values: tf.Tensor, weights: Any) -> Keys:
     return Keys(
         values,
         tf.range(tf.size(values)) // tf.maximum(shape[-1], 1),
-        None if weights is None else _weights(of, tf.convert_to_tensor(weights), values),
+        None if weights is None else weights_for(of, tf.convert_to_tensor(weights), values),
         shape[:-1],
         values.shape[:-1],
     )
@@ -136,6 +136,16 @@ def _dense_bags(of: str, values: tf.Tensor, weights: Any) -> Keys:
 def _sparse_bags(of: str, table: Table, ids: tf.SparseTensor, weights: Any) -> Keys:
     shape = tf.cast(ids.dense_shape[:-1], tf.int32)
     static = ids.get_shape()
+    if static.ndims is None:
+        static = tf.TensorShape([None] * (tf.dimension_value(ids.indices.shape[-1]) or 2))
+        message = (
+            f"Sparse ids of {of} have no static rank, and so must have rank {static.ndims}. Give "
+            "them a shape, as with tf.sparse_placeholder(tf.int64, [None, None, None])."
+        )
+        with tf.control_dependencies(
+            [tf.Assert(tf.equal(tf.size(shape), static.ndims - 1), [message])]
+        ):
+            shape = tf.identity(shape)
     if static.ndims == 2:
         bags = tf.cast(ids.indices[:, 0], tf.int32)
     else:
@@ -144,7 +154,7 @@ def _sparse_bags(of: str, table: Table, ids: tf.SparseTensor, weights: Any) -> K
     return Keys(
         _as_int64(table, ids.values),
         bags,
-        None if weights is None else _weights(of, weights.values, ids.values),
+        None if weights is None else weights_for(of, weights.values, ids.values),
         shape,
         static[:-1],
     )

@@ -77,3 +77,14 @@ def test_a_batch_may_have_no_keys_and_a_bad_bag_is_an_error():
         assert_allclose(values, np.zeros([3, 4]))
         with pytest.raises(tf.errors.InvalidArgumentError, match="7"):
             session.run(pooled, {ids: ([[7, 0]], [1], [3, 1])})
+
+
+def test_sparse_ids_with_no_static_rank_pool_as_a_matrix_and_must_be_one():
+    table, ids = make_table(), tf.sparse_placeholder(tf.int64)
+    pooled = sparse_lookup(table, ids, combiner="sum", is_grad=False)
+    assert pooled.shape.as_list() == [None, 4]
+    with started_session() as session:
+        result = session.run(pooled, {ids: ([[1, 0], [1, 1]], [5, 7], [2, 2])})
+        assert_allclose(result, [np.zeros(4), initial_rows(table, [5, 7]).sum(0)], atol=1e-6)
+        with pytest.raises(tf.errors.InvalidArgumentError, match="must have rank 2"):
+            session.run(pooled, {ids: ([[1, 0, 0]], [5], [2, 2, 2])})

@@ -18,7 +18,7 @@ _REPLACEMENTS: dict[str, tuple[Callable[..., list[tf.Tensor]], str, Sequence[tf.
     "MxRecExpand": (stock.expand, "rows", [tf.float32, tf.int32]),
     "MxRecPool": (stock.pool, "sums", [tf.float32, tf.int32, tf.int32, tf.float32, tf.int32]),
 }
-_TAPS_ON_A_THREAD = (b"MxRecLookup", b"MxRecUniqueRows")
+_TAPS_ON_A_THREAD = (b"MxRecLookup", b"MxRecUniqueRows", b"MxRecIdle")
 
 
 @dataclass(frozen=True)
