@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-import os
+
+from mx_rec import environment
 
 REC_SDK_VARIABLE = "MXREC_REC_SDK_MODE"
 EMULATE_VARIABLE = "MXREC_EMULATE"
@@ -14,12 +15,12 @@ STAND_IN = (
 
 def is_rec_sdk() -> bool:
     """Whether a call that means something else in Rec SDK has Rec SDK's meaning."""
-    return os.environ.get(REC_SDK_VARIABLE) == "1"
+    return environment.flag(REC_SDK_VARIABLE)
 
 
 def is_emulated() -> bool:
     """Whether the emulated card stands in for a real one."""
-    return os.environ.get(EMULATE_VARIABLE) == "1"
+    return environment.flag(EMULATE_VARIABLE)
 
 
 def follows_rec_sdk(difference: str) -> bool:

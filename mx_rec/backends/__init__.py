@@ -7,6 +7,7 @@ import os
 import re
 from typing import Callable
 
+from mx_rec import environment
 from mx_rec.backends import npu
 from mx_rec.backends.ascend import AscendBackend
 from mx_rec.backends.base import Backend
@@ -41,7 +42,7 @@ def choose(
 
     `preallocate` matters only on the CPU: an accelerator's cache is always taken whole.
     """
-    static_shapes = _static_by_environment() or static_shapes
+    static_shapes = environment.flag("MXREC_STATIC_SHAPES") or static_shapes
     if device is not None:
         device = device_name("init's device", device)
         if name in ("cpu", "ascend"):
@@ -76,13 +77,6 @@ def _own_gpu(device_id: int) -> str:
             "the CUDA libraries, or use backend='auto'."
         )
     return f"/device:GPU:{device_id % count}"
-
-
-def _static_by_environment() -> bool:
-    value = os.environ.get("MXREC_STATIC_SHAPES") or "0"
-    if value not in ("0", "1"):
-        raise ValueError(f"MXREC_STATIC_SHAPES must be 0 or 1, not {value!r}.")
-    return value == "1"
 
 
 @functools.lru_cache(maxsize=None)

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import math
 import numbers
-import os
 from typing import Any, Mapping, Sequence
 
 import numpy as np
 
 from mx_rec import mode
+from mx_rec.environment import FLAG_WORDS
 from mx_rec.log import logger
 
 INT64_MAX = 2**63 - 1
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
-_FLAG_WORDS = {"1": True, "true": True, "0": False, "false": False}
-_SHELL_FLAG_WORDS = {**_FLAG_WORDS, "yes": True, "on": True, "no": False, "off": False, "": False}
 
 _reported: set[tuple[str, str]] = set()
 
@@ -55,19 +53,11 @@ def positive(what: str, value: Any) -> float:
 
 def flag(what: str, value: Any) -> bool:
     """Also takes 0, 1, "true" and "false", which programs get from their command lines."""
-    if isinstance(value, str) and value.strip().lower() in _FLAG_WORDS:
-        return _FLAG_WORDS[value.strip().lower()]
+    if isinstance(value, str) and value.strip().lower() in FLAG_WORDS:
+        return FLAG_WORDS[value.strip().lower()]
     if not isinstance(value, (numbers.Integral, np.bool_)) or value not in (0, 1):
         raise TypeError(f"{what} must be True or False, not {value!r}.")
     return bool(value)
-
-
-def environment_flag(name: str) -> bool:
-    """False if the variable is unset or empty."""
-    text = os.environ.get(name, "").strip()
-    if text.lower() not in _SHELL_FLAG_WORDS:
-        raise ValueError(f"The environment variable {name} must be 0 or 1, not {text!r}.")
-    return _SHELL_FLAG_WORDS[text.lower()]
 
 
 def choice(what: str, value: Any, choices: Sequence[str]) -> str:

@@ -9,7 +9,7 @@ from typing import Any, Sequence
 
 import numpy as np
 
-from mx_rec import mode
+from mx_rec import environment, mode
 from mx_rec.compat import tf
 from mx_rec.constants.constants import All2allGradientsOp
 from mx_rec.core import arguments, contexts, graph_state, initializers, names, settings, warm_start
@@ -68,7 +68,7 @@ def create_table(
         is_save=arguments.flag(f"is_save {of}", is_save),
         averages_over_ranks=reduction != All2allGradientsOp.SUM_GRADIENTS.value,
         enable_merge=arguments.flag(f"enable_merge {of}", enable_merge),
-        combines_counts=arguments.environment_flag("USE_COMBINE_FAAE"),
+        combines_counts=environment.flag("USE_COMBINE_FAAE"),
     )
     width = _dim(f"dim {of}", dim)
     scale = arguments.number(f"init_param {of}", init_param)

@@ -15,6 +15,11 @@ def fits_table(name: object) -> bool:
     return isinstance(name, str) and 1 <= len(name) <= 100 and not _OTHER_CHARACTER.search(name)
 
 
+def of_variable(table_name: str) -> str:
+    """The table's own, unless that starts as no op's name can."""
+    return f"table/{table_name}" if table_name.startswith("_") else table_name
+
+
 def cleaned(text: str) -> str:
     """With an underscore for each character that a table's name cannot have."""
     return _OTHER_CHARACTER.sub("_", text)

@@ -81,6 +81,8 @@ class TableOptions:
     ranks: int = 1
     replicated: bool = False
 
+    revision: int = 0  # See `Table.rewire`.
+
     @property
     def keeps_history(self) -> bool:
         return self.access_threshold != OFF or self.eviction_threshold != OFF

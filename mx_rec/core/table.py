@@ -137,6 +137,7 @@ class Table:
         return Cache(self.table_name, rows, self.dim, self.handle, planes, places)
 
     def change_options(self, action: str, **changes: Any) -> None:
+        """It holds even for a session that has run the graph, unless that has used the table."""
         changed = dataclasses.replace(self.options, **changes)
         if changed != self.options:
             self.state.check_editable(f"{action} table '{self.table_name}'")
@@ -144,6 +145,10 @@ class Table:
             graphs.replace_constant(self._options_text.op, text.encode())
             engine.revise_options(changed.id, text)
             self.options = changed
+
+    def rewire(self, action: str, **changes: Any) -> None:
+        """Before an edit to the table's ops. A session that has the old ones then refuses to run."""
+        self.change_options(action, revision=self.options.revision + 1, **changes)
 
     def add_slot(self, name: str, initial_value: float) -> SlotVariable:
         """A variable whose rows follow the table's through every tier and checkpoint."""
@@ -154,7 +159,7 @@ class Table:
             )
         name = names.unused(name, [slot.name for slot in self.options.slots])
         slots = (*self.options.slots, SlotOptions(name, float(initial_value)))
-        self.change_options("add an optimizer to", slots=slots)
+        self.rewire("add an optimizer to", slots=slots)
         with self.building():
             slot = self.variable.add_slot(name)
         marks.plane(slot)

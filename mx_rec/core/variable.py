@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Sequence
 
 from mx_rec.compat import consumers, graphs, savers, tf
 from mx_rec.compat.variables import set_initializer
-from mx_rec.core import misuse, restoring, saving, updates
+from mx_rec.core import misuse, names, restoring, saving, updates
 from mx_rec.core.counters import Counters
 from mx_rec.log import logger
 from mx_rec.native import ops
@@ -95,7 +95,8 @@ class CacheVariable(Plane, savers.SaverOnly):
 
     def __init__(self, table: Table, collection: str) -> None:
         with tf.name_scope(None):
-            super().__init__(table, table.table_name, [tf.GraphKeys.GLOBAL_VARIABLES, collection])
+            name = names.of_variable(table.table_name)
+            super().__init__(table, name, [tf.GraphKeys.GLOBAL_VARIABLES, collection])
         self.slots: list[SlotVariable] = []
         self.is_warm_started = False
         self._allocations: list[tuple[tf.Operation, Sequence[tf.Operation]]] = []

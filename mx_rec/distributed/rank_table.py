@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from typing import Any
 def cards_by_rank(path: str) -> dict[int, int]:
     """Each card's number on its host. It takes `server_list`, and the `rank_list` of newer chips."""
     try:
-        return _cards(json.loads(Path(path).read_bytes()))
+        return _cards(json.loads(Path(os.path.expanduser(path)).read_bytes()))
     except (OSError, ValueError, RecursionError) as error:
         reason = error.strerror if isinstance(error, OSError) else error
         raise ValueError(

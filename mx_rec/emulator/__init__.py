@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from typing import Callable
 
+from mx_rec import environment
 from mx_rec.compat import devices, sessions, tf
 from mx_rec.emulator import report, settings
 from mx_rec.emulator.card import Card
@@ -32,16 +33,14 @@ def install() -> None:
         return
     path = os.environ.get(OPS_VARIABLE)
     supported = SupportedOps.read(path) if path else SupportedOps()
-    prints = os.environ.get(REPORT_VARIABLE) or "0"
-    if prints not in ("0", "1"):
-        raise ValueError(f"{REPORT_VARIABLE} is {prints!r}. Set it to 1 or 0.")
+    prints = environment.flag(REPORT_VARIABLE)
 
     def card_for(session: tf.Session) -> Card | None:
         config = devices.config_of(session)
         found = settings.read(config, supported, session.sess_str)
         if found is None:
             return None
-        return Card(session.graph, config, found, report.Printer() if prints == "1" else None)
+        return Card(session.graph, config, found, report.Printer() if prints else None)
 
     _undo.append(sessions.divert(card_for))
 

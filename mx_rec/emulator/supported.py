@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import json
+import os
 import pathlib
 from typing import Mapping
 
@@ -39,7 +40,7 @@ class SupportedOps:
     def read(cls, path: str) -> SupportedOps:
         remedy = "Give the npu_supported_ops.json under CANN's opp/built-in/framework/tensorflow."
         try:
-            entries = json.loads(pathlib.Path(path).read_bytes())
+            entries = json.loads(pathlib.Path(os.path.expanduser(path)).read_bytes())
         except (OSError, ValueError, RecursionError) as error:
             raise ValueError(f"Cannot read the card's ops from {path}: {error}. {remedy}") from None
         if not isinstance(entries, dict) or not entries:

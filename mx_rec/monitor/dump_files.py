@@ -52,6 +52,7 @@ def write(folder: str, step: int, rank: int, entries: Sequence[Entry]) -> Path:
 
 def files_in(folder: str) -> dict[tuple[int, int], Path]:
     """By step and rank."""
+    folder = os.path.expanduser(folder)
     if os.path.isfile(folder):
         raise ValueError(f"{folder} is a file. Give the directory that DumpHook wrote.")
     matches = ((_FILE_NAME.fullmatch(name), name) for name in os.listdir(folder))

@@ -48,7 +48,7 @@ def readable_name(value: tf.Tensor | tf.Variable) -> str:
 def directory(what: str, path: Any) -> str:
     if not isinstance(path, (str, bytes, os.PathLike)) or not os.fspath(path):
         raise TypeError(f"{what} must be the path of a directory, not {path!r}.")
-    return os.fsdecode(path)
+    return os.path.expanduser(os.fsdecode(path))
 
 
 def summary_writer(output_dir: str) -> tf.summary.FileWriter:

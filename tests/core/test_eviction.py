@@ -92,3 +92,54 @@ def test_eviction_needs_a_timestamp():
     tf.add_to_collection(ASCEND_TIMESTAMP, now)
     with started_session() as session:
         assert session.run([now, model.train_op], {model.ids: 1})[0][0] > 1.6e9
+
+
+NOW, DAY = 1_700_000_000, 86400
+
+
+class Stream:
+    """A table whose keys expire after 30 days, with fed timestamps."""
+
+    def __init__(self):
+        self.time = tf.placeholder(tf.int64)
+        tf.add_to_collection(ASCEND_TIMESTAMP, self.time)
+        self.model = Model(access_and_evict_config={"eviction_threshold": 30 * DAY})
+        with tf.control_dependencies([self.model.train_op]):
+            self.step = tf.train.get_or_create_global_step().assign_add(1)
+        self.saver = tf.train.Saver(max_to_keep=None)
+
+    def session(self, *hooks, restored=None):
+        scaffold = tf.train.Scaffold(saver=self.saver)
+        creator = tf.train.ChiefSessionCreator(scaffold, checkpoint_filename_with_path=restored)
+        return tf.train.MonitoredSession(creator, [GraphModifierHook(), *hooks])
+
+    def size_after(self, session, keys, time):
+        session.run(self.step, {self.model.ids: keys, self.time: time})
+        return self.model.table.size()
+
+
+@pytest.mark.parametrize(
+    ("times", "sizes"),
+    [
+        ([NOW, NOW * 1000, NOW + DAY, NOW + 30 * DAY], [1, 2, 3, 2]),
+        ([NOW * 1000, NOW, NOW + DAY, NOW + 30 * DAY], [1, 2, 3, 2]),
+        ([NOW, [NOW + 20 * DAY, 2**63 - 1], NOW, NOW + 30 * DAY], [1, 2, 3, 3]),
+    ],
+)
+def test_an_implausible_timestamp_is_reported_and_eviction_goes_on(times, sizes, capfd):
+    stream = Stream()
+    with stream.session(EvictHook(True, evict_step_interval=1)) as session:
+        assert [stream.size_after(session, *step) for step in enumerate(times)] == sizes
+        assert stream.size_after(session, 9, NOW + 400 * DAY) == 1
+    # The warning about a batch is given ever more rarely in a process.
+    assert "one unit" in capfd.readouterr().err or isinstance(times[1], list)
+
+
+def test_a_wrong_clock_in_a_checkpoint_gives_way_and_takes_no_key_with_it():
+    stream = Stream()
+    with stream.session() as session:
+        stream.size_after(session, [1, 2], NOW * 1000)
+        stream.saver.save(session._tf_sess(), "./model")
+    with stream.session(EvictHook(True, evict_step_interval=1), restored="./model") as session:
+        assert stream.size_after(session, 3, NOW) == 3
+        assert stream.size_after(session, 4, NOW + 30 * DAY) == 1

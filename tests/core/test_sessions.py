@@ -11,6 +11,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from mx_rec.compat import tf
+from mx_rec.core.asc.manager import start_asc_pipeline
 from mx_rec.core.embedding import create_table, sparse_lookup
 from mx_rec.native import engine
 from mx_rec.optimizers import adagrad, gradient_descent
@@ -129,6 +130,8 @@ def callables():
     places = {(id(o), name): value for o in owners for name, value in list(vars(o).items())}
     return {place: value for place, value in places.items() if type(value) is type(callables)}
 
+if hasattr(tf, "estimator"):
+    tf.estimator.Estimator  # The stand-ins for NPUEstimator load it, and it wraps TensorFlow's hooks.
 before, state = callables(), (tf.executing_eagerly(), threading.active_count())
 import mx_rec
 for module in pkgutil.walk_packages(mx_rec.__path__, "mx_rec."):
@@ -164,3 +167,28 @@ def test_a_cache_takes_its_ram_at_the_start_only_if_asked(preallocate):
         assert session.run(read)[:, 5] == pytest.approx(expected)
     # TensorFlow 1.15 copies a blank plane into its variable, which touches every page.
     assert whole_planes == (2 if preallocate or tf.VERSION.startswith("1.") else 0)
+
+
+def test_options_that_are_set_after_an_unrelated_run_hold():
+    table = make_table()
+    with tf.Session() as session:
+        session.run(tf.constant(0))
+        rows = sparse_lookup(table, [7, 8, 8], access_and_evict_config={"access_threshold": 2})
+        step = gradient_descent.create_hash_optimizer(1.0).minimize(rows)
+        start_asc_pipeline()
+        session.run(tf.global_variables_initializer())
+        session.run(step)
+        assert table.size() == 1
+
+
+def test_a_session_that_missed_a_tables_slots_says_so():
+    table = make_table()
+    with tf.Session() as session:
+        session.run(tf.constant(0))
+        step = adagrad.create_hash_optimizer().minimize(sparse_lookup(table, [7]))
+        start_asc_pipeline()
+        with pytest.raises(tf.errors.FailedPreconditionError, match=r"'items'.*new session"):
+            session.run(tf.global_variables_initializer())
+    with initialized_session() as session:
+        session.run(step)
+    assert table.size() == 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 from pathlib import Path
 
@@ -14,7 +15,7 @@ def register(subparsers: argparse._SubParsersAction) -> None:
     parser = subparsers.add_parser("graph", help=about, description=f"{about.capitalize()}.")
     parser.add_argument(
         "path",
-        type=Path,
+        type=_path,
         nargs="?",
         default=Path("export_graph"),
         metavar="PATH",
@@ -22,9 +23,11 @@ def register(subparsers: argparse._SubParsersAction) -> None:
         "(default: %(default)s)",
     )
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
-    parser.add_argument("--html", type=Path, metavar="FILE", help="write a page that works offline")
     parser.add_argument(
-        "--tensorboard", type=Path, metavar="DIR", help="write the graphs for TensorBoard"
+        "--html", type=_path, metavar="FILE", help="write a page that works offline"
+    )
+    parser.add_argument(
+        "--tensorboard", type=_path, metavar="DIR", help="write the graphs for TensorBoard"
     )
     parser.set_defaults(run=run)
 
@@ -50,3 +53,7 @@ def run(arguments: argparse.Namespace) -> int:
     for written in filter(None, (arguments.html, arguments.tensorboard)):
         print(f"Wrote {written}", file=sys.stderr)
     return 0
+
+
+def _path(text: str) -> Path:
+    return Path(os.path.expanduser(text))

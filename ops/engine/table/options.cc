@@ -90,6 +90,7 @@ std::map<std::string, Setter> SettersOf(TableOptions& o) {
   return {
       {"name", [&](const std::string& text) { o.name = Unescape(text); }},
       {"id", Any(&o.id)},
+      {"revision", [](const std::string& text) { Number<int64_t>(text); }},  // See OptionsToOpen.
       {"dim", Within(&o.dim, 1, kMaxDim)},
       {"distribution", Within(&o.initializer.distribution, 0, 3)},
       {"center", Any(&o.initializer.center)},

@@ -28,9 +28,9 @@ struct InitializerOptions {
   float center = 0;
   float spread = 0;
   std::vector<float> constant_row;  // If not empty, `dim` values that replace `center`.
-  std::vector<float> sample;        // [rows, dim]. Key k starts with row k, if there is one.
-  Sampling sampling = Sampling::kRows;
   uint64_t seed = 0;
+  std::vector<float> sample{};  // [rows, dim]. Key k starts with row k, if there is one.
+  Sampling sampling = Sampling::kRows;
 };
 
 struct SlotOptions {

@@ -35,6 +35,12 @@ Registry& TheRegistry() {
   return *registry;
 }
 
+// It counts the edits to a table's ops, which no options can make up for.
+std::string RevisionIn(const std::string& text) {
+  const size_t start = std::min(text.find("\nrevision="), text.size());
+  return text.substr(start, text.find('\n', start + 1) - start);
+}
+
 }  // namespace
 
 TableHandle::TableHandle(TableOptions options)
@@ -129,6 +135,12 @@ TableOptions OptionsToOpen(const std::string& text) {
   if (revisions == nullptr || revisions->opened.count(hash) != 0) return options;
   const std::string latest = revisions->latest;
   lock.unlock();
+  if (RevisionIn(latest) != RevisionIn(text)) {
+    Fail(Code::kFailedPrecondition, "Table '", options.name,
+         "' got an optimizer or a warm start after this session had run its graph, and a session "
+         "does not see such an edit. Build the whole model before the first Session.run, or open "
+         "a new session.");
+  }
   return ParseOptions(latest);
 }
 

@@ -132,7 +132,8 @@ Rows& Table::Locked::rows() {
   if (!initialized()) {
     Fail(Code::kFailedPrecondition, "Table '", table_.options_.name,
          "' is not initialized in this session. Run global_variables_initializer(), or restore a "
-         "checkpoint.");
+         "checkpoint. An export that is loaded with tf.saved_model.load must be frozen first, with "
+         "`mx-rec freeze`.");
   }
   return *table_.rows_;
 }
