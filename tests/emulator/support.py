@@ -36,3 +36,16 @@ def recorded(session, fetches, feed=None):
         values = session.run(fetches, feed)
     (run,) = runs
     return values, run
+
+
+def after(op, tensor):
+    with tf.control_dependencies([op]), host():
+        return tf.identity(tensor)
+
+
+def turn(mutex, tensor, before=()):
+    with host(), tf.control_dependencies(before):
+        lock = tf.raw_ops.MutexLock(mutex=tf.raw_ops.MutexV2(shared_name=mutex))
+    result = tf.square(after(lock, tensor))
+    with host(), tf.control_dependencies([result]):
+        return tf.raw_ops.ConsumeMutexLock(mutex_lock=lock)

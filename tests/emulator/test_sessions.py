@@ -11,7 +11,7 @@ from tensorflow.core.protobuf.config_pb2 import CallableOptions
 
 from mx_rec import emulator
 from mx_rec.compat import tf
-from tests.emulator.support import config, host, recorded, ref_variable, session, via_host
+from tests.emulator.support import config, host, recorded, ref_variable, session, turn, via_host
 
 
 def two_clusters():
@@ -208,3 +208,23 @@ def test_launches_and_bytes_are_counted_and_printed(monkeypatch, capsys):
         "[mx_rec card] run 1, graph 1: launches 2, bytes to the card 24, bytes to the host 20",
         "[mx_rec card] run 2, graph 1: launches 2, bytes to the card 40, bytes to the host 28",
     ]
+
+
+def test_runs_on_two_threads_that_can_deadlock_each_other_are_refused():
+    started, may_end = threading.Event(), threading.Event()
+
+    def pause():
+        started.set()
+        may_end.wait(20)
+        return np.float32(1)
+
+    x = tf.py_func(pause, [], tf.float32)
+    both = [turn("a", x), turn("b", x)]
+    with session() as card, concurrent.futures.ThreadPoolExecutor(1) as pool:
+        running = pool.submit(card.run, both)
+        assert started.wait(20)
+        with pytest.raises(tf.errors.FailedPreconditionError, match="another thread can deadlock"):
+            card.run(both)
+        may_end.set()
+        running.result()
+        card.run(both)
