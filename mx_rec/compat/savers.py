@@ -3,37 +3,113 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any, Iterator, NoReturn
+import sys
+from typing import Any, Callable, Iterator, NoReturn
 
 from tensorflow.python.framework.ops import strip_name_scope
 from tensorflow.python.training.saving.saveable_object import SaveableObject, SaveSpec
 
-from mx_rec.compat import tf
+from mx_rec.compat import callers, tf
 from mx_rec.compat.variables import RefVariable
 
 __all__ = [
+    "NotTracked",
     "SaveSpec",
     "SaverOnly",
     "WarmStartableShape",
+    "add_to_calling_layer",
     "last_save_op",
+    "listed_by_new_saver",
     "names_saved_with",
     "prefix_being_built",
     "reads_of",
+    "save_by_hook",
     "stand_in_proto",
 ]
 
+_LISTERS = ("get_collection", "op_list_to_dict")
 
-class SaverOnly(RefVariable, SaveableObject):
-    """A variable that tells a Saver how to save it. `tf.train.Checkpoint` would not ask."""
+_Trackable: Any = next(base for base in RefVariable.__mro__ if base.__name__ == "Trackable")
+
+
+class NotTracked(_Trackable):
+    """`tf.train.Checkpoint` and Keras refuse what holds one, where they would pass it over."""
+
+    table_name: str
+
+    def _refusal(self, who: str) -> str:
+        return (
+            f"'{self.table_name}' is an mx_rec table, which {who} cannot save or restore. Use a "
+            "tf.compat.v1.train.Saver."
+        )
 
     def _refuse_checkpoint(self, *_: Any) -> NoReturn:
-        raise TypeError(
-            f"'{self.op.name}' is an mx_rec table, which tf.train.Checkpoint cannot save or restore. "
-            "Use a tf.compat.v1.train.Saver."
-        )
+        raise TypeError(self._refusal("tf.train.Checkpoint and Keras"))
 
     _gather_saveables_for_checkpoint = _refuse_checkpoint
     _serialize_to_tensors = _restore_from_tensors = _refuse_checkpoint
+
+
+class SaverOnly(RefVariable, NotTracked, SaveableObject):
+    """A variable that tells a Saver how to save it. Nothing else would ask."""
+
+    on_listed: Callable[[], None] | None = None  # A warm start may be going through its list.
+
+    _gather_saveables_for_checkpoint = NotTracked._refuse_checkpoint
+    _serialize_to_tensors = _restore_from_tensors = NotTracked._refuse_checkpoint
+
+    @property
+    def table_name(self) -> str:  # type: ignore[override]
+        return self.op.name
+
+    @property
+    def name(self) -> str:
+        if self.on_listed and sys._getframe(1).f_code.co_name in _LISTERS:
+            self.on_listed()
+        return super().name
+
+    def _as_graph_element(self) -> tf.Tensor:
+        if callers.locals_of("batch_get_value", within=16) is not None:
+            raise TypeError(self._refusal("Keras"))
+        return super()._as_graph_element()
+
+    @property
+    def numpy(self) -> NoReturn:
+        """What Keras's own file formats call. To `hasattr` it is absent."""
+        raise AttributeError(self._refusal("Keras"))
+
+
+def add_to_calling_layer(variable: SaverOnly) -> None:
+    """Makes it a weight of the Keras layer or `tf.Module` whose method is running, if there is one."""
+    for frame in callers.frames():
+        code = frame.f_code
+        if code.co_argcount and code.co_varnames[0] == "self":
+            owner = frame.f_locals.get("self")
+            if isinstance(owner, tf.Module) or _is_keras_layer(owner):
+                setattr(owner, f"mx_rec_table_{variable.op.name}", variable)
+                return
+
+
+def _is_keras_layer(value: object) -> bool:
+    bases = type(value).__mro__
+    return any(base.__name__ == "Layer" and "keras" in base.__module__ for base in bases)
+
+
+def listed_by_new_saver() -> set[str] | None:
+    """The names of what a Saver saves, if it has just built its ops, and is the caller."""
+    names = callers.locals_of("_build_internal", within=8)
+    return None if names is None else {saveable.name for saveable in names["saveables"]}
+
+
+def save_by_hook(hook: tf.train.CheckpointSaverHook, run_context: Any) -> bool:
+    """Has the hook save now. False if it has saved this step already."""
+    step = run_context.session.run(hook._global_step_tensor)
+    if step == hook._timer.last_triggered_step():
+        return False
+    hook._timer.update_last_triggered_step(step)
+    if hook._save(run_context.session, step):
+        run_context.request_stop()
+    return True
 
 
 def prefix_being_built() -> tf.Tensor | None:

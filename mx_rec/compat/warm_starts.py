@@ -1,33 +1,69 @@
-"""Learning of TensorFlow's own warm starts."""
+"""Learning of TensorFlow's own warm starts, and taking tables out of their hands."""
 
 from __future__ import annotations
 
-import inspect
-from typing import Any
+import collections
+from typing import Any, Callable
 
-from mx_rec.compat import tf
+import tensorflow
+from tensorflow.python.training import warm_starting_util
+
+from mx_rec.compat import callers, tf
+
+# The arguments of `warm_start`, which are the fields of Estimator's WarmStartSettings.
+Settings = collections.namedtuple(
+    "Settings",
+    "ckpt_to_initialize_from vars_to_warm_start var_name_to_vocab_info var_name_to_prev_var_name",
+)
 
 
-def estimator_settings() -> Any | None:
-    """The WarmStartSettings that the Estimator whose `model_fn` is running is about to apply.
+class RunningEstimator:
+    """One whose `model_fn` is running, and that has a `warm_start_from`."""
 
-    Estimator shows them to neither `model_fn` nor its hooks, so they are read from its stack frames.
-    """
-    estimator, frame = None, inspect.currentframe()
-    while frame is not None:
+    def __init__(self, estimator: Any, has_checkpoint_path: bool) -> None:
+        self._estimator = estimator
+        self.has_checkpoint_path = has_checkpoint_path
+        self.model_dir: str = estimator.model_dir
+
+    @property
+    def settings(self) -> Any:
+        return self._estimator._warm_start_settings
+
+    @settings.setter
+    def settings(self, value: Any) -> None:
+        self._estimator._warm_start_settings = value
+
+
+def running_estimator() -> RunningEstimator | None:
+    """Estimator shows its settings to neither `model_fn` nor its hooks, so its frames are searched."""
+    estimator, has_path = None, False
+    for frame in callers.frames():
         if str(frame.f_globals.get("__name__")).startswith("tensorflow_estimator."):
             names = frame.f_locals
             if hasattr(names.get("self"), "_warm_start_settings"):
                 if estimator is not None and names["self"] is not estimator:
                     break
                 estimator = names["self"]
-                if names.get("checkpoint_path"):
-                    return None
-        frame = frame.f_back
+                has_path |= bool(names.get("checkpoint_path"))
     if estimator is None or not estimator._warm_start_settings:
         return None
-    has_own = tf.train.latest_checkpoint(estimator.model_dir)
-    return None if has_own else estimator._warm_start_settings
+    return RunningEstimator(estimator, has_path)
+
+
+def call_in_progress() -> Settings | None:
+    """The arguments of the `warm_start` that is now choosing its variables."""
+    if callers.locals_of("_get_grouped_variables", within=12) is None:
+        return None
+    names = callers.locals_of("warm_start", within=13)
+    return None if names is None else Settings(*map(names.get, Settings._fields))
+
+
+def replace_warm_start(wrap: Callable[[Callable[..., None]], Callable[..., None]]) -> None:
+    """Under each name by which programs and Estimator call it."""
+    wrapped = wrap(warm_starting_util.warm_start)
+    for module in (warm_starting_util, tf.train, tensorflow.compat.v1.train, tensorflow.train):
+        if hasattr(module, "warm_start"):
+            module.warm_start = wrapped
 
 
 def source_of(variable: tf.Variable) -> str | None:

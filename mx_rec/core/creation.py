@@ -12,7 +12,7 @@ import numpy as np
 from mx_rec import environment, mode
 from mx_rec.compat import tf
 from mx_rec.constants.constants import All2allGradientsOp
-from mx_rec.core import arguments, contexts, graph_state, initializers, names, settings, warm_start
+from mx_rec.core import arguments, contexts, graph_state, initializers, names, omissions, settings
 from mx_rec.core.options import MAX_DIM, MAX_RAM_ROWS, OFF, TableOptions
 from mx_rec.core.table import Table, Traits
 from mx_rec.distributed.ranks import get_rank_size
@@ -104,7 +104,7 @@ def create_table(
         },
     )
     table = Table(graph, options, traits)
-    warm_start.follow_estimator(table)
+    omissions.watch(table)
     return table
 
 

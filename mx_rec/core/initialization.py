@@ -6,6 +6,7 @@ import functools
 import os
 from typing import Any, Iterable
 
+from mx_rec import mode
 from mx_rec.core import arguments, settings
 from mx_rec.core.settings import NO_CAP, Settings
 from mx_rec.distributed import cards
@@ -55,10 +56,16 @@ def init(
     if_load: bool | None = None,
     use_lccl: bool = False,
     bind_cpu: bool | None = None,
+    is_incremental_checkpoint: bool = False,
+    save_checkpoint_due_time: float | None = None,
+    save_delta_checkpoints_secs: float | None = None,
+    restore_model_version: int | None = None,
+    recent_key_count_threshold: int = 0,
     **unknown: Any,
 ) -> None:
     """Replaces the settings, for the tables and rewrites that follow. See docs/api.md."""
     arguments.unknown("init", unknown)
+    has_deltas = arguments.flag("init's is_incremental_checkpoint", is_incremental_checkpoint)
     chosen = Settings(
         max_steps=max_steps,
         eval_steps=eval_steps,
@@ -67,7 +74,13 @@ def init(
         backend=backend,
         device=device,
         preallocate=preallocate,
-        incremental_saves=incremental_saves,
+        incremental_saves=(
+            settings.MOST_INCREMENTS if has_deltas and incremental_saves == 0 else incremental_saves
+        ),
+        is_incremental_checkpoint=has_deltas,
+        save_checkpoint_due_time=save_checkpoint_due_time,
+        save_delta_checkpoints_secs=save_delta_checkpoints_secs,
+        restore_model_version=restore_model_version,
         engine_threads=engine_threads,
         prepare_threads=prepare_threads,
         pipeline_threads=pipeline_threads,
@@ -92,6 +105,7 @@ def init(
             "bind_cpu": bind_cpu is not None and arguments.flag("init's bind_cpu", bind_cpu),
         },
     )
+    _warn_of_deltas(chosen, recent_key_count_threshold)
     for name in _UNREAD_VARIABLES:
         if os.environ.get(name):
             _log_unread(name)
@@ -104,6 +118,24 @@ def init(
 def terminate_config_initializer() -> None:
     """Returns to the default settings. Tables are freed with their sessions."""
     settings.reset()
+
+
+def _warn_of_deltas(chosen: Settings, least_count: int) -> None:
+    if arguments.integer("init's recent_key_count_threshold", least_count, 0) > 1:
+        logger.warning(
+            "init's recent_key_count_threshold leaves no key out of a delta, here as in Rec SDK's "
+            "source: a job that resumed from it would lose those keys' training."
+        )
+    if chosen.save_checkpoint_due_time is None and chosen.save_delta_checkpoints_secs is None:
+        return
+    timers = "init's save_checkpoint_due_time and save_delta_checkpoints_secs"
+    if chosen.is_incremental_checkpoint:
+        mode.follows_rec_sdk(
+            f"Saves are incremental, but {timers} do not time them: Estimator keeps the schedule "
+            "in its RunConfig."
+        )
+    else:
+        logger.warning("%s have no effect without is_incremental_checkpoint=True.", timers)
 
 
 @functools.lru_cache(maxsize=None)

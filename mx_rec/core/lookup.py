@@ -6,7 +6,7 @@ import contextlib
 import re
 from typing import Any, Mapping
 
-from mx_rec.compat import graphs, tf
+from mx_rec.compat import graphs, savers, tf
 from mx_rec.constants.constants import ASCEND_SPARSE_LOOKUP_ENTRANCE
 from mx_rec.core import arguments, contexts, gradients, history, manual, marks, misuse, pooling
 from mx_rec.core import keys as key_parsing
@@ -15,6 +15,7 @@ from mx_rec.core.group import Group, HandPrepared, Lookup, anchor, anchors_for, 
 from mx_rec.core.table import OPS_COUNTED, Table
 
 
+@tf.autograph.experimental.do_not_convert  # Keras would have AutoGraph rewrite all that it calls.
 def sparse_lookup(
     hashtable: Table,
     ids: Any,
@@ -59,6 +60,7 @@ def sparse_lookup(
             "feature_spec_name_ids_dict": feature_spec_name_ids_dict is not None,
         },
     )
+    savers.add_to_calling_layer(table.variable)
     rule = history.parse(of, access_and_evict_config)
     if isinstance(ids, FeatureSpec):
         ids, rule = manual.resolve(table, ids, batch, rule)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple, Sequence
+from typing import TYPE_CHECKING, Callable, NamedTuple, Sequence
 
 from mx_rec.compat import graphs, savers, tf
+from mx_rec.core import settings
 from mx_rec.native import checkpoint_ops, engine, ops
 from mx_rec.native.checkpoint_ops import Contents
 
@@ -71,48 +72,77 @@ class Fallback:
 
 
 def _saved_or_fallback(table: Table, prefix: tf.Tensor) -> Source:
-    fallback = table.variable.fallback
-    is_saved = checkpoint_ops.has_saved(prefix, table.table_name, fallback.is_unbound)
+    name, fallback = table.table_name, table.variable.fallback
+    everything = tf.constant(int(Contents.EVERYTHING))
+    entry = checkpoint_ops.rec_sdk_entry(prefix, name)
+    is_rec_sdk = tf.size(entry) > 0
+    other = _either(
+        is_rec_sdk, lambda taken: Source(taken, entry, everything), prefix, fallback.source
+    )
+    is_saved = checkpoint_ops.has_saved(prefix, name, fallback.is_unbound & ~is_rec_sdk)
+
+    def own(taken: tf.Tensor) -> Source:
+        return Source(taken, _entry(taken, [checkpoint_ops.entry_name(name)]), everything)
+
+    return _either(is_saved, own, prefix, other)
+
+
+def _either(
+    condition: tf.Tensor, build: Callable[[tf.Tensor], Source], prefix: tf.Tensor, other: Source
+) -> Source:
+    """`build(prefix)`, whose ops run only if `condition` holds, or else `other`."""
 
     def switch(tensor: tf.Tensor) -> Sequence[tf.Tensor]:
-        return tf.raw_ops.Switch(data=tensor, pred=is_saved)
+        return tf.raw_ops.Switch(data=tensor, pred=condition)
 
-    _, own_prefix = switch(prefix)
-    _, everything = switch(tf.constant(int(Contents.EVERYTHING)))
-    manifest = _entry(own_prefix, [checkpoint_ops.entry_name(table.table_name)])
     return Source(
         *(
-            tf.raw_ops.Merge(inputs=[own, switch(other)[0]])[0]
-            for own, other in zip((own_prefix, manifest, everything), fallback.source)
+            tf.raw_ops.Merge(inputs=[switch(one)[1], switch(another)[0]])[0]
+            for one, another in zip(build(switch(prefix)[1]), other)
         )
     )
 
 
-@dataclass
-class _Barriers:
-    """Of each Saver: all its tables are staged, and then all its dense tensors are read."""
+class _Restore:
+    """One Saver's. All its tables are staged, and then all its dense tensors are read."""
 
-    by_prefix: dict[tf.Operation, tuple[tf.Operation, tf.Operation]] = field(default_factory=dict)
+    def __init__(self, given: tf.Tensor) -> None:
+        self.all_staged = tf.no_op(name="all_staged")
+        self.all_read = tf.group(self.all_staged, name="all_read")
+        has_version = settings.current().restore_model_version is not None
+        self.prefix = checkpoint_ops.prefix_to_restore(given) if has_version else given
+
+
+@dataclass
+class _Restores:
+    by_prefix: dict[tf.Operation, _Restore] = field(default_factory=dict)
 
 
 def restore(table: Table, prefix: tf.Tensor) -> tf.Operation:
     """A table's part of a Saver's restore. If any table cannot be read, none of them changes."""
     source = None if table.traits.is_save else empty_source(table)
-    barriers = table.state.attached(_Barriers).by_prefix
+    restores = table.state.attached(_Restores).by_prefix
     with table.building(), table.backend.host_scope():
+        if prefix.op not in restores:
+            restores[prefix.op] = _Restore(prefix)
+        whole = restores[prefix.op]
         if source is None:
-            source = _saved_or_fallback(table, prefix)
-        staged = checkpoint_ops.stage_restore(table.handle, *source)
-        if prefix.op not in barriers:
-            all_staged = tf.no_op(name="all_staged")
-            barriers[prefix.op] = all_staged, tf.group(all_staged, name="all_read")
-        all_staged, all_read = barriers[prefix.op]
-        graphs.add_control_input(all_staged, staged.op)
+            source = _saved_or_fallback(table, whole.prefix)
+        staged = _stage(table, source)
+        graphs.add_control_input(whole.all_staged, staged.op)
         for read in savers.reads_of(prefix):
-            if all_staged not in read.control_inputs and not _reads_only_tables(table, read):
-                graphs.add_control_input(read, all_staged)
-                graphs.add_control_input(all_read, read)
-        return _install(table, source, staged, [all_read])
+            if whole.all_staged not in read.control_inputs and not _reads_only_tables(table, read):
+                graphs.add_control_input(read, whole.all_staged)
+                graphs.add_control_input(whole.all_read, read)
+                if whole.prefix is not prefix:
+                    graphs.replace_input(read, 0, whole.prefix)
+        return _install(table, source, staged, [whole.all_read])
+
+
+def _stage(table: Table, source: Source) -> tf.Tensor:
+    prefix, manifest, contents = source
+    typed = checkpoint_ops.with_key_type(manifest, prefix, table.table_name, table.traits.key_dtype)
+    return checkpoint_ops.stage_restore(table.handle, prefix, typed, contents)
 
 
 def _reads_only_tables(table: Table, read: tf.Operation) -> bool:
@@ -123,8 +153,9 @@ def _reads_only_tables(table: Table, read: tf.Operation) -> bool:
 
 def load(table: Table, source: Source, after: Sequence[tf.Operation] = ()) -> tf.Operation:
     """Puts `source` in place of the table's contents."""
+    table.state.check_editable(f"warm-start table '{table.table_name}'")
     with table.building(), table.backend.host_scope():
-        return _install(table, source, checkpoint_ops.stage_restore(table.handle, *source), after)
+        return _install(table, source, _stage(table, source), after)
 
 
 def _install(

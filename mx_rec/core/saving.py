@@ -80,7 +80,9 @@ class Saves:
             if not table.traits.is_save:
                 return as_bytes(engine.unsaved_manifest(table.table_name, table.dim))
             shards = self.writer.shards(table, prefix)
-            return checkpoint_ops.commit_shards(prefix, shards, table.variable.counters.text)
+            manifest = checkpoint_ops.commit_shards(prefix, shards, table.variable.counters.text)
+            name, dtype = table.table_name, table.traits.key_dtype
+            return checkpoint_ops.with_key_type(manifest, prefix, name, dtype)
 
     def finish(self, table: Table, prefix: tf.Tensor) -> None:
         """Adds a last step to a Saver whose save ops are all built."""

@@ -13,6 +13,7 @@ from mx_rec.distributed import job
 from mx_rec.native import engine
 
 NO_CAP = -1
+MOST_INCREMENTS = 1000
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,10 @@ class Settings:
     device: str | None = None
     preallocate: bool = False
     incremental_saves: int = 0
+    is_incremental_checkpoint: bool = False
+    save_checkpoint_due_time: float | None = None
+    save_delta_checkpoints_secs: float | None = None
+    restore_model_version: int | None = None
 
     engine_threads: int = 0
     prepare_threads: int = 1
@@ -45,7 +50,7 @@ class Settings:
         for name, least, most in (
             ("max_steps", NO_CAP, arguments.INT64_MAX),
             ("eval_steps", NO_CAP, arguments.INT64_MAX),
-            ("incremental_saves", 0, 1000),
+            ("incremental_saves", 0, MOST_INCREMENTS),
             ("engine_threads", 0, 1024),
             ("prepare_threads", 1, 1024),
             ("pipeline_threads", 0, 1024),
@@ -57,6 +62,14 @@ class Settings:
             object.__setattr__(self, name, value)
         for name in ("use_dynamic", "use_dynamic_expansion", "preallocate"):
             object.__setattr__(self, name, arguments.flag(f"init's {name}", getattr(self, name)))
+        for name in ("save_checkpoint_due_time", "save_delta_checkpoints_secs"):
+            if getattr(self, name) is not None:
+                object.__setattr__(
+                    self, name, arguments.positive(f"init's {name}", getattr(self, name))
+                )
+        if self.restore_model_version is not None:
+            step = arguments.integer("init's restore_model_version", self.restore_model_version, 0)
+            object.__setattr__(self, "restore_model_version", step)
         arguments.choice("init's backend", self.backend, backends.NAMES)
         if self.device is not None:
             backends.device_name("init's device", self.device)
@@ -97,6 +110,7 @@ def current() -> Settings:
 def install(settings: Settings) -> None:
     global _current
     engine.set_threads(settings.engine_threads, list(settings.engine_cpus or ()))
+    engine.set_step_to_restore(settings.restore_model_version)
     job.set_timeout(settings.peer_timeout_seconds)
     _current = settings
 

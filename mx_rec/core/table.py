@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Iterator, Sequence
 
 from mx_rec.backends.base import Cache
-from mx_rec.compat import graphs, tf
+from mx_rec.compat import graphs, savers, tf
 from mx_rec.core import arguments, gradients, graph_state, marks, names, route, settings
 from mx_rec.core.options import SlotOptions, TableOptions
 from mx_rec.core.variable import CacheVariable, SlotVariable
@@ -30,7 +30,7 @@ class Traits:
     combines_counts: bool
 
 
-class Table:
+class Table(savers.NotTracked):
     """`variable`, the properties, `size`, `capacity` and `stats` are public."""
 
     def __init__(self, graph: tf.Graph, whole: TableOptions, traits: Traits) -> None:

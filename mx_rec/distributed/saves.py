@@ -43,7 +43,7 @@ class Saves:
 
     def write(self, shard: Shard, handle: int, prefix: bytes) -> Work:
         """The descriptions of all the shards, once each is written."""
-        body = (shard.address(handle), self._shards.progress(), prefix)
+        body = (shard.address(handle), self._shards.progress(), prefix, engine.saves_in_full())
         answers = yield self._requests.ask_all("write", f"a save of table '{shard.table}'", body)
         return b"".join(answer.body for answer in answers)
 
@@ -58,7 +58,7 @@ class Saves:
             self._saver = None
 
     def _write(self, request: Message) -> Answering:
-        address, progress, prefix = request.body
+        address, progress, prefix, in_full = request.body
         handle = yield from self._shards.resolve(address, progress)
         engine.check_may_save(handle)  # A silent-fault guard here may know what the saver does not.
         stats = dict(engine.stats_at(handle))
@@ -66,7 +66,7 @@ class Saves:
         written = self._last_written.get(address.table)
         if written is None or written.state != state or request.sender in written.given_to:
             self._last_written.pop(address.table, None)
-            written = _Written(state, engine.write_shard(handle, prefix), set())
+            written = _Written(state, engine.write_shard(handle, prefix, in_full), set())
             self._last_written[address.table] = written
         written.given_to.add(request.sender)
         return Content(written.description)

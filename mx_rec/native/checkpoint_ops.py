@@ -46,6 +46,25 @@ def has_saved(prefix: tf.Tensor, table: str, required: tf.Tensor | bool) -> tf.T
     return shaped(library.mx_rec_has_saved(as_bytes(prefix), as_bytes(table), required), [])
 
 
+def rec_sdk_entry(prefix: tf.Tensor, table: str) -> tf.Tensor:
+    """Stands for a manifest if Rec SDK wrote the checkpoint, and it has this table. Else empty."""
+    return shaped(library.mx_rec_rec_sdk_entry(as_bytes(prefix), as_bytes(table)), [None])
+
+
+def with_key_type(manifest: tf.Tensor, prefix: tf.Tensor, table: str, dtype: tf.DType) -> tf.Tensor:
+    """The manifest, saying that its keys are those of `table`. It fails if it says otherwise."""
+    is_string = dtype == tf.string
+    typed = library.mx_rec_with_key_type(manifest, as_bytes(prefix), as_bytes(table), is_string)
+    return shaped(typed, [None])
+
+
+def prefix_to_restore(prefix: tf.Tensor) -> tf.Tensor:
+    """The checkpoint that `init`'s restore_model_version puts in place of this one."""
+    chosen = shaped(library.mx_rec_prefix_to_restore(as_bytes(prefix)), [None])
+    characters = tf.constant([bytes([code]) for code in range(1, 256)])
+    return tf.strings.reduce_join(tf.gather(characters, tf.cast(chosen, tf.int32) - 1))
+
+
 def stage_restore(
     handle: tf.Tensor, prefix: tf.Tensor, manifest: tf.Tensor, contents: tf.Tensor
 ) -> tf.Tensor:

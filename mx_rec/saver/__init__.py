@@ -4,6 +4,8 @@ from mx_rec import lazy
 
 _HOMES = {
     "export": "sparse",
+    "restore": "patch",
+    "save": "patch",
 }
 __all__ = list(_HOMES)
 __getattr__ = lazy.getter(__name__, _HOMES)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import secrets
 from typing import Any, Iterator, Mapping
 
 import numpy as np
 
 from mx_rec.compat import tf
 from mx_rec.native.checkpoint_ops import entry_name
-from mx_rec.saver.errors import CheckpointError, FrozenModelError
+from mx_rec.saver.errors import CheckpointError, OtherFormatError
 
 FROZEN_SCOPE = "mx_rec_frozen"  # How the names of the variables that `freeze` adds begin.
 
@@ -79,11 +80,25 @@ def read_entries(prefix: str) -> list[bytes]:
     # Freezing copies the export's variables files, manifests and all, and leaves its rows behind.
     is_frozen = any(name.startswith(FROZEN_SCOPE) for name in dtypes)
     if manifests and is_frozen and not os.path.isdir(f"{prefix}.sparse"):
-        raise FrozenModelError(
+        raise OtherFormatError(
             f"'{prefix}' belongs to a frozen model, whose tables are ordinary variables. Give the "
             "export that it was frozen from, or a checkpoint."
         )
     return manifests
+
+
+def make_latest(prefix: str) -> None:
+    """The directory's other checkpoints stay listed, so that a job that resumes still deletes them."""
+    directory, name = os.path.split(os.path.abspath(prefix))
+    state = tf.train.get_checkpoint_state(directory) if _has_state(directory) else None
+    listed = [] if state is None else state.all_model_checkpoint_paths
+    # Relative, so that the directory can be moved.
+    paths = [os.path.basename(p) if os.path.dirname(p) == directory else p for p in listed]
+    state = tf.train.generate_checkpoint_state_proto("/", name, [p for p in paths if p != name])
+    work = os.path.join(directory, f".checkpoint-{secrets.token_hex(4)}")
+    with open(work, "w", encoding="utf-8") as file:
+        file.write(str(state))
+    os.replace(work, os.path.join(directory, "checkpoint"))
 
 
 def write(prefix: str, manifests: Mapping[str, bytes], dense: Mapping[str, Any]) -> None:

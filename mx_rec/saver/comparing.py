@@ -88,12 +88,19 @@ def _compare_table(
         ("slots", sorted(old.slots), sorted(new.slots)),
         ("counters", dict(old.counters), dict(new.counters)),
         ("seed", old.seed, new.seed),
+        ("key type", old.key_type or new.key_type, new.key_type or old.key_type),
+        ("thresholds", _thresholds(old), _thresholds(new)),
     ):
         if was != now:
             result.other.append(f"{what}: {was} -> {now}")
     if _history_digest(old) != _history_digest(new):
         result.other.append("counts or stamps changed")
     return result
+
+
+def _thresholds(table: SavedTable) -> dict[str, int]:
+    names = ("access_threshold", "counting_stopped")
+    return {name: table.state[name] for name in names if name in table.state}
 
 
 def _history_digest(table: SavedTable) -> int:

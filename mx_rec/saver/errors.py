@@ -12,8 +12,8 @@ class CheckpointError(Exception):
     """A checkpoint is missing, damaged or cannot be written. The text names the file."""
 
 
-class FrozenModelError(CheckpointError):
-    """The path is a frozen model's, which is whole and yet holds no table's files."""
+class OtherFormatError(CheckpointError):
+    """The path is a frozen model's or Rec SDK's. It may be whole, and holds no files of ours."""
 
 
 @contextlib.contextmanager

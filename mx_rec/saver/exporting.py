@@ -112,7 +112,11 @@ class _TableWriter:
                 counts.add(history.counts)
                 stamps.add(history.stamps)
         counters = dict(table.counters) if with_state else {}
-        return TableFacts(self._keys.count, table.dim, list(slots), counters, table.seed)
+        state = dict(table.state) if with_state and layout.history else {}
+        count, key_type = self._keys.count, table.key_type
+        return TableFacts(
+            count, table.dim, list(slots), counters, table.seed, None, key_type, state
+        )
 
     def changes(self, old: SavedTable | None) -> TableFacts:
         table = self._table
@@ -121,13 +125,24 @@ class _TableWriter:
                 f"Table '{table.name}' has dim {table.dim}, and had {old.dim} in '{old.prefix}'. "
                 "Export it whole."
             )
+        if old is not None and {old.key_type, table.key_type} == {"integer", "string"}:
+            raise ValueError(
+                f"Table '{table.name}' has {table.key_type} keys, and had {old.key_type} keys in "
+                f"'{old.prefix}'. Export it whole."
+            )
         evicted = self._column(self._layout.evicted)
         kept = self._write_changed(old)
         if old is not None and kept < old.size:
             index = table.index()
             for chunk in self._chunks(old):
                 evicted.add(chunk.keys[~index.lookup(chunk.keys)[1]])
-        return TableFacts(self._keys.count, table.dim, seed=table.seed, evicted=evicted.count)
+        return TableFacts(
+            self._keys.count,
+            table.dim,
+            seed=table.seed,
+            evicted=evicted.count,
+            key_type=table.key_type,
+        )
 
     def _write_changed(self, old: SavedTable | None) -> int:
         """Gives how many keys are in both."""

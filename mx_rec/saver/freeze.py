@@ -45,7 +45,8 @@ def freeze(
     used = _tables_of(graphs, source)
     prefix = str(source / "variables" / "variables")
     saved = _rows_of(used, prefix)
-    sizes = {name: saved[name].size if name in saved else 0 for name in used}
+    served = {name: rows.Served(saved.get(name)) for name in used}
+    sizes = {name: one.size for name, one in served.items()}
     for graph in graphs:
         graph.freeze(sizes, is_half)
 
@@ -56,7 +57,7 @@ def freeze(
             writer = rows.VariablesWriter(work / "variables")
             writer.copy(prefix)
             for name, table in used.items():
-                chunks = saved[name].chunks() if name in saved else ()
+                chunks = served[name].chunks()
                 names, shape = variables.tensor_names(scope, name), (sizes[name], table.dim)
                 with output.progress(progress, name, sizes[name]) as advance:
                     frozen.append(

@@ -3,29 +3,27 @@
 from __future__ import annotations
 
 import contextlib
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Callable, Mapping, Sequence
 
 import numpy as np
 
-from mx_rec.compat import tf
 from mx_rec.core.names import TABLE_RULE, fits_table
-from mx_rec.saver import bundle, output
+from mx_rec.native import engine
+from mx_rec.saver import bundle, output, reading
 from mx_rec.saver.checkpoint import CheckpointError, SavedTable, TableWriter, write_checkpoint
 from mx_rec.saver.dense import DenseVariables
+from mx_rec.saver.errors import reported
 from mx_rec.saver.layouts import description, rec_sdk
-from mx_rec.saver.layouts.base import Layout, TableFiles, entries_of
+from mx_rec.saver.layouts.base import Layout, TableSource, entries_of
 from mx_rec.saver.layouts.description import TableFacts
 from mx_rec.saver.layouts.npy import NumpyLayout
 
 LAYOUTS: Mapping[str, Layout] = {
     layout.name: layout for layout in (NumpyLayout(), rec_sdk.RecSdkLayout())
 }
-_REC_SDK_NOTE = (
-    "Rec SDK keeps the rows that were on SSD elsewhere, and its admission history cannot be told "
-    "apart by rank. Neither is imported: check the key counts if a table used SSD."
-)
 
 
 @dataclass(frozen=True)
@@ -39,7 +37,7 @@ class Imported:
 @dataclass(frozen=True, eq=False)
 class _Source:
     folder: Path
-    files: TableFiles
+    files: TableSource
     facts: TableFacts
 
 
@@ -49,19 +47,23 @@ def import_tables(
     *,
     tables: Sequence[str] = (),
     dense: output.PathLike | None = None,
+    ssd_data_path: Sequence[output.PathLike] = (),
     overwrite: bool = False,
     progress: bool = False,
 ) -> Imported:
-    """Makes `out` a model directory with one checkpoint. `dense` is a checkpoint to copy from."""
+    """Makes `out` a model directory with one checkpoint. `dense` is a checkpoint to copy from.
+
+    `ssd_data_path` lists where Rec SDK kept rows on SSD, if that was not the working directory.
+    """
     directory, own_dense = _locate(output.local_path(source))
     notes: list[str] = []
-    sources = _open_tables(directory, tables, notes)
+    sources = _open_tables(directory, tables, _ssd_paths(ssd_data_path), notes)
     dense = own_dense if dense is None else dense
     arrays, step, inputs = {}, None, [directory]
     if dense is not None:
         inputs.append(output.local_path(dense))
         with bundle.reported(str(dense)):
-            variables = DenseVariables(bundle.resolve(str(dense)))
+            variables = DenseVariables(bundle.resolve(str(inputs[-1])))
         arrays = {name: variables.read(name) for name in variables.names}
         step = variables.global_step()
     name = "model.ckpt" if step is None else f"model.ckpt-{step}"
@@ -84,28 +86,53 @@ def import_tables(
                     facts.slots,
                     seed=facts.seed,
                     counters=facts.counters,
+                    key_type=facts.key_type,
+                    state=facts.state,
                 )
                 with output.progress(progress, table, files.size) as advance:
                     written.append(_copy(one, writers.enter_context(writer), advance, notes))
             write_checkpoint(work / name, written, arrays)
-        # A relative path, so that the directory can be moved.
-        state = tf.train.generate_checkpoint_state_proto("/", name)
-        (work / "checkpoint").write_text(str(state))
-        described = {table: one.facts for table, one in sources.items()}
+        described = {t.name: replace(sources[t.name].facts, keys=t.size) for t in written}
         description.write(work, "checkpoint", None, described, file=mark)
-    return Imported(str(Path(out) / name), described, len(arrays), notes)
+    return Imported(str(output.local_path(out) / name), described, len(arrays), notes)
 
 
 def _locate(source: Path) -> tuple[Path, Path | None]:
     """The folder of tables, and the TensorFlow checkpoint that it belongs to, if that was given."""
-    if source.is_dir():
+    if source.is_dir() and not (source / "checkpoint").is_file():
+        # The name of Rec SDK's folder tells its step, and whether it is a delta.
+        is_named = (
+            source.name.startswith(("sparse-", "delta-sparse-"))
+            or source.name == source.resolve().name
+        )
+        return source if is_named else source.resolve(), None
+    try:
+        prefix: str | None = bundle.resolve(str(source))
+    except FileNotFoundError:
+        prefix = None
+    folder = reading.rec_sdk_folder(prefix or str(source))
+    if folder is not None:
+        return Path(folder), Path(prefix or source)
+    if source.is_dir() and any(map(_layout_of, entries_of(source))):
         return source, None
-    if rec_sdk.folder_of(source).is_dir():
-        return rec_sdk.folder_of(source), source
+    if os.path.isdir(f"{prefix}.sparse"):
+        raise ValueError(f"'{prefix}' is a checkpoint of mx_rec's already. Restore it as it is.")
     raise FileNotFoundError(
         f"'{source}' is neither a directory of tables nor the prefix of a Rec SDK checkpoint, which "
-        f"would have '{rec_sdk.folder_of(source)}' beside it."
+        f"would have tables in '{rec_sdk.folder_of(Path(prefix or source))}'."
     )
+
+
+def _ssd_paths(given: Sequence[output.PathLike]) -> list[Path]:
+    is_one = isinstance(given, (str, os.PathLike))
+    paths = [output.local_path(path) for path in ([given] if is_one else given)]  # type: ignore
+    for path in paths:
+        if not any(path.glob("ssd_sparse_model_rank_*")):
+            raise FileNotFoundError(
+                f"'{path}' has no ssd_sparse_model_rank_* folder. Give the ssd_data_path that Rec "
+                "SDK's create_table had."
+            )
+    return paths
 
 
 def _layout_of(folder: Path) -> Layout | None:
@@ -115,7 +142,9 @@ def _layout_of(folder: Path) -> Layout | None:
     return found[0] if found else None
 
 
-def _open_tables(directory: Path, wanted: Sequence[str], notes: list[str]) -> dict[str, _Source]:
+def _open_tables(
+    directory: Path, wanted: Sequence[str], ssd_paths: Sequence[Path], notes: list[str]
+) -> dict[str, _Source]:
     is_one_table = _layout_of(directory) is not None
     folders = [directory.resolve()] if is_one_table else entries_of(directory)
     described = description.read(folders[0].parent if is_one_table else directory)
@@ -126,7 +155,8 @@ def _open_tables(directory: Path, wanted: Sequence[str], notes: list[str]) -> di
             f"'{directory}' holds no tables. Each is a folder with keys.npy and rows.npy, or with "
             "Rec SDK's key/ and embedding/. A pickled key-emb.npy is never loaded."
         )
-    names = list(wanted) or sorted({*known, *(() if is_one_table else described)})
+    expected = set() if is_one_table else {*described, *_tables_under(directory)}
+    names = list(wanted) or sorted({*known, *expected})
     if not wanted:
         notes += [
             f"'{name}' is not a table, and was skipped." for name in layouts if name not in known
@@ -137,10 +167,16 @@ def _open_tables(directory: Path, wanted: Sequence[str], notes: list[str]) -> di
         if layout is None:
             raise ValueError(f"'{directory}' has no table '{name}'. Its tables are: {known}.")
         folder = folders[0] if is_one_table else directory / name
+        if layout.name == rec_sdk.RecSdkLayout.name:
+            layout = rec_sdk.RecSdkLayout(ssd_paths)
         sources[name] = _open_table(folder, layout, described.get(name), notes)
-        if layout.name == "rec-sdk" and name not in described and _REC_SDK_NOTE not in notes:
-            notes.append(_REC_SDK_NOTE)
     return sources
+
+
+def _tables_under(directory: Path) -> list[str]:
+    """Rec SDK's, with those that only the base of a delta has."""
+    with reported():
+        return list(map(os.fsdecode, engine.rec_sdk_tables(os.fsencode(directory))))
 
 
 def _open_table(
@@ -153,14 +189,12 @@ def _open_table(
             f"'{folder}' holds only the changes since an earlier checkpoint. Import a whole export."
         )
     files = layout.open(folder, () if facts is None else facts.slots)
-    found = TableFacts(files.size, files.dim, list(files.slots))
+    found = TableFacts(
+        files.size, files.dim, files.slot_names, dict(files.counters), state=dict(files.state)
+    )
+    notes += files.notes(is_described=facts is not None)
     if facts is None:
         facts = found
-        if "LazyAdam_momentum" in files.slots:
-            notes.append(
-                f"The files of '{folder.name}' do not say how many steps LazyAdam took. Its bias "
-                "correction starts again from step 1."
-            )
     elif (facts.keys, facts.dim, sorted(facts.slots)) != (
         found.keys,
         found.dim,
@@ -171,7 +205,6 @@ def _open_table(
             f"{description.FILE} says {facts.keys} of dim {facts.dim} with {facts.slots}. If you "
             "changed the arrays on purpose, remove that file."
         )
-    notes += [f"'{folder / name}' was not imported." for name in files.skipped]
     return _Source(folder, files, facts)
 
 
@@ -185,7 +218,7 @@ def _copy(
             not_finite += int((~np.isfinite(chunk.rows).all(axis=1)).sum())
             advance(len(chunk.keys))
         for history in source.files.history_chunks():
-            writer.add_history(history.keys, history.counts, history.stamps)
+            writer.add_history(history.keys, history.counts, history.stamps, source.files.clock)
         written = writer.close()
     except CheckpointError as error:
         raise CheckpointError(f"Cannot import '{source.folder}': {error}") from None

@@ -18,7 +18,7 @@ def local_path(path: PathLike) -> Path:
     text = os.fsdecode(path)
     if not text or "://" in text:
         raise ValueError(f"Expected a path on a local or mounted file system, not {text!r}.")
-    return Path(text)
+    return Path(os.path.expanduser(text))
 
 
 @contextlib.contextmanager

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, field
-from typing import Any, Callable, Iterator, Mapping
+from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from mx_rec.native import engine
-from mx_rec.saver.errors import CheckpointError, reported
+from mx_rec.saver.errors import CheckpointError, OtherFormatError, reported
 
 NO_TIME = -(2**63)  # The stamp of a key that has never been seen with a timestamp.
 
@@ -48,13 +48,16 @@ class SavedTable:
     files: Mapping[str, int]  # The bytes of each path.
     version: int
     manifest: bytes = field(repr=False)  # Its entry in the TensorFlow checkpoint.
+    key_type: str | None = None  # "integer", or "string" for keys that are fingerprints.
+    # Of admission and eviction: each name's largest value in any shard.
+    state: Mapping[str, int] = field(default_factory=dict)
 
     def chunks(self) -> Iterator[Chunk]:
         """Every key once, in no particular order, at most a megabyte at a time."""
         with reported():
             reader = engine.CheckpointReader(os.fsencode(self.prefix), self.manifest)
             for keys, records in iter(reader.next_records, None):
-                yield _chunk(self, keys, records)
+                yield chunk_of(keys, records, self.slots)
 
     def history(self) -> Iterator[History]:
         with reported():
@@ -75,10 +78,9 @@ class SavedTable:
             )
 
 
-def _chunk(table: SavedTable, keys: np.ndarray, records: np.ndarray) -> Chunk:
-    planes = records.reshape(len(keys), 1 + len(table.slots), table.dim)
-    rows, *slots = (np.ascontiguousarray(planes[:, i]) for i in range(planes.shape[1]))
-    return Chunk(keys, rows, dict(zip(table.slots, slots)))
+def chunk_of(keys: np.ndarray, records: np.ndarray, slots: Sequence[str]) -> Chunk:
+    rows, *planes = map(np.ascontiguousarray, np.split(records, 1 + len(slots), axis=1))
+    return Chunk(keys, rows, dict(zip(slots, planes)))
 
 
 class TableIndex:
@@ -94,7 +96,7 @@ class TableIndex:
         keys = integers("keys", keys)
         with reported():
             records, found = self._rows.lookup(keys)
-        return _chunk(self._table, keys, records), found
+        return chunk_of(keys, records, self._table.slots), found
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,13 +117,36 @@ def open_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
     """`path` is a prefix, one of its files, a directory (its latest checkpoint) or a SavedModel."""
     from mx_rec.saver import bundle
 
-    with reported():
-        local = os.fsdecode(engine.local_path(os.fsencode(path)))
-    with bundle.reported(local):
-        prefix = bundle.resolve(local)
+    prefix = prefix_of(path)
+    with bundle.reported(prefix):
         entries = bundle.read_entries(prefix)
+    theirs = None if entries else rec_sdk_folder(prefix)
+    if theirs is not None:
+        raise OtherFormatError(
+            f"'{prefix}' is a checkpoint of Rec SDK's, with its tables in '{theirs}'. Convert it "
+            "with `mx-rec checkpoint import`."
+        )
     tables = (saved_table(prefix, entry) for entry in entries)
     return Checkpoint(prefix, {table.name: table for table in tables if table is not None})
+
+
+def local(path: str | os.PathLike[str]) -> str:
+    """With no `file://` or `~`. A path on a remote file system is a CheckpointError."""
+    with reported():
+        return os.path.expanduser(os.fsdecode(engine.local_path(os.fsencode(path))))
+
+
+def prefix_of(path: str | os.PathLike[str]) -> str:
+    from mx_rec.saver import bundle
+
+    with bundle.reported(local(path)):
+        return bundle.resolve(local(path))
+
+
+def rec_sdk_folder(prefix: str) -> str | None:
+    with reported():
+        folder = engine.rec_sdk_folder(os.fsencode(prefix))
+    return None if folder is None else os.fsdecode(folder)
 
 
 def saved_table(prefix: str, manifest: bytes) -> SavedTable | None:

@@ -3,17 +3,26 @@
 from __future__ import annotations
 
 import os
+import weakref
 from dataclasses import dataclass
 from typing import Mapping
 
 from mx_rec.compat import tf
 from mx_rec.core import arguments, graph_state, warm_start
 from mx_rec.core.table import Table
+from mx_rec.core.warm_start import Saved
 from mx_rec.log import logger
-from mx_rec.saver.checkpoint import CheckpointError, SavedTable, open_checkpoint
+from mx_rec.native import engine
+from mx_rec.saver import errors, reading
+from mx_rec.saver.checkpoint import CheckpointError, open_checkpoint
 from mx_rec.saver.output import PathLike
 
 __all__ = ["Source", "WarmStartHook"]
+
+_NEVER_BEGUN = (
+    "A WarmStartHook was made and never run, so it has filled no table. Pass it in `hooks`, or with a "
+    "plain Session call its begin() before the initializer runs."
+)
 
 
 @dataclass(frozen=True)
@@ -55,8 +64,14 @@ class WarmStartHook(tf.train.SessionRunHook):
             raise ValueError(f"WarmStartHook's dict needs table names as keys, and is {sources!r}.")
         else:
             self._by_name = {n: None if s is None else _source(s) for n, s in sources.items()}
+        self._expected: dict[
+            Table, str
+        ] = {}  # The prefix that each table of this graph starts from.
+        self._accounted_for: set[str] = set()
+        self._never_begun = weakref.finalize(self, logger.warning, _NEVER_BEGUN)
 
     def begin(self) -> None:
+        self._never_begun.detach()
         state = graph_state.of()
         claims = state.attached(_Claims).hooks
         chosen = {state.table_named(name): source for name, source in self._by_name.items()}
@@ -71,6 +86,23 @@ class WarmStartHook(tf.train.SessionRunHook):
         for table, source in chosen.items():
             claims[table.table_name] = self
             _start(table, found.get(table), source is not None and source.with_slots)
+        self._expected = {t: one.prefix for t, one in found.items() if isinstance(one, Saved)}
+
+    def after_create_session(self, session: tf.Session, coord: tf.train.Coordinator) -> None:
+        for table, prefix in self._expected.items():
+            if table.table_name in self._accounted_for:
+                continue
+            self._accounted_for.add(table.table_name)
+            origin = os.fsdecode(engine.restored_from(session.run(table.handle)))
+            if os.path.abspath(origin) != os.path.abspath(prefix):
+                logger.warning(
+                    "Table '%s' does not start from '%s', since it is restored from '%s'. To start "
+                    "afresh, give the job an empty directory.",
+                    table.table_name,
+                    prefix,
+                    origin,
+                )
+        self._expected = {}
 
 
 def _source(given: PathLike | Source) -> Source:
@@ -89,29 +121,46 @@ def _check(table: Table, is_claimed: bool) -> None:
         )
 
 
-def _open(table: Table, source: Source) -> SavedTable | CheckpointError:
+def _tables_in(path: PathLike) -> tuple[str, dict[str, Saved]]:
+    try:
+        checkpoint = open_checkpoint(path)
+    except errors.OtherFormatError:
+        prefix = reading.prefix_of(path)
+        folder = reading.rec_sdk_folder(prefix)
+        if folder is None:
+            raise
+        with errors.reported():
+            names = map(os.fsdecode, engine.rec_sdk_tables(os.fsencode(folder)))
+            return prefix, {
+                n: Saved(prefix, engine.rec_sdk_entry(os.fsencode(prefix), n)) for n in names
+            }
+    tables = checkpoint.tables.values()
+    return checkpoint.prefix, {t.name: Saved(t.prefix, t.manifest, t.dim, t.size) for t in tables}
+
+
+def _open(table: Table, source: Source) -> Saved | CheckpointError:
     """A job that restarts from its own checkpoint must not fail because its source is long gone."""
     try:
-        checkpoint = open_checkpoint(source.checkpoint)
+        prefix, tables = _tables_in(source.checkpoint)
     except CheckpointError as error:
         return error
     name = table.table_name if source.table is None else source.table
-    if name not in checkpoint.tables:
+    if name not in tables:
         raise ValueError(
-            f"Checkpoint '{checkpoint.prefix}' has no table '{name}', only {list(checkpoint.tables)}. "
+            f"Checkpoint '{prefix}' has no table '{name}', only {list(tables)}. "
             f"Give WarmStartHook a dict, in which '{table.table_name}' is a Source(checkpoint, "
             "table=its name there), or None to start it empty."
         )
-    saved = checkpoint.tables[name]
-    if saved.dim != table.dim:
+    saved = tables[name]
+    if saved.dim not in (table.dim, None):
         raise ValueError(
             f"Table '{table.table_name}' has dim {table.dim}, and cannot start from table '{name}' of "
-            f"'{checkpoint.prefix}', which has dim {saved.dim}."
+            f"'{prefix}', which has dim {saved.dim}."
         )
     return saved
 
 
-def _start(table: Table, saved: SavedTable | CheckpointError | None, with_slots: bool) -> None:
+def _start(table: Table, saved: Saved | CheckpointError | None, with_slots: bool) -> None:
     warm_start.withdraw(table)
     variable, name = table.variable, table.table_name
     if saved is None:
@@ -123,5 +172,6 @@ def _start(table: Table, saved: SavedTable | CheckpointError | None, with_slots:
         warm_start.fail_at_start(table, message)
     else:
         logger.info("Unless it is restored, table '%s' starts from '%s'.", name, saved.prefix)
+        warm_start.warn_if_empty(table, saved)
         variable.start_from(saved.prefix, saved.manifest, with_slots)
         variable.if_missing(saved.prefix, saved.manifest, with_slots)

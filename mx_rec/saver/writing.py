@@ -8,8 +8,10 @@ from typing import Any, Mapping, Sequence
 import numpy as np
 
 from mx_rec.native import engine
+from mx_rec.saver import reading
 from mx_rec.saver.errors import reported
 from mx_rec.saver.reading import (
+    NO_TIME,
     Checkpoint,
     History,
     SavedTable,
@@ -18,12 +20,15 @@ from mx_rec.saver.reading import (
     saved_table,
 )
 
+_HAS_STRINGS = {"integer": False, "string": True, None: None}
+
 
 class TableWriter:
     """Writes one table's files under `prefix`. They count once `write_checkpoint` has listed them.
 
-    With no `seed`, a table that restores them keeps its own. Use it in a `with` block, which removes
-    an unclosed file after an error. It keeps about 22 bytes of RAM for each key, to refuse repeats.
+    With no `seed`, a table that restores them keeps its own. `key_type` and `state` are as in
+    SavedTable. Use it in a `with` block, which removes an unclosed file after an error. It keeps about
+    22 bytes of RAM for each key, to refuse repeats.
     """
 
     def __init__(
@@ -35,11 +40,22 @@ class TableWriter:
         *,
         seed: int | None = None,
         counters: Mapping[str, int] | None = None,
+        key_type: str | None = None,
+        state: Mapping[str, int] | None = None,
     ) -> None:
-        self._prefix, self._dim, self._slots = os.fspath(prefix), dim, tuple(slots)
+        if key_type not in _HAS_STRINGS:
+            raise ValueError(f"key_type must be 'integer', 'string' or None, not {key_type!r}.")
+        self._prefix, self._dim, self._slots = reading.local(prefix), dim, tuple(slots)
         with reported():
             self._writer = engine.CheckpointWriter(
-                os.fsencode(prefix), name, dim, self._slots, seed, dict(counters or {})
+                os.fsencode(self._prefix),
+                name,
+                dim,
+                self._slots,
+                seed,
+                dict(counters or {}),
+                _HAS_STRINGS[key_type],
+                dict(state or {}),
             )
 
     def __enter__(self) -> TableWriter:
@@ -63,12 +79,14 @@ class TableWriter:
         with reported():
             self._writer.add_records(keys, np.concatenate(planes, axis=1))
 
-    def add_history(self, keys: Any, counts: Any, stamps: Any) -> None:
+    def add_history(self, keys: Any, counts: Any, stamps: Any, clock: int = NO_TIME) -> None:
+        """The table's clock becomes the latest of the stamps and `clock`."""
         columns = [
             integers(*named) for named in zip(History.__annotations__, (keys, counts, stamps))
         ]
         with reported():
             self._writer.add_history(np.stack(columns, axis=1))
+            self._writer.advance_clock(clock)
 
     def close(self) -> SavedTable:
         """Flushes the files. Keep the writer until `write_checkpoint` returns: it guards them."""
@@ -84,13 +102,12 @@ def write_checkpoint(
     dense: Mapping[str, Any] | None = None,
 ) -> Checkpoint:
     """Makes `prefix` a checkpoint of these tables, written by TableWriters at that prefix, and of
-    the `dense` arrays. It replaces one that is there."""
+    the `dense` arrays. It replaces one that is there, and becomes the latest of its directory."""
     from mx_rec.saver import bundle
 
-    with reported():
-        local = os.fsdecode(engine.local_path(os.fsencode(prefix)))
+    local = reading.local(prefix)
     for table in tables:
-        if os.path.abspath(table.prefix) != os.path.abspath(prefix):
+        if os.path.abspath(table.prefix) != os.path.abspath(local):
             raise ValueError(
                 f"Table '{table.name}' was written at '{table.prefix}', not '{local}'."
             )
@@ -99,6 +116,7 @@ def write_checkpoint(
         raise ValueError(f"Two tables have one name: {[table.name for table in tables]}.")
     with bundle.reported(local):
         bundle.write(local, entries, dense or {})
+        bundle.make_latest(local)
     with reported():
         engine.finish_save(os.fsencode(local), list(entries.values()))
     return open_checkpoint(local)

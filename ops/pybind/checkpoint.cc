@@ -4,8 +4,11 @@
 
 #include "engine/base/error.h"
 #include "engine/checkpoint/file_rows.h"
+#include "engine/checkpoint/rec_sdk/reader.h"
+#include "engine/checkpoint/restore.h"
 #include "engine/checkpoint/save.h"
 #include "engine/checkpoint/table_writer.h"
+#include "engine/checkpoint/wishes.h"
 #include "engine/table/registry.h"
 #include "pybind/module.h"
 
@@ -39,12 +42,17 @@ py::object Describe(const std::string& prefix, const std::string& text) {
           py::make_tuple(py::bytes(folder.PathOf(manifest.FileName(segment))), segment.bytes));
     }
   }
-  return py::dict("name"_a = manifest.name, "dim"_a = manifest.dim, "size"_a = keys,
-                  "slots"_a = py::tuple(py::cast(manifest.slots)), "counters"_a = manifest.counters,
-                  "has_history"_a = manifest.has_history, "seed"_a = manifest.shards[0].seed,
-                  "clock"_a = clock == kNoTime ? std::nullopt : std::optional(clock),
-                  "shards"_a = manifest.shard_count, "increments"_a = increments, "files"_a = files,
-                  "version"_a = kFormatVersion);
+  return py::dict(
+      "name"_a = manifest.name, "dim"_a = manifest.dim, "size"_a = keys,
+      "slots"_a = py::tuple(py::cast(manifest.slots)), "counters"_a = manifest.counters,
+      "has_history"_a = manifest.has_history, "seed"_a = manifest.shards[0].seed,
+      "clock"_a = clock == kNoTime ? std::nullopt : std::optional(clock),
+      "shards"_a = manifest.shard_count, "increments"_a = increments, "files"_a = files,
+      "version"_a = manifest.version,
+      "key_type"_a = manifest.key_type == KeyType::kUnknown
+                         ? std::nullopt
+                         : std::optional(kKeyTypeNames[static_cast<int>(manifest.key_type)]),
+      "state"_a = manifest.State());
 }
 
 std::unique_ptr<TableReader> OpenReader(const std::string& prefix, const std::string& manifest) {
@@ -59,8 +67,15 @@ const Block* NextOf(TableReader& reader, BlockKind kind) {
   return block;
 }
 
+// Its history follows its records, and is left for the calls that ask for it.
+const Block* NextOf(rec_sdk::Reader& reader, BlockKind kind) {
+  py::gil_scoped_release released;
+  return kind == BlockKind::kRecords ? reader.NextRecords() : reader.NextHistory();
+}
+
 // (keys, records), never empty; or None at the end.
-py::object NextRecords(TableReader& reader) {
+template <typename Reader>
+py::object NextRecords(Reader& reader) {
   const size_t floats = reader.manifest().record_floats();
   while (const Block* block = NextOf(reader, BlockKind::kRecords)) {
     const size_t n =
@@ -79,7 +94,8 @@ py::object NextRecords(TableReader& reader) {
 }
 
 // (keys, counts, stamps), likewise.
-py::object NextHistory(TableReader& reader) {
+template <typename Reader>
+py::object NextHistory(Reader& reader) {
   while (const Block* block = NextOf(reader, BlockKind::kHistory)) {
     std::vector<KeyHistory> live;
     std::copy_if(block->history.begin(), block->history.end(), std::back_inserter(live),
@@ -112,10 +128,11 @@ py::tuple LookUp(const FileRows& rows, const Array<Key>& keys) {
 
 std::unique_ptr<TableWriter> OpenWriter(const std::string& prefix, const std::string& name, int dim,
                                         const std::vector<std::string>& slots,
-                                        std::optional<uint64_t> seed,
-                                        const SavedCounters& counters) {
-  return std::make_unique<TableWriter>(Folder(prefix, nullptr),
-                                       Manifest{name, dim, slots, false, counters, 1, {}}, seed);
+                                        std::optional<uint64_t> seed, const SavedCounters& counters,
+                                        std::optional<bool> has_strings, const TableState& state) {
+  Manifest layout{name, dim, slots, false, counters, 1, {}};
+  if (has_strings) layout.key_type = *has_strings ? KeyType::kString : KeyType::kInteger;
+  return std::make_unique<TableWriter>(Folder(prefix, nullptr), layout, seed, state);
 }
 
 void AddRecords(TableWriter& writer, const Array<Key>& keys, const Array<float>& records) {
@@ -134,16 +151,26 @@ void BindSaving(py::module_& module) {
   module.def("local_path", [](const std::string& path) { return py::bytes(LocalPath(path)); });
   module.def("last_saved_prefix", [] { return std::optional<py::bytes>(LastSavedPrefix()); });
   module.def("unsaved_manifest", UnsavedManifest);
-  module.def("write_shard", [](int64_t handle, const std::string& prefix) {
-    return py::bytes(WithoutGil([&] { return WriteShard(*TableOf(handle), prefix); }));
+  module.def("write_shard", [](int64_t handle, const std::string& prefix, bool in_full) {
+    return py::bytes(WithoutGil([&] { return WriteShard(*TableOf(handle), prefix, in_full); }));
   });
   module.def("finish_save", [](const std::string& prefix, const std::vector<std::string>& texts) {
     WithoutGil([&] { FinishSave(prefix, texts); });
   });
+  module.def("collect_orphans", [](const std::string& prefix) {
+    WithoutGil([&] { Folder(prefix, nullptr).CollectOrphans(); });
+  });
+  module.def("restored_from", [](int64_t handle) {
+    return py::bytes(WithoutGil([&] { return RestoredFrom(*TableOf(handle)); }));
+  });
+  module.def("set_step_to_restore", SetStepToRestore);
+  module.def("set_saves_in_full", SetSavesInFull);
+  module.def("saves_in_full", SavesInFull);
   py::class_<TableWriter>(module, "CheckpointWriter")
       .def(py::init(&OpenWriter))
       .def("add_records", AddRecords)
       .def("add_history", AddHistory)
+      .def("advance_clock", &TableWriter::AdvanceClock)
       .def("close", [](TableWriter& writer) { return py::bytes(writer.Close()); })
       .def("abandon", &TableWriter::Abandon);
 }
@@ -160,12 +187,56 @@ void BindReading(py::module_& module) {
   });
   py::class_<TableReader>(module, "CheckpointReader")
       .def(py::init(&OpenReader))
-      .def("next_records", NextRecords)
-      .def("next_history", NextHistory);
+      .def("next_records", NextRecords<TableReader>)
+      .def("next_history", NextHistory<TableReader>);
   py::class_<FileRows>(module, "CheckpointRows").def(py::init(&OpenRows)).def("lookup", LookUp);
 }
 
-const bool kCheckpointBound = AddBindings(BindSaving) && AddBindings(BindReading);
+py::list AsBytes(const std::vector<std::string>& texts) {
+  py::list list;
+  for (const std::string& text : texts) list.append(py::bytes(text));
+  return list;
+}
+
+py::dict DescribeRecSdk(const rec_sdk::Reader& reader) {
+  using namespace py::literals;
+  const rec_sdk::SavedTable& table = reader.table();
+  return py::dict("dim"_a = table.layout.dim, "slots"_a = AsBytes(table.layout.slots),
+                  "records"_a = table.Records(), "counters"_a = table.layout.counters,
+                  "state"_a = table.State(), "clock"_a = reader.clock(),
+                  "has_ssd"_a = table.ssd.has_value(),
+                  "eviction_threshold"_a = table.thresholds ? table.thresholds->eviction : kOff,
+                  "skipped"_a = AsBytes(table.skipped), "doubt"_a = py::bytes(table.doubt));
+}
+
+void BindRecSdk(py::module_& module) {
+  using Texts = std::vector<std::string>;
+  module.def("rec_sdk_folder", [](const std::string& prefix) {
+    return std::optional<py::bytes>(rec_sdk::FolderOf(prefix));
+  });
+  module.def("foreign_folder", [](const std::string& prefix) {
+    return std::optional<py::bytes>(rec_sdk::ForeignFolder(prefix));
+  });
+  module.def("rec_sdk_tables",
+             [](const std::string& folder) { return AsBytes(rec_sdk::TablesUnder(folder)); });
+  module.def("rec_sdk_entry", [](const std::string& prefix, const std::string& table) {
+    return py::bytes(rec_sdk::EntryOf(prefix, table));
+  });
+  py::class_<rec_sdk::Reader>(module, "RecSdkReader")
+      .def(py::init([](const std::string& folder, const std::string& name,
+                       const Texts& ssd_directories, const Texts& slots) {
+        return WithoutGil([&] {
+          return std::make_unique<rec_sdk::Reader>(
+              rec_sdk::SavedTable(folder, name, {ssd_directories, slots}), Share(), true);
+        });
+      }))
+      .def("describe", DescribeRecSdk)
+      .def("next_records", NextRecords<rec_sdk::Reader>)
+      .def("next_history", NextHistory<rec_sdk::Reader>);
+}
+
+const bool kCheckpointBound =
+    AddBindings(BindSaving) && AddBindings(BindReading) && AddBindings(BindRecSdk);
 
 }  // namespace
 }  // namespace mxrec::python

@@ -3,8 +3,11 @@
 #include <map>
 #include <mutex>
 
+#include "engine/base/fork.h"
+#include "engine/checkpoint/rec_sdk/saved_table.h"
 #include "engine/checkpoint/restore.h"
 #include "engine/checkpoint/save.h"
+#include "engine/checkpoint/wishes.h"
 #include "tf/kernel.h"
 
 namespace mxrec::tf {
@@ -40,7 +43,7 @@ class Staging {
   }
 
  private:
-  std::mutex mutex_;
+  ForkSafeMutex mutex_;
   int64_t last_number_ = 0;
   std::map<int64_t, std::weak_ptr<StagedRestore>> staged_;
 };
@@ -55,7 +58,8 @@ Contents ContentsOf(const Tensor& tensor) {
 }
 
 void WriteShard(Context& context) {
-  context.output_text(0, checkpoint::WriteShard(*context.table(0), context.input(1).text()));
+  context.output_text(0, checkpoint::WriteShard(*context.table(0), context.input(1).text(),
+                                                checkpoint::SavesInFull()));
 }
 
 void CommitShards(Context& context) {
@@ -72,6 +76,22 @@ void FinishSave(Context& context) {
 void HasSaved(Context& context) {
   *context.output<bool>(0, {}) = checkpoint::HasSaved(
       context.input(0).text(), context.input(1).text(), context.input(2).scalar<bool>());
+}
+
+void RecSdkEntry(Context& context) {
+  context.output_text(
+      0, checkpoint::rec_sdk::EntryOf(context.input(0).text(), context.input(1).text()));
+}
+
+void WithKeyType(Context& context) {
+  const auto type = context.input(3).scalar<bool>() ? checkpoint::KeyType::kString
+                                                    : checkpoint::KeyType::kInteger;
+  context.output_text(0, checkpoint::WithKeyType(context.input(0).text(), context.input(1).text(),
+                                                 context.input(2).text(), type));
+}
+
+void PrefixToRestore(Context& context) {
+  context.output_text(0, checkpoint::PrefixToRestore(context.input(0).text()));
 }
 
 void StageRestore(Context& context) {
@@ -109,6 +129,16 @@ const bool kCheckpointOpsRegistered[] = {
                         Effects::kStateful,
                         {"prefix: uint8", "table: uint8", "required: bool"},
                         {"is_saved: bool"}}),
+    Register<RecSdkEntry>({"MxRecRecSdkEntry",
+                           Effects::kStateful,
+                           {"prefix: uint8", "table: uint8"},
+                           {"entry: uint8"}}),
+    Register<WithKeyType>({"MxRecWithKeyType",
+                           Effects::kStateful,
+                           {"manifest: uint8", "prefix: uint8", "table: uint8", "is_string: bool"},
+                           {"typed: uint8"}}),
+    Register<PrefixToRestore>(
+        {"MxRecPrefixToRestore", Effects::kStateful, {"prefix: uint8"}, {"chosen: uint8"}}),
     Register<StageRestore>(
         {"MxRecStageRestore",
          Effects::kStateful,

@@ -8,9 +8,9 @@ from typing import Any, Callable
 
 from mx_rec.cli import reports
 from mx_rec.cli.main import FOUND_A_PROBLEM
-from mx_rec.saver import output
+from mx_rec.saver import output, reading
 from mx_rec.saver.checkpoint import CheckpointError, open_checkpoint
-from mx_rec.saver.errors import FrozenModelError
+from mx_rec.saver.errors import OtherFormatError
 
 _CHECKPOINT = "a prefix such as model.ckpt-100, a model directory (its latest) or a SavedModel"
 
@@ -53,6 +53,13 @@ def register(subparsers: Any) -> None:
         "--training-state", action="store_true", help="also optimizer slots, counts and stamps"
     )
     load.add_argument("--dense", metavar="CHECKPOINT", help="copy its ordinary variables as well")
+    load.add_argument(
+        "--ssd-data-path",
+        action="append",
+        default=[],
+        metavar="DIRECTORY",
+        help="where Rec SDK kept rows on SSD, if not in the working directory; repeatable",
+    )
 
 
 def _info(arguments: argparse.Namespace) -> int:
@@ -71,6 +78,8 @@ def _info(arguments: argparse.Namespace) -> int:
             "has_history": table.has_history,
             "slots": list(table.slots),
             "counters": dict(table.counters),
+            "key_type": table.key_type,
+            "state": dict(table.state),
             "seed": table.seed,
             "clock": table.clock,
             "format_version": table.version,
@@ -95,19 +104,17 @@ def _info(arguments: argparse.Namespace) -> int:
 
 
 def _verify(arguments: argparse.Namespace) -> int:
-    from mx_rec.saver import bundle
     from mx_rec.saver.dense import DenseVariables
 
     problems, whole = [], []
     try:
         checkpoint = open_checkpoint(arguments.checkpoint)
         prefix, tables = checkpoint.prefix, checkpoint.tables
-    except FrozenModelError:
+    except OtherFormatError:
         raise
     except CheckpointError as error:
         # A path that leads to no checkpoint is a mistake, and not damage.
-        with bundle.reported(arguments.checkpoint):
-            prefix, tables = bundle.resolve(arguments.checkpoint), {}
+        prefix, tables = reading.prefix_of(arguments.checkpoint), {}
         problems.append(str(error))
     for name, table in tables.items():
         try:
@@ -177,6 +184,7 @@ def _import(arguments: argparse.Namespace) -> int:
         arguments.out,
         tables=arguments.table,
         dense=arguments.dense,
+        ssd_data_path=arguments.ssd_data_path,
         overwrite=arguments.overwrite,
         progress=True,
     )

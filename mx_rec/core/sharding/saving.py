@@ -60,7 +60,7 @@ class ShardWriter(saving.Writer):
                 yield from turn.saves.take_turn()
                 turn.is_held = True
             if table.options.ranks == 1:
-                written = engine.write_shard(int(handle), path.tobytes())
+                written = engine.write_shard(int(handle), path.tobytes(), engine.saves_in_full())
             else:
                 shard = self._shards[table.table_name]
                 written = yield from turn.saves.write(shard, int(handle), path.tobytes())

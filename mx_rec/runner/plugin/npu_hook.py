@@ -8,6 +8,7 @@ from mx_rec.compat import tf
 from mx_rec.distributed import collectives, dense
 from mx_rec.distributed.ranks import get_rank_size
 from mx_rec.runner.plugin import util
+from mx_rec.saver import schedule
 
 
 class NPUBroadcastGlobalVariablesHook(dense.BroadcastHook):
@@ -27,6 +28,8 @@ def broadcast_global_variables(root_rank: int, index: int | None = None) -> tf.O
 class NPUCheckpointSaverHook(tf.train.CheckpointSaverHook):
     """Every rank has one, and they must save at the same step. So all go by rank 0's clock."""
 
+    is_on_every_rank = True  # For `init`'s timers, which take the place of this clock.
+
     def __init__(
         self,
         checkpoint_dir: str,
@@ -38,7 +41,12 @@ class NPUCheckpointSaverHook(tf.train.CheckpointSaverHook):
         listeners: Any = None,
     ) -> None:
         self._clock = None
-        if save_secs is not None and save_steps is None and get_rank_size() > 1:
+        if (
+            save_secs is not None
+            and save_steps is None
+            and get_rank_size() > 1
+            and not schedule.is_on()
+        ):
             self._clock = tf.train.SecondOrStepTimer(every_secs=save_secs)
             save_secs, save_steps = None, 1
         super().__init__(

@@ -7,12 +7,12 @@ import math
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Callable, Iterable, Sequence
+from typing import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
 from mx_rec.compat import tf
-from mx_rec.saver.checkpoint import Chunk
+from mx_rec.saver.checkpoint import Chunk, SavedTable
 
 SLICE_BYTES = 128 * 2**20
 MAX_KEYS = 2**31 - 3  # LowerBound counts in int32.
@@ -29,6 +29,26 @@ class FrozenTable:
     max_abs_error: float
     rms_error: float
     rms_value: float
+
+
+class Served:
+    """A table's rows, less those of keys that a raised threshold hides."""
+
+    def __init__(self, table: SavedTable | None) -> None:
+        self._table = table
+        least = 0 if table is None else table.state.get("hidden_below", 0)
+        histories = table.history() if table is not None and least else ()
+        hidden = [part.keys[(part.counts > 0) & (part.counts < least)] for part in histories]
+        self._hidden = np.sort(np.concatenate([np.empty(0, np.int64), *hidden]))
+        self.size = 0 if table is None else table.size
+        if self._hidden.size:
+            self.size = sum(len(chunk.keys) for chunk in self.chunks())
+
+    def chunks(self) -> Iterator[Chunk]:
+        for chunk in () if self._table is None else self._table.chunks():
+            places = (np.searchsorted(self._hidden, chunk.keys, side) for side in ("left", "right"))
+            is_seen = np.equal(*places)
+            yield chunk if is_seen.all() else Chunk(chunk.keys[is_seen], chunk.rows[is_seen], {})
 
 
 class VariablesWriter:

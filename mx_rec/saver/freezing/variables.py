@@ -53,6 +53,10 @@ def add(
         top.add(portable_node(op))
 
     if saver.restore_op_name:
+        for node in map(top.nodes.__getitem__, top.ancestors([saver.restore_op_name])):
+            # With init's restore_model_version, an op of ours chooses the prefix.
+            if node.op == "RestoreV2" and top.nodes[node_of(node.input[0])].op == "ReduceJoin":
+                node.input[0] = saver.filename_tensor_name
         top.rename_references({prefix.op.name: saver.filename_tensor_name})
         top.nodes[restore.name].input.append(f"^{node_of(saver.restore_op_name)}")
     else:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import abc
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO, Iterator, Sequence
+from typing import BinaryIO, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from mx_rec.core.options import MAX_DIM
-from mx_rec.saver.checkpoint import Chunk, History
+from mx_rec.saver.checkpoint import NO_TIME, Chunk, History
 
 KEY, VALUE = np.dtype("<i8"), np.dtype("<f4")
 _CHUNK_BYTES = 4 * 2**20
@@ -22,9 +22,41 @@ class Column:
     array: np.ndarray  # Mapped from the file, so it takes no memory until it is read.
 
 
+class TableSource(abc.ABC):
+    """One table to import."""
+
+    counters: Mapping[str, int] = {}
+    state: Mapping[str, int] = {}
+    clock = NO_TIME
+
+    @property
+    @abc.abstractmethod
+    def size(self) -> int:
+        """Its records. With deltas, more than its keys."""
+
+    @property
+    @abc.abstractmethod
+    def dim(self) -> int: ...
+
+    @property
+    @abc.abstractmethod
+    def slot_names(self) -> list[str]: ...
+
+    @abc.abstractmethod
+    def chunks(self) -> Iterator[Chunk]: ...
+
+    @abc.abstractmethod
+    def history_chunks(self) -> Iterator[History]:
+        """To be read after `chunks`."""
+
+    @abc.abstractmethod
+    def notes(self, is_described: bool) -> list[str]:
+        """What is left out or not known. An export's description tells what the files do not."""
+
+
 @dataclass(frozen=True, eq=False)
-class TableFiles:
-    """One table to import. Building it checks that its columns fit together."""
+class TableFiles(TableSource):
+    """A table in whole arrays. Building it checks that they fit together."""
 
     keys: Column
     rows: Column
@@ -56,6 +88,20 @@ class TableFiles:
     @property
     def dim(self) -> int:
         return int(self.rows.array.shape[1])
+
+    @property
+    def slot_names(self) -> list[str]:
+        return list(self.slots)
+
+    def notes(self, is_described: bool) -> list[str]:
+        folder = self.keys.path.parent
+        notes = [f"'{folder / name}' was not imported." for name in self.skipped]
+        if not is_described and "LazyAdam_momentum" in self.slots:
+            notes.append(
+                f"The files of '{folder.name}' do not say how many steps LazyAdam took. Its bias "
+                "correction starts again from step 1."
+            )
+        return notes
 
     def chunks(self) -> Iterator[Chunk]:
         for part in _parts(self.size, 4 * self.dim * (1 + len(self.slots))):
@@ -155,7 +201,7 @@ class Layout(abc.ABC):
         """Whether `folder` holds any part of a table in this layout."""
 
     @abc.abstractmethod
-    def open(self, folder: Path, slots: Sequence[str]) -> TableFiles:
+    def open(self, folder: Path, slots: Sequence[str]) -> TableSource:
         """With the `slots` that are known to be there, and any that the layout recognizes."""
 
     @abc.abstractmethod

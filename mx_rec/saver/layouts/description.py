@@ -22,6 +22,8 @@ class TableFacts:
     counters: dict[str, int] = field(default_factory=dict)
     seed: int | None = None
     evicted: int | None = None  # Only in an export of changes.
+    key_type: str | None = None
+    state: dict[str, int] = field(default_factory=dict)
 
 
 def write(
@@ -68,7 +70,10 @@ def _checked(facts: TableFacts) -> TableFacts:
     counts = [facts.keys, facts.dim, *facts.counters.values()]
     _require(all(_is_integer(count, 63) for count in counts), "a count is not a whole number")
     _require(facts.seed is None or _is_integer(facts.seed, 64), "a seed is not a uint64")
-    names = [*facts.slots, *facts.counters]
+    _require(facts.key_type in (None, "integer", "string"), "a key_type is not known")
+    is_int64 = (type(value) is int and -(2**63) <= value < 2**63 for value in facts.state.values())
+    _require(all(is_int64), "a table's state is not whole numbers")
+    names = [*facts.slots, *facts.counters, *facts.state]
     _require(
         all(isinstance(name, str) and name.isprintable() for name in names), "a name is not text"
     )

@@ -2,32 +2,18 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
-from typing import Sequence
-from urllib.parse import quote
+from typing import Iterator, Sequence
+from urllib.parse import quote, unquote
 
 import numpy as np
 
-from mx_rec.core.options import MAX_DIM
-from mx_rec.saver.layouts.base import (
-    KEY,
-    VALUE,
-    Column,
-    ColumnWriter,
-    Layout,
-    TableFiles,
-    entries_of,
-    regular_file,
-)
+from mx_rec.native import engine
+from mx_rec.saver.errors import reported
+from mx_rec.saver.layouts.base import KEY, ColumnWriter, Layout, TableSource
+from mx_rec.saver.reading import Chunk, History, chunk_of
 
-# Any other folder could hold anything, so it is not taken for a slot.
-SLOTS = (
-    "LazyAdam_momentum",
-    "LazyAdam_velocity",
-    "Adagrad_accumulator",
-    "ftrl_accum",
-    "ftrl_linear",
-)
 _DATA, _SHAPE = "slice.data", "slice.attribute"
 
 
@@ -47,33 +33,68 @@ class _Writer(ColumnWriter):
         (self._folder / _SHAPE).write_bytes(shape.tobytes())
 
 
-def _read(folder: Path, dtype: np.dtype) -> Column:
-    others = sorted(path.name for path in folder.glob("slice_*"))
-    if others:
-        raise ValueError(
-            f"'{folder}' has {others[0]}: the part of one rank, from a save that was not merged. "
-            f"Only a single {_DATA} can be imported."
-        )
-    data, described = regular_file(folder / _DATA), regular_file(folder / _SHAPE)
-    count, form = (2, "[n, 8]") if dtype == KEY else (3, "[n, dim, 4]")
-    if described.stat().st_size != 8 * count:
-        raise ValueError(
-            f"'{described}' must be the {count} int64 {form}, and has {described.stat().st_size} bytes."
-        )
-    *shape, width = numbers = np.frombuffer(described.read_bytes(), KEY).tolist()
-    dim = shape[1] if len(shape) > 1 else 1
-    if width != dtype.itemsize or shape[0] < 0 or not 1 <= dim <= MAX_DIM:
-        raise ValueError(f"'{described}' must hold {form}, with a dim to {MAX_DIM}, not {numbers}.")
-    wanted, size = shape[0] * dim * width, data.stat().st_size
-    if size != wanted:
-        raise ValueError(f"'{data}' has {size} bytes, and '{described}' says {wanted}: {numbers}.")
-    array = np.memmap(str(data), dtype, "r", shape=tuple(shape)) if size else np.empty(shape, dtype)
-    return Column(data, array)
+class _Table(TableSource):
+    """With the saves that it lies on, and its rows on SSD. See ops/engine/checkpoint/rec_sdk."""
+
+    def __init__(self, folder: Path, slots: Sequence[str], ssd_paths: Sequence[Path]) -> None:
+        self._name = folder.name
+        with reported():
+            self._reader = engine.RecSdkReader(
+                os.fsencode(folder.parent), folder.name, list(map(os.fsencode, ssd_paths)), slots
+            )
+        self._facts = facts = self._reader.describe()
+        self.counters, self.state, self.clock = facts["counters"], facts["state"], facts["clock"]
+        self.has_ssd: bool = facts["has_ssd"]
+
+    @property
+    def size(self) -> int:
+        return self._facts["records"]
+
+    @property
+    def dim(self) -> int:
+        return self._facts["dim"]
+
+    @property
+    def slot_names(self) -> list[str]:
+        return [unquote(name.decode(errors="replace")) for name in self._facts["slots"]]
+
+    def chunks(self) -> Iterator[Chunk]:
+        with reported():
+            for keys, records in iter(self._reader.next_records, None):
+                yield chunk_of(keys, records, self.slot_names)
+
+    def history_chunks(self) -> Iterator[History]:
+        with reported():
+            for entries in iter(self._reader.next_history, None):
+                yield History(*entries)
+
+    def notes(self, is_described: bool) -> list[str]:
+        name, facts = self._name, self._facts
+        notes = [f"'{os.fsdecode(path)}' was not imported." for path in facts["skipped"]]
+        if is_described:
+            return notes
+        if facts["doubt"]:
+            notes.append(os.fsdecode(facts["doubt"]))
+        if not self.has_ssd:
+            notes.append(
+                f"No rows of '{name}' were found on SSD. If it had that tier, import it again with "
+                "--ssd-data-path."
+            )
+        if facts["eviction_threshold"] > 0:
+            notes.append(
+                f"'{name}' had an eviction_threshold of {facts['eviction_threshold']}. The program "
+                "that restores it sets its own."
+            )
+        return notes
 
 
 class RecSdkLayout(Layout):
     name = "rec-sdk"
     keys, rows, evicted = "key", "embedding", "evicted_key"
+
+    def __init__(self, ssd_paths: Sequence[Path] = ()) -> None:
+        """Rows on SSD are looked for in `ssd_paths` first."""
+        self._ssd_paths = ssd_paths
 
     def slot(self, name: str) -> str:
         if name in (self.keys, self.rows, self.evicted, ".", ".."):
@@ -90,14 +111,5 @@ class RecSdkLayout(Layout):
     def is_partial(self, folder: Path) -> bool:
         return (folder / self.evicted).exists()
 
-    def open(self, folder: Path, slots: Sequence[str]) -> TableFiles:
-        names = [path.name for path in entries_of(folder)]
-        folders = {slot: self.slot(slot) for slot in (*slots, *filter(names.count, SLOTS))}
-        return TableFiles(
-            _read(folder / self.keys, KEY),
-            _read(folder / self.rows, VALUE),
-            {slot: _read(folder / name, VALUE) for slot, name in folders.items()},
-            skipped=[
-                name for name in names if name not in (self.keys, self.rows, *folders.values())
-            ],
-        )
+    def open(self, folder: Path, slots: Sequence[str]) -> _Table:
+        return _Table(folder, [self.slot(slot) for slot in slots], self._ssd_paths)

@@ -21,11 +21,29 @@ uint32_t ChecksumOf(const std::vector<float>& records) {
 
 }  // namespace
 
-FileRows::FileRows(TableReader& reader, uint64_t seed)
+FileRows::FileRows(TableReader& reader, uint64_t seed, int64_t hidden_below)
     : dim_(reader.manifest().dim), record_floats_(reader.manifest().record_floats()), seed_(seed) {
+  std::vector<Key> hidden;
   while (const Block* block = reader.Next()) {
-    if (block->kind == BlockKind::kRecords) Index(reader, *block);
+    if (block->kind == BlockKind::kRecords) {
+      Index(reader, *block);
+      continue;
+    }
+    for (const KeyHistory& entry : block->history) {
+      if (IsHidden(entry, hidden_below)) hidden.push_back(entry.key);
+    }
   }
+  for (const Key key : hidden) {
+    const Location location = index_.Find(key);
+    if (location == kNowhere) continue;
+    --extents_[ExtentOf(location)].live;
+    index_.Erase(key);
+  }
+}
+
+size_t FileRows::ExtentOf(Location location) const {
+  const auto is_before = [&](const Extent& extent) { return extent.first <= location; };
+  return std::partition_point(extents_.begin(), extents_.end(), is_before) - extents_.begin() - 1;
 }
 
 void FileRows::Index(const TableReader& reader, const Block& block) {
@@ -54,8 +72,7 @@ void FileRows::Copy(const Key* keys, size_t n, size_t floats, float* out, bool* 
   const auto copy = [&](size_t i) {
     found[i] = locations[i] != kNowhere;
     if (!found[i]) return void(std::fill_n(out + i * floats, floats, 0.0f));
-    const Extent& extent = *--std::partition_point(
-        extents_.begin(), extents_.end(), [&](const Extent& e) { return e.first <= locations[i]; });
+    const Extent& extent = extents_[ExtentOf(locations[i])];
     const uint64_t skipped = uint64_t{locations[i] - extent.first} * record_floats_;
     extent.file->Read(extent.offset + skipped * sizeof(float), out + i * floats,
                       floats * sizeof(float));
@@ -105,7 +122,7 @@ void FileRows::ScanRecords(Selection selection, const RecordSink& sink) {
       Fail(Code::kDataLoss, "'", extent.file->path(),
            "' has been damaged since it was restored. Restore from another checkpoint.");
     }
-    sink(keys.data(), records.data(), kept);
+    if (kept != 0) sink(keys.data(), records.data(), kept);
   }
 }
 

@@ -7,11 +7,16 @@
 
 namespace mxrec::checkpoint {
 
+// Whether a raised threshold hides this key's row. A row that came with no count stays in sight.
+inline bool IsHidden(const KeyHistory& entry, int64_t hidden_below) {
+  return entry.key != kNoKey && entry.count > 0 && entry.count < hidden_below;
+}
+
 // A saved table, read in place. It checks every file once, and then holds an index and the open
 // files, so it outlives their deletion. Its scans give rows with no slots, and no history.
 class FileRows final : public Rows {
  public:
-  FileRows(TableReader& reader, uint64_t seed);
+  FileRows(TableReader& reader, uint64_t seed, int64_t hidden_below = 0);
 
   size_t record_floats() const { return record_floats_; }
   size_t size() const override { return index_.size(); }
@@ -35,6 +40,7 @@ class FileRows final : public Rows {
     std::shared_ptr<File> file;
   };
 
+  size_t ExtentOf(Location location) const;
   void Index(const TableReader& reader, const Block& block);
   void Copy(const Key* keys, size_t n, size_t floats, float* out, bool* found) const;
 

@@ -53,15 +53,23 @@ class Parser {
   Manifest ReadManifest() {
     if (Cut(&rest_, '\n') != kFirstLine) Reject("it does not start with ", kFirstLine);
     const auto version = Number<int>(Expect("version"));
-    if (version != kFormatVersion) {
+    if (version < 1 || version > kManifestVersion) {
       Fail(Code::kFailedPrecondition, "A table in checkpoint '", prefix_, "' has format version ",
-           version, ", and this release of mx_rec reads version ", kFormatVersion,
+           version, ", and this release of mx_rec reads up to ", kManifestVersion,
            ". Upgrade mx_rec.");
     }
     Manifest manifest;
+    manifest.version = version;
     manifest.name = Expect("name");
     if (!IsTableName(manifest.name)) Reject("'", Shown(manifest.name), "' is not a table's name");
     manifest.dim = Within(Expect("dim"), 1, kMaxDim);
+    if (version >= 2) {
+      manifest.key_type = KeyTypeNamed(Expect("key_type"));
+      if (const auto layout = Accept("layout")) {
+        if (*layout != "rec_sdk") Reject("'", Shown(*layout), "' is not a layout");
+        manifest.is_of_rec_sdk = true;
+      }
+    }
     std::set<std::string> slots;
     while (const auto slot = Accept("slot")) {
       if (!slots.insert(manifest.slots.emplace_back(Unescape(*slot))).second) {
@@ -96,12 +104,19 @@ class Parser {
  private:
   static std::string Shown(std::string_view text) { return Escape(text.substr(0, 100)); }
 
+  KeyType KeyTypeNamed(std::string_view name) const {
+    const auto* found = std::find(std::begin(kKeyTypeNames), std::end(kKeyTypeNames), name);
+    if (found == std::end(kKeyTypeNames)) Reject("'", Shown(name), "' is not a type of key");
+    return static_cast<KeyType>(found - kKeyTypeNames);
+  }
+
   Shard ReadShard(uint32_t number, size_t record_floats) {
     Shard shard;
     shard.number = number;
     shard.keys = Within<uint64_t>(Expect("keys"), 0, kMaxCount);
     if (const auto clock = Accept("clock")) shard.clock = Number<int64_t>(*clock);
     if (const auto seed = Accept("seed")) shard.seed = Number<uint64_t>(*seed);
+    while (const auto line = Accept("state")) ReadCounter(*line, &shard.state);
     uint64_t records = 0;
     for (std::optional line = Expect("file"); line; line = Accept("file")) {
       Segment& segment = shard.segments.emplace_back();
@@ -189,7 +204,9 @@ std::string Manifest::FileName(const Segment& segment) const {
 std::string Manifest::Text() const {
   std::ostringstream text;
   text.imbue(std::locale::classic());
-  text << kFirstLine << "\nversion=" << kFormatVersion << "\nname=" << name << "\ndim=" << dim;
+  text << kFirstLine << "\nversion=" << kManifestVersion << "\nname=" << name << "\ndim=" << dim;
+  text << "\nkey_type=" << kKeyTypeNames[static_cast<int>(key_type)];
+  if (is_of_rec_sdk) text << "\nlayout=rec_sdk";
   for (const std::string& slot : slots) text << "\nslot=" << Escape(slot);
   text << "\nhistory=" << has_history;
   for (const auto& [counter, value] : counters) {
@@ -200,6 +217,8 @@ std::string Manifest::Text() const {
     text << "\nshard=" << shard.number << "\nkeys=" << shard.keys;
     if (shard.clock != kNoTime) text << "\nclock=" << shard.clock;
     if (shard.seed) text << "\nseed=" << *shard.seed;
+    for (const auto& [what, value] : shard.state)
+      text << "\nstate=" << Escape(what) << ' ' << value;
     for (const Segment& s : shard.segments) {
       text << "\nfile=" << Hex(s.id, kIdDigits) << ' ' << s.bytes << ' ' << s.records << ' '
            << s.histories << ' ' << s.removals << ' ' << Hex(s.checksum, 8);
@@ -207,6 +226,16 @@ std::string Manifest::Text() const {
   }
   text << "\nend=" << name << '\n';
   return text.str();
+}
+
+TableState Manifest::State() const {
+  TableState largest;
+  for (const Shard& shard : shards) {
+    for (const auto& [what, value] : shard.state) {
+      largest[what] = std::max(value, ValueIn(largest, what.c_str(), value));
+    }
+  }
+  return largest;
 }
 
 Manifest ParseManifest(std::string_view text, const std::string& prefix) {
@@ -229,6 +258,21 @@ std::vector<Manifest> ParseParts(std::string_view text, const std::string& prefi
 
 SavedCounters ParseCounters(std::string_view text, const std::string& prefix) {
   return Parser(text, prefix).ReadCounters();
+}
+
+std::string WithKeyType(std::string_view text, const std::string& prefix, const std::string& table,
+                        KeyType type) {
+  Manifest manifest = ParseManifest(text, prefix);
+  if (manifest.key_type != KeyType::kUnknown && manifest.key_type != type) {
+    Fail(Code::kFailedPrecondition, "Table '", table, "' has ",
+         kKeyTypeNames[static_cast<int>(type)], " keys, and '", manifest.name, "' in checkpoint '",
+         prefix, "' has ", kKeyTypeNames[static_cast<int>(manifest.key_type)],
+         " keys, so no key would find its row. Create the table with key_dtype=",
+         type == KeyType::kString ? "tf.int64" : "tf.string",
+         ", or give it a new name and start it afresh.");
+  }
+  manifest.key_type = type;
+  return manifest.Text();
 }
 
 bool IsTableName(std::string_view name) {

@@ -11,7 +11,8 @@
 
 namespace mxrec::checkpoint {
 
-constexpr int kFormatVersion = 1;
+constexpr int kManifestVersion = 2;
+constexpr int kRowFileVersion = 1;
 constexpr size_t kMaxRecordFloats = size_t{1} << 22;
 
 // What one file holds.
@@ -31,7 +32,12 @@ struct Shard {
   int64_t clock = kNoTime;
   std::optional<uint64_t> seed;
   std::vector<Segment> segments;  // A full save, then its increments.
+  TableState state;
 };
+
+// What a table was looked up with. A string is stored as its fingerprint.
+enum class KeyType { kUnknown, kInteger, kString };
+constexpr std::string_view kKeyTypeNames[] = {"unknown", "integer", "string"};
 
 using SavedCounters = std::map<std::string, int64_t>;
 
@@ -44,11 +50,16 @@ struct Manifest {
   SavedCounters counters;
   uint32_t shard_count = 0;  // 0 for a table that is not saved.
   std::vector<Shard> shards;
+  KeyType key_type = KeyType::kUnknown;
+  bool is_of_rec_sdk = false;      // It has no shard, and its rows are in Rec SDK's files.
+  int version = kManifestVersion;  // That it was read in.
 
   size_t record_floats() const { return (1 + slots.size()) * dim; }
   bool HasLayoutOf(const Manifest& other) const;
   std::string FileName(const Segment& segment) const;
   std::string Text() const;
+  // The largest value of each name, over the shards.
+  TableState State() const;
 };
 
 // Reads a manifest that lists all its shards. Anything else is kDataLoss, and names `prefix`.
@@ -57,6 +68,10 @@ Manifest ParseManifest(std::string_view text, const std::string& prefix);
 std::vector<Manifest> ParseParts(std::string_view text, const std::string& prefix);
 // Reads lines of a name, a space and a number.
 SavedCounters ParseCounters(std::string_view text, const std::string& prefix);
+
+// `manifest`, saying that it is for `table`, whose keys are of `type`. Throws if it says otherwise.
+std::string WithKeyType(std::string_view manifest, const std::string& prefix,
+                        const std::string& table, KeyType type);
 
 bool IsTableName(std::string_view name);
 // The table that a file of ours belongs to; nothing for any other file's name.

@@ -3,6 +3,7 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "engine/checkpoint/chain.h"
 #include "engine/table/table.h"
@@ -29,11 +30,18 @@ class StagedRestore {
   void Install();
 
  private:
+  void Read(const std::string& prefix, const Manifest& manifest, Contents contents);
+  void ReadRecSdk(const std::string& prefix, const Manifest& entry, Contents contents);
+
   std::shared_ptr<Table> table_;  // First, because `rows_` refers to its options.
   std::unique_ptr<Rows> rows_;
+  std::string prefix_;
   Chain chain_;
-  std::string warning_;
+  std::vector<std::string> warnings_;
 };
+
+// The prefix, as it was given, that the table's contents came from. Empty if it was initialized.
+std::string RestoredFrom(Table& table);
 
 // Whether the checkpoint has this table. If not, and it is `required`, that is an error.
 bool HasSaved(const std::string& prefix, const std::string& table, bool required);

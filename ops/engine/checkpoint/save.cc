@@ -5,9 +5,11 @@
 #include <mutex>
 
 #include "engine/base/error.h"
+#include "engine/base/fork.h"
+#include "engine/base/warning.h"
 #include "engine/checkpoint/chain.h"
 #include "engine/checkpoint/reader.h"
-#include "engine/checkpoint/warning.h"
+#include "engine/checkpoint/wishes.h"
 
 namespace mxrec::checkpoint {
 namespace {
@@ -44,7 +46,7 @@ class Guards {
   }
 
  private:
-  std::mutex mutex_;
+  ForkSafeMutex mutex_;
   std::map<std::string, std::weak_ptr<std::unique_ptr<File>>> by_path_;
 };
 
@@ -54,7 +56,7 @@ struct LastSave {
     return *last;
   }
 
-  std::mutex mutex;
+  ForkSafeMutex mutex;
   std::optional<std::string> prefix;
 };
 
@@ -88,9 +90,10 @@ Manifest LayoutOf(const TableOptions& options) {
   return layout;
 }
 
-std::string WriteShard(Table& table, const std::string& prefix) {
+std::string WriteShard(Table& table, const std::string& prefix, bool in_full) {
   const TableOptions& options = table.options();
   const Folder folder(prefix, options.file_system);
+  NoteSaveInto(folder);
   Table::Locked locked(table);
   Rows& rows = locked.rows();
   if (options.replicated && options.rank != 0) {
@@ -108,8 +111,10 @@ std::string WriteShard(Table& table, const std::string& prefix) {
 
   SegmentWriter writer(folder, part);
   Shard& shard = part.shards.emplace_back(
-      Shard{Share::Of(options).rank, rows.size(), rows.clock(), rows.seed(), {}});
-  if (store != nullptr) shard.segments = AdoptChain(chain, folder, part, options.max_increments);
+      Shard{Share::Of(options).rank, rows.size(), rows.clock(), rows.seed(), {}, rows.state()});
+  if (store != nullptr && !in_full) {
+    shard.segments = AdoptChain(chain, folder, part, options.max_increments);
+  }
   const Selection selection = shard.segments.empty() ? Selection::kAll : Selection::kChanged;
   rows.ScanRecords(selection, [&](const Key* keys, const float* records, size_t n) {
     writer.AddRecords(keys, records, n);

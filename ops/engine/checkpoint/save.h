@@ -16,7 +16,7 @@ namespace mxrec::checkpoint {
 
 // Writes this rank's keys, or those that have changed, holding the table's lock meanwhile.
 // Returns the shard's description, which is empty for a replica other than rank 0's.
-std::string WriteShard(Table& table, const std::string& prefix);
+std::string WriteShard(Table& table, const std::string& prefix, bool in_full = false);
 
 // `shards` is every rank's description, joined in any order. `counters` is as for ParseCounters.
 // Throws unless each shard is there once, and its files can be seen from here.

@@ -19,7 +19,7 @@ constexpr size_t kUsualBlockBytes = size_t{256} << 10;
 
 struct FileHeader {
   char magic[8] = {'M', 'X', 'R', 'E', 'C', 'R', 'O', 'W'};
-  uint32_t version = kFormatVersion;
+  uint32_t version = kRowFileVersion;
   uint32_t record_floats = 0;
   uint64_t id = 0;
 };

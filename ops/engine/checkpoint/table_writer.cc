@@ -8,7 +8,8 @@
 
 namespace mxrec::checkpoint {
 
-TableWriter::TableWriter(const Folder& folder, Manifest layout, std::optional<uint64_t> seed)
+TableWriter::TableWriter(const Folder& folder, Manifest layout, std::optional<uint64_t> seed,
+                         TableState state)
     : manifest_(std::move(layout)) {
   const std::set<std::string> slots(manifest_.slots.begin(), manifest_.slots.end());
   if (!IsTableName(manifest_.name) || manifest_.dim < 1 || manifest_.dim > kMaxDim ||
@@ -19,6 +20,7 @@ TableWriter::TableWriter(const Folder& folder, Manifest layout, std::optional<ui
   }
   manifest_.shard_count = 1;
   shard_.seed = seed;
+  shard_.state = std::move(state);
   writer_ = std::make_unique<SegmentWriter>(folder, manifest_);
 }
 

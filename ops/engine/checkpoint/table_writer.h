@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <optional>
 #include <string>
@@ -12,13 +13,16 @@ namespace mxrec::checkpoint {
 // Writes a table of one shard from data that is in no live table. Keeps an index of the keys.
 class TableWriter {
  public:
-  // `layout` gives the name, dim, slots and counters.
-  TableWriter(const Folder& folder, Manifest layout, std::optional<uint64_t> seed);
+  // `layout` gives the name, dim, key type, slots and counters.
+  TableWriter(const Folder& folder, Manifest layout, std::optional<uint64_t> seed,
+              TableState state = {});
 
   size_t record_floats() const { return manifest_.record_floats(); }
   // kNoKey and a repeated key are errors. After any error the writer refuses every call.
   void AddRecords(const Key* keys, const float* records, size_t n);
   void AddHistory(const KeyHistory* entries, size_t n);
+  // Moves the clock on from the latest stamp.
+  void AdvanceClock(int64_t time) { shard_.clock = std::max(shard_.clock, time); }
   // Returns the manifest. The file stays locked while the writer lives.
   std::string Close();
   // Removes a file that is not closed.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -15,5 +16,28 @@ std::optional<bool> HasTensor(FileSystem& system, const std::string& prefix, std
 
 // The same, given the bytes of that file.
 std::optional<bool> IndexLists(std::string_view index, std::string_view name);
+
+constexpr uint64_t kFloatTensor = 1, kInt32Tensor = 3, kUint8Tensor = 4, kInt64Tensor = 9;
+
+struct TensorList {
+  struct Entry {
+    uint64_t type = 0;
+    uint64_t shard = 0;
+    uint64_t offset = 0;
+    uint64_t bytes = 0;
+    uint64_t checksum = 0;
+  };
+
+  std::string prefix;
+  uint64_t shards = 0;
+  std::map<std::string, Entry> entries;
+};
+
+// Empty where HasTensor gives nothing.
+TensorList ListTensors(FileSystem& system, const std::string& prefix);
+
+// Nothing unless the tensor is one float32 or one integer. A damaged one is kDataLoss.
+std::optional<double> ReadScalar(FileSystem& system, const TensorList& tensors,
+                                 const std::string& name);
 
 }  // namespace mxrec::checkpoint

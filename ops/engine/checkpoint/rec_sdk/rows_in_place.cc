@@ -1,0 +1,82 @@
+#include "engine/checkpoint/rec_sdk/rows_in_place.h"
+
+#include <algorithm>
+
+#include "engine/checkpoint/file_rows.h"
+
+namespace mxrec::checkpoint::rec_sdk {
+
+RowsInPlace::RowsInPlace(Reader& reader, uint64_t seed, int64_t hidden_below)
+    : dim_(reader.manifest().dim), seed_(seed) {
+  const uint64_t ssd_stride = SsdRecordBytes(reader.manifest().record_floats());
+  uint64_t places = 0;
+  for (const Part& part : reader.table().parts) {
+    extents_.push_back({places, part.planes[0], part.is_on_ssd ? SsdRecordBytes(0) : 0,
+                        part.is_on_ssd ? ssd_stride : dim_ * sizeof(float)});
+    places += part.places;
+  }
+  if (places >= kNowhere) {
+    Fail(Code::kResourceExhausted, "At most ", kNowhere, " rows of '", reader.table().folder,
+         "' can be read in place. Restore it for training, and save it.");
+  }
+  while (const Block* block = reader.Next()) {
+    if (block->kind == BlockKind::kHistory) {
+      for (const KeyHistory& entry : block->history) {
+        if (IsHidden(entry, hidden_below) && index_.Find(entry.key) != kNowhere) {
+          index_.Erase(entry.key);
+        }
+      }
+      continue;
+    }
+    for (size_t i = 0; i < block->keys.size(); ++i) {
+      const Key key = block->keys[i];
+      if (key == kNoKey) continue;
+      if (index_.Find(key) != kNowhere) reader.RejectRepeatedKey();
+      index_.Insert(key, static_cast<Location>(extents_[reader.part()].first + reader.places()[i]));
+    }
+  }
+}
+
+void RowsInPlace::ReadRow(Location location, float* row) {
+  constexpr size_t kMostOpen = 16;
+  const Extent& extent = *--std::partition_point(
+      extents_.begin(), extents_.end(), [&](const Extent& e) { return e.first <= location; });
+  if (open_.count(&extent) == 0) {
+    if (open_.size() == kMostOpen) open_.erase(std::prev(open_.end()));
+    open_.emplace(&extent, OpenFile(extent.path));
+  }
+  open_[&extent]->Read(extent.start + (location - extent.first) * extent.stride, row,
+                       dim_ * sizeof(float));
+}
+
+void RowsInPlace::Read(const Key* keys, size_t n, float* values, bool* found) {
+  std::vector<std::pair<Location, size_t>> wanted;
+  for (size_t i = 0; i < n; ++i) {
+    const Location location = index_.Find(keys[i]);
+    found[i] = location != kNowhere;
+    if (found[i]) wanted.emplace_back(location, i);
+  }
+  std::fill_n(values, n * dim_, 0.0f);
+  std::sort(wanted.begin(), wanted.end());
+  for (const auto& [location, i] : wanted) ReadRow(location, values + i * dim_);
+}
+
+void RowsInPlace::ScanRecords(Selection selection, const RecordSink& sink) {
+  if (selection == Selection::kChanged) return;
+  const size_t batch = 1 + (4 << 20) / (sizeof(Key) + dim_ * sizeof(float));
+  std::vector<Key> keys;
+  std::vector<float> rows(batch * dim_);
+  const auto found = std::make_unique<bool[]>(batch);
+  const auto flush = [&] {
+    Read(keys.data(), keys.size(), rows.data(), found.get());
+    sink(keys.data(), rows.data(), keys.size());
+    keys.clear();
+  };
+  index_.ForEach([&](Key key, Location, bool) {
+    keys.push_back(key);
+    if (keys.size() == batch) flush();
+  });
+  if (!keys.empty()) flush();
+}
+
+}  // namespace mxrec::checkpoint::rec_sdk
