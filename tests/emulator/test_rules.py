@@ -1,4 +1,4 @@
-"""The partitioner's rules. The clusters and errors expected here are those of Huawei's own pass."""
+"""The partitioner's rules. With the default list, the clusters here are those of Huawei's own pass."""
 
 import json
 
