@@ -3,35 +3,32 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import AbstractSet, Iterable
+from typing import AbstractSet, Any, Iterable, Sequence
 
 from mx_rec.core import lowering
-from mx_rec.core.group import Group, Lookup
+from mx_rec.core.group import Group
 from mx_rec.core.walks import before, reach
 from mx_rec.graph.report import LookupReport, Names, Stay
 from mx_rec.graph.walk import Op, Walk
 
 NOT_REWRITTEN = "reads an iterator that was not rewritten"
+ANOTHER_LOOKUP = "reads another lookup"
 
 
 def names(ops: Iterable[Op]) -> Names:
     return tuple(op.name for op in ops)
 
 
-class Describer:
-    """Use it before the edges move. `added` are the ops that lowering built."""
+class Tracer:
+    """Follows each lookup's keys back to the `sources`. The graph tool uses it on a file's ops."""
 
-    def __init__(
-        self, plan: lowering.Plan, added: AbstractSet[Op], walk: Walk, moved: AbstractSet[Op]
-    ) -> None:
-        self._plan, self._added, self._walk, self._moved = plan, added, walk, moved
+    def __init__(self, walk: Walk, moved: AbstractSet[Op], sources: AbstractSet[Op]) -> None:
+        self._walk, self._moved = walk, moved
         self._owners: dict[Op, str] = {}
-        self._swaps: dict[Op, Names] = {}
         after = defaultdict(list)
         for op, earlier in walk.before.items():
             for other in earlier:
                 after[other].append(op)
-        sources = {source for group in plan.groups for source in group.sources}
         # Iterators come first, so that a path starts at one wherever it can.
         starts = [op for op in walk.before if op in sources or op in walk.reasons]
         self._came_from = {
@@ -39,47 +36,34 @@ class Describer:
             **reach([op for op in starts if "GetNext" in op.type], after.__getitem__),
         }
 
-    def lookups(self) -> tuple[LookupReport, ...]:
-        found = []
-        for group in self._plan.groups:
-            prepare = [tensor.op for tensor in group.prepared.tensors] if group.prepared else []
-            sources = tuple(sorted(names(group.sources)))
-            is_ahead = all(op in self._moved or "GetNext" in op.type for op in prepare)
-            for lookup in group.lookups:
-                ops, shared = self._claim(lookup)
-                if lookup is group.lookups[0]:
-                    # Such an op is no ancestor of the keys, and nothing else would explain it.
-                    ops += [op for op in dict.fromkeys(prepare) if op in self._walk.reasons]
-                found.append(
-                    LookupReport(
-                        name=lookup.name,
-                        table=group.table.table_name,
-                        is_train=group.is_train,
-                        keys=lookup.keys.op.name,
-                        output=lookup.output.op.name,
-                        sources=sources,
-                        path=self._path(lookup.keys.op),
-                        moved=names(op for op in ops if op in self._moved),
-                        stayed=self._stays(ops),
-                        shares_with=shared,
-                        prepare=prepare[0].name,
-                        is_prepared_ahead=is_ahead,
-                        swap_ops=self._swap_ops(group, set(prepare)),
-                    )
-                )
-        return tuple(found)
+    def is_ahead(self, op: Op) -> bool:
+        return op in self._moved or "GetNext" in op.type
 
-    def _claim(self, lookup: Lookup) -> tuple[list[Op], Names]:
+    def trace(self, name: str, keys: Op, prepare: Sequence[Op]) -> dict[str, Any]:
+        """Those fields of a `LookupReport`. Give `prepare` with the first lookup of its group."""
+        ops, shared = self._claim(name, keys)
+        # Such an op is no ancestor of the keys, and nothing else would explain it.
+        ops += [op for op in dict.fromkeys(prepare) if op in self._walk.reasons]
+        return {
+            "name": name,
+            "keys": keys.name,
+            "path": self._path(keys),
+            "moved": names(op for op in ops if op in self._moved),
+            "stayed": self._stays(ops),
+            "shares_with": shared,
+        }
+
+    def _claim(self, name: str, keys: Op) -> tuple[list[Op], Names]:
         """The ops before a lookup that no earlier one has, and the lookups that have the rest."""
         walk, owners = self._walk, self._owners
-        reached = reach([lookup.keys.op], lambda op: () if op in owners else walk.before[op])
+        reached = reach([keys], lambda op: () if op in owners else walk.before[op])
         shared = [
             owners[op]
             for op in reached
             if op in owners and walk.before[op] and (op in walk.reader or op in walk.cause)
         ]
         own = [op for op in reversed(list(reached)) if op not in owners]
-        owners.update(dict.fromkeys(own, lookup.name))
+        owners.update(dict.fromkeys(own, name))
         return own, tuple(dict.fromkeys(shared))
 
     def _stays(self, ops: list[Op]) -> tuple[Stay, ...]:
@@ -87,7 +71,7 @@ class Describer:
         stays: list[Stay] = []
         for op in ops:
             cause = walk.cause.get(op) or walk.reader.get(op)
-            if cause is None or op in self._moved or "GetNext" in op.type:
+            if cause is None or self.is_ahead(op):
                 continue
             reason = walk.reasons.get(cause, NOT_REWRITTEN)
             if cause is not op:
@@ -101,6 +85,41 @@ class Describer:
             path.append(op)
             op = self._came_from.get(op)
         return names(reversed(path))
+
+
+class Describer:
+    """Use it before the edges move. `added` are the ops that lowering built."""
+
+    def __init__(
+        self, plan: lowering.Plan, added: AbstractSet[Op], walk: Walk, moved: AbstractSet[Op]
+    ) -> None:
+        self._plan, self._added, self._walk = plan, added, walk
+        self._swaps: dict[Op, Names] = {}
+        self._tracer = Tracer(walk, moved, {op for group in plan.groups for op in group.sources})
+
+    def lookups(self) -> tuple[LookupReport, ...]:
+        found = []
+        for group in self._plan.groups:
+            assert group.prepared is not None
+            prepare = [tensor.op for tensor in group.prepared.tensors]
+            sources = tuple(sorted(names(group.sources)))
+            # Keys that were prepared by hand come with the batch, wherever their check runs.
+            is_ahead = all(self._tracer.is_ahead(each.op) for each in group.prepared.positions)
+            for lookup in group.lookups:
+                own = prepare if lookup is group.lookups[0] else ()
+                found.append(
+                    LookupReport(
+                        table=group.table.table_name,
+                        is_train=group.is_train,
+                        output=lookup.output.op.name,
+                        sources=sources,
+                        prepare=prepare[0].name,
+                        is_prepared_ahead=is_ahead,
+                        swap_ops=self._swap_ops(group, set(prepare)),
+                        **self._tracer.trace(lookup.name, lookup.keys.op, own),
+                    )
+                )
+        return tuple(found)
 
     def _swap_ops(self, group: Group, prepare: AbstractSet[Op]) -> Names:
         def added_before(op: Op) -> list[Op]:

@@ -1,12 +1,15 @@
-"""Which ops may run ahead of the step, judged one at a time."""
+"""Which ops may run ahead of the step, judged one at a time, and which cannot be parted."""
 
 from __future__ import annotations
 
-from typing import AbstractSet, Any, NamedTuple
+from typing import AbstractSet, Any, NamedTuple, Sequence
 
 from mx_rec.compat import edges, functions, tf
+from mx_rec.core import walks
 
 VOCABULARY = "HashTableV2"
+NOT_NAMED = ", and no LookupSubgraphSlicerHook names that type"
+OPAQUE = (tf.variant.as_datatype_enum, tf.resource.as_datatype_enum)
 
 _VARIABLES = ("Variable", "VariableV2", "VarHandleOp", "TemporaryVariable")
 _CALLS = ("If", "While", "Case", "StatefulPartitionedCall")
@@ -25,6 +28,8 @@ _PURE = Kind()
 
 
 class Kinds:
+    """All that a `Walk` asks about an op. The graph tool answers the same from a file."""
+
     def __init__(self, graph: tf.Graph, named_types: AbstractSet[str]) -> None:
         self._graph = graph
         self._named_types = named_types
@@ -40,13 +45,32 @@ class Kinds:
         kind, attributes = self._of_type(op_type)
         return self._with_calls(kind, attributes, op.node_def) if attributes else kind
 
+    def before(self, op: tf.Operation) -> list[tf.Operation]:
+        return walks.before(op)
+
+    def bound_to(self, op: tf.Operation) -> list[tf.Operation]:
+        """The consumers of those outputs of `op` that cannot ride in a batch."""
+        if edges.is_guarded(op):
+            consumers = [later for tensor in op.outputs for later in tensor.consumers()]
+            return consumers + edges.control_consumers(op)
+        opaque = [tensor for tensor in op.outputs if tensor.dtype.as_datatype_enum in OPAQUE]
+        if not opaque or op.type == VOCABULARY:
+            return []
+        return [later for tensor in opaque for later in tensor.consumers()]
+
+    def _body(self, name: str) -> Sequence[tf.NodeDef] | None:
+        return functions.body(self._graph, name)
+
+    def _op_def(self, op_type: str) -> Any:
+        return functions.op_def(self._graph, op_type)
+
     def _of_type(self, op_type: str) -> tuple[Kind, list[str]]:
         """Also gives the attributes that name functions."""
         if op_type not in self._types:
-            if functions.body(self._graph, op_type) is not None:
+            if self._body(op_type) is not None:
                 self._types[op_type] = self._of_function(op_type), []
             else:
-                definition = functions.op_def(self._graph, op_type)
+                definition = self._op_def(op_type)
                 calls = [a.name for a in definition.attr if a.type in ("func", "list(func)")]
                 self._types[op_type] = self._of_definition(definition), calls
         return self._types[op_type]
@@ -69,7 +93,7 @@ class Kinds:
         if name in self._named_types:
             return Kind(has_effects=True)
         what = "calls Python" if "PyFunc" in name else "is random or stateful"
-        return Kind(f"{what} ({name}), and no LookupSubgraphSlicerHook names that type")
+        return Kind(f"{what} ({name}){NOT_NAMED}")
 
     def _with_calls(self, kind: Kind, attributes: list[str], node: Any) -> Kind:
         for attribute in attributes:
@@ -81,7 +105,7 @@ class Kinds:
     def _of_function(self, name: str) -> Kind:
         if name not in self._functions:
             self._functions[name] = kind = Kind("calls a function that cannot be inspected")
-            nodes = functions.body(self._graph, name)
+            nodes = self._body(name)
             if nodes is not None:
                 kind = _PURE
                 for node in nodes:

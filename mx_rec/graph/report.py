@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import typing
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any, Optional, Tuple
 
@@ -90,6 +91,11 @@ class Report:
             for stay in lookup.stayed
             if stay.cause == stay.op
         ]
+        waiting = Counter(other.name for other in held_back(self).values())
+        notes += [
+            f"  Lookup '{name}' keeps {count} more in the step: one op deduplicates their keys."
+            for name, count in waiting.items()
+        ]
         if len(notes) > 10:
             notes[9:] = [f"  And {len(notes) - 9} more. Pass dump_graph=True to see them all."]
         return "\n".join(lines + notes)
@@ -113,6 +119,25 @@ class Report:
                 f"reads version {VERSION}. Use the release that wrote it."
             )
         return _parse(Report, fields, "report")
+
+
+def stay_of_keys(lookup: LookupReport) -> Stay | None:
+    return next((stay for stay in lookup.stayed if stay.op == lookup.keys), None)
+
+
+def held_back(report: Report) -> dict[str, LookupReport]:
+    """For each lookup that is prepared in the step only because another's keys stay, that other."""
+    in_step = [lookup for lookup in report.lookups if not lookup.is_prepared_ahead]
+    causes = list(filter(stay_of_keys, reversed(in_step)))
+    by_op = {cause.prepare: cause for cause in causes}
+    # On several ranks, one op serves the tables of a step, and each has a `prepare` after that.
+    by_sources = {cause.sources: cause for cause in causes if cause.is_train}
+    found = {}
+    for lookup in in_step:
+        cause = by_op.get(lookup.prepare) or (lookup.is_train and by_sources.get(lookup.sources))
+        if cause and lookup.prepare and lookup.moved and not stay_of_keys(lookup):
+            found[lookup.name] = cause
+    return found
 
 
 def _parse(kind: Any, value: Any, where: str) -> Any:

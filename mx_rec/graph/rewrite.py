@@ -142,7 +142,7 @@ class _Rewrite:
                 fetched = lookup.fetched
                 for anchor in (lookup.positions, fetched.values, fetched.found, fetched.rows):
                     if anchor is not None:
-                        ends[anchor.op] = "reads another lookup"
+                        ends[anchor.op] = describe.ANOTHER_LOOKUP
         starts = [*(tensor.op for tensor in targets), *keys, *named]
         walk = Walk(starts, self._inputs, ends, Kinds(self._graph, types))
         return walk, cuts.plan(walk, targets, named, self._orphans(walk))

@@ -8,16 +8,14 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import TYPE_CHECKING, AbstractSet, Iterable, Mapping
 
-from mx_rec.compat import edges, tf
-from mx_rec.core.walks import before, reach
-from mx_rec.graph.kinds import VOCABULARY, Kinds
+from mx_rec.compat import tf
+from mx_rec.core.walks import reach
+from mx_rec.graph.kinds import Kinds
 
 if TYPE_CHECKING:
     from typing_extensions import TypeAlias
 
 Op: TypeAlias = tf.Operation
-
-_OPAQUE = (tf.variant.as_datatype_enum, tf.resource.as_datatype_enum)
 
 
 class Walk:
@@ -68,11 +66,11 @@ class Walk:
             self.before[op] = self.needs[op] = []
             return []
         kind = self._kinds.of(op)
-        needs = self.before[op] = before(op)
+        needs = self.before[op] = self._kinds.before(op)
         if kind.stays_because:
             self.reasons[op] = kind.stays_because
         else:
-            needs = needs + _bound_to(op)
+            needs = needs + self._kinds.bound_to(op)
             if kind.has_effects:
                 self.with_effects.append(op)
         self.needs[op] = needs
@@ -93,14 +91,3 @@ class Walk:
                     elif self.reader[later] is not reader:
                         mixed[later] = "mixes the batches of two iterators"
         return mixed
-
-
-def _bound_to(op: Op) -> list[Op]:
-    """The consumers of those outputs of `op` that cannot ride in a batch."""
-    if edges.is_guarded(op):
-        consumers = [later for tensor in op.outputs for later in tensor.consumers()]
-        return consumers + edges.control_consumers(op)
-    opaque = [tensor for tensor in op.outputs if tensor.dtype.as_datatype_enum in _OPAQUE]
-    if not opaque or op.type == VOCABULARY:
-        return []
-    return [later for tensor in opaque for later in tensor.consumers()]

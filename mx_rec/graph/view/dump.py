@@ -6,8 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mx_rec.graph.report import Report
-from mx_rec.graph.view import files, inference
+from mx_rec.graph.view import cuts, files, inference
 from mx_rec.graph.view.nodes import Graph
+
+# What a SavedModel and Estimator's model_dir keep their graph in, beside other files of its suffix.
+_MAIN_FILES = ("saved_model.pb", "saved_model.pbtxt", "graph.pbtxt")
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,8 @@ class Dump:
     after: Graph  # Or the only one.
     report: Report
     is_inferred: bool  # There was no report.json, so `report` has only what `after` shows.
+    cuts: dict[Graph, list[cuts.Cut]]
+    graphs_in_file: int  # `after` is the first of them.
 
     @property
     def graphs(self) -> list[Graph]:
@@ -37,6 +42,7 @@ def load(path: Path) -> Dump:
     if new.exists():
         return _dump(path, old if old.exists() else None, new, report if report.exists() else None)
     found = sorted(file for file in path.iterdir() if file.suffix in files.SUFFIXES)
+    found = [path / name for name in _MAIN_FILES if path / name in found][:1] or found
     if len(found) != 1:
         names = ", ".join(file.name for file in found[:5]) or ", ".join(files.SUFFIXES)
         raise ValueError(
@@ -53,15 +59,18 @@ def _dump(path: Path, old: Path | None, new: Path, report_path: Path | None) -> 
             report = Report.from_json(report_path.read_bytes())
         except ValueError as error:
             raise ValueError(f"{report_path}: {error}") from error
-    before = Graph(old, files.read_graph(old)) if old else None
-    after = Graph(new, files.read_graph(new))
-    if report is None:
-        return Dump(path, before, after, inference.infer(after), is_inferred=True)
-    for graph in filter(None, (before, after)):
+    before = Graph(old, files.read_graphs(old)[0]) if old else None
+    definitions = files.read_graphs(new)
+    after = Graph(new, definitions[0])
+    found = {graph: cuts.find(graph) for graph in filter(None, (before, after))}
+    is_inferred = report is None
+    report = report or inference.infer(after, found[after])
+    for graph in found:
         for lookup in report.lookups:
             if not {lookup.keys, lookup.output} <= graph.named.keys():
                 raise ValueError(
-                    f"{report_path} names lookup {lookup.name!r}, which is not in {graph.path}. The "
-                    "graph was cut short, or the files are from different runs: dump them again."
+                    f"{report_path or new} names lookup {lookup.name!r}, which is not in "
+                    f"{graph.path}. The graph was cut short, or the files are from different runs: "
+                    "dump them again."
                 )
-    return Dump(path, before, after, report, is_inferred=False)
+    return Dump(path, before, after, report, is_inferred, found, len(definitions))

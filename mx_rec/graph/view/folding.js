@@ -5,8 +5,42 @@ const MAX_SCOPE_DEPTH = 12;
 const MAX_CHILDREN = 40;
 const RUNS = 10;
 
-// Gives the root, and each shown op's box. A box has `op` or else `children`.
-function fold(ops, stages) {
+// For each pane's list of ops, gives the root and each op's box. A box has `op` or else `children`.
+// One tree is made of all the lists, so a scope or a run holds the same ops in every pane.
+function fold(lists, stages) {
+  const entries = new Map();
+  lists.forEach((ops, pane) => {
+    for (const op of ops) {
+      // Two datasets can each have a copy of one op.
+      let key = `op\n${op.stage.id}\n${op.name}`;
+      while (entries.get(key)?.ops[pane]) key += "\n";
+      if (!entries.has(key)) entries.set(key, { key, name: op.name, stage: op.stage, order: op.order, ops: [] });
+      entries.get(key).ops[pane] = op;
+    }
+  });
+  const top = arrangeByName([...entries.values()].sort((a, b) => a.order - b.order), stages);
+  return lists.map((_, pane) => {
+    const boxOf = new Map();
+    function own({ ops, children, ...shared }) {
+      if (ops) {
+        const op = ops[pane];
+        if (op) boxOf.set(op, { ...shared, op, count: op.isCopy ? 0 : 1, copies: op.isCopy ? 1 : 0 });
+        return boxOf.get(op);
+      }
+      const box = { ...shared, children: children.map(own).filter(Boolean), count: 0, copies: 0 };
+      for (const child of box.children) {
+        child.parent = box;
+        box.count += child.count;
+        box.copies += child.copies;
+      }
+      return box.children.length ? box : null;
+    }
+    return { root: own({ key: "", children: top }) ?? { key: "", children: [] }, boxOf };
+  });
+}
+
+// Gives a box for each stage that has any of these ops.
+function arrangeByName(ops, stages) {
   const tries = new Map();
   const newTrie = () => ({ scopes: new Map(), ops: [] });
   for (const op of ops) {
@@ -19,7 +53,6 @@ function fold(ops, stages) {
     trie.ops.push(op);
   }
 
-  const boxOf = new Map();
   function group(key, label, stage, children) {
     if (children.length > MAX_CHILDREN) {
       const size = Math.ceil(children.length / RUNS);
@@ -27,26 +60,19 @@ function fold(ops, stages) {
       for (let start = 0; start < children.length; start += size) {
         const run = children.slice(start, start + size);
         const range = `${run[0].label} … ${run.at(-1).label}`;
-        runs.push(run.length > 1 ? group(`${key}\n${start}`, range, stage, run) : run[0]);
+        runs.push(run.length > 1 ? group(`${key}\n${start} ${size}`, range, stage, run) : run[0]);
       }
       children = runs;
     }
-    const box = { key, label, stage, children, count: 0, order: Infinity };
-    for (const child of children) {
-      child.parent = box;
-      box.count += child.count;
-      box.order = Math.min(box.order, child.order);
-    }
-    return box;
+    const order = children.reduce((least, child) => Math.min(least, child.order), Infinity);
+    return { key, label, stage, children, order };
   }
 
   // `shown` is how many characters of the scope's path the boxes around it display already.
   function contents(trie, stage, path, shown) {
     const boxes = trie.ops.map((op) => {
       const label = op.name.slice(shown) || op.name.split("/").at(-1) || op.name;
-      const box = { key: `op\n${op.index}`, label, stage, op, count: 1, order: op.order };
-      boxOf.set(op, box);
-      return box;
+      return { ...op, label };
     });
     for (const [part, inner] of trie.scopes) {
       const scope = `${path}${part}/`;
@@ -60,7 +86,7 @@ function fold(ops, stages) {
     return boxes;
   }
 
-  const top = stages
+  return stages
     .filter((stage) => tries.has(stage))
     .map((stage, order) => {
       // A scope that holds the whole stage gets no box of its own.
@@ -73,9 +99,6 @@ function fold(ops, stages) {
       const children = contents(trie, stage, path, path.length);
       return Object.assign(group(stage.id, stage.label, stage, children), { order, isStage: true });
     });
-  const root = { key: "", children: top };
-  for (const box of top) box.parent = root;
-  return { root, boxOf };
 }
 
 // The keys of the boxes to open: level by level, while a stage shows at most `mostIn(stage)` boxes

@@ -1,111 +1,154 @@
-"""Works out a report from a graph alone, by the marks that `sparse_lookup` leaves on its ops."""
+"""Works out a report from a graph alone, by the marks on its lookups and the ops in its pipelines."""
 
 from __future__ import annotations
 
-import json
-from typing import Any, Iterable
+import re
+from collections import defaultdict
+from typing import Iterator, NamedTuple, Sequence
 
-from mx_rec.core import marks
+from mx_rec.core.sources import _is_source as is_source
 from mx_rec.core.walks import reach
-from mx_rec.graph.report import LookupReport, PipelineReport, Report, Stay
-from mx_rec.graph.view.nodes import GET_NEXT_TYPES, SOURCE_TYPES, Graph, Node, feeders
+from mx_rec.graph.describe import ANOTHER_LOOKUP, NOT_REWRITTEN, Tracer, names
+from mx_rec.graph.report import LookupReport, PipelineReport, Report
+from mx_rec.graph.view.cuts import Cut
+from mx_rec.graph.view.kinds import NodeKinds
+from mx_rec.graph.view.nodes import GET_NEXT_TYPES, Graph, Node, feeders, mark_of, scope_of
+from mx_rec.graph.walk import Walk
 
-_GIVES_POSITIONS = GET_NEXT_TYPES | {"MxRecPrepare", "MxRecRefuse"}
+_GIVES_POSITIONS = GET_NEXT_TYPES | {"MxRecPrepare", "MxRecGroupByOwner", "MxRecRefuse"}
 _HOLDS_STATE = frozenset({"MxRecTable", "VariableV2", "VarHandleOp", "Const"})
+_RESULT_SCOPE = re.compile(r".*?_result(_\d+)?/").match
+_UNEXPLAINED = "stayed for a reason that only report.json holds"
 
 
-def mark_of(node: Node) -> dict[str, Any]:
-    """Empty unless the op has a mark that this release can read."""
-    attributes = node.definition.attr
-    try:
-        mark = json.loads(attributes[marks.ATTRIBUTE].s) if marks.ATTRIBUTE in attributes else None
-    except (ValueError, RecursionError):
-        return {}
-    return mark if isinstance(mark, dict) and mark.get("version") == marks.VERSION else {}
+class _Marked(NamedTuple):
+    keys: Node
+    positions: Node
+    rows: Node
+    prepare: Node  # What gives the positions.
 
 
-def infer(graph: Graph) -> Report:
-    """A graph does not say why an op stayed or what was rewired, so the report does not either."""
-    return _Inference(graph).report()
-
-
-def _names(nodes: Iterable[Node]) -> tuple[str, ...]:
-    return tuple(node.name for node in nodes)
+def infer(graph: Graph, cuts: Sequence[Cut]) -> Report:
+    """It has no rewired edges and no step caps, and does not say why an iterator was left."""
+    return _Inference(graph, cuts).report()
 
 
 class _Inference:
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
-        self._marks = {node: mark for node in graph.nodes for mark in [mark_of(node)] if mark}
-        self._keys = self._by("keys", "lookup")
-        self._rows = self._by("rows", "group")
-        # The program's own GetNext op, by the one that replaced it.
-        self._replaced = {
-            new: str(mark.get("replaces"))
-            for node, mark in self._marks.items()
-            if mark.get("role") == "batch"
-            for new in feeders(node)
-        }
+    def __init__(self, graph: Graph, cuts: Sequence[Cut]) -> None:
+        self._graph, self._cuts = graph, cuts
+        self._kinds = NodeKinds(graph, cuts)
         self._order = {node: index for index, node in enumerate(graph.nodes)}
-        self._listed: set[Node] = set()
-        self._moved: dict[tuple[str, str], list[str]] = {}
+        self._moved = {cut: self._kinds.moved_by(cut) for cut in cuts}
+        groups = defaultdict(list)
+        for lookup in self._lookups():
+            groups[tuple(lookup.rows.inputs[:1])].append(lookup)
+        self._groups = list(groups.values())
+        self._all = [lookup for group in self._groups for lookup in group]
+        # Where a walk back from later keys ends, each with the op that stands for it as a source.
+        self._anchors = {
+            node: lookup.rows
+            for lookup in self._all
+            for node in (lookup.rows, lookup.positions, *self._beside(lookup.rows))
+        }
 
-    def _by(self, role: str, field: str) -> dict[str, Node]:
-        marked = self._marks.items()
-        return {str(mark.get(field)): node for node, mark in marked if mark.get("role") == role}
+    def _beside(self, rows: Node) -> list[Node]:
+        found = (f"{scope_of(rows)}/{name}" for name in ("found", "cache_rows"))
+        return [self._graph.named[name] for name in found if name in self._graph.named]
+
+    def _lookups(self) -> Iterator[_Marked]:
+        labelled: dict[tuple[str, str], list[Node]] = defaultdict(list)
+        for node in self._graph.nodes:
+            mark = mark_of(node)
+            role = str(mark.get("role"))
+            labelled[role, str(mark.get("group" if role == "rows" else "lookup"))].append(node)
+
+        def earlier(node: Node) -> list[Node]:
+            return [] if node.type in _GIVES_POSITIONS else self._kinds.before(node)
+
+        for (role, label), copies in list(labelled.items()):
+            # A graph that was imported twice has each label twice.
+            for index, positions in enumerate(copies if role == "positions" else ()):
+                rows = labelled["rows", str(mark_of(positions).get("group"))][index:]
+                behind = (n for n in reach([positions], earlier) if n.type in _GIVES_POSITIONS)
+                prepare = next(behind, positions)
+                # A tool that prunes a graph drops the keys that moved.
+                keys = [*labelled["keys", label][index:], prepare]
+                if rows:
+                    yield _Marked(keys[0], positions, rows[0], prepare)
 
     def report(self) -> Report:
-        lookups = []
-        for label, positions in self._by("positions", "lookup").items():
-            rows = self._rows.get(str(self._marks[positions].get("group")))
-            if label in self._keys and rows is not None:
-                lookups.append(self._lookup(self._keys[label], positions, rows))
-        pipelines = [
-            PipelineReport(old, new, None, tuple(moved), (), (), None, None)
-            for (old, new), moved in self._moved.items()
-        ]
-        return Report(tuple(lookups), tuple(pipelines))
+        sources = [self._sources(group[0].keys) for group in self._groups]
+        fed = {node for nodes in sources for node in nodes}
+        left = fed - {cut.get_next for cut in self._cuts}
+        left = {node for node in left if node.type in GET_NEXT_TYPES}
+        moved = {node for nodes in self._moved.values() for node in nodes}
+        walk = self._walk(left, moved)
+        tracer = Tracer(walk, moved, fed)
+        key_ops, lookups = {*walk.before, *moved}, []
+        for group, own_sources in zip(self._groups, sources):
+            first = group[0]
+            is_unbound = first.prepare.type == "MxRecRefuse"
+            swap_ops = names(self._swap_ops(first.rows, key_ops))
+            lookups += [
+                LookupReport(
+                    table=str(mark_of(first.rows).get("table")),
+                    is_train=f"{scope_of(first.rows)}/cache_rows" in self._graph.named,
+                    output=self._output(lookup.positions).name,
+                    sources=tuple(sorted(names(own_sources))),
+                    prepare="" if is_unbound else first.prepare.name,
+                    is_prepared_ahead=tracer.is_ahead(first.prepare),
+                    swap_ops=swap_ops,
+                    **tracer.trace(scope_of(lookup.positions), lookup.keys, ()),
+                )
+                for lookup in group
+            ]
+        pipelines = [PipelineReport(node.name, None, None, (), (), (), None, None) for node in left]
+        for cut, own in self._moved.items():
+            copied = names(node for node in cut.originals.values() if node not in moved)
+            old, new = cut.get_next.name, cut.new_get_next.name
+            pipelines.append(PipelineReport(old, new, None, names(own), copied, (), None, None))
+        return Report(tuple(lookups), tuple(sorted(pipelines, key=lambda each: each.get_next)))
 
-    def _is_source(self, node: Node) -> bool:
-        return node.type in SOURCE_TYPES or self._marks.get(node, {}).get("role") == "rows"
+    def _sources(self, keys: Node) -> set[Node]:
+        def earlier(node: Node) -> list[Node]:
+            ends = node in self._anchors or is_source(node)
+            return (
+                [] if ends and node.type != "PlaceholderWithDefault" else self._kinds.before(node)
+            )
 
-    def _lookup(self, keys: Node, positions: Node, rows: Node) -> LookupReport:
-        before = reach([keys], lambda node: [] if self._is_source(node) else feeders(node))
-        sources = [node for node in before if self._is_source(node)]
-        path = sources[:1] or [keys]
-        while path[-1] is not keys:
-            path.append(before[path[-1]] or keys)
-        own = [n for n in before if n.inputs and not self._is_source(n) and n not in self._listed]
-        own.sort(key=self._order.__getitem__)
-        self._listed.update(own)
+        found = reach([keys], earlier)
+        return {self._anchors.get(n, n) for n in found if n in self._anchors or is_source(n)}
 
-        behind = reach([positions], lambda n: [] if n.type in _GIVES_POSITIONS else feeders(n))
-        origin = next((node for node in behind if node.type in _GIVES_POSITIONS), positions)
-        is_ahead = origin.type in GET_NEXT_TYPES
-        if is_ahead:
-            old = self._replaced.get(path[0], path[0].name)
-            self._moved.setdefault((old, origin.name), []).extend(_names(own))
-        scope, group = (node.name.rpartition("/")[0] for node in (keys, rows))
-        return LookupReport(
-            name=scope,
-            table=str(self._marks[rows].get("table")),
-            is_train=f"{group}/cache_rows" in self._graph.named,
-            keys=keys.name,
-            output=next(iter(positions.consumers), positions).name,
-            sources=_names(sources),
-            path=_names(path),
-            moved=_names(own) if is_ahead else (),
-            stayed=()
-            if is_ahead
-            else tuple(Stay(n.name, n.type, "runs in the step", n.name) for n in own),
-            shares_with=(),
-            prepare=origin.name if origin.type == "MxRecPrepare" else "",
-            is_prepared_ahead=is_ahead,
-            swap_ops=_names(_swap_ops(rows)),
-        )
+    def _walk(self, left: set[Node], moved: set[Node]) -> Walk:
+        ends = {
+            **dict.fromkeys(left, NOT_REWRITTEN),
+            **dict.fromkeys(self._anchors, ANOTHER_LOOKUP),
+        }
+        starts = [*(each.prepare for each in self._all), *(each.keys for each in self._all)]
+        walk = Walk(starts, [cut.get_next for cut in self._cuts], ends, self._kinds)
+        unexplained = walk.reader.keys() - {*walk.cause, *walk.readers, *moved}
+        first = (op for op in walk.before if unexplained.isdisjoint(walk.before[op]))
+        walk.hold({op: _UNEXPLAINED for op in first if op in unexplained})
+        return walk
 
+    def _output(self, positions: Node) -> Node:
+        """The last op that the positions lead to in the lookup's scope, or in its result's."""
+        scopes = [f"{scope_of(positions)}/"]
 
-def _swap_ops(rows: Node) -> list[Node]:
-    ends = _GIVES_POSITIONS | _HOLDS_STATE | SOURCE_TYPES
-    found = reach(feeders(rows), lambda node: [] if node.type in ends else feeders(node))
-    return [node for node in reversed(list(found)) if node.type not in ends]
+        def onwards(node: Node) -> Iterator[Node]:
+            for later in sorted(node.consumers, key=self._order.__getitem__):
+                match = _RESULT_SCOPE(later.name)
+                if match and len(scopes) == 1 and not later.name.startswith(scopes[0]):
+                    scopes.append(match.group())
+                if later.name.startswith(tuple(scopes)) and mark_of(later).get("role") != "keys":
+                    yield later
+
+        return max(reach([positions], onwards), key=self._order.__getitem__)
+
+    def _swap_ops(self, rows: Node, key_ops: set[Node]) -> list[Node]:
+        def is_end(node: Node) -> bool:
+            ends = node.type in _HOLDS_STATE or node.type in _GIVES_POSITIONS
+            return ends or node in key_ops or is_source(node)
+
+        found = reach(feeders(rows), lambda n: [] if is_end(n) else self._kinds.before(n))
+        return [node for node in reversed(list(found)) if not is_end(node)]

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple, Sequence
+from typing import Any, NamedTuple, Sequence
 
 from mx_rec.compat import tf
+from mx_rec.core import marks
 from mx_rec.core.iterators import GET_NEXT
 
 GET_NEXT_TYPES = frozenset(GET_NEXT)
@@ -41,6 +43,7 @@ class Graph:
         self.definition = definition
         self.named = self.link(definition.node, {})
         self.nodes = list(self.named.values())
+        self.functions = {each.signature.name: each for each in definition.library.function}
 
     def link(
         self, definitions: Sequence[tf.NodeDef], given: dict[str, Node | None]
@@ -62,6 +65,24 @@ class Graph:
                 if source:
                     node.add_input(source, None if text.startswith("^") else output or "0")
         return named
+
+
+def mark_of(node: Node) -> dict[str, Any]:
+    """Empty unless the op has a mark that this release can read."""
+    attributes = node.definition.attr
+    try:
+        mark = json.loads(attributes[marks.ATTRIBUTE].s) if marks.ATTRIBUTE in attributes else None
+    except (ValueError, RecursionError):
+        return {}
+    return mark if isinstance(mark, dict) and mark.get("version") == marks.VERSION else {}
+
+
+def is_input_op(node: Node) -> bool:
+    return "Dataset" in node.type or "Iterator" in node.type
+
+
+def scope_of(node: Node) -> str:
+    return node.name.rpartition("/")[0]
 
 
 def feeders(node: Node) -> list[Node]:

@@ -7,14 +7,26 @@ import dataclasses
 import hashlib
 import json
 import string
+import zlib
 from pathlib import Path
 from typing import Any
 
-from mx_rec.graph.view import attributes, stages, text
+from mx_rec.core.iterators import ONE_SHOT
+from mx_rec.graph.view import attributes, pipelines, stages, text
 from mx_rec.graph.view.dump import Dump
-from mx_rec.graph.view.nodes import Graph, Node
+from mx_rec.graph.view.nodes import Graph, Input, Node
 
-_SCRIPTS = ("folding.js", "layers.js", "layout.js", "pane.js", "sidebar.js", "page.js")
+_SCRIPTS = (
+    "folding.js",
+    "layers.js",
+    "layout.js",
+    "pane.js",
+    "sidebar.js",
+    "graphs.js",
+    "history.js",
+    "page.js",
+)
+_COPY = "It gives the same in every step, so the dataset takes a copy, or its value."
 
 
 def render(dump: Dump) -> str:
@@ -43,6 +55,14 @@ class _Packer:
         self._texts: dict[str, int] = {}
         lookups = dump.report.lookups
         self._reasons = {stay.op: text.why(stay) for lookup in lookups for stay in lookup.stayed}
+        self._teller = text.Teller(dump)
+        self._unfolded = {
+            graph: pipelines.unfold(graph, dump.cuts[graph], dump.report) for graph in dump.graphs
+        }
+        self._stages = {
+            graph: stages.assign(graph, dump.report, unfolded)
+            for graph, unfolded in self._unfolded.items()
+        }
 
     def _text(self, value: str) -> int:
         return self._texts.setdefault(value, len(self._texts))
@@ -53,30 +73,72 @@ class _Packer:
         return {
             "title": dump.path.resolve().name,
             "summary": text.summary(dump),
+            "stamp": zlib.crc32(json.dumps(graphs).encode()),
             "stages": [dataclasses.asdict(stage) for stage in stages.STAGES],
             "graphs": graphs,
             "texts": list(self._texts),
             "lookups": [
                 {
-                    **vars(lookup),
-                    "stayed": [[stay.op, text.why(stay)] for stay in text.causes_first(lookup)],
+                    "name": lookup.name,
+                    "table": lookup.table,
+                    "keys": lookup.keys,
+                    "output": lookup.output,
+                    "sources": lookup.sources,
+                    "is_in_step": text.is_in_step(lookup),
                     "summary": text.lookup_summary(lookup),
+                    "facts": self._teller.of_lookup(lookup),
                 }
                 for lookup in dump.report.lookups
             ],
             "pipelines": [
-                {"get_next": pipeline.get_next, "summary": text.pipeline_summary(pipeline)}
+                {
+                    "get_next": pipeline.get_next,
+                    "summary": text.pipeline_summary(pipeline),
+                    "facts": self._teller.of_pipeline(pipeline),
+                }
                 for pipeline in dump.report.pipelines
             ],
+            "replacements": self._replacements(),
         }
+
+    def _replacements(self) -> list[tuple[str, str]]:
+        """The names of the ops that the rewrite bypassed, each with that of the op in its place."""
+        dump = self._dump
+        after, stage_of = dump.after, self._stages[dump.after]
+        origins = self._unfolded[after].origins
+        pairs = {cut.get_next.name: cut.new_get_next.name for cut in dump.cuts[after]}
+        for cut in dump.cuts[after]:
+            for source, holder in zip(cut.sources, cut.holders):
+                if source.type == holder.type == ONE_SHOT:
+                    pairs[source.name] = holder.name
+        moved = {node.name for node in self._unfolded[after].moved}
+        for name, old_user in dump.before.named.items() if dump.before else ():
+            user = after.named.get(name)
+            if user is None or stage_of[user] is stages.UNUSED:
+                continue
+            for (old, _), read in zip(old_user.inputs, user.inputs):
+                kept = after.named.get(old.name)
+                if kept and stage_of[kept] is stages.UNUSED and old.name not in moved:
+                    new = (origins.get(read) or [read.node])[0]
+                    if new is not kept:
+                        pairs.setdefault(old.name, new.name)
+        return list(pairs.items())
 
     def _graph(self, graph: Graph) -> dict[str, Any]:
         dump = self._dump
         is_after = graph is dump.after
         other = dump.before if is_after else dump.after
-        stage_of = stages.assign(graph, dump.report, is_rewritten=is_after)
+        stage_of, unfolded = self._stages[graph], self._unfolded[graph]
+        moved = {name for pipeline in dump.report.pipelines for name in pipeline.moved}
+        moved.update(node.name for node in unfolded.moved)
+        copies = {n for n in graph.nodes if stage_of[n] is stages.MOVED and n.name not in moved}
         places = {node: index for index, node in enumerate(graph.nodes)}
         stage_places = {stage.id: index for index, stage in enumerate(stages.STAGES)}
+
+        def edge(read: Input, is_rewired: bool) -> list[int]:
+            output = -1 if read.output is None else self._text(read.output)
+            origins = (places[node] for node in unfolded.origins.get(read, ()))
+            return [places[read.node], output, int(is_rewired), *origins]
 
         def op(node: Node) -> list[Any]:
             twin = (
@@ -88,27 +150,25 @@ class _Packer:
                 self._text(node.type),
                 stage_places[stage_of[node].id],
                 [
-                    [
-                        places[source],
-                        -1 if output is None else self._text(output),
-                        int((index, source.name, output) in rewired),
-                    ]
-                    for index, (source, output) in enumerate(node.inputs)
+                    edge(read, (index, read.node.name, read.output) in rewired)
+                    for index, read in enumerate(node.inputs)
                 ],
                 self._text(node.definition.device),
-                self._text(self._note(node, stage_of[node], is_after)),
+                self._text(_COPY if node in copies else self._note(node, stage_of[node], is_after)),
                 [self._text(line) for line in attributes.describe(node.definition)],
             ]
 
         return {
             "title": ("After" if is_after else "Before") if dump.before else "Graph",
             "file": graph.path.name,
+            "size": len(graph.named),
+            "copies": sorted(places[node] for node in copies),
             "stage_labels": {} if is_after else {stages.MOVED.id: "Can move"},
             "ops": [op(node) for node in graph.nodes],
         }
 
     def _note(self, node: Node, stage: stages.Stage, is_after: bool) -> str:
-        before = self._dump.before
+        before, after = self._dump.before, self._dump.after
         if stage is stages.MOVED:
             return (
                 "It runs in the dataset, ahead of the step."
@@ -117,6 +177,8 @@ class _Packer:
             )
         if stage is stages.UNUSED:
             return "The graph keeps it, but a step no longer runs it."
+        if not is_after and self._stages[after].get(after.named.get(node.name)) is stages.UNUSED:
+            return "After the rewrite, a step no longer runs it."
         if is_after and before and node.name not in before.named:
             return self._reasons.get(node.name, "The rewrite added it.")
         return self._reasons.get(node.name, "")

@@ -48,7 +48,7 @@ class Pane {
         "div",
         { class: "bar" },
         html("h2", {}, graph.title),
-        html("span", { class: "faint file" }, `${graph.file}, ${counted(graph.ops.length, "op")}`),
+        html("span", { class: "faint file" }, `${graph.file}, ${counted(graph.size, "op")}`),
         button("−", "Zoom out", () => this.zoom(1 / 1.3)),
         button("+", "Zoom in", () => this.zoom(1.3)),
         button("Fit", "Show everything", () => this.showTop(this.scaleToFit())),
@@ -58,16 +58,13 @@ class Pane {
     this.listen();
   }
 
-  show(ops) {
-    Object.assign(this, fold(ops, this.page.stages));
-  }
-
   isOpen = (box) => this.page.open.has(box.key);
 
   captions(box) {
     const label = box.isStage ? (this.graph.stage_labels[box.stage.id] ?? box.label) : shorten(box.label);
     if (box.op) return [label, shorten(box.op.type)];
-    return [`${this.isOpen(box) ? "▾" : "▸"} ${label}`, counted(box.count, "op")];
+    const count = counted(box.count, "op");
+    return [`${this.isOpen(box) ? "▾" : "▸"} ${label}`, box.copies ? `${count}, ${box.copies} copied` : count];
   }
 
   sizeOf = (box) => {
@@ -133,9 +130,13 @@ class Pane {
     return shown;
   }
 
+  selectedBox() {
+    return this.shownAs(this.page.selectedIn(this));
+  }
+
   // Marks the selection, its edges, and the boxes that hold a match of the search.
   mark() {
-    const selected = this.shownAs(this.page.selectedIn(this.graph));
+    const selected = this.selectedBox();
     const matches = new Set(this.page.matchesIn(this.graph).map((op) => this.shownAs(op)));
     for (const box of this.shown) {
       box.element.classList.toggle("selected", box === selected);
@@ -148,16 +149,17 @@ class Pane {
     }
   }
 
-  move(x, y, scale = this.view.scale) {
-    this.view = { x, y, scale };
-    this.drawing.setAttribute("transform", `translate(${x} ${y}) scale(${scale})`);
+  // `x` is counted from the pane's middle, so that a pane of another width shows the same place.
+  move(changes) {
+    const { x, y, scale } = (this.view = { ...this.view, ...changes });
+    this.drawing.setAttribute("transform", `translate(${x + this.canvas.clientWidth / 2} ${y}) scale(${scale})`);
   }
 
-  zoom(factor, x = this.canvas.clientWidth / 2, y = this.canvas.clientHeight / 2) {
+  zoom(factor, x = 0, y = this.canvas.clientHeight / 2) {
     const { view } = this;
     const scale = Math.min(4, Math.max(0.02, view.scale * factor));
     const ratio = scale / view.scale;
-    this.move(x - (x - view.x) * ratio, y - (y - view.y) * ratio, scale);
+    this.move({ x: x - (x - view.x) * ratio, y: y - (y - view.y) * ratio, scale });
   }
 
   scaleToFit() {
@@ -169,53 +171,80 @@ class Pane {
     const [top] = this.root.children;
     const spare = this.canvas.clientWidth - this.root.width * scale;
     const middle = spare < 0 && top ? top.x + top.width / 2 : this.root.width / 2;
-    this.move(this.canvas.clientWidth / 2 - middle * scale, 0, scale);
+    this.move({ x: -middle * scale, y: 0, scale });
   }
 
   bringIntoView(box) {
     const { clientWidth, clientHeight } = this.canvas;
     const { x, y, scale } = this.view;
-    const [left, top] = [x + box.x * scale, y + box.y * scale];
+    const [left, top] = [clientWidth / 2 + x + box.x * scale, y + box.y * scale];
     const [right, bottom] = [left + box.width * scale, top + box.height * scale];
     if (scale > 0.5 && left > 0 && top > 0 && right < clientWidth && bottom < clientHeight) return;
     const near = Math.max(scale, 0.8);
     const middle = box.x + box.width / 2;
-    this.move(clientWidth / 2 - middle * near, clientHeight / 2 - box.y * near, near);
+    this.move({ x: -middle * near, y: clientHeight / 2 - box.y * near, scale: near });
   }
 
-  // Draws again, and keeps the box with this key where it is on the screen.
-  drawAround(key) {
-    const before = this.shown.find((box) => box.key === key);
-    const [x, y] = before ? [before.x + before.width / 2, before.y] : [];
-    const hadFocus = before?.element === document.activeElement;
+  // Where the boxes are on the screen. First comes the one with this key, then the selected one if
+  // it is in sight, and then the closed ones from the middle outwards.
+  places(key) {
+    const { x, y, scale } = this.view;
+    const [halfWidth, halfHeight] = [this.canvas.clientWidth / 2, this.canvas.clientHeight / 2];
+    const selected = this.selectedBox();
+    const places = this.shown.map((box) => {
+      const place = { key: box.key, x: x + (box.x + box.width / 2) * scale, y: y + box.y * scale };
+      const away = Math.max(Math.abs(place.x) / halfWidth, Math.abs(place.y / halfHeight - 1));
+      const rank = box.key === key ? 0 : box === selected && away < 1 ? 1 : box.isOpen ? 3 : 2;
+      return { ...place, away, rank, hasFocus: box.element === document.activeElement };
+    });
+    return places.sort((a, b) => a.rank - b.rank || a.away - b.away);
+  }
+
+  // Draws again, and keeps the first of `places` that is still shown where it was.
+  drawAt(places) {
     this.draw();
-    if (!before) return;
-    const { view } = this;
-    const shift = x - before.x - before.width / 2;
-    this.move(view.x + shift * view.scale, view.y + (y - before.y) * view.scale);
-    if (hadFocus) before.element.focus({ preventScroll: true });
+    const { scale } = this.view;
+    const boxes = new Map(this.shown.map((box) => [box.key, box]));
+    const place = places.find(({ key }) => boxes.has(key));
+    if (!place) return this.showTop(scale);
+    const box = boxes.get(place.key);
+    this.move({ x: place.x - (box.x + box.width / 2) * scale, y: place.y - box.y * scale });
+    if (place.hasFocus) box.element.focus({ preventScroll: true });
   }
 
   listen() {
     const { canvas } = this;
+    new ResizeObserver(() => this.move({})).observe(this.element);
+    const pointOf = (event) => {
+      const { left, top, width } = canvas.getBoundingClientRect();
+      return { x: event.clientX - left - width / 2, y: event.clientY - top };
+    };
     const onWheel = (event) => {
       event.preventDefault();
-      const corner = canvas.getBoundingClientRect();
-      const pixels = event.deltaY * (event.deltaMode ? 30 : 1);
-      this.zoom(Math.exp(-pixels / 600), event.clientX - corner.left, event.clientY - corner.top);
+      const { x, y } = pointOf(event);
+      this.zoom(Math.exp((-event.deltaY * (event.deltaMode ? 30 : 1)) / 600), x, y);
     };
     canvas.addEventListener("wheel", onWheel, { passive: false });
-    let grip = null;
+    // One pointer drags, and two pinch.
+    const grips = new Map();
     canvas.addEventListener("pointerdown", (event) => {
-      this.wasDragged = false;
-      grip = { x: event.clientX, y: event.clientY, view: this.view };
+      this.wasDragged = grips.size > 0;
+      grips.set(event.pointerId, pointOf(event));
     });
     window.addEventListener("pointermove", (event) => {
-      if (!grip) return;
-      const [dx, dy] = [event.clientX - grip.x, event.clientY - grip.y];
-      this.wasDragged ||= Math.hypot(dx, dy) > 4;
-      if (this.wasDragged) this.move(grip.view.x + dx, grip.view.y + dy);
+      const from = grips.get(event.pointerId);
+      if (!from) return;
+      const to = pointOf(event);
+      const apart = (a, b) => Math.hypot(a.x - b.x, a.y - b.y);
+      this.wasDragged ||= apart(from, to) > 4;
+      if (!this.wasDragged) return;
+      const other = [...grips.values()].find((grip) => grip !== from);
+      grips.set(event.pointerId, to);
+      if (other) this.zoom(apart(to, other) / (apart(from, other) || 1), other.x, other.y);
+      else this.move({ x: this.view.x + to.x - from.x, y: this.view.y + to.y - from.y });
     });
-    for (const end of ["pointerup", "pointercancel"]) window.addEventListener(end, () => (grip = null));
+    for (const end of ["pointerup", "pointercancel"]) {
+      window.addEventListener(end, (event) => grips.delete(event.pointerId));
+    }
   }
 }

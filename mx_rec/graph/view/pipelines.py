@@ -2,21 +2,114 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterator
+import re
+from dataclasses import dataclass, field
+from typing import Sequence
 
-from mx_rec.compat import tf
+from mx_rec.core.iterators import FROM_HANDLE, ONE_SHOT
 from mx_rec.core.walks import reach
+from mx_rec.graph.inputs import TO_HANDLE
 from mx_rec.graph.report import Report
-from mx_rec.graph.view.nodes import GET_NEXT_TYPES, IMPLIED, Graph, Node, feeders
+from mx_rec.graph.view.cuts import DONE, Cut, is_retired
+from mx_rec.graph.view.kinds import NodeKinds
+from mx_rec.graph.view.nodes import (
+    GET_NEXT_TYPES,
+    IMPLIED,
+    Graph,
+    Input,
+    Node,
+    feeders,
+    is_input_op,
+    mark_of,
+)
 
-_CUT = "mx_rec_cut"  # The start of the name of each function that holds moved ops.
+_IS_STAGE = re.compile(r"(.*/)?mx_rec/(pipeline|step_cap)(_\d+)?/").match
 
 
-def is_input_op(node: Node) -> bool:
-    return "Dataset" in node.type or "Iterator" in node.type
+@dataclass
+class Unfolded:
+    """What `unfold` did to a graph."""
+
+    moved: list[Node] = field(default_factory=list)  # New nodes, for the ops in the dataset.
+    copies: list[Node] = field(default_factory=list)  # Likewise. The step keeps its own of these.
+    queue: list[Node] = field(default_factory=list)  # They take the results to the step.
+    unused: list[Node] = field(default_factory=list)
+    # For each value that the step reads from a new batch, the moved ops that give it.
+    origins: dict[Input, list[Node]] = field(default_factory=dict)
 
 
-def add_implied_edges(graph: Graph, report: Report) -> None:
+def unfold(graph: Graph, cuts: Sequence[Cut], report: Report) -> Unfolded:
+    """Adds to `graph` the ops in its datasets, and the edges that are implied."""
+    found = Unfolded(unused=_bypassed(graph))
+    listed = {pipeline.new_get_next: pipeline.moved for pipeline in report.pipelines}
+    # A report leaves out what an earlier rewrite of the graph moved.
+    kinds = NodeKinds(graph, cuts) if any(c.new_get_next.name not in listed for c in cuts) else None
+    for cut in cuts:
+        names = listed.get(cut.new_get_next.name, ())
+        moved = set(kinds.moved_by(cut) if kinds else map(graph.named.get, names))
+        drawn = _draw(graph, cut)
+        for original, node in drawn.items():
+            (found.moved if original in moved else found.copies).append(node)
+        found.unused += [cut.get_next, *(original for original in drawn if original in moved)]
+        for read, originals in cut.origins.items():
+            found.origins[read] = [drawn[node] for node in originals if node in drawn]
+        found.queue += [*cut.members, *_join(cut)]
+    found.unused += [n for n in set(graph.nodes) - set(found.queue) if _is_scaffolding(n)]
+    _add_implied_edges(graph, report)
+    return found
+
+
+def _draw(graph: Graph, cut: Cut) -> dict[Node, Node]:
+    """Gives the node in the dataset for each of the cut's originals."""
+    function = cut.function
+    results = dict.fromkeys(function.ret.values())
+    source = cut.sources[0] if cut.sources else None
+    given = {argument.name: source for argument in function.signature.input_arg}
+    definitions = [node for node in function.node_def if node.name != DONE]
+    # The function passes the batch on. Its other arguments are values that it captures.
+    for definition in definitions:
+        for text, (captured, _) in zip(definition.input, cut.originals[definition.name].inputs):
+            if text in given and text not in results:
+                given[text] = captured
+    body = graph.link(definitions, given)
+    for node in body.values():
+        for other in cut.sources[1:] if source in feeders(node) else ():
+            node.add_input(other, "0")
+    awaited = [text for node in function.node_def if node.name == DONE for text in node.input]
+    for text in [*sorted(results), *awaited]:
+        name, _, output = text.lstrip("^").partition(":")
+        for holder in cut.holders if name in body else ():
+            holder.add_input(body[name], output or None)
+    for name, node in body.items():
+        node.name = cut.originals[name].name
+    graph.nodes += body.values()
+    return {cut.originals[name]: node for name, node in body.items()}
+
+
+def _join(cut: Cut) -> list[Node]:
+    """Gives the ops that start the new iterators, which a string handle hides from their reader."""
+    users = (user for node in cut.members for user in node.consumers)
+    starts = list(dict.fromkeys(user for user in users if user.type == "MakeIterator"))
+    one_shots = [holder for holder in cut.holders if holder.type == ONE_SHOT]
+    for holder, source in zip(one_shots, (n for n in cut.sources if n.type == ONE_SHOT)):
+        holder.add_input(source, IMPLIED)
+    if cut.new_get_next.type not in GET_NEXT_TYPES:
+        for node in cut.members:
+            if node.type in GET_NEXT_TYPES or node.type in ("If", "StatelessIf"):
+                for start in [*starts, *one_shots]:
+                    node.add_input(start, IMPLIED)
+    return starts
+
+
+def _is_scaffolding(node: Node) -> bool:
+    """Whether it was built only to be copied into a one-shot iterator's function."""
+    if not _IS_STAGE(node.name):
+        return False
+    later = reach([node], lambda n: n.consumers if _IS_STAGE(n.name) else [])
+    return all(_IS_STAGE(other.name) for other in later)
+
+
+def _add_implied_edges(graph: Graph, report: Report) -> None:
     """From an initializer to its GetNext, and from keys to a lookup that does not yet read them."""
     for node in graph.nodes:
         if node.type in GET_NEXT_TYPES:
@@ -29,83 +122,10 @@ def add_implied_edges(graph: Graph, report: Report) -> None:
             positions.add_input(keys, IMPLIED)
 
 
-def unfold_cuts(graph: Graph) -> tuple[list[Node], list[Node], list[Node]]:
-    """Adds the moved ops to `graph`.
-
-    Gives them, the ops that take their results to the step, and the ops that were built only to be
-    copied into a one-shot iterator's function.
-    """
-    functions = {
-        function.signature.name: function for function in graph.definition.library.function
-    }
-    reached = {
-        node: _functions_reached(node.definition, functions)
-        for node in graph.nodes
-        if is_input_op(node)
-    }
-    holders: dict[str, list[Node]] = {}
-    for node, names in reached.items():
-        for name in names:
-            if name.startswith(_CUT):
-                holders.setdefault(name, []).append(node)
-
-    moved: list[Node] = []
-    scaffolding: list[Node] = []
-    for name, own in holders.items():
-        if any(node.type == "OneShotIterator" for node in own):
-            scaffolding += [node for node in own if node.type != "OneShotIterator"]
-            own[:] = [node for node in own if node.type == "OneShotIterator"]
-        function, holder = functions[name], own[0]
-        # A one-shot iterator has no inputs. Its function calls that of the iterator it replaced.
-        replaced = (n for n, names in reached.items() if names and names < reached[holder])
-        inputs = feeders(holder) or [node for node in replaced if node.type == holder.type][:1]
-        source = inputs[0] if inputs else None
-        arguments = [argument.name for argument in function.signature.input_arg]
-        captured = inputs[1:][: _captured_count(holder)]
-        values = [source] * (len(arguments) - len(captured)) + captured
-        body = graph.link(function.node_def, dict(zip(arguments, values)))
-        for node in [node for node in body.values() if not node.consumers]:
-            for each in own:
-                each.add_input(node, "0")
-        moved += body.values()
-    graph.nodes += moved
-
-    def onwards(node: Node) -> list[Node]:
-        if node.type == "MakeIterator":
-            return feeders(node)[1:]
-        return [] if node.type in GET_NEXT_TYPES else list(filter(is_input_op, node.consumers))
-
-    queue = reach([node for own in holders.values() for node in own], onwards)
-    return moved, list(queue), list(reach(scaffolding, onwards))
-
-
-def _captured_count(holder: Node) -> int:
-    attributes = holder.definition.attr
-    return len(attributes["Targuments"].list.type) if "Targuments" in attributes else 0
-
-
-def _functions_reached(start: tf.NodeDef, functions: dict[str, Any]) -> set[str]:
-    found: set[str] = set()
-    waiting = [start]
-    while waiting:
-        for name in _names_called(waiting.pop()):
-            if name in functions and name not in found:
-                found.add(name)
-                if not name.startswith(_CUT):
-                    waiting += functions[name].node_def
-    return found
-
-
-def _names_called(definition: tf.NodeDef) -> Iterator[str]:
-    yield definition.op
-    for attribute in definition.attr.values():
-        yield attribute.func.name
-
-
-def bypassed(graph: Graph, report: Report) -> list[Node]:
+def _bypassed(graph: Graph) -> list[Node]:
     """What a rewritten graph keeps that no step runs, apart from the moved ops."""
-    outputs = [graph.named[lookup.output] for lookup in report.lookups]
-    needed = reach(outputs, feeders)
+    anchors = [n for n in graph.nodes if mark_of(n).get("role") in ("positions", "rows")]
+    needed = reach(anchors, feeders)
     stale = [
         n for n in graph.nodes if n.type in ("MxRecPrepare", "MxRecRefuse") and n not in needed
     ]
@@ -121,5 +141,9 @@ def bypassed(graph: Graph, report: Report) -> list[Node]:
         replays,
         lambda node: [n for n, _ in node.inputs if is_input_op(n) and n.type not in GET_NEXT_TYPES],
     )
-    retired = [node for node in graph.nodes if node.type == "IteratorV2" and not node.consumers]
-    return [*unbound, *replaying, *retired] if outputs else []
+    # A one-shot iterator that was replaced still stands for the program's dataset.
+    old = [node for node in graph.nodes if is_retired(node)]
+    retired = [node for node in old if node.type != ONE_SHOT]
+    retired += [user for node in old for user in node.consumers if user.type == TO_HANDLE]
+    retired += [node for node in graph.nodes if node.type in FROM_HANDLE and not node.consumers]
+    return [*unbound, *replaying, *retired] if anchors else []

@@ -8,9 +8,8 @@ from typing import Iterable
 
 from mx_rec.core.walks import reach
 from mx_rec.graph.report import Report
-from mx_rec.graph.view import pipelines
-from mx_rec.graph.view.inference import mark_of
-from mx_rec.graph.view.nodes import SOURCE_TYPES, Graph, Node, feeders
+from mx_rec.graph.view.nodes import SOURCE_TYPES, Graph, Node, feeders, is_input_op, mark_of
+from mx_rec.graph.view.pipelines import Unfolded
 
 
 @dataclass(frozen=True)
@@ -46,10 +45,10 @@ _SWAP_TYPES = frozenset(
 )
 
 
-def assign(graph: Graph, report: Report, is_rewritten: bool) -> dict[Node, Stage]:
-    """Each op's stage. It also adds to `graph` what `pipelines` draws out."""
+def assign(graph: Graph, report: Report, unfolded: Unfolded) -> dict[Node, Stage]:
+    """Each op's stage."""
     sorter = _Sorter(graph, report)
-    sorter.put_inputs(is_rewritten)
+    sorter.put_inputs(unfolded)
     sorter.put_keys_and_tables()
     sorter.put_live()
     sorter.put_rest()
@@ -80,18 +79,17 @@ class _Sorter:
     def _is_in_lookup(self, node: Node) -> bool:
         return node.name.rpartition("/")[0] in self._scopes
 
-    def put_inputs(self, is_rewritten: bool) -> None:
-        graph, report = self._graph, self._report
-        moved = self._named(name for pipeline in report.pipelines for name in pipeline.moved)
-        if is_rewritten:
-            self._put(UNUSED, [*moved, *pipelines.bypassed(graph, report)])
-            moved, queue, scaffolding = pipelines.unfold_cuts(graph)
-            self._put(QUEUE, [*queue, *self._named(p.new_get_next for p in report.pipelines)])
-            self._put(UNUSED, scaffolding)
-        self._put(MOVED, moved)
-        pipelines.add_implied_edges(graph, report)
+    def put_inputs(self, unfolded: Unfolded) -> None:
+        graph = self._graph
+        self._put(UNUSED, unfolded.unused)
+        self._put(QUEUE, unfolded.queue)
+        self._put(MOVED, [*unfolded.moved, *unfolded.copies])
+        # In the graph from before the rewrite, these are still where they were.
+        self._put(
+            MOVED, self._named(name for each in self._report.pipelines for name in each.moved)
+        )
         self._put(INPUT, (node for node in graph.nodes if node.type in SOURCE_TYPES))
-        self._put(INPUT, filter(pipelines.is_input_op, graph.nodes))
+        self._put(INPUT, filter(is_input_op, graph.nodes))
 
     def put_keys_and_tables(self) -> None:
         def passing_on(node: Node) -> list[Node]:
