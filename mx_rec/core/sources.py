@@ -12,7 +12,7 @@ Sources = FrozenSet[tf.Operation]
 _CONSUMING = ("GetNext", "Dequeue", "Unstage", "ReaderRead")
 
 
-def _is_source(op: tf.Operation) -> bool:
+def is_source(op: tf.Operation) -> bool:
     kind = op.type
     if kind.startswith("Placeholder") or any(word in kind for word in _CONSUMING):
         return True
@@ -39,7 +39,7 @@ class SourceFinder:
             if op.type in ("Exit", "RefExit"):
                 known[op] = self._through_loop(op)
                 continue
-            own = frozenset([op] if _is_source(op) else [])
+            own = frozenset([op] if is_source(op) else [])
             inputs = [] if own and op.type != "PlaceholderWithDefault" else before(op)
             waiting = [other for other in inputs if other not in known]
             if waiting:
@@ -57,6 +57,6 @@ class SourceFinder:
         for op in reach([exit_op], lambda op: () if op in known else before(op)):
             if op in known:
                 found.update(known[op])
-            elif _is_source(op):
+            elif is_source(op):
                 found.add(op)
         return frozenset(found)

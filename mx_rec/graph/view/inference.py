@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from typing import Iterator, NamedTuple, Sequence
 
-from mx_rec.core.sources import _is_source as is_source
+from mx_rec.core.sources import is_source
 from mx_rec.core.walks import reach
 from mx_rec.graph.describe import ANOTHER_LOOKUP, NOT_REWRITTEN, Tracer, names
 from mx_rec.graph.report import LookupReport, PipelineReport, Report
