@@ -12,13 +12,21 @@ from mx_rec.core.embedding import sparse_lookup
 from mx_rec.graph.kinds import NOT_NAMED
 from mx_rec.graph.modifier import GraphModifierHook, modify_graph_and_start_emb_cache
 from mx_rec.graph.report import Report
-from tests.rewrite.harness import dataset, parsed, train_op
+from mx_rec.monitor.profiler import ProfilerHook
+from mx_rec.util.initialize import init
+from tests.rewrite.harness import dataset, parsed, train_op, trained
 from tests.support.models import loss_of, make_table, started_session
 from tests.view.models import MODELS, graph_command, two_lookups
 
 
+def unordered(lookup):
+    """A GraphDef sorts an op's control inputs, which changes the order of a walk."""
+    return dataclasses.replace(lookup, swap_ops=tuple(sorted(lookup.swap_ops)))
+
+
 def inferred(path):
-    return Report.from_json(graph_command(path, "--json", "--html", "page.html"))
+    report = Report.from_json(graph_command(path, "--json", "--html", "page.html"))
+    return Report(tuple(map(unordered, report.lookups)), report.pipelines)
 
 
 def written(definition):
@@ -31,7 +39,7 @@ def knowable(report):
     report = Report.from_json(report.to_json().replace(NOT_NAMED, ""))
     unknown = {"left_because": None, "rewired": (), "step_cap": None, "dump": None}
     pipelines = tuple(dataclasses.replace(each, **unknown) for each in report.pipelines)
-    return Report(report.lookups, pipelines)
+    return Report(tuple(map(unordered, report.lookups)), pipelines)
 
 
 def events_in(run):
@@ -46,13 +54,28 @@ def test_the_inferred_report_is_the_real_one(model, graph):
     assert inferred(written(graph.as_graph_def())) == knowable(report)
 
 
+@pytest.mark.parametrize("is_profiled", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "first"), [("one_shot", "OneShotIterator"), ("initializable", "BatchDatasetV2")]
+)
+def test_a_way_starts_at_the_programs_dataset(graph, kind, first, is_profiled):
+    init(max_steps=2)
+    trained(parsed(getattr(tf.data, f"make_{kind}_iterator")(dataset()).get_next()))
+    if is_profiled:
+        ProfilerHook().begin()
+    report = modify_graph_and_start_emb_cache()
+    path = written(graph.as_graph_def())
+    assert inferred(path) == knowable(report)
+    assert re.search(f"dataset +{first}\n +way +IteratorGetNext\n", graph_command(path))
+
+
 def test_a_dump_of_version_1_opens_with_its_report_and_without():
     data = Path(__file__).with_name("version_1")
     report = Report.from_json((data / "report.json").read_bytes())
     assert inferred(data / "new_graph.pb") == knowable(report)
     shutil.copy(data / "report.json", "report.json")
     shutil.copy(data / "new_graph.pb", "new_graph.pbtxt")
-    assert inferred(".") == report
+    assert Report.from_json(graph_command(".", "--json")) == report
 
 
 def test_each_lookup_in_the_step_has_its_reason():
@@ -100,7 +123,8 @@ def test_a_second_rewrites_dump_says_what_it_leaves_out(graph):
     sparse_lookup(make_table("later"), ids, is_train=False)
     second = modify_graph_and_start_emb_cache(dump_graph=True)
     assert "leaves out an earlier rewrite" in graph_command("--html", "page.html")
-    assert inferred(written(graph.as_graph_def())).lookups == first.lookups + second.lookups
+    both = knowable(first).lookups + knowable(second).lookups
+    assert inferred(written(graph.as_graph_def())).lookups == both
 
 
 @pytest.mark.estimator

@@ -23,6 +23,7 @@ from mx_rec.graph.view.nodes import (
 DONE = "mx_rec_done"  # In a cut's function, it waits for the ops that give the step no value.
 _CUT = "mx_rec_cut"  # The start of that function's name.
 _SCOPE = re.compile(r"(.*/)?mx_rec/pipeline(_\d+)?/").match
+FAILS = ("MxRecFail", "MxRecRefuse")  # A retired iterator waits for one.
 _GIVES_BATCH = GET_NEXT_TYPES | {"OptionalGetValue"}
 # What the rewrite, or TensorFlow as it makes an iterator, puts after a program's dataset.
 _IS_ADDED = re.compile(r"(.*/)?mx_rec/").match
@@ -56,8 +57,9 @@ def find(graph: Graph) -> list[Cut]:
 
 def datasets_of(get_next: Node, cuts: Sequence[Cut]) -> list[Node]:
     """The last ops of the program's own datasets. A one-shot iterator holds its dataset itself."""
-    found = [source for cut in cuts if cut.get_next is get_next for source in cut.sources]
-    for iterator in [] if found else feeders(get_next)[:1]:
+    own = [cut for cut in cuts if cut.get_next is get_next]
+    found = [source for cut in own for source in cut.sources]
+    for iterator in [] if own else feeders(get_next)[:1]:
         starts = [node for node in iterator.consumers if node.type == "MakeIterator"]
         found = [dataset for node in starts for dataset in feeders(node)[:1]]
         found += [iterator] if iterator.type == ONE_SHOT else []
@@ -127,8 +129,9 @@ class _Finder:
 
     def _sources(self, holder: Node, inside: set[Node]) -> list[Node]:
         if holder.type != ONE_SHOT:
-            chain = reach([holder], lambda node: feeders(node)[:1] if node in inside else [])
-            return list(chain)[-1:]
+            # Its other inputs are captures. A profiler zips the dataset with one of its own.
+            chain = reach(feeders(holder)[:1], lambda node: feeders(node) if node in inside else [])
+            return [node for node in chain if node not in inside]
         # Its function calls that of the iterator it replaced.
         return [
             node
@@ -199,4 +202,4 @@ class _Finder:
 def is_retired(node: Node) -> bool:
     """Whether it is an iterator that the rewrite replaced."""
     is_iterator = node.type in ("Iterator", "IteratorV2", ONE_SHOT)
-    return is_iterator and any(source.type == "MxRecRefuse" for source, _ in node.inputs)
+    return is_iterator and any(source.type in FAILS for source, _ in node.inputs)

@@ -16,7 +16,7 @@ from mx_rec.graph.view.nodes import GET_NEXT_TYPES, Graph, Node, feeders, mark_o
 from mx_rec.graph.walk import Walk
 
 _GIVES_POSITIONS = GET_NEXT_TYPES | {"MxRecPrepare", "MxRecGroupByOwner", "MxRecRefuse"}
-_HOLDS_STATE = frozenset({"MxRecTable", "VariableV2", "VarHandleOp", "Const"})
+_NO_SWAP = frozenset({"MxRecRefuse", "MxRecTable", "VariableV2", "VarHandleOp", "Const"})
 _RESULT_SCOPE = re.compile(r".*?_result(_\d+)?/").match
 _UNEXPLAINED = "stayed for a reason that only report.json holds"
 
@@ -147,8 +147,7 @@ class _Inference:
 
     def _swap_ops(self, rows: Node, key_ops: set[Node]) -> list[Node]:
         def is_end(node: Node) -> bool:
-            ends = node.type in _HOLDS_STATE or node.type in _GIVES_POSITIONS
-            return ends or node in key_ops or is_source(node)
+            return node.type in _NO_SWAP or node in key_ops or is_source(node)
 
         found = reach(feeders(rows), lambda n: [] if is_end(n) else self._kinds.before(n))
         return [node for node in reversed(list(found)) if not is_end(node)]

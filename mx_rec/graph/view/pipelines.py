@@ -10,7 +10,7 @@ from mx_rec.core.iterators import FROM_HANDLE, ONE_SHOT
 from mx_rec.core.walks import reach
 from mx_rec.graph.inputs import TO_HANDLE
 from mx_rec.graph.report import Report
-from mx_rec.graph.view.cuts import DONE, Cut, is_retired
+from mx_rec.graph.view.cuts import DONE, FAILS, Cut, is_retired
 from mx_rec.graph.view.kinds import NodeKinds
 from mx_rec.graph.view.nodes import (
     GET_NEXT_TYPES,
@@ -19,11 +19,12 @@ from mx_rec.graph.view.nodes import (
     Input,
     Node,
     feeders,
-    is_input_op,
     mark_of,
 )
 
 _IS_STAGE = re.compile(r"(.*/)?mx_rec/(pipeline|step_cap)(_\d+)?/").match
+# An old GetNext starts an iterator of its own over the new batch, if a program fetches it.
+_IS_REPLAY = re.compile(r"(.*/)?mx_rec/replay(_\d+)?/").match
 
 
 @dataclass
@@ -130,20 +131,11 @@ def _bypassed(graph: Graph) -> list[Node]:
         n for n in graph.nodes if n.type in ("MxRecPrepare", "MxRecRefuse") and n not in needed
     ]
     unbound = reach(stale, lambda node: [n for n in node.consumers if node in feeders(n)])
-    # An old GetNext starts an iterator of its own over the new batch, if a program fetches it.
-    replays = [
-        node
-        for node in graph.nodes
-        if node.type in GET_NEXT_TYPES
-        and any(source.type == "MakeIterator" and output is None for source, output in node.inputs)
-    ]
-    replaying = reach(
-        replays,
-        lambda node: [n for n, _ in node.inputs if is_input_op(n) and n.type not in GET_NEXT_TYPES],
-    )
+    replaying = [node for node in graph.nodes if _IS_REPLAY(node.name)]
     # A one-shot iterator that was replaced still stands for the program's dataset.
     old = [node for node in graph.nodes if is_retired(node)]
     retired = [node for node in old if node.type != ONE_SHOT]
+    retired += [source for node in old for source, _ in node.inputs if source.type in FAILS]
     retired += [user for node in old for user in node.consumers if user.type == TO_HANDLE]
     retired += [node for node in graph.nodes if node.type in FROM_HANDLE and not node.consumers]
     return [*unbound, *replaying, *retired] if anchors else []
