@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import inspect
-from typing import NamedTuple
+import traceback
+from types import FrameType
+from typing import Iterator, NamedTuple
+
+_LIBRARIES = ("mx_rec.", "tensorflow.", "tensorflow_core.", "tensorflow_estimator.")
 
 
 class ModelFnCall(NamedTuple):
@@ -13,11 +17,26 @@ class ModelFnCall(NamedTuple):
 
 def model_fn_call() -> ModelFnCall | None:
     """The innermost call of a `model_fn` that is under way, read from the stack's frames."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        module = str(frame.f_globals.get("__name__"))
+    for frame, module in _callers():
         if frame.f_code.co_name == "_call_model_fn" and module.startswith("tensorflow_estimator."):
             names = frame.f_locals
             return ModelFnCall(names["mode"] == "train", names["self"].config.num_worker_replicas)
-        frame = frame.f_back
     return None
+
+
+def is_called_by_canned_model() -> bool:
+    """Whether the caller is in a canned Estimator's `model_fn`, with no user's code in between."""
+    for frame, module in _callers():
+        if not module.startswith(
+            ("mx_rec.", "tensorflow.", "tensorflow_core.", "tensorflow_estimator.")
+        ):
+            return False
+        if frame.f_code.co_name == "_call_model_fn":
+            return True
+    return False
+
+
+def _callers() -> Iterator[tuple[FrameType, str]]:
+    """The stack's frames, innermost first, each with its module's name."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        yield frame, str(frame.f_globals.get("__name__"))

@@ -7,7 +7,7 @@ from typing import Any, Callable, Sequence
 
 import numpy as np
 
-from mx_rec.compat import optimizers, tf
+from mx_rec.compat import estimators, optimizers, tf
 from mx_rec.core import arguments, gradients, names, updates
 from mx_rec.core.variable import CacheVariable
 from mx_rec.optimizers import pairs
@@ -70,9 +70,10 @@ def _adapted_class(cls: type) -> type:
     def compute_gradients(
         self: Any, loss: Any, var_list: Any = None, *args: Any, **more: Any
     ) -> Any:
-        # Beside dense variables, the tables may be another optimizer's.
-        if var_list is None and not tf.trainable_variables():
-            var_list = pairs.table_variables(loss)
+        # Beside dense variables the tables may be another optimizer's, but a canned model has none.
+        dense = tf.trainable_variables()
+        if var_list is None and (not dense or estimators.is_called_by_canned_model()):
+            var_list = dense + pairs.table_variables(loss)
         return cls.compute_gradients(self, loss, var_list, *args, **more)  # type: ignore[attr-defined]
 
     return type(cls.__name__, (cls, CustomizedOptimizer), {"compute_gradients": compute_gradients})

@@ -11,7 +11,7 @@ from mx_rec.compat import tf
 from mx_rec.core import graph_state
 from mx_rec.core.feature_column import embedding_column
 from mx_rec.graph.modifier import GraphModifierHook
-from mx_rec.optimizers import adagrad
+from mx_rec.optimizers import adagrad, for_tables
 from mx_rec.saver.freeze import freeze
 from tests.support.models import loss_of, started_session
 from tests.support.reference import initial_rows
@@ -115,10 +115,13 @@ def words_input(first=0):
 
 
 @pytest.mark.estimator
-def test_a_canned_estimator_trains_as_with_a_stock_column_and_then_needs_no_hook():
+@pytest.mark.parametrize(
+    "make", [WithTables, lambda rate: for_tables(tf.train.AdagradOptimizer(rate))]
+)
+def test_a_canned_estimator_trains_as_with_a_stock_column_and_then_needs_no_hook(make):
     words, start = columns.categorical_column_with_identity("word", 50), tf.ones_initializer()
     ours = tf.estimator.LinearRegressor(
-        [embedding_column(words, 2, initializer=start, **SIZES)], "ours", optimizer=WithTables(0.1)
+        [embedding_column(words, 2, initializer=start, **SIZES)], "ours", optimizer=make(0.1)
     ).train(words_input(), hooks=[GraphModifierHook()])
     stock = tf.estimator.LinearRegressor(
         [columns.embedding_column(words, 2, initializer=start)],
