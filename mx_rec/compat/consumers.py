@@ -37,6 +37,10 @@ def is_stateful(op: tf.Operation) -> bool:
     return op._is_stateful or any(dtype._is_ref_dtype for dtype in op._input_types)
 
 
+def place(op: tf.Operation, device: str) -> None:
+    op._set_device(device)
+
+
 def captured_as(tensor: tf.Tensor) -> list[tf.Tensor]:
     """The outer tensor that `tensor` stands for in a function, if there is one."""
     graph = tensor.graph

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Iterator
 
 import numpy as np
 
@@ -32,6 +33,7 @@ def tensors_in(value: Any) -> list[tf.Tensor]:
 
 def parse(table: Table, ids: Any, combiner: str | None, weights: Any) -> Keys:
     of = f"a lookup of table '{table.table_name}'"
+    ids, weights = _composite(ids), _composite(weights)
     if not isinstance(ids, (tf.SparseTensor, tf.RaggedTensor)):
         values = _as_int64(table, ids)
         if combiner is None:
@@ -56,12 +58,34 @@ def parse(table: Table, ids: Any, combiner: str | None, weights: Any) -> Keys:
     )
 
 
+def _composite(value: Any) -> Any:
+    """What a session gives for a sparse or ragged tensor, as that tensor. Anything else as it is."""
+    if isinstance(value, tf.SparseTensorValue):
+        return tf.SparseTensor.from_value(value)
+    if isinstance(value, tf.ragged.RaggedTensorValue):
+        return tf.RaggedTensor.from_row_splits(_composite(value.values), value.row_splits)
+    return value
+
+
+@contextlib.contextmanager
+def _converting(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(
+            f"The {what} must be a tensor, or an array with rows of one length. For rows of several "
+            f"lengths, give the ids and any weights as a RaggedTensor or a SparseTensor. ({error})"
+        ) from error
+
+
 def _as_int64(table: Table, ids: Any) -> tf.Tensor:
     wants_text = table.traits.key_dtype == tf.string
-    if not tf.is_tensor(ids) and not tensors_in(ids):
-        ids = np.asarray(ids)
-        ids = ids.astype(object if wants_text else np.int64) if ids.size == 0 else ids
-    ids = tf.convert_to_tensor(ids)
+    with _converting(f"ids of a lookup of table '{table.table_name}'"):
+        if not tf.is_tensor(ids) and not tensors_in(ids):
+            ids = np.asarray(ids)
+            ids = ids.astype(object if wants_text else np.int64) if ids.size == 0 else ids
+        ids = tf.convert_to_tensor(ids)
     dtype = ids.dtype.base_dtype
     if not (dtype == tf.string if wants_text else is_number(dtype)):
         hint = "create it with key_dtype=tf.string" if dtype == tf.string else "pass that dtype"
@@ -109,7 +133,12 @@ def _fingerprints(texts: tf.Tensor) -> tf.Tensor:
     return keys
 
 
-def weights_for(of: str, weights: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+def weights_for(of: str, weights: Any, values: tf.Tensor) -> tf.Tensor:
+    """Flat float32 weights, checked to be one for each of `values`."""
+    with _converting(f"weights of {of}"):
+        weights = tf.convert_to_tensor(weights)
+    if weights.dtype == tf.string:
+        raise TypeError(f"The weights of {of} are strings. Convert them with tf.strings.to_number.")
     message = f"The weights of {of} must have one value for each id."
     if not weights.shape.is_compatible_with(values.shape):
         raise ValueError(f"{message} Their shape is {weights.shape}, and the ids' {values.shape}.")
@@ -127,7 +156,7 @@ def _dense_bags(of: str, values: tf.Tensor, weights: Any) -> Keys:
     return Keys(
         values,
         tf.range(tf.size(values)) // tf.maximum(shape[-1], 1),
-        None if weights is None else weights_for(of, tf.convert_to_tensor(weights), values),
+        None if weights is None else weights_for(of, weights, values),
         shape[:-1],
         values.shape[:-1],
     )

@@ -103,8 +103,11 @@ class _Watch:
             if cache_rows.are_named_by(table, indices[0]):
                 self.note(op.outputs[0], source)
                 return True
-        if op.type.startswith("Gather"):
-            return cache_rows.are_named_by(table, op.inputs[1])
+        if op.type.startswith("Gather") and cache_rows.are_named_by(table, op.inputs[1]):
+            # On another device it would read a copy, which may be from before the swap.
+            consumers.place(op, source.plane.device)
+            # An Ascend card's rows are brought up to date only for their update.
+            return self.updated is table or table.backend.name != "ascend"
         return op.type == "Assign" and _restores_table_too(op, table)
 
     def _may_be_statistic(self, op: tf.Operation, source: _Source) -> bool:
@@ -173,7 +176,7 @@ def _stop(op: tf.Operation, plane: Plane, writes: bool) -> tf.Operation:
 def writing_message(table: Table, what: str) -> str:
     return (
         f"{what} cannot write to table '{table.table_name}', whose variable {_NOT_A_MATRIX}. "
-        f"{HOW_TO_WRITE} So in place of InMemoryEvaluatorHook, use Estimator.evaluate. To train it, "
+        f"{HOW_TO_WRITE} In place of InMemoryEvaluatorHook, use Estimator.evaluate. To train it, "
         "use an optimizer from mx_rec.optimizers."
     )
 
@@ -183,7 +186,7 @@ def _reading_message(table: Table, what: str) -> str:
         f"{what} cannot compute with table '{table.table_name}', whose variable {_NOT_A_MATRIX}. "
         "Use the result of sparse_lookup(table, keys), with is_train=False to only read, and leave "
         "table.variable out of regularizers and moving averages. Only a summary or a tf.print may "
-        "show the cache."
+        "show the cache, and a CustomizedOptimizer's update gather from it."
     )
 
 

@@ -61,9 +61,9 @@ class Plane(consumers.WatchedVariable):
 
     def keras_or_tape_message(self) -> str:
         return (
-            f"Table '{self.table.table_name}' cannot be used with a GradientTape or a Keras "
-            "optimizer, which need a resource variable. Take its gradient with tf.gradients, and "
-            "apply it with an optimizer from mx_rec.optimizers."
+            f"Table '{self.table.table_name}' cannot be used with a GradientTape, a loss that is a "
+            "function or a Keras optimizer, which need a resource variable. Take the gradient of a "
+            "loss tensor with tf.gradients, and apply it with an optimizer from mx_rec.optimizers."
         )
 
 

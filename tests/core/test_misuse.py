@@ -137,6 +137,7 @@ def test_evaluation_in_memory_is_refused():
         estimator.train(batches, hooks=[GraphModifierHook(), hook])
 
 
+@pytest.mark.not_on_card("its cond would have ops on both the host and the card")
 def test_every_global_variable_can_be_printed_summarized_and_saved(control_flow, monkeypatch):
     warnings = []
     monkeypatch.setattr("mx_rec.log.logger.warning", lambda text, *parts: warnings.append(parts))
@@ -212,7 +213,9 @@ class Custom(tf.train.Optimizer, CustomizedOptimizer):
 
 def decayed_by_hand(loss, variable):
     (g,) = tf.gradients(loss, variable)
-    values = g.values + 0.5 * tf.gather(variable, g.indices)
+    rows = tf.gather(variable, g.indices)
+    assert rows.device == variable.device
+    values = g.values + 0.5 * rows
     stock = for_tables(tf.train.MomentumOptimizer(0.01, 0.0))
     return stock.apply_gradients([(tf.IndexedSlices(values, g.indices), variable)])
 
@@ -235,6 +238,10 @@ def test_weight_decay_at_a_gradients_indices_reaches_the_batchs_keys_alone(minim
     seen, expected = np.unique(zipf_batches(5)), initial_rows(table, KEYS)
     read = sparse_lookup(table, seen, is_train=False)
     with started_session() as session:
+        if minimize is decayed_by_hand and table.backend.name == "ascend":
+            with pytest.raises(tf.errors.FailedPreconditionError, match=READS):
+                session.run(step, {ids: [1]})
+            return
         for keys in zipf_batches(5):
             session.run(step, {ids: keys})
             used, counts = np.unique(keys, return_counts=True)

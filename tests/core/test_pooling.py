@@ -88,3 +88,23 @@ def test_sparse_ids_with_no_static_rank_pool_as_a_matrix_and_must_be_one():
         assert_allclose(result, [np.zeros(4), initial_rows(table, [5, 7]).sum(0)], atol=1e-6)
         with pytest.raises(tf.errors.InvalidArgumentError, match="must have rank 2"):
             session.run(pooled, {ids: ([[1, 0, 0]], [5], [2, 2, 2])})
+
+
+def test_ids_may_be_what_a_session_gave_and_other_things_are_refused_by_name():
+    table = make_table()
+    given = [
+        tf.SparseTensorValue(np.int64([[0, 0], [0, 1]]), np.int64([5, 7]), np.int64([1, 2])),
+        tf.ragged.constant_value([[5, 7]]),
+    ]
+    pooled = [sparse_lookup(table, ids, combiner="sum", is_grad=False) for ids in given]
+    with started_session() as session:
+        assert_allclose(session.run(pooled), [[initial_rows(table, [5, 7]).sum(0)]] * 2, atol=1e-6)
+    for ids, weights in [
+        (None, None),
+        ({"item": tf.constant([1])}, None),
+        ([[1], [2, 3]], None),
+        ([[5, 7]], given[0]),
+        ([[1]], [["1"]]),
+    ]:
+        with pytest.raises((TypeError, ValueError), match="of a lookup of table 'items'"):
+            sparse_lookup(table, ids, is_train=False, combiner="sum", weights=weights)
