@@ -37,7 +37,8 @@ def test_calls_take_their_old_arguments():
         found = surface.find(path)
         if old is not None and breaks(old, surface.parameters(found)):
             broken[path] = breaks(old, surface.parameters(found))
-    assert broken == {}
+    # Left out, it now follows an Estimator's mode. Elsewhere it still means True.
+    assert broken == {"mx_rec.core.feature_column:embedding_column": ["is_train"]}
 
 
 @pytest.mark.parametrize(
