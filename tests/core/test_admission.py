@@ -9,8 +9,10 @@ from mx_rec.core.asc.helper import FeatureSpec, get_asc_insert_func
 from mx_rec.core.embedding import sparse_lookup
 from mx_rec.graph.modifier import modify_graph_and_start_emb_cache
 from mx_rec.optimizers import gradient_descent
+from mx_rec.saver.freeze import freeze
 from mx_rec.util.initialize import init
 from mx_rec.util.ops import import_host_pipeline_ops
+from tests.serving.support import export, make_checkpoint, serve
 from tests.support.models import (
     TIERS,
     ids_placeholder,
@@ -76,6 +78,42 @@ def test_a_raised_threshold_hides_keys_until_they_catch_up(tier, rec_sdk):
     assert model.read(100) == [None]
     model.set(1)
     assert model.read(1, 100) == [2, 1]
+
+
+@pytest.mark.parametrize("incremental_saves", [0, 3])
+def test_a_checkpoint_keeps_the_threshold_for_training_and_serving(incremental_saves, rec_sdk):
+    init(incremental_saves=incremental_saves)
+    model = Counted(1)
+    model.step(1, 2, 2, 2, *range(100, 120))
+    model.saver.save(model.session, "./model", 0)
+    model.set(3)
+    model.set(0)
+    path = model.saver.save(model.session, "./model", 1)
+    export(model.session, {"ids": model.ids}, {"rows": model.read_rows}, "trained")
+    with tf.Graph().as_default():
+        resumed = Counted(1, tier="ddr")
+        resumed.saver.restore(resumed.session, path)
+        assert resumed.step(1, 1, 1, 2, 3) == [None, None, None, 3, None]
+        resumed.set(1)
+        assert resumed.read(1, 3) == [1, None]
+    with tf.Graph().as_default():
+        ids = ids_placeholder()
+        rows = sparse_lookup(ones_table(), ids, is_train=False)
+        with initialized_session() as session:
+            tf.train.Saver().restore(session, path)
+            assert steps_of(session.run(rows, {ids: [1, 2]})) == [None, 3]
+            export(session, {"ids": ids}, {"rows": rows}, "evaluated")
+    for name in ("trained", "evaluated"):
+        freeze(name, "frozen", overwrite=True)
+        assert steps_of(serve("frozen", {"ids": np.int64([1, 2])})["rows"]) == [None, 3]
+
+
+def test_rows_that_come_with_no_counts_are_not_hidden(rec_sdk):
+    model = Counted(5)
+    path = make_checkpoint("imported/model", items=(np.int64([1]), np.ones([1, 1], np.float32)))
+    model.saver.restore(model.session, path)
+    assert model.step(1, 2) == [0, None]
+    assert model.read(1) == [1]
 
 
 def test_zero_stops_the_counting_and_keeps_the_threshold(rec_sdk):

@@ -143,3 +143,42 @@ def test_a_wrong_clock_in_a_checkpoint_gives_way_and_takes_no_key_with_it():
     with stream.session(EvictHook(True, evict_step_interval=1), restored="./model") as session:
         assert stream.size_after(session, 3, NOW) == 3
         assert stream.size_after(session, 4, NOW + 30 * DAY) == 1
+
+
+@pytest.mark.parametrize("saves_first", [False, True])
+@pytest.mark.parametrize("interval", [{"evict_step_interval": 4}, {"evict_time_interval": 4}])
+def test_a_run_resumed_at_any_step_equals_the_unbroken_one(saves_first, interval, monkeypatch):
+    now, stream = [0], Stream()
+    monkeypatch.setattr(feature_process, "monotonic", lambda: now[0])
+
+    def sizes_from(session, first):
+        return [
+            stream.size_after(session, now[0], NOW + now[0] * 20 * DAY)
+            for now[0] in range(first, 10)
+        ]
+
+    hooks = [EvictHook(True, **interval), tf.train.CheckpointSaverHook(".", None, 1, stream.saver)]
+    with stream.session(*hooks[:: -1 if saves_first else 1]) as session:
+        expected = sizes_from(session, 1)
+    assert expected == [1, 2, 3, 2, 3, 4, 5, 2, 3]
+    for now[0] in (3, 4, 5):
+        first = now[0]
+        with stream.session(
+            EvictHook(True, **interval), restored=f"./model.ckpt-{first}"
+        ) as session:
+            assert sizes_from(session, first + 1) == expected[first:]
+
+
+def test_a_daily_job_evicts_and_a_rollback_catches_up(monkeypatch):
+    now, stream, path, sizes = [0], Stream(), None, []
+    monkeypatch.setattr(feature_process, "monotonic", lambda: now[0])
+    for run, now[0] in enumerate([0, 0.6 * DAY, 1.2 * DAY, 1.8 * DAY]):
+        with stream.session(EvictHook(True), restored=path) as session:
+            sizes.append(stream.size_after(session, run, NOW + run * 40 * DAY))
+            path = stream.saver.save(session._tf_sess(), "./daily")
+    assert sizes == [1, 2, 1, 2]
+    saving = tf.train.CheckpointSaverHook(".", None, 2, stream.saver)
+    with stream.session(saving, EvictHook(True, evict_step_interval=2)) as session:
+        assert [stream.size_after(session, i, NOW + i * 40 * DAY) for i in range(3)] == [1, 1, 2]
+        stream.saver.restore(session._tf_sess(), "./model.ckpt-2")
+        assert stream.size_after(session, 7, NOW) == 2

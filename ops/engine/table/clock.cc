@@ -89,7 +89,8 @@ Clock::Move Clock::Advance(int64_t time) {
   }
   rival_steps_ =
       is_late ? std::max<int64_t>(rival_steps_, 0) + 1 : std::min<int64_t>(rival_steps_, 0) - 1;
-  const int64_t needed = is_early                ? agreeing_steps_
+  const int64_t needed = is_early    ? agreeing_steps_
+                         : now_ <= 0 ? 1  // It has only seen times that may be missing ones.
                          : now_ >= kEarliestDate ? kStepsToOverruleADate
                                                  : kStepsToOverrule;
   if (std::abs(rival_steps_) < needed) {

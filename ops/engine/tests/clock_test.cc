@@ -41,8 +41,10 @@ TEST(Clock, GivesWayToTheData) {
   EXPECT_EQ(ClockAfter(times), kDate);
   times.push_back(kDate * 1000);
   EXPECT_EQ(ClockAfter(times), kDate * 1000);
+  EXPECT_EQ(ClockAfter({0, 0, kDate}), kDate);
+  EXPECT_EQ(ClockAfter({0, kDate, 1}, 3), 1);
   times.assign(11, kDate);
-  times[0] = 0;
+  times[0] = 7;
   EXPECT_EQ(ClockAfter(times), kDate);
 }
 

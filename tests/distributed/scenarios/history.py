@@ -75,7 +75,7 @@ def one_ranks_milliseconds_do_not_move_the_clock(sync_mode):
 
 
 @scenario()
-def a_restore_cancels_a_replicas_waiting_eviction():
+def a_replicas_waiting_eviction_follows_a_restore():
     model, train = timed_model(is_dp=True)
     saver, hooks = tf.train.Saver(), [GraphModifierHook(), EvictHook(True, 1e-9)]
     with tf.train.SingularMonitoredSession(hooks) as hooked:
@@ -87,6 +87,10 @@ def a_restore_cancels_a_replicas_waiting_eviction():
         saver.restore(session, before)
         train(session, [3], 200)
         assert held(model, session) == [1, 2, 3]
+        hooked.run([])
+        saver.restore(session, saver.save(session, "./waiting/after"))
+        train(session, [3], 200)
+        assert held(model, session) == [3]
 
 
 @scenario(cases=[(False,), (True,)])
