@@ -118,7 +118,7 @@ class Run:
     def _resume(self, references):
         self._references, self._in_round = copy.deepcopy(references), 0
         for reference in self._references:
-            reference.sums = {}
+            reference.sums, reference.threshold = {}, reference.table.admit
         self.check_rows()
 
     def roll_back(self, number):
