@@ -74,6 +74,8 @@ def _adapted_class(cls: type) -> type:
         dense = tf.trainable_variables()
         if var_list is None and (not dense or estimators.is_called_by_canned_model()):
             var_list = dense + pairs.table_variables(loss)
+        elif var_list is not None:
+            var_list = pairs.variables_in(var_list)
         return cls.compute_gradients(self, loss, var_list, *args, **more)  # type: ignore[attr-defined]
 
     return type(cls.__name__, (cls, CustomizedOptimizer), {"compute_gradients": compute_gradients})

@@ -79,8 +79,7 @@ class FusedOptimizer(tf.train.Optimizer, metaclass=abc.ABCMeta):
 
     def compute_gradients(self, loss: Any, var_list: Any = None, *args: Any, **kwargs: Any) -> Any:
         """As in TensorFlow, except that `var_list` defaults to the graph's tables."""
-        if var_list is None:
-            var_list = pairs.table_variables(loss)
+        var_list = pairs.table_variables(loss) if var_list is None else pairs.variables_in(var_list)
         return super().compute_gradients(loss, var_list, *args, **kwargs)
 
     def apply_gradients(

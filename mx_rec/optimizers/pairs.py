@@ -19,6 +19,13 @@ def table_variables(loss: Any) -> list[tf.Variable]:
     ]
 
 
+def variables_in(var_list: Any) -> list[Any]:
+    """A table stands for its variable."""
+    return [
+        each.variable if isinstance(each, Table) else each for each in tf.nest.flatten(var_list)
+    ]
+
+
 def split(
     grads_and_vars: Iterable[tuple[Any, Any]],
 ) -> tuple[dict[Table, tf.IndexedSlices], list[tuple[Any, Any]]]:
@@ -30,6 +37,7 @@ def split(
     for gradient, target in listed:
         if gradient is None:
             continue
+        (target,) = variables_in(target)
         table, part = table_of(target), gradients.by_address(target, gradient)
         if table is not None:
             if not isinstance(gradient, tf.IndexedSlices):

@@ -157,3 +157,14 @@ def test_two_optimizers_that_share_a_loss_count_apart():
         reference.slots, reference.updates = {}, 0
         reference.train([4])
         assert_allclose(first.read(session, [4]), reference.read([4]), rtol=1e-5)
+
+
+@pytest.mark.parametrize("adapted", [False, True])
+def test_a_table_stands_for_its_variable_in_a_var_list(adapted):
+    table = make_table()
+    loss, reference = loss_of(sparse_lookup(table, IDS)), ReferenceTable(table)
+    stock = for_tables(tf.train.AdagradOptimizer(0.1, 0.5))
+    step = (stock if adapted else OPTIMIZERS["adagrad"][0]()).minimize(loss, var_list=[table])
+    with started_session() as session:
+        for _ in range(2):
+            assert_allclose(session.run([loss, step])[0], reference.train(IDS), 1e-5)
