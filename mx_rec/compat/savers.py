@@ -95,10 +95,17 @@ def _is_keras_layer(value: object) -> bool:
     return any(base.__name__ == "Layer" and "keras" in base.__module__ for base in bases)
 
 
-def listed_by_new_saver() -> set[str] | None:
-    """The names of what a Saver saves, if it has just built its ops, and is the caller."""
+def listed_by_new_saver() -> dict[str, str] | None:
+    """If the caller is a Saver that has just built its ops: the name of each thing that it saves, and
+    the key that its `var_list` has for that."""
     names = callers.locals_of("_build_internal", within=8)
-    return None if names is None else {saveable.name for saveable in names["saveables"]}
+    if names is None:
+        return None
+    listed = {saveable.name: saveable.name for saveable in names["saveables"]}
+    if isinstance(names["names_to_saveables"], dict):
+        given = names["names_to_saveables"].items()
+        listed.update((value.name, key) for key, value in given if isinstance(value, SaverOnly))
+    return listed
 
 
 def save_by_hook(hook: tf.train.CheckpointSaverHook, run_context: Any) -> bool:

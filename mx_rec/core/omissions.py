@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from mx_rec.compat import callers, savers, tf
-from mx_rec.core import warm_start
+from mx_rec.core import warm_requests, warm_start
 from mx_rec.log import logger
 
 if TYPE_CHECKING:
@@ -42,6 +42,15 @@ def _on_read(state: GraphState) -> None:
     tables = {name: table for name, table in state.tables.items() if table.traits.is_save}
     has = {name for name, table in tables.items() if table.variable.name in listed}
     seen.saved |= has
+    for name in sorted(has):
+        variable = tables[name].variable
+        if listed[variable.name] not in (*warm_requests.names_of(tables[name]), variable.op.name):
+            logger.warning(
+                "A Saver saves and restores table '%s' under that name, and not as '%s'. To fill it "
+                "from a table of another name, use a warm start.",
+                name,
+                listed[variable.name],
+            )
     # One of some variables is no surprise beside one that has the tables.
     trainable = state.graph.get_collection_ref(tf.GraphKeys.TRAINABLE_VARIABLES)[:]
     has_model = trainable and all(

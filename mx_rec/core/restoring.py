@@ -64,7 +64,7 @@ class Fallback:
         )
 
     def bind(self, source: Source) -> None:
-        self._table.state.check_editable(f"warm-start table '{self._table.table_name}'")
+        self._table.rewire("warm-start")
         with self._table.building(), self._table.backend.host_scope():
             values = [tf.constant(False), *source]
         for anchor, value in zip([self.is_unbound, *self.source], values):
@@ -153,7 +153,7 @@ def _reads_only_tables(table: Table, read: tf.Operation) -> bool:
 
 def load(table: Table, source: Source, after: Sequence[tf.Operation] = ()) -> tf.Operation:
     """Puts `source` in place of the table's contents."""
-    table.state.check_editable(f"warm-start table '{table.table_name}'")
+    table.rewire("warm-start")
     with table.building(), table.backend.host_scope():
         return _install(table, source, _stage(table, source), after)
 

@@ -35,7 +35,7 @@ def warnings_in(caplog):
         (lambda table, a, b: [None, tf.trainable_variables()], True),
         (lambda table, a, b: [{"renamed": a}], True),
         (lambda table, a, b: [None, [a]], False),
-        (lambda table, a, b: [[a, b, table.variable], {"x": table.variable}], False),
+        (lambda table, a, b: [[a, b, table.variable], {"items": table.variable}], False),
     ],
 )
 def test_a_saver_that_leaves_a_table_out_says_so(lists, is_reported, caplog):
@@ -45,6 +45,11 @@ def test_a_saver_that_leaves_a_table_out_says_so(lists, is_reported, caplog):
     assert ["leaves out table 'items'," in one for one in warnings_in(caplog)] == [
         True
     ] * is_reported
+
+
+def test_a_saver_says_that_it_does_not_rename_a_table(caplog):
+    tf.train.Saver({"goods": make_table().variable})
+    assert "table 'items' under that name, and not as 'goods'" in caplog.text
 
 
 def test_a_saver_that_is_older_than_a_table_says_so(caplog):
@@ -220,6 +225,15 @@ def test_a_warm_start_that_comes_too_late_is_refused():
     source, _ = make_checkpoint("source/model", items=(KEYS, ROWS)), Model()
     with started_session(), pytest.raises(RuntimeError, match="warm-start table 'items'"):
         tf.train.warm_start(source, ["items"])
+
+
+def test_a_session_that_missed_a_warm_start_refuses_to_go_on():
+    source, table = make_checkpoint("source/model", items=(KEYS, ROWS)), make_table()
+    with tf.Session() as session:
+        session.run(tf.constant(0))
+        WarmStartHook(source).begin()
+        with pytest.raises(tf.errors.OpError, match="'items'"):
+            session.run(table.variable.initializer)
 
 
 def test_the_manuals_way_to_keep_the_best_checkpoint():

@@ -11,11 +11,12 @@ from numpy.testing import assert_array_equal
 from mx_rec import mode
 from mx_rec.compat import tf
 from mx_rec.saver.checkpoint import NO_TIME, CheckpointError, open_checkpoint
+from mx_rec.saver.freeze import freeze
 from mx_rec.saver.importing import import_tables
 from mx_rec.saver.warm_start import WarmStartHook
 from tests.checkpoint import rec_sdk_files as files
 from tests.checkpoint.helpers import KEYS, Job, Reader, contents
-from tests.serving.support import refusal, run_json
+from tests.serving.support import export, refusal, run_json, serve
 from tests.support.models import Model, started_session, zipf_batches
 
 NOW = 1_700_000_000
@@ -139,6 +140,24 @@ def test_counts_stamps_and_the_threshold_go_on(in_mode, monkeypatch, capfd):
         assert model.rows([1, 2]).any(axis=1).tolist() == [True, not in_mode]
     assert job.train([[3, 4]], NOW).session.run(job.evict) == 1
     assert job.rows([3, 4, 5]).any(axis=1).tolist() == [True, not in_mode, False]
+
+
+def test_rows_below_the_threshold_are_neither_evaluated_nor_frozen():
+    records, folder = files.records_for([1, 2, 3]), "run/sparse-model-1/items"
+    files.write_table(folder, records)
+    files.write_history(folder, {1: (5, 0), 2: (4, 0)}, [5, -1, 1], 0)
+    prefix = imported(files.write_dense("run/model", 1)).prefix
+    reader = Reader().restore(prefix)
+    expected = rows_of({key: records[key] for key in (1, 3)})
+    assert_array_equal(reader.rows(), expected)
+    with reader.graph.as_default():
+        export(reader.session, {"ids": reader.ids}, {"rows": reader.values})
+    # An export from a training session has the hidden rows too, as the import does.
+    for suffix in (".index", ".data-00000-of-00001", ".sparse"):
+        os.rename(f"export/variables/variables{suffix}", f"unused{suffix}")
+        os.rename(prefix + suffix, f"export/variables/variables{suffix}")
+    assert [table.keys for table in freeze("export", "frozen")] == [2]
+    assert_array_equal(serve("frozen", {"ids": KEYS})["rows"], expected)
 
 
 def test_a_job_that_went_back_leaves_its_later_delta_out():

@@ -151,6 +151,7 @@ def assert_saved(**expected):
         ({"vars_to_warm_start": "users"}, None, B),
         ({"vars_to_warm_start": "weight"}, None, None),
         ({"vars_to_warm_start": [".*"]}, A, B),
+        ({"vars_to_warm_start": "users", "var_name_to_prev_var_name": {"users": "items"}}, None, A),
         (
             {"vars_to_warm_start": ["users"], "var_name_to_prev_var_name": {"users:0": "items:0"}},
             None,
@@ -166,7 +167,7 @@ def test_warm_start_from_brings_the_tables_that_it_matches(settings, items, user
 
 
 @pytest.mark.estimator
-def test_warm_start_from_serves_until_the_model_has_a_checkpoint():
+def test_warm_start_from_serves_until_the_model_has_a_checkpoint(caplog):
     source = make_checkpoint("source/model", WEIGHT, items=(KEYS, A), users=(KEYS, B))
     tf.train.update_checkpoint_state("source", source)
     predicted = next(estimator("source").predict(only(KEYS), yield_single_examples=False))
@@ -177,8 +178,10 @@ def test_warm_start_from_serves_until_the_model_has_a_checkpoint():
     assert [key for key, row in by_key(KEYS, A).items() if trained[key] != row] == [KEYS[0]]
     if not tf.VERSION.startswith("1."):  # Its Estimator itself opens the source each time.
         shutil.rmtree("source")
+    assert "is not used" not in caplog.text
     estimator("source").train(only([-1]), [GraphModifierHook()])
     assert contents("model", "items") == trained
+    assert caplog.text.count("warm_start_from is not used") == 1
 
 
 @pytest.mark.estimator
