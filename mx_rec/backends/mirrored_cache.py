@@ -109,9 +109,9 @@ class MirroredCache:
         copy of all of it, made earlier in the run. So this writes the spare row.
         """
         with tf.control_dependencies(after):
-            zeros = tf.zeros([1, self._cache.dim])
+            ones = tf.ones([1, self._cache.dim])  # Zeros would make Adagrad divide 0 by 0.
             return tf.raw_ops.ScatterUpdate(
-                ref=buffer_of(plane), indices=[self._cache.rows], updates=zeros
+                ref=buffer_of(plane), indices=[self._cache.rows], updates=ones
             )
 
     def _scatter(self, rows: tf.Tensor, parts: Sequence[tf.Tensor]) -> list[tf.Tensor]:

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "engine/device/device_cache.h"
+#include "engine/table/clock.h"
 #include "tf/kernel.h"
 
 namespace mxrec::tf {
@@ -28,6 +29,9 @@ inline int64_t PaddedLength(const TableOptions& options, size_t keys, int64_t si
        ". Raise send_count, so that the lookups of this batch add up to at least ", n,
        ", or call init(use_dynamic=True).");
 }
+
+// What padding writes to the spare row. With zeros there, Adagrad would divide 0 by 0.
+constexpr float kSpareValue = 1;
 
 inline int32_t SpareRow(const TableOptions& options) {
   return static_cast<int32_t>(options.cache_rows);
@@ -58,9 +62,7 @@ inline std::vector<DeviceFetch> TakeGroups(Context& context, const TableOptions&
     const Tensor keys = context.input(first + i), counts = context.input(first + count + i);
     const Tensor times = context.input(first + 2 * count + i);
     if (options.keeps_history()) counts.ExpectSize(keys.size(), "the keys' counts");
-    const int64_t* stamps = times.data<int64_t>();
-    const int64_t time =
-        times.size() != 0 ? *std::max_element(stamps, stamps + times.size()) : kNoTime;
+    const int64_t time = TimeOf(times.data<int64_t>(), times.size());
     lengths->push_back(PaddedLength(options, keys.size(), sizes.data<int64_t>()[i]));
     groups.push_back(
         {keys.data<Key>(), keys.size(), counts.data<int32_t>(), time, nullptr, nullptr});

@@ -63,6 +63,9 @@ void Exchange(Context& context) {
       context.output<float>(0, {static_cast<int64_t>(room), static_cast<int64_t>(floats)});
   DeviceCache(*table).Exchange(context.input(1).scalar<int64_t>(), victims.data<float>(),
                                RecordsIn(victims, floats), incoming, room);
+  const int32_t* rows = context.input(3).data<int32_t>();
+  const size_t moves = std::find(rows, rows + room, SpareRow(table->options())) - rows;
+  std::fill(incoming + moves * floats, incoming + room * floats, kSpareValue);
 }
 
 void ConfirmSwap(Context& context) {

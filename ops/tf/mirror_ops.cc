@@ -12,11 +12,11 @@
 namespace mxrec::tf {
 namespace {
 
-// `records`, and then zeros.
+// `records`, and then `fill`.
 void OutputRecords(Context& context, int index, const std::vector<float>& records, int64_t length,
-                   int64_t floats) {
+                   int64_t floats, float fill) {
   float* out = context.output<float>(index, {length, floats});
-  std::fill(std::copy(records.begin(), records.end(), out), out + length * floats, 0.0f);
+  std::fill(std::copy(records.begin(), records.end(), out), out + length * floats, fill);
 }
 
 // A key's row is in the cache at `rows` if its place is negative, and else in `stored` at its
@@ -48,7 +48,7 @@ void MirrorFetch(Context& context) {
       if (!found[k]) groups[i].rows[k] = SpareRow(options);
     }
     for (size_t k = 0; k < outdated.size(); ++k) places[outdated[k]] = static_cast<int32_t>(k);
-    OutputRecords(context, 4 * count + i, lookups[i].values, zeros + 1, options.dim);
+    OutputRecords(context, 4 * count + i, lookups[i].values, zeros + 1, options.dim, 0);
   }
 }
 
@@ -85,7 +85,7 @@ void MirrorBegin(Context& context) {
   // One more, so that the card never scatters nothing.
   const int64_t length = 1 + (padded ? rows.size() : begun.outdated_rows.size());
   OutputRows(context, 2, begun.outdated_rows, length, spare);
-  OutputRecords(context, 3, begun.records, length, places.size() * options.dim);
+  OutputRecords(context, 3, begun.records, length, places.size() * options.dim, kSpareValue);
 }
 
 void MirrorFinish(Context& context) {

@@ -45,7 +45,8 @@ def test_every_kind_of_op_gives_what_the_cpu_does():
         with initialized_session(config) as session:
             session.run(program.initializer)
             losses = [session.run(program.step)[0] for _ in range(STEPS)]
-            return losses, session.run(program.upkeep)[0]
+            session.run(program.upkeep)
+            return losses, session.run(program.upkeep[0])
 
     losses, rows = results(ascend.session_config())
     init(backend="cpu")

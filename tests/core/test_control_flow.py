@@ -87,8 +87,10 @@ def test_a_loss_scaler_can_skip_the_update(accelerator, control_flow):
     table, ids, is_finite = make_table(tier="ddr"), ids_placeholder(), tf.placeholder(tf.bool, [])
     optimizer = OPTIMIZERS["adam"][0]()
     pairs = optimizer.compute_gradients(loss_of(sparse_lookup(table, ids)))
-    if accelerator and control_flow == "function":
-        with pytest.raises(RuntimeError, match="disable_control_flow_v2"):
+    is_on_card = table.backend.name == "ascend"
+    if is_on_card or (accelerator and control_flow == "function"):
+        remedy = "skip_non_finite" if is_on_card else "disable_control_flow_v2"
+        with pytest.raises(RuntimeError, match=remedy):
             tf.cond(is_finite, lambda: optimizer.apply_gradients(pairs), tf.no_op)
         return
     step = tf.cond(is_finite, lambda: optimizer.apply_gradients(pairs), tf.no_op)

@@ -145,6 +145,7 @@ assert tf.get_default_graph().get_operations() == [] and "mpi4py.MPI" not in sys
 """
 
 
+@pytest.mark.not_on_card("the emulator patches sessions")
 def test_importing_changes_nothing(pytestconfig):
     subprocess.run(
         [sys.executable, "-c", IMPORT_EVERYTHING], check=True, cwd=str(pytestconfig.rootpath)

@@ -18,7 +18,7 @@ CASES = [
     pytest.param(ranks, name, marks=[pytest.mark.estimator] if "estimator" in name else [])
     for ranks in (2, 3, 4)
     for name, (sizes, _, _) in jobs.scenarios().items()
-    if ranks in sizes and name != "smoke"
+    if ranks in sizes and name != "smoke" and "two_cards" not in name
 ]
 
 
@@ -29,9 +29,13 @@ def check(job, directory, ranks, name):
     assert None not in results, f"The job ended before this scenario:\n{job.stdout[-6000:]}"
 
 
-def test_two_ranks_train_a_table(mpi, tmp_path):
-    job = jobs.run(2, jobs.__name__, "smoke", directory=tmp_path)
-    check(job, tmp_path, 2, "smoke")
+def test_two_ranks_train_save_and_use_two_cards(mpi, tmp_path):
+    """The few scenarios that run on every release."""
+    on_cards = "rows_and_gradients_go_through_hccl_on_two_cards"
+    names = ["smoke", "rank_0_alone_saves", f"{on_cards}-True", f"{on_cards}-False"]
+    job = jobs.run(2, jobs.__name__, *names, directory=tmp_path)
+    for name in names:
+        check(job, tmp_path, 2, name)
     assert job.returncode == 0, job.stdout
 
 
