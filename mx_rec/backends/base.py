@@ -152,6 +152,11 @@ class Backend(abc.ABC):
         with self.host_scope():
             return ops.release(lease)
 
+    def serve_gather(  # noqa: B027
+        self, cache: Cache, plane: tf.Variable, gather: tf.Operation
+    ) -> None:
+        """Makes a stock gather of `plane`, at this step's rows, find them up to date."""
+
     def to_device(self, tensor: tf.Tensor, most_keys: int | None, fill: object = 0) -> tf.Tensor:
         """A host tensor with an entry for each key, padded as `fetch` and `read` pad theirs."""
         return tensor

@@ -72,6 +72,17 @@ class MirroredCache:
         with self._host():
             return library.mx_rec_mirror_finish(self._cache.handle, lease, False, records)
 
+    def refresh(self, rows: tf.Tensor) -> tf.Operation:
+        """Brings these rows up to date on the card, by an update that changes nothing."""
+        with self._host():
+            rows = tf.cast(tf.reshape(rows, [-1]), tf.int32)
+        return self.release(*self.lease(rows))
+
+    def read_in_place(self, gather: tf.Operation, plane: tf.Variable, after: tf.Operation) -> None:
+        with self._device():
+            source = self._in_place(plane, [after, gather.inputs[1]])
+        graphs.replace_input(gather, 0, source)
+
     def _begin(
         self, rows: tf.Tensor, rule: Rule | None, gradients: tf.Tensor | None
     ) -> tuple[tf.Tensor, tf.Tensor, list[tf.Tensor]]:

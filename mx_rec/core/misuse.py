@@ -106,8 +106,9 @@ class _Watch:
         if op.type.startswith("Gather") and cache_rows.are_named_by(table, op.inputs[1]):
             # On another device it would read a copy, which may be from before the swap.
             consumers.place(op, source.plane.device)
-            # An Ascend card's rows are brought up to date only for their update.
-            return self.updated is table or table.backend.name != "ascend"
+            if self.updated is not table:
+                source.plane.serve_gather(op)
+            return True
         return op.type == "Assign" and _restores_table_too(op, table)
 
     def _may_be_statistic(self, op: tf.Operation, source: _Source) -> bool:

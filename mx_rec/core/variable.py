@@ -35,6 +35,11 @@ class Plane(consumers.WatchedVariable):
     def _blank(self) -> tf.Tensor:
         return self.table.backend.blank_plane(self.table.options.cache_rows, self.table.dim)
 
+    def serve_gather(self, gather: tf.Operation) -> None:
+        """For a program's own gather at a gradient's rows, outside any update."""
+        with updates.by_backend([self.table]):
+            self.table.backend.serve_gather(self.table.cache(), self, gather)
+
     def new_allocation(self) -> tf.Operation:
         with self.table.backend.device_scope(), misuse.trusted(self.graph):
             return _keeping_its_input(tf.assign(self, self._blank()).op)

@@ -238,10 +238,6 @@ def test_weight_decay_at_a_gradients_indices_reaches_the_batchs_keys_alone(minim
     seen, expected = np.unique(zipf_batches(5)), initial_rows(table, KEYS)
     read = sparse_lookup(table, seen, is_train=False)
     with started_session() as session:
-        if minimize is decayed_by_hand and table.backend.name == "ascend":
-            with pytest.raises(tf.errors.FailedPreconditionError, match=READS):
-                session.run(step, {ids: [1]})
-            return
         for keys in zipf_batches(5):
             session.run(step, {ids: keys})
             used, counts = np.unique(keys, return_counts=True)
