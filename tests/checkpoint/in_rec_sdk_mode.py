@@ -38,7 +38,9 @@ def model_fn(features, mode, params):
         None,
     )
     if is_train:
-        train = OPTIMIZERS["adam"][0]().minimize(loss, tf.train.get_global_step())
+        train = OPTIMIZERS["adam"][0]().minimize(loss)
+        # As Rec SDK's programs count: nothing makes it wait for a batch.
+        train = tf.group(train, tf.train.get_global_step().assign_add(1))
     return tf.estimator.EstimatorSpec(mode, {"rows": rows[0]}, loss, train)
 
 

@@ -5,17 +5,17 @@ from __future__ import annotations
 import os
 from typing import Any, Callable
 
-from mx_rec.compat import saved_models
+from mx_rec.compat import estimator_patches
 from mx_rec.distributed.ranks import get_rank_id
 from mx_rec.saver import joint_export
 
 
 def install() -> None:
-    saved_models.wrap_estimator_export(_export)
+    estimator_patches.wrap_export(_export)
 
 
 def _export(directory: Any, export_into: Callable[[Any], bytes]) -> bytes:
     # An Exporter keeps a series of exports in its directory, and runs when its own rank evaluates.
-    if saved_models.is_called_by_exporter():
+    if estimator_patches.is_called_by_exporter():
         return export_into(directory) if get_rank_id() == 0 else os.fsencode(directory)
     return joint_export.export(directory, export_into)
