@@ -120,6 +120,7 @@ def driver():
     options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
     # Given the driver's path, Selenium downloads nothing and reports nothing.
     with webdriver.Chrome(options, webdriver.ChromeService(driver_path)) as started:
+        started.set_script_timeout(600)  # One script goes through 200 lookups.
         yield started
 
 
