@@ -18,16 +18,19 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 import flags as shared_flags
 import numpy as np
 import ratings
-import tensorflow.compat.v1 as tf
+import tensorflow
 from tqdm import trange
 
 try:
-    if tf.VERSION.startswith("1."):
+    if tensorflow.__version__.startswith("1."):
         from npu_bridge.npu_init import *
     else:
         from npu_device.compat.v1.npu_init import *
 except ModuleNotFoundError as error:
     raise SystemExit(f"error: {error}. Start this example with `mx-rec run`.") from None
+
+# After the star import, which brings a `tf` of its own.
+import tensorflow.compat.v1 as tf
 
 from mx_rec.core.asc import FeatureSpec, get_asc_insert_func, start_asc_pipeline
 from mx_rec.core.embedding import create_table, sparse_lookup
