@@ -79,6 +79,7 @@ def adopt(table: Table, rule: HistoryRule, keys: tf.Tensor, is_train: bool) -> N
         _set_coefficient(table, keys, rule.faae_coefficient)
     if is_first:
         for threshold, done in rules.for_all_tables:
+            table.rewire("set thresholds on")
             _add_to_change(table, threshold, done)
 
 

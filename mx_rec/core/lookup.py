@@ -13,6 +13,7 @@ from mx_rec.core import keys as key_parsing
 from mx_rec.core.asc.feature_spec import FeatureSpec
 from mx_rec.core.group import Group, HandPrepared, Lookup, anchor, anchors_for, group_for, unbound
 from mx_rec.core.table import OPS_COUNTED, Table
+from mx_rec.distributed.ranks import get_rank_size
 
 
 @tf.autograph.experimental.do_not_convert  # Keras would have AutoGraph rewrite all that it calls.
@@ -78,8 +79,11 @@ def sparse_lookup(
             keys = key_parsing.parse(table, ids, combiner, weights)
             cutting_point = tf.identity(keys.values, name="keys")
         history.adopt(table, rule, cutting_point, is_train)
-        if is_train:
-            table.change_options("add a training lookup to", read_only=False)
+        if is_train and table.options.read_only:
+            # On several ranks, the reads so far must now ask the keys' owners.
+            has_reads = get_rank_size() > 1 and any(g.table is table for g in table.state.groups)
+            change = table.rewire if has_reads else table.change_options
+            change("add a training lookup to", read_only=False)
         by_hand = manual.prepared_in(batch, table, ids) if keys_are_outside else None
         group, lookup = _join(
             table, scope[:-1], cutting_point, is_train, is_grad, send_count, by_hand

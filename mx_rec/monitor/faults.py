@@ -142,7 +142,10 @@ class SilentFaultHook(MonitorHook):
         self._guard.rest()
 
     def _install(self, graph: tf.Graph) -> None:
-        graph_state.of(graph).check_editable("add a SilentFaultHook")
+        state = graph_state.of(graph)
+        state.check_editable("add a SilentFaultHook")
+        for table in state.tables.values():
+            table.rewire("add a SilentFaultHook to")
         watcher = Watcher(graph, engine.Guard(*self._spike_rule))
         watcher.watch_gradients(self._sample_interval, self._loss_scale, self._skipping)
         if self._has_checksums:

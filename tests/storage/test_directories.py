@@ -132,16 +132,14 @@ def test_a_bad_directory_is_an_error_at_initialization(path):
     assert os.path.abspath(path.split("/")[0]) in error.value.message
 
 
-def test_a_directory_that_is_removed_is_an_error_and_loses_nothing():
+def test_a_directory_that_is_removed_is_made_again_and_loses_nothing():
     model = ssd_model("ssd")
     with started_session() as session:
         model.train(session, BATCHES[:10])
         rows = model.read(session)
         os.rename("ssd", "moved")
-        with pytest.raises(tf.errors.FailedPreconditionError, match=r"'items'.*moved or deleted"):
-            model.train(session, BATCHES[10:])
-        os.rename("moved", "ssd")
         model.train(session, BATCHES[10:])
+        assert os.listdir("ssd")
         assert_array_equal(model.read(session), rows)
         assert model.table.size() == BATCHES.size
 

@@ -137,7 +137,8 @@ TableOptions OptionsToOpen(const std::string& text) {
   lock.unlock();
   if (RevisionIn(latest) != RevisionIn(text)) {
     Fail(Code::kFailedPrecondition, "Table '", options.name,
-         "' got an optimizer or a warm start after this session had run its graph, and a session "
+         "' was changed, as by an optimizer or a warm start, after this session had run its graph, "
+         "and a session "
          "does not see such an edit. Build the whole model before the first Session.run, or open "
          "a new session.");
   }
