@@ -35,7 +35,9 @@ _Trackable: Any = next(base for base in RefVariable.__mro__ if base.__name__ == 
 class NotTracked(_Trackable):
     """`tf.train.Checkpoint` and Keras refuse what holds one, where they would pass it over."""
 
-    table_name: str
+    @property
+    def table_name(self) -> str:
+        raise NotImplementedError
 
     def _refusal(self, who: str) -> str:
         return (
@@ -59,7 +61,7 @@ class SaverOnly(RefVariable, NotTracked, SaveableObject):
     _serialize_to_tensors = _restore_from_tensors = NotTracked._refuse_checkpoint
 
     @property
-    def table_name(self) -> str:  # type: ignore[override]
+    def table_name(self) -> str:
         return self.op.name
 
     @property

@@ -35,7 +35,8 @@ def export(directory: Any, export_into: Callable[[str], bytes]) -> bytes:
     # Programs clear the directory on every rank just before, so no rank writes until all are here.
     barrier()
     is_writer = _gathered(str(target)).index(str(target)) == get_rank_id()
-    is_done, failures = Event(), []
+    is_done = Event()
+    failures: list[str] = []
     with ThreadPoolExecutor(1) as pool:
         reports = pool.submit(_report_until_all_done, is_done, failures)
         try:
