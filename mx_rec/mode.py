@@ -8,9 +8,8 @@ from mx_rec import environment
 
 REC_SDK_VARIABLE = "MXREC_REC_SDK_MODE"
 EMULATE_VARIABLE = "MXREC_EMULATE"
-STAND_IN = (
-    "mx_rec stand-in"  # The `origin` in the spec of a module that stands in for the plug-in's.
-)
+# The `origin` in the spec of a module that stands in for the plug-in's.
+STAND_IN = "mx_rec stand-in"
 
 
 def is_rec_sdk() -> bool:

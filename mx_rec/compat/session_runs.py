@@ -10,6 +10,14 @@ from tensorflow.python.util import nest
 
 from mx_rec.compat import tf
 
+LOOP_OP = "IterationOp"  # A run that reaches the op of this name makes `iterations_per_loop` steps.
+
+_wrappers: list[object] = []
+
+
+def are_wrapped() -> bool:
+    return bool(_wrappers)
+
 
 def wrap(wrapper: Callable[[tf.Session, Callable[[Any], Any], Any, Any], Any]) -> None:
     """A run becomes `wrapper(session, run_once, fetches, feeds)`. `run_once` takes the fetches."""
@@ -37,6 +45,7 @@ def wrap(wrapper: Callable[[tf.Session, Callable[[Any], Any], Any, Any], Any]) -
         return functools.partial(self.run, fetches) if feed_list is None else made
 
     sessions.BaseSession.run, sessions.BaseSession.make_callable = run, make_callable
+    _wrappers.append(wrapper)
 
 
 def elements(graph: tf.Graph, fetches: Any, feeds: Any) -> tuple[tuple[Any, ...], frozenset[Any]]:

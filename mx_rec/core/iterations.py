@@ -5,15 +5,14 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from mx_rec.backends import npu
-from mx_rec.compat import devices, graphs, tf, threads
+from mx_rec.compat import devices, graphs, session_runs, tf, threads
+from mx_rec.compat.session_runs import LOOP_OP
 from mx_rec.core import graph_state
 from mx_rec.log import logger
 
 ENTRY = "NpuOptimizer"
-LOOP_OP = "IterationOp"
 
 _WARNED = "_mx_rec_warned_of_iterations"
-_runs_are_watched = False
 
 
 class Settings(NamedTuple):
@@ -41,19 +40,13 @@ def settings_of(session: tf.Session) -> Settings:
     return Settings(max(count, 1), *flags)
 
 
-def leave_to_runs() -> None:
-    """Says that each run is now repeated, or warned of."""
-    global _runs_are_watched
-    _runs_are_watched = True
-
-
 def check_session(session: tf.Session) -> None:
     count = settings_of(session).count
     if count == 1 or hasattr(session, _WARNED):
         return
     if _has_loop_op(session.graph) and npu.installed() is not None:
         return
-    if not _runs_are_watched:
+    if not session_runs.are_wrapped():
         setattr(session, _WARNED, True)
         logger.warning(
             "This session has iterations_per_loop=%d, and each run will make one step. For %d, start "
@@ -72,7 +65,7 @@ def check_open_sessions(graph: tf.Graph) -> None:
             table.backend.on_session(session)
         check_session(session)
     seen.sessions = created
-    if _has_loop_op(graph) and not (seen.loop_op or _runs_are_watched or npu.installed()):
+    if _has_loop_op(graph) and not (seen.loop_op or session_runs.are_wrapped() or npu.installed()):
         seen.loop_op = True
         logger.warning(
             "This graph has an %s, and each run of it will make one step. For iterations_per_loop "

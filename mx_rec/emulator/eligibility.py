@@ -14,6 +14,7 @@ STAYS_ON_HOST = "_without_npu_compile"
 CARD_OP = "_mx_rec_card_op"
 ITERATORS = ("Iterator", "IteratorV2")
 
+_GET_NEXT = "IteratorGetNext"
 # A Const goes where its users go, and a Placeholder is a feed.
 _NEVER = ("Const", "Placeholder", "StringJoin", nodes.FETCH)
 _RESOURCE = tf.resource.as_datatype_enum
@@ -33,6 +34,9 @@ def eligible(graph: Sequence[Node], library: Mapping[str, Any], settings: Settin
             chosen.add(node)
         elif not support.has_functions_of(node.definition):
             continue  # It stays on the host, and the plug-in ties nothing to it.
+        elif settings.sends_batches_to_card and node.op in (*ITERATORS, _GET_NEXT):
+            if any(map(_is_channel, (*node.inputs, *node.outputs))):
+                chosen.add(node)
         elif support.takes(node):
             chosen.add(node)
         else:
@@ -98,6 +102,10 @@ class _Support:
         return self._functions[name]
 
 
+def _is_channel(edge: Edge) -> bool:
+    return edge.source.op in ITERATORS and edge.target.op == _GET_NEXT
+
+
 def _has_other_resource(node: Node) -> bool:
     """Whether its first resource is no variable."""
     for edge in node.inputs:
@@ -123,8 +131,10 @@ def _spread(refused: list[Node], chosen: set[Node], settings: Settings) -> None:
 
 def _ties(edge: Edge, settings: Settings) -> bool:
     if edge.dtype == _STRING:
+        if settings.sends_batches_to_card and edge.source.op == _GET_NEXT:
+            return False
         # CANN's list goes by type alone. With no list, a type that is used on strings is not numeric.
-        return settings.supported.listed is None
+        return settings.iterations > 1 or settings.supported.listed is None
     return edge.is_by_reference or edge.dtype == _VARIANT
 
 

@@ -6,9 +6,11 @@ import collections
 import dataclasses
 
 from mx_rec.compat import tf
+from mx_rec.compat.session_runs import LOOP_OP
 from mx_rec.emulator import clustering, eligibility, nodes
 from mx_rec.emulator.nodes import Edge, Node, invalid
 from mx_rec.emulator.settings import Settings
+from mx_rec.log import logger
 
 # Their host kernels do nothing.
 _ONLY_ON_CARD = ("GetNext", "OutfeedEnqueueOp", "HcomAllToAllV")
@@ -45,7 +47,7 @@ class Partition:
 def partition(graph_def: tf.GraphDef, settings: Settings) -> Partition:
     """`graph_def` is pruned, and has a `_Retval` for each fetch. Raises what the plug-in raises."""
     graph = nodes.parse(graph_def)
-    _refuse_channels(graph, settings)
+    _check_whole_step(graph, settings)
     eligible = eligibility.eligible(graph, nodes.library_of(graph_def), settings)
     groups = clustering.clusters(graph, eligible, settings.is_mixed)
     clusters = [Cluster(f"GeOp_{number}", members) for number, members in enumerate(groups)]
@@ -58,15 +60,46 @@ def partition(graph_def: tf.GraphDef, settings: Settings) -> Partition:
     for cluster in clusters:
         _check_loops(cluster)
     _check_card_ops(result)
+    if settings.iterations > 1:
+        _warn_of_repeats(result)
     return result
 
 
-def _refuse_channels(graph: list[Node], settings: Settings) -> None:
-    iterators = [node.name for node in graph if node.op in eligibility.ITERATORS]
-    if settings.sends_batches_to_card and iterators:
+def _check_whole_step(graph: list[Node], settings: Settings) -> None:
+    kinds = {node.op for node in graph}
+    if settings.iterations > 1 and "OneShotIterator" in kinds:
+        raise invalid(
+            "iterator_per_loop only support 1 when using OneShotIterator\nThe plug-in would abort "
+            "the process. Use an initializable iterator."
+        )
+    has_channel = settings.sends_batches_to_card and not kinds.isdisjoint(eligibility.ITERATORS)
+    if "MxRecTable" in kinds and (has_channel or settings.iterations > 1):
         raise ValueError(
-            f"The emulated card cannot honour enable_data_pre_proc=True, which would send the "
-            f"batches of '{iterators[0]}' straight to the card. Set it to False."
+            "Tables cannot be used on Ascend with enable_data_pre_proc=True, or iterations_per_loop "
+            "above 1. Create the session with config=mx_rec.backends.ascend.session_config()."
+        )
+
+
+def _warn_of_repeats(result: Partition) -> None:
+    """The runner repeats the whole run, and a card only one cluster."""
+    pending = [node for node in result.graph if node.name == LOOP_OP]
+    step = set(pending)
+    while pending:
+        sources = {edge.source for edge in pending.pop().inputs} - step
+        step |= sources
+        pending += sources
+    on_host = sorted(
+        node.name
+        for node in step
+        if node not in result.cluster_of and node.op not in ("Const", "Placeholder")
+    )
+    if on_host:
+        logger.warning(
+            "A card repeats only the cluster of %s, and %d ops of this step are on the host, such as "
+            "'%s'. There they would run once for all the iterations; here they run in each.",
+            LOOP_OP,
+            len(on_host),
+            on_host[0],
         )
 
 

@@ -1,7 +1,7 @@
 """A partition as a stock graph that behaves as the host and the card would.
 
 A cluster's ops are not wrapped in a function. They wait for a gate that waits for all the cluster's
-inputs, and its outputs are copied once all of them are done.
+inputs. Its outputs are copied once all of them are done, and given once all are copied.
 """
 
 from __future__ import annotations
@@ -138,8 +138,12 @@ class Program:
 
     def _on_host(self, edge: Edge) -> str:
         giver = self._partition.cluster_of.get(edge.source)
-        source = self._source(edge)
-        return source if giver is None else self._transfer(edge, source, giver, "end")
+        if giver is None:
+            return self._source(edge)
+        copy = self._transfer(edge, self._source(edge), giver, "done")
+        return self._add(
+            f"{copy}/given", "Identity", [copy, f"^{self._part(giver, 'end')}"], T=edge.dtype
+        )
 
     def _duplicate(self, edge: Edge, cluster: Cluster) -> str:
         name = self._part(cluster, f"own/{edge.source.name}")
@@ -163,15 +167,20 @@ class Program:
         start, end = self._part(cluster, "start"), self._part(cluster, "end")
         arrivals = list(dict.fromkeys(self._arrival(edge) for edge in cluster.inputs))
         last = [n for n in cluster.members if not any(self._stays(e, cluster) for e in n.outputs)]
-        done = [f"^{self.name_of(node)}" for node in last]
+        work = [f"^{self.name_of(node)}" for node in last]
         if any(edge.loops for edge in cluster.inputs):
-            self._add(end, "Merge", [self._constant(start, 0, arrivals), *done], T=_INT64, N=1)
-            return
-        ready = self._settled(self._part(cluster, "ready"), 0, arrivals)
-        self._add(start, "Identity", [ready, *self._input_checks(cluster, last)], T=_INT64)
-        self._meter(cluster)
-        self._add(end, "Merge", [start, *done, *self._output_checks(cluster)], T=_INT64, N=1)
-        self.ends.append(end)
+            self._constant(start, 0, arrivals)
+        else:
+            ready = self._settled(self._part(cluster, "ready"), 0, arrivals)
+            self._add(start, "Identity", [ready, *self._input_checks(cluster, last)], T=_INT64)
+            self._meter(cluster)
+            work += self._output_checks(cluster)
+            self.ends.append(end)
+        done = self._add(self._part(cluster, "done"), "Merge", [start, *work], T=_INT64, N=1)
+        # An output may share a variable's memory, which a later cluster could write.
+        outputs = filter(self._partition.is_copied, cluster.outputs)
+        copies = {f"^{self._transfer(e, self._source(e), cluster, 'done')}" for e in outputs}
+        self._add(end, "Merge", [done, *sorted(copies)], T=_INT64, N=1)
 
     def _stays(self, edge: Edge, cluster: Cluster) -> bool:
         return self._partition.cluster_of.get(edge.target) is cluster

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import Any
 
-from mx_rec.compat import tf
+from mx_rec.compat import session_runs, tf
 from mx_rec.emulator.supported import SupportedOps
 
 OPTIMIZER = "NpuOptimizer"
 
 # The settings that would change the partition in ways that are not emulated: field and default.
 _FIXED = {
-    "iterations_per_loop": ("i", 1),
     "in_out_pair": ("s", b""),
     "job": ("s", b"localhost"),
     "lower_functional_ops": ("b", False),
@@ -24,6 +24,7 @@ class Settings:
     is_mixed: bool = False
     has_variables_on_host: bool = False
     sends_batches_to_card: bool = False
+    iterations: int = 1
     supported: SupportedOps = dataclasses.field(default_factory=SupportedOps)
 
 
@@ -33,7 +34,7 @@ def read(config: tf.ConfigProto, supported: SupportedOps, target: bytes | None) 
     entries = [entry.parameter_map for entry in optimizers if entry.name == OPTIMIZER]
     given = {name: entry[name] for entry in entries for name in entry}
 
-    def value(name: str, field: str, default: object) -> object:
+    def value(name: str, field: str, default: object) -> Any:
         return getattr(given[name], field) if name in given else default
 
     if not entries or not value("use_off_line", "b", True):
@@ -49,6 +50,14 @@ def read(config: tf.ConfigProto, supported: SupportedOps, target: bytes | None) 
                 f"The emulated card cannot honour {name}={value(name, field, default)!r}. Leave it "
                 f"out of the {OPTIMIZER} entry, or set it to {default!r}."
             )
+    count = value("iterations_per_loop", "i", 1)
+    if count < 1:
+        raise ValueError(f"iterations_per_loop is {count}. Set its field `i` to 1 or more.")
+    if count > 1 and not session_runs.are_wrapped():
+        raise ValueError(
+            f"The emulated card cannot honour iterations_per_loop={count} here. Start the program "
+            "with `mx-rec run --emulate`, or set it to 1."
+        )
     placement = value("variable_placement", "s", b"Device")
     if placement not in (b"Device", b"Host"):
         raise ValueError(f"variable_placement is {placement!r}. Set it to 'Device' or 'Host'.")
@@ -56,5 +65,6 @@ def read(config: tf.ConfigProto, supported: SupportedOps, target: bytes | None) 
         is_mixed=bool(value("mix_compile_mode", "b", False)),
         has_variables_on_host=placement == b"Host",
         sends_batches_to_card=bool(value("enable_data_pre_proc", "b", False)),
+        iterations=count,
         supported=supported,
     )

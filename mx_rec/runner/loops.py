@@ -6,8 +6,8 @@ from typing import Any, Callable, Collection, NamedTuple
 
 from mx_rec import mode
 from mx_rec.compat import session_runs, tf
+from mx_rec.compat.session_runs import LOOP_OP
 from mx_rec.core import iterations, walks
-from mx_rec.core.iterations import LOOP_OP
 from mx_rec.log import logger
 
 _ATTRIBUTE = "_mx_rec_loop"

@@ -7,7 +7,7 @@ from typing import Any, Callable
 
 from mx_rec import mode
 from mx_rec.compat import session_runs, tf
-from mx_rec.core import graph_state, iterations
+from mx_rec.core import graph_state
 from mx_rec.runner import loops, stand_ins
 
 _checked: weakref.WeakSet[tf.Session] = weakref.WeakSet()
@@ -22,7 +22,6 @@ def install() -> None:
         return loops.of(session).run(session, run_once, fetches, feeds, card_loops)
 
     session_runs.wrap(run)
-    iterations.leave_to_runs()
 
 
 def _check(session: tf.Session) -> None:

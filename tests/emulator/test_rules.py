@@ -208,9 +208,10 @@ def gather_by_ref(ref, rows, before):
 def test_a_reader_by_value_in_another_cluster_gets_a_whole_stale_copy(read, value, copied):
     cache, rows, _, result = swap_and_read(read)
     with session() as card:
-        card.run(cache.initializer)
-        found, run = recorded(card, result, {rows: [0]})
-    assert (found, run.launches, run.bytes_to_host) == ([value], 3, copied)
+        for _ in range(200):  # The copy must never race with the write.
+            card.run(cache.initializer)
+            found, run = recorded(card, result, {rows: [0]})
+            assert (found, run.launches, run.bytes_to_host) == ([value], 3, copied)
 
 
 def test_two_clusters_cannot_read_one_variable_by_value():

@@ -11,7 +11,9 @@ from tensorflow.core.protobuf.config_pb2 import CallableOptions
 
 from mx_rec import emulator
 from mx_rec.compat import tf
+from mx_rec.core.embedding import sparse_lookup
 from tests.emulator.support import config, host, recorded, ref_variable, session, turn, via_host
+from tests.support.models import make_table
 
 
 def two_clusters():
@@ -181,12 +183,31 @@ def test_what_is_not_emulated_is_refused():
         with pytest.raises(ValueError, match=name):
             session(**{name: value})
     x, y = two_clusters()
+    iterator = tf.data.make_initializable_iterator(tf.data.Dataset.range(2).batch(1))
+    rows = sparse_lookup(make_table(), iterator.get_next(), is_train=False)
     with session(enable_data_pre_proc=True) as card:
-        assert card.run(y, {x: [1.0]}) == [4.0]
-        with pytest.raises(ValueError, match="enable_data_pre_proc"):
-            card.run(tf.data.make_initializable_iterator(batches()).initializer)
+        with pytest.raises(ValueError, match="Tables cannot .* enable_data_pre_proc"):
+            card.run(rows)
         with pytest.raises(tf.errors.UnimplementedError, match="partial_run"):
             card.partial_run_setup([y], [x])
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+def test_enable_data_pre_proc_moves_the_read_of_a_batch_to_the_card(mixed):
+    dataset = tf.data.Dataset.range(2).map(lambda n: (n + 2, tf.as_string(n)))
+    iterator = tf.data.make_initializable_iterator(dataset)
+    number, text = iterator.get_next(name="read")
+    fetches = [tf.square(number), tf.strings.to_number(text)]
+    one_shot = tf.square(tf.data.make_one_shot_iterator(dataset).get_next(name="one_shot")[0])
+    with session(enable_data_pre_proc=True, mix_compile_mode=mixed) as card:
+        for _ in range(2):
+            card.run(iterator.initializer)
+            values, run = recorded(card, fetches)
+            assert [values, card.run(fetches)] == [[4, 0], [9, 1]]
+            assert "read" in run.card_ops and (run.launches, run.bytes_to_card) == (1, 0)
+            with pytest.raises(tf.errors.OutOfRangeError):
+                card.run(fetches)
+        assert "one_shot" in recorded(card, one_shot)[1].host_ops
 
 
 def test_launches_and_bytes_are_counted_and_printed(monkeypatch, capsys):

@@ -31,7 +31,8 @@ def get_local_rank_size(group: str = WORLD) -> int:
 
 
 def get_local_rank_id(group: str = WORLD) -> int:
-    return _in_world(group, ranks.get_rank_id() % ranks.get_local_rank_size())
+    told = ranks.local_rank()
+    return _in_world(group, get_rank_id() % get_local_rank_size() if told is None else told)
 
 
 def get_world_rank_from_group_rank(group: str, group_rank_id: int) -> int:

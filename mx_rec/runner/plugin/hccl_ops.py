@@ -6,8 +6,9 @@ import functools
 from typing import Any, Callable
 
 from mx_rec import mode
-from mx_rec.compat import devices
+from mx_rec.compat import devices, tf
 from mx_rec.distributed import collectives
+from mx_rec.distributed.ranks import get_rank_size
 from mx_rec.runner.plugin.absent import NeedsCard
 
 
@@ -19,7 +20,12 @@ def _on_card(collective: Callable[..., Any]) -> Callable[..., Any]:
         if not mode.is_emulated():
             return collective(*args, **kwargs)
         with devices.flagged("_mx_rec_card_op"):
-            return collective(*args, **kwargs)
+            if get_rank_size() > 1:
+                return collective(*args, **kwargs)
+            # On one rank it is an identity, which Grappler would drop. An op with state stays.
+            kept = tf.raw_ops.RandomUniform(shape=[0], dtype=tf.float32, name=collective.__name__)
+            with tf.control_dependencies([kept]):
+                return collective(*args, **kwargs)
 
     return marked
 
