@@ -186,7 +186,7 @@ def test_what_is_not_emulated_is_refused():
     iterator = tf.data.make_initializable_iterator(tf.data.Dataset.range(2).batch(1))
     rows = sparse_lookup(make_table(), iterator.get_next(), is_train=False)
     with session(enable_data_pre_proc=True) as card:
-        with pytest.raises(ValueError, match="Tables cannot .* enable_data_pre_proc"):
+        with pytest.raises(ValueError, match=r"Tables cannot .* enable_data_pre_proc"):
             card.run(rows)
         with pytest.raises(tf.errors.UnimplementedError, match="partial_run"):
             card.partial_run_setup([y], [x])

@@ -85,7 +85,9 @@ def a_collective_on_the_host_fails_on_one_rank_too():
         on_host = hccl_ops.all_to_all_v(fed, [1], [1], [1], [0])
     with tf.Session(config=npu_config_proto()) as session:
         assert session.run(on_card, {fed: [2, 3]}).tolist() == [3]
-        with pytest.raises(tf.errors.InvalidArgumentError, match="all_to_all_v.* only on the card"):
+        with pytest.raises(
+            tf.errors.InvalidArgumentError, match=r"all_to_all_v.* only on the card"
+        ):
             session.run(on_host, {fed: [2, 3]})
 
 

@@ -4,14 +4,22 @@ import time
 
 import numpy as np
 import pytest
-from npu_bridge.npu_init import NPUEstimator, NPURunConfig, hccl_ops, npu_tf_optimizer
+from npu_bridge.npu_init import (
+    FixedLossScaleManager,
+    NPUEstimator,
+    NPULossScaleOptimizer,
+    NPURunConfig,
+    hccl_ops,
+    npu_tf_optimizer,
+)
 
 from mx_rec.compat import tf
 from mx_rec.distributed import barrier
 from mx_rec.graph.modifier import GraphModifierHook
+from mx_rec.mode import is_emulated
 from mx_rec.util import get_rank_id
 from mx_rec.util.initialize import init
-from tests.runner.support import keys_one_by_one, table_step
+from tests.runner.support import keys_one_by_one, logged_warnings, table_step
 
 RANK = get_rank_id()
 
@@ -95,11 +103,35 @@ def estimator_trains_as_one():
     assert [path.rpartition("-")[2] for path in saved] == ["0", "7"]
 
 
+def a_dense_step_is_wholly_on_the_card():
+    def model_fn(features, mode):
+        rows = tf.get_variable("rows", initializer=[1.0 + RANK] * 2)
+        weight = tf.get_variable("weight", initializer=1.0 + RANK)
+        loss = (weight * (1 + 2 * RANK) + tf.gather(rows, [RANK])[0]) * features
+        averaging = npu_tf_optimizer(tf.train.GradientDescentOptimizer(0.25))
+        optimizer = NPULossScaleOptimizer(averaging, FixedLossScaleManager(8), True)
+        train = optimizer.minimize(loss, tf.train.get_global_step())
+        return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=train)
+
+    def ones():
+        return tf.data.Dataset.from_tensors(1.0).repeat(6 + 3 * RANK).eos_map(None, 0)
+
+    estimator = NPUEstimator(model_fn, "dense", NPURunConfig(4))
+    with logged_warnings() as warnings:
+        estimator.train(ones)
+    barrier()
+    assert estimator.get_variable_value("weight") == 1 - 6 * 0.25 * 2
+    assert estimator.get_variable_value("rows").tolist() == [1 - 6 * 0.25 / 2] * 2
+    assert not warnings
+
+
 if __name__ == "__main__":
     tf.logging.set_verbosity(tf.logging.ERROR)
     init(peer_timeout_seconds=120)
     checks = [collectives, inputs_end_together]
-    for check in checks + [estimator_trains_as_one] * hasattr(tf, "estimator"):
+    if hasattr(tf, "estimator"):
+        checks += [a_dense_step_is_wholly_on_the_card if is_emulated() else estimator_trains_as_one]
+    for check in checks:
         with tf.Graph().as_default():
             check()
         barrier()

@@ -19,8 +19,9 @@ def test_in_the_mode():
 
 
 @pytest.mark.skipif(not (launcher() and importlib.util.find_spec("mpi4py")), reason="needs MPI")
-def test_on_two_ranks():
-    done = finished([*launcher(), "-n", 2, *RUN, HERE / "on_two_ranks.py"])
+@pytest.mark.parametrize("flags", [[], pytest.param(["--emulate"], marks=pytest.mark.one_release)])
+def test_on_two_ranks(flags):
+    done = finished([*launcher(), "-n", 2, *RUN, *flags, HERE / "on_two_ranks.py"])
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.count("passed") == 2
 

@@ -12,7 +12,7 @@ from mx_rec.distributed.ranks import get_rank_size
 from mx_rec.runner.plugin.absent import NeedsCard
 
 
-def _on_card(collective: Callable[..., Any]) -> Callable[..., Any]:
+def on_card(collective: Callable[..., Any]) -> Callable[..., Any]:
     """The emulated card takes ops with this mark for its own, and refuses to run them on the host."""
 
     @functools.wraps(collective)
@@ -30,17 +30,17 @@ def _on_card(collective: Callable[..., Any]) -> Callable[..., Any]:
     return marked
 
 
-all_to_all_v = _on_card(collectives.all_to_all_v)
-all_to_all_v_c = _on_card(collectives.all_to_all_v_c)
-allgather = _on_card(collectives.allgather)
-allreduce = _on_card(collectives.allreduce)
-reduce = _on_card(collectives.reduce)
-reduce_scatter = _on_card(collectives.reduce_scatter)
+all_to_all_v = on_card(collectives.all_to_all_v)
+all_to_all_v_c = on_card(collectives.all_to_all_v_c)
+allgather = on_card(collectives.allgather)
+allreduce = on_card(collectives.allreduce)
+reduce = on_card(collectives.reduce)
+reduce_scatter = on_card(collectives.reduce_scatter)
 send = NeedsCard("hccl_ops.send", "Use all_to_all_v.")
 receive = NeedsCard("hccl_ops.receive", "Use all_to_all_v.")
 
 
-@_on_card
+@on_card
 def broadcast(tensor: Any, root_rank: int, *args: Any, **kwargs: Any) -> Any:
     """The root's values of a list of tensors. See `collectives.broadcast`."""
     if mode.is_emulated() and not isinstance(tensor, (list, tuple)):

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any, Callable, Mapping
 
 from mx_rec.compat import tf
-from mx_rec.distributed import collectives, dense
+from mx_rec.distributed import collectives, dense, marks
 from mx_rec.distributed.ranks import get_rank_size
-from mx_rec.runner.plugin import util
+from mx_rec.runner.plugin import hccl_ops, util
 from mx_rec.saver import schedule
 
 
@@ -22,7 +22,10 @@ class NPUBroadcastGlobalVariablesHook(dense.BroadcastHook):
 
 
 def broadcast_global_variables(root_rank: int, index: int | None = None) -> tf.Operation:
-    return dense.broadcast_variables(tf.trainable_variables(), root_rank)
+    if get_rank_size() == 1:
+        return dense.broadcast_variables([], root_rank)
+    variables = [each for each in tf.trainable_variables() if not marks.is_table(each)]
+    return tf.group(*map(tf.assign, variables, hccl_ops.broadcast(variables, root_rank)))
 
 
 class NPUCheckpointSaverHook(tf.train.CheckpointSaverHook):

@@ -10,11 +10,12 @@ from mx_rec.compat import graphs, tf
 from mx_rec.compat.optimizers import WrappingOptimizer
 from mx_rec.core import gradients, graph_state, updates
 from mx_rec.core.table import Table
-from mx_rec.distributed import collectives, marks
+from mx_rec.distributed import marks
 from mx_rec.distributed.collectives import WORLD
 from mx_rec.distributed.dense import DistributedOptimizer
 from mx_rec.distributed.ranks import get_rank_size
 from mx_rec.optimizers.pairs import split
+from mx_rec.runner.plugin import hccl_ops
 from mx_rec.runner.plugin.absent import for_the_card
 
 
@@ -27,15 +28,19 @@ def npu_allreduce(
     if reduction == "mean":
         return _divided(npu_allreduce(values, "sum", fusion, fusion_id, group), get_rank_size())
     if isinstance(values, tf.IndexedSlices) and reduction == "sum" and not marks.kind_of(values):
-        parts = [
-            collectives.allgather(part, group=group) for part in (values.values, values.indices)
-        ]
+        parts = [hccl_ops.allgather(part, group=group) for part in (values.values, values.indices)]
         return tf.IndexedSlices(*parts, values.dense_shape)
-    return collectives.allreduce(values, reduction, fusion, fusion_id, group)
+    return hccl_ops.allreduce(values, reduction, fusion, fusion_id, group)
 
 
 def allreduce(tensor: Any, average: bool = True) -> Any:
     return npu_allreduce(tensor, "mean" if average else "sum")
+
+
+class _Averaging(DistributedOptimizer):
+    """It gathers a sparse gradient on the card too, as the plug-in does."""
+
+    _reduce = hccl_ops.on_card(DistributedOptimizer._reduce)
 
 
 class NPUDistributedOptimizer(WrappingOptimizer):
@@ -54,7 +59,7 @@ class NPUDistributedOptimizer(WrappingOptimizer):
         )
 
     def compute_gradients(self, *args: Any, **kwargs: Any) -> Any:
-        return DistributedOptimizer(self._optimizer, "mean").compute_gradients(*args, **kwargs)
+        return _Averaging(self._optimizer, "mean").compute_gradients(*args, **kwargs)
 
     def apply_gradients(self, *args: Any, **kwargs: Any) -> tf.Operation:
         return self._optimizer.apply_gradients(*args, **kwargs)
@@ -94,7 +99,7 @@ class NPULossScaleOptimizer(WrappingOptimizer):
         is_finite = tf.reduce_all([tf.reduce_all(tf.is_finite(each)) for each in values])
         # Each rank has its own part of a table's gradient, and all must skip together.
         if self._is_distributed or by_table:
-            is_finite = collectives.allreduce(tf.cast(is_finite, tf.int32), "min", fusion=0) > 0
+            is_finite = hccl_ops.allreduce(tf.cast(is_finite, tf.int32), "min", fusion=0) > 0
         pairs = [*dense, *((_only_if(is_finite, t, g), t.variable) for t, g in by_table.items())]
         tables = graph_state.of(is_finite.graph).tables.values()
         only_if = next((table.backend.conditionally for table in tables), graphs.only_if)
