@@ -51,7 +51,7 @@ def divert(choose: Callable[[tf.Session], Runner | None]) -> Callable[[], None]:
         create(self, *args, **kwargs)
         self._runner = choose(self)
         if self._runner is not None:
-            self.__class__ = _diverted(type(self))
+            self.__class__ = _diverted(self.__class__)
 
     _session.BaseSession.__init__ = create_diverted
     return lambda: setattr(_session.BaseSession, "__init__", create)

@@ -101,7 +101,8 @@ def _related(groups: Sequence[_Group]) -> dict[_Group, set[_Group]]:
     """For each group, itself and those with a path to or from it."""
     related = {group: {group} for group in groups}
     for group in groups:
-        seen, pending = set(), [group]
+        seen: set[_Group] = set()
+        pending = [group]
         while pending:
             following = pending.pop().after - seen
             seen |= following
