@@ -32,7 +32,8 @@ def get_device_id() -> int:
     if named is None:
         return local or 0
     # Rec SDK's launchers export one card to all ranks, as a rule card 0, and count on `init`.
-    is_for_all = mode.is_rec_sdk() or _number("ASCEND_DEVICE_ID") == 0
+    is_ascends = _given("ASCEND_DEVICE_ID") or npu.installed() is not None
+    is_for_all = mode.is_rec_sdk() or (named == 0 and is_ascends)
     if is_for_all and local is not None and (local > 0 or ranks.get_local_rank_size() > 1):
         return local
     return named

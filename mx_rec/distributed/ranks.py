@@ -85,6 +85,12 @@ def get_rank_size() -> int:
             "This process was started by a PMIx launcher that does not tell the number of ranks. "
             "Start the program with mpiexec, or with srun --mpi=pmi2."
         )
+    if size is None and (_first_of(*_LOCAL_SIZE) or 1) > 1:
+        raise ValueError(
+            f"The launcher started {_first_of(*_LOCAL_SIZE)} processes on this host and does not "
+            "tell their ranks, so each would train alone. Start mpiexec without -pmi-port. For "
+            "processes that are meant to be independent, set PMI_SIZE=1."
+        )
     return size or 1
 
 

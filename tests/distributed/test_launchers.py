@@ -73,6 +73,22 @@ def test_init_tells_the_plug_in_this_ranks_place(environment, more, card, size):
         assert util.get_device_id() == int(card)
 
 
+@pytest.mark.parametrize(("plugin", "card"), [("npu_bridge", 3), (None, 0)])
+def test_only_ranks_with_no_plug_in_may_share_device_0(environment, monkeypatch, plugin, card):
+    monkeypatch.setattr(npu, "installed", lambda: plugin)
+    environment(mpi_rank(3, 8, 3, 8) + " DEVICE_ID=0")
+    assert util.get_device_id() == card
+
+
+def test_ranks_that_are_not_told_their_number_do_not_train_alone(environment):
+    environment("PMI_PORT=host:1 PMI_ID=0 MPI_LOCALRANKID=0 MPI_LOCALNRANKS=8")
+    with pytest.raises(ValueError, match=r"8 processes.*-pmi-port"):
+        init()
+    environment("PMI_SIZE=1")
+    init()
+    assert util.get_rank_size() == 1
+
+
 def test_one_process_keeps_its_card_and_needs_no_init(environment):
     environment("ASCEND_DEVICE_ID=3")
     make_table()
