@@ -133,8 +133,7 @@ class _Watch:
 
 def _only_shows(op: tf.Operation) -> bool:
     if op.type in ("If", "StatelessIf"):  # Around a summary, or an assertion.
-        branches = [op.get_attr(name).name for name in ("then_branch", "else_branch")]
-        inside = {node.op for name in branches for node in functions.body(op.graph, name) or ()}
+        inside = _types_in_branches(op)
         return (
             all(output.dtype in (tf.string, tf.bool) for output in op.outputs)
             and any(map(_shows, inside))
@@ -143,11 +142,22 @@ def _only_shows(op: tf.Operation) -> bool:
     return not op.outputs if op.type.endswith("PyFunc") else _shows(op.type)
 
 
+def _types_in_branches(cond: tf.Operation) -> set[str]:
+    branches = [cond.get_attr(name).name for name in ("then_branch", "else_branch")]
+    return {node.op for name in branches for node in functions.body(cond.graph, name) or ()}
+
+
 def _shows(op_type: str) -> bool:
     return op_type in _SHOWING or "Summary" in op_type
 
 
 def _gives_data(op: tf.Operation) -> bool:
+    if op.type == "If":  # It is stateful even if it only reads a variable.
+        others = _types_in_branches(op).difference(_VARIABLES)
+        return any(
+            not functions.is_op_type(op.graph, kind) or functions.op_def(op.graph, kind).is_stateful
+            for kind in others
+        )
     return op.type in _FED or (consumers.is_stateful(op) and op.type not in _VARIABLES)
 
 
