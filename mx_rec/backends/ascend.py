@@ -45,7 +45,6 @@ class AscendBackend(AcceleratorBackend):
     def __init__(self, static_shapes: bool) -> None:
         super().__init__(HOST, static_shapes, has_spare_row=True)
         self._planes: set[tf.Operation] = set()
-        self._refreshes: dict[tuple[str, str, int], tf.Operation] = {}
 
     @contextlib.contextmanager
     def host_scope(self) -> Iterator[None]:
@@ -71,11 +70,7 @@ class AscendBackend(AcceleratorBackend):
         )
 
     def serve_gather(self, cache: Cache, plane: tf.Variable, gather: tf.Operation) -> None:
-        ops_of_cache, rows = self._on(cache), gather.inputs[1]
-        key = (rows.name, cache.name, len(cache.planes))
-        if key not in self._refreshes:
-            self._refreshes[key] = ops_of_cache.refresh(rows)
-        ops_of_cache.read_in_place(gather, plane, self._refreshes[key])
+        self._on(cache).serve_gather(plane, gather)
 
     def show_to_host(self, cache: Cache) -> tf.Operation:
         with self.host_scope():

@@ -72,16 +72,18 @@ class MirroredCache:
         with self._host():
             return library.mx_rec_mirror_finish(self._cache.handle, lease, False, records)
 
-    def refresh(self, rows: tf.Tensor) -> tf.Operation:
-        """Brings these rows up to date on the card, by an update that changes nothing."""
+    def serve_gather(self, plane: tf.Variable, gather: tf.Operation) -> None:
+        """Makes it take the mirror's rows. Writing them to the card could race with an update."""
+        cache, indices = self._cache, gather.inputs[1]
+        (place,) = [at for at, each in zip(cache.places, cache.planes) if each is plane]
         with self._host():
-            rows = tf.cast(tf.reshape(rows, [-1]), tf.int32)
-        return self.release(*self.lease(rows))
-
-    def read_in_place(self, gather: tf.Operation, plane: tf.Variable, after: tf.Operation) -> None:
-        with self._device():
-            source = self._in_place(plane, [after, gather.inputs[1]])
-        graphs.replace_input(gather, 0, source)
+            rows = tf.cast(tf.reshape(indices, [-1]), tf.int32)
+            values = library.mx_rec_mirror_gather(cache.handle, place, rows)
+            order = tf.reshape(
+                tf.range(tf.size(indices, out_type=indices.dtype)), tf.shape(indices)
+            )
+        graphs.replace_input(gather, 0, shaped(values, [None, cache.dim]))
+        graphs.replace_input(gather, 1, order)
 
     def _begin(
         self, rows: tf.Tensor, rule: Rule | None, gradients: tf.Tensor | None

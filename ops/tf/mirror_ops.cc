@@ -52,6 +52,18 @@ void MirrorFetch(Context& context) {
   }
 }
 
+void MirrorGather(Context& context) {
+  const auto table = context.table(0);
+  const TableOptions& options = table->options();
+  const auto place = context.input(1).scalar<int32_t>();
+  const Tensor rows = context.input(2);
+  CheckIndices(&place, 1, options.planes(), "A gathered plane");
+  CheckIndices(rows.data<int32_t>(), rows.size(), SpareRow(options) + 1, "A gathered cache row");
+  float* values = context.output<float>(0, {static_cast<int64_t>(rows.size()), options.dim});
+  std::fill_n(values, rows.size() * options.dim, kSpareValue);
+  MirroredCache(*table).Gather(context.step(), place, rows.data<int32_t>(), rows.size(), values);
+}
+
 void MirrorBegin(Context& context) {
   const auto table = context.table(0);
   const TableOptions& options = table->options();
@@ -103,6 +115,10 @@ const bool kMirrorOpsRegistered[] = {
                            {"rows: G * int32", "update_rows: G * int32", "found: G * bool",
                             "places: G * int32", "stored: G * float"},
                            {"G: int >= 1"}}),
+    Register<MirrorGather>({"MxRecMirrorGather",
+                            Effects::kStateful,
+                            {"handle: int64", "place: int32", "rows: int32"},
+                            {"values: float"}}),
     // `settings` is the algorithm, or -1 for an optimizer that is not one of the engine's rules,
     // whether to skip what is not finite, and whether shapes are static.
     Register<MirrorBegin>(

@@ -7,9 +7,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 from mx_rec import emulator
 from mx_rec.backends import ascend
 from mx_rec.compat import tf
+from mx_rec.constants.constants import ASCEND_TIMESTAMP
 from mx_rec.core.asc.manager import start_asc_pipeline
 from mx_rec.core.embedding import sparse_lookup
 from mx_rec.graph.modifier import GraphModifierHook, modify_graph_and_start_emb_cache
+from mx_rec.optimizers import for_tables
 from mx_rec.optimizers.accumulation import AccumulatingOptimizer
 from mx_rec.optimizers.base import CustomizedOptimizer
 from mx_rec.optimizers.gradient_descent import create_hash_optimizer
@@ -138,6 +140,26 @@ def test_two_updates_in_no_order_are_both_made():
         assert_array_equal(session.run(rows, {ids: keys})[..., 0], -4 * uses)
 
 
+def test_gathers_at_a_gradients_indices_need_no_order_with_the_update():
+    table, ids = make_table(tier="ddr"), ids_placeholder()
+    rows = sparse_lookup(table, ids)
+    (gradient,) = tf.gradients(loss_of(rows), table.variable)
+    optimizer = for_tables(tf.train.AdagradOptimizer(0.5, 0.25))
+    step = optimizer.apply_gradients([(gradient, table.variable)])
+    first = gradient.indices[:1]
+    slot = tf.gather(optimizer.get_slot(table.variable, "accumulator"), first)
+    unordered = tf.gather(table.variable, tf.cast(first, tf.int64)[:, None])[0]
+    with tf.control_dependencies([step]):
+        after = tf.gather(table.variable, first)
+    read = sparse_lookup(table, ids, is_train=False)
+    with card_session() as session:
+        assert_array_equal(session.run(slot, {ids: [0]}), [[0.25] * 4])
+        for key in range(40):
+            old, either, new = session.run([rows, unordered, after], {ids: [key]})
+            assert_array_equal(new, session.run(read, {ids: [key]}))
+            assert either.tolist() in (old.tolist(), new.tolist()) and (old != new).all()
+
+
 def test_an_update_that_does_not_finish_has_not_happened(graph):
     model, (first, second) = Model(make_table(tier="ddr")), zipf_batches(2)
     reference = ReferenceTable(model.table)
@@ -148,6 +170,50 @@ def test_an_update_that_does_not_finish_has_not_happened(graph):
         session.run(finish.control_inputs, {model.ids: first})
         losses = model.train(session, [first, second])
     assert_allclose(losses, list(map(reference.train, [first, first, second]))[1:], **CLOSE)
+
+
+def _rows_through_a_history(config, make_optimizer):
+    """Two sessions train, fail, evict, save, restore each other's tables and start again."""
+    table, ids = make_table(device_vocabulary_size=12, host_vocabulary_size=99), ids_placeholder()
+    time, scale = tf.placeholder(tf.int64, []), tf.placeholder_with_default(1.0, [])
+    tf.add_to_collection(ASCEND_TIMESTAMP, time)
+    rule = {"access_threshold": 1, "eviction_threshold": 4}
+    rows = sparse_lookup(table, ids, access_and_evict_config=rule)
+    step = make_optimizer().minimize(loss_of(tf.debugging.check_numerics(rows * scale, "bad")))
+    read, saver = sparse_lookup(table, np.arange(16), is_train=False), tf.train.Saver()
+    start_asc_pipeline()
+    with table.building():
+        evict = table.route.evict(table)
+    random, seen = np.random.RandomState(0), []
+    with initialized_session(config) as first, initialized_session(config) as second:
+        for now, event in enumerate("tTttfttstTeTRTtFTtettrttiteTSTrtt"):
+            session = second if event.isupper() else first
+            feeds = {ids: random.randint(0, 16, 8), time: 1000 + now}
+            if event in "tT":
+                seen.append(session.run([rows, step], feeds)[0])
+            elif event in "fF":
+                with pytest.raises(tf.errors.InvalidArgumentError, match="bad"):
+                    session.run(step, {**feeds, scale: np.nan})
+            elif event in "sS":
+                saver.save(session, "./model", write_meta_graph=False)
+            elif event in "rR":
+                saver.restore(session, "./model")
+            else:
+                session.run(evict if event == "e" else table.variable.initializer)
+        seen += [first.run(read), second.run(read)]
+    return np.concatenate(seen)
+
+
+@pytest.mark.parametrize(
+    "make_optimizer",
+    [OPTIMIZERS["adam"][0], lambda: for_tables(tf.train.AdagradOptimizer(0.5))],
+    ids=["built_in", "stock"],
+)
+def test_no_row_is_stale_whatever_came_before(make_optimizer):
+    rows = _rows_through_a_history(ascend.session_config(), make_optimizer)
+    init(backend="cpu")
+    with tf.Graph().as_default():
+        assert_allclose(rows, _rows_through_a_history(None, make_optimizer), **CLOSE)
 
 
 @pytest.mark.parametrize("use_resource", [False, True])

@@ -91,6 +91,15 @@ std::vector<MirroredCache::Lookup> MirroredCache::Fetch(StepId step,
   return lookups;
 }
 
+void MirroredCache::Gather(StepId step, int32_t place, const int32_t* rows, size_t n,
+                           float* values) {
+  StageTimer timer(Stage::kGather);
+  locked_.steps().CheckCurrent(step);
+  for (size_t i = 0; i < n; ++i) {
+    if (IsCached(rows[i])) CopyRow(values + i * options_.dim, At(place, rows[i]), options_.dim);
+  }
+}
+
 MirroredCache::Begun MirroredCache::Begin(StepId step, Update update) {
   StageTimer timer(Stage::kUpdate);
   locked_.BeforeUpdate(step);

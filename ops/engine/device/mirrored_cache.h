@@ -50,6 +50,8 @@ class MirroredCache {
   // may be gathering their rows.
   std::vector<Lookup> Fetch(StepId step, const std::vector<DeviceFetch>& groups,
                             std::shared_ptr<void>* reading);
+  // Copies one plane of this step's rows to `values` [n, dim]. It passes over the padding.
+  void Gather(StepId step, int32_t place, const int32_t* rows, size_t n, float* values);
   // Updates that would race on the device are made on the host. Throws if one has no rule.
   Begun Begin(StepId step, Update update);
   // `records` is [rows, places * dim].
