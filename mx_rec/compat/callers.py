@@ -10,6 +10,8 @@ from typing import Any, Callable, Iterator
 from mx_rec.compat import tf
 
 _TENSORFLOW = ("tensorflow", "keras", "tf_keras")
+# The last is the wrapper around a deprecated function.
+_LISTING = ("get_collection", "global_variables", "all_variables", "get_variables", "new_func")
 
 
 def frames() -> Iterator[FrameType]:
@@ -21,7 +23,11 @@ def frames() -> Iterator[FrameType]:
 
 
 def is_tensorflows(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).startswith(_TENSORFLOW)
+    return _module_of(frame).startswith(_TENSORFLOW)
+
+
+def _module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
 
 
 def locals_of(function: str, within: int) -> dict[str, Any] | None:
@@ -42,6 +48,25 @@ class _Watched(list):
 
 def watch_trainable_variables(graph: tf.Graph, on_read: Callable[[], None]) -> None:
     """Calls `on_read` whenever that collection is read, as each Saver and warm start reads it."""
-    key = tf.GraphKeys.TRAINABLE_VARIABLES
+    _watch(graph, tf.GraphKeys.TRAINABLE_VARIABLES, on_read)
+
+
+def watch_global_variables(graph: tf.Graph, on_listed: Callable[[], None]) -> None:
+    """Calls `on_listed` whenever the program itself asks for that collection."""
+
+    def on_read() -> None:
+        outside = itertools.dropwhile(lambda frame: frame.f_globals is globals(), frames())
+        caller = next(frame for frame in outside if not _only_lists(frame))
+        if not is_tensorflows(caller) and not _module_of(caller).startswith("mx_rec."):
+            on_listed()
+
+    _watch(graph, tf.GraphKeys.GLOBAL_VARIABLES, on_read)
+
+
+def _only_lists(frame: FrameType) -> bool:
+    return is_tensorflows(frame) and frame.f_code.co_name in _LISTING
+
+
+def _watch(graph: tf.Graph, key: str, on_read: Callable[[], None]) -> None:
     watched = graph._collections[key] = _Watched(graph.get_collection_ref(key))
     watched.on_read = on_read

@@ -64,6 +64,14 @@ class WatchedVariable(RefVariable):
         self.on_fetch()
         return super().eval(session)
 
+    # A ref variable has these two only to raise an empty AttributeError.
+
+    def sparse_read(self, indices: Any, name: str | None = None) -> tf.Tensor:
+        return tf.raw_ops.GatherV2(params=self, indices=indices, axis=0, name=name)
+
+    def gather_nd(self, indices: Any, name: str | None = None) -> tf.Tensor:
+        return tf.raw_ops.GatherNd(params=self, indices=indices, name=name)
+
     @property
     def _id(self) -> NoReturn:
         raise TypeError(self.keras_or_tape_message())

@@ -40,6 +40,11 @@ class WrappingOptimizer(tf.train.Optimizer):
         return self._optimizer.variables()
 
 
+def learning_rate_of(optimizer: tf.train.Optimizer) -> Any:
+    """A stock optimizer's, as it was given. None if it has another name for it."""
+    return getattr(optimizer, "_learning_rate", getattr(optimizer, "_lr", None))
+
+
 def copy_as(optimizer: tf.train.Optimizer, subclass: type) -> tf.train.Optimizer:
     """An instance of `subclass` with the settings of `optimizer`, and none of its variables."""
     made = copy.copy(optimizer)

@@ -3,7 +3,8 @@
 Each op that is built on one is judged then and there, so no hook is needed. One that would give or
 store a wrong number gets a control input that fails, with the remedy. It does no harm unless it is
 run. A statistic cannot be told from a mistake until its use is known: it is stopped too, and set
-free once a summary or a print is built on it.
+free once a summary or a print is built on it. In a program that lists its global variables, as one
+does to log them all, it is also set free once it comes down to one number.
 """
 
 from __future__ import annotations
@@ -12,9 +13,10 @@ import contextlib
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Iterator, Sequence
 
-from mx_rec.compat import consumers, edges, functions, graphs, tf
+from mx_rec.compat import callers, consumers, edges, functions, graphs, tf
 from mx_rec.core import cache_rows, graph_state
 from mx_rec.core.walks import reach
+from mx_rec.log import logger
 from mx_rec.native import checkpoint_ops, ops
 
 if TYPE_CHECKING:
@@ -42,6 +44,8 @@ WRITES_ROWS = ("Scatter", "SparseApply")
 WRITES_ALL = ("Assign", "Apply")
 _WRITES = (*WRITES_ROWS, *WRITES_ALL, "StridedSliceAssign")
 _PICKS_ROWS = ("Gather", "MatMul", "BatchMatMul", "Einsum", "SparseSegment", "SparseTensorDense")
+_ELEMENTWISE = ("Add", "AddV2", "Sub", "Mul", "RealDiv", "Pow", "Maximum", "Minimum", "Abs", "Neg")
+_POWERS = ("Sqrt", "Rsqrt", "Square")
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +54,7 @@ class _Source:
 
     plane: Plane
     is_whole: bool  # It is the plane itself, and no statistic of it.
+    is_updated: bool = False  # It is what an update's scatter gave, and so from after the swap.
 
 
 class _Watch:
@@ -58,6 +63,11 @@ class _Watch:
         self.statistics: dict[tf.Operation, tf.Operation] = {}  # Each with the op that stops it.
         self.is_trusted = False
         self.updated: Table | None = None
+        self.is_listed = False
+        self._reported: set[str] = set()
+
+    def note_listing(self) -> None:
+        self.is_listed = True
 
     def source_of(self, tensor: tf.Tensor) -> _Source | None:
         return self.outputs.get(tensor.op.name, {}).get(tensor.value_index)
@@ -72,7 +82,8 @@ class _Watch:
         if source is None or self.is_trusted or op.type in _BLIND + _BLIND_CHECKS:
             return
         if _only_shows(op):
-            self._free_statistics_in(op)
+            # A Print hands its first input on, and shows only the others.
+            self._free(op.inputs[1:] if op.type == "Print" else op.inputs)
         if op.type.replace("Ref", "", 1) in _PASSING + _CONTROL_FLOW:
             self._pass_on(op, sources)
         elif not _only_shows(op) and not self._is_part_of_update(op, source):
@@ -83,6 +94,19 @@ class _Watch:
                 self.statistics[op] = refusal
                 for output in op.outputs:
                     self.note(output, replace(source, is_whole=False))
+                if self.is_listed and all(output.shape.ndims == 0 for output in op.outputs):
+                    self._free(op.outputs)
+                    self._report(op, source.plane.table)
+
+    def _report(self, statistic: tf.Operation, table: Table) -> None:
+        if table.table_name not in self._reported:
+            self._reported.add(table.table_name)
+            logger.warning(
+                "'%s' is no statistic of all the rows of table '%s', whose variable %s.",
+                statistic.name,
+                table.table_name,
+                _NOT_A_MATRIX,
+            )
 
     def _pass_on(self, op: tf.Operation, sources: list[_Source | None]) -> None:
         if op.type.endswith("Merge"):
@@ -101,8 +125,12 @@ class _Watch:
         if op.type.startswith(WRITES_ROWS) and self.updated is table:
             indices = [tensor for tensor in op.inputs if tensor.dtype.is_integer]
             if cache_rows.are_named_by(table, indices[0]):
-                self.note(op.outputs[0], source)
+                self.note(op.outputs[0], replace(source, is_updated=True))
                 return True
+        is_elementwise = op.type in _ELEMENTWISE + _POWERS and self.updated is table
+        if is_elementwise and all(map(self._is_updated_or_one_number, op.inputs)):
+            self.note(op.outputs[0], source)
+            return True
         if op.type.startswith("Gather") and cache_rows.are_named_by(table, op.inputs[1]):
             # On another device it would read a copy, which may be from before the swap.
             consumers.place(op, source.plane.device)
@@ -110,6 +138,10 @@ class _Watch:
                 source.plane.serve_gather(op)
             return True
         return op.type == "Assign" and _restores_table_too(op, table)
+
+    def _is_updated_or_one_number(self, tensor: tf.Tensor) -> bool:
+        source = self.source_of(tensor)
+        return source.is_whole and source.is_updated if source else tensor.shape.ndims == 0
 
     def _may_be_statistic(self, op: tf.Operation, source: _Source) -> bool:
         if consumers.is_stateful(op) or (source.is_whole and op.type.startswith(_PICKS_ROWS)):
@@ -119,16 +151,14 @@ class _Watch:
         others = [tensor.op for tensor in op.inputs if self.source_of(tensor) is None]
         return not any(map(_gives_data, reach(others, lambda op: [t.op for t in op.inputs])))
 
-    def _free_statistics_in(self, shows: tf.Operation) -> None:
+    def _free(self, shown: Sequence[tf.Tensor]) -> None:
         def makers(tensors: Sequence[tf.Tensor]) -> list[tf.Operation]:
             return [tensor.op for tensor in tensors if self.source_of(tensor)]
 
-        # A Print hands its first input on, and shows only the others.
-        shown = shows.inputs[1:] if shows.type == "Print" else shows.inputs
         for op in reach(makers(shown), lambda op: makers(op.inputs)):
             refusal = self.statistics.pop(op, None)
-            if refusal is not None:
-                edges.set_control_inputs(op, [c for c in op.control_inputs if c is not refusal])
+            for held in [] if refusal is None else edges.control_consumers(refusal):
+                edges.set_control_inputs(held, [c for c in held.control_inputs if c is not refusal])
 
 
 def _only_shows(op: tf.Operation) -> bool:
@@ -181,6 +211,13 @@ def _stop(op: tf.Operation, plane: Plane, writes: bool) -> tf.Operation:
         with table.backend.host_scope(), tf.name_scope(f"{op.name}/refused/"):
             refusal = ops.fail(message)
     graphs.add_control_input(op, refusal)
+    if op.type in ("If", "StatelessIf"):
+        # It takes its inputs ahead of its control inputs, and would call the cache uninitialized.
+        for index in [i for i, tensor in enumerate(op.inputs) if tensor.op is plane.op]:
+            with op.graph.as_default(), tf.device(plane.device), tf.control_dependencies([refusal]):
+                held = tf.identity(op.inputs[index], name=f"{op.name}/held")
+            _watch_of(op.graph).note(held, _Source(plane, is_whole=True))
+            graphs.replace_input(op, index, held)
     return refusal
 
 
@@ -216,6 +253,7 @@ def watch(plane: Plane) -> None:
     state = _watch_of(plane.graph)
     if not state.outputs:
         consumers.watch(plane.graph, state.outputs, state.judge)
+        callers.watch_global_variables(plane.graph, state.note_listing)
     for tensor in (plane.op.outputs[0], plane.value(), plane.initial_value):
         state.note(tensor, _Source(plane, is_whole=True))
         plane.graph.prevent_feeding(tensor)

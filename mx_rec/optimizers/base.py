@@ -11,7 +11,7 @@ from mx_rec.compat import estimators, optimizers, tf
 from mx_rec.core import arguments, gradients, names, updates
 from mx_rec.core.variable import CacheVariable
 from mx_rec.optimizers import pairs
-from mx_rec.optimizers.fused import FusedOptimizer
+from mx_rec.optimizers.fused import FusedOptimizer, takes_a_step
 
 __all__ = ["CustomizedOptimizer", "for_tables"]
 
@@ -60,6 +60,13 @@ def for_tables(optimizer: tf.train.Optimizer) -> tf.train.Optimizer:
         raise TypeError(
             f"for_tables takes a tf.compat.v1.train.Optimizer, not {optimizer!r}. A Keras optimizer "
             "cannot train a table: use its namesake in mx_rec.optimizers or tf.compat.v1.train."
+        )
+    rate = optimizers.learning_rate_of(optimizer)
+    if takes_a_step(rate):
+        raise TypeError(
+            f"The learning rate of {optimizer.get_name()} is {rate!r}, and a tf.compat.v1.train "
+            "optimizer takes no schedule. Pass schedule(tf.compat.v1.train.get_or_create_global_step"
+            "()), or train the tables with an optimizer from mx_rec.optimizers, which takes one."
         )
     stock: type = type(optimizer)
     return optimizers.copy_as(optimizer, _adapted_class(stock))

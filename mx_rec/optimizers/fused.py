@@ -16,7 +16,7 @@ from mx_rec.optimizers import pairs
 
 def hyperparameter(what: str, value: Any, least: float = 0.0, most: float = float("inf")) -> Any:
     """A number is checked now. A tensor, a variable or a function that gives one is taken as it is."""
-    if _takes_a_step(value):
+    if takes_a_step(value):
         raise TypeError(
             f"{what} is {value!r}, which needs an argument. Only the learning rate may be a schedule. "
             "Pass a tensor, such as schedule(tf.compat.v1.train.get_or_create_global_step())."
@@ -26,7 +26,7 @@ def hyperparameter(what: str, value: Any, least: float = 0.0, most: float = floa
     return arguments.number(what, value, least, most)
 
 
-def _takes_a_step(value: Any) -> bool:
+def takes_a_step(value: Any) -> bool:
     """Whether it is a Keras schedule, or a function like one."""
     if not callable(value):
         return False
@@ -56,7 +56,7 @@ class FusedOptimizer(tf.train.Optimizer, metaclass=abc.ABCMeta):
         super().__init__(use_locking=False, name=name)
         self._learning_rate = (
             learning_rate
-            if _takes_a_step(learning_rate)
+            if takes_a_step(learning_rate)
             else hyperparameter("learning_rate", learning_rate)
         )
 
@@ -123,7 +123,7 @@ class FusedOptimizer(tf.train.Optimizer, metaclass=abc.ABCMeta):
             for table, gradient in by_table.items()
         }
         skips = arguments.flag("skip_non_finite", self.skip_non_finite)
-        counts = self._counts_steps or _takes_a_step(self._learning_rate)
+        counts = self._counts_steps or takes_a_step(self._learning_rate)
         # A table skips its updates by itself, and must then count them by itself.
         shares = (
             [{table: requests[table]} for table in requests] if skips and counts else [requests]
@@ -132,7 +132,7 @@ class FusedOptimizer(tf.train.Optimizer, metaclass=abc.ABCMeta):
         for share in shares:
             step = self._count_update(share, skips) if counts else None
             rate = self._learning_rate
-            rate = scalar(rate(step - 1) if step is not None and _takes_a_step(rate) else rate)
+            rate = scalar(rate(step - 1) if step is not None and takes_a_step(rate) else rate)
             with next(iter(share)).backend.host_scope():
                 parameters = [scalar(value) for value in self._parameters(rate, step)]
             rule = Rule(self._algorithm, parameters, skips)

@@ -52,6 +52,8 @@ READERS = [
     lambda v: tf.reduce_mean(v, axis=0),
     lambda v: tf.nn.l2_loss(v.value()),
     lambda v: v[1],
+    lambda v: v.sparse_read([1]),
+    lambda v: v.gather_nd([[1]]),
     lambda v: v * 2,
     lambda v: tf.gather(v.initialized_value(), [1]),
     lambda v: tf.Variable(v.initialized_value(), collections=[]).initializer,
@@ -113,10 +115,34 @@ def test_a_graph_with_no_hook_refuses_a_penalty_even_if_it_is_summarized():
             session.run(loss, {ids: [1]})
 
 
-def test_a_moving_average_is_refused():
-    tf.train.ExponentialMovingAverage(0.9).apply([make_table().variable])
-    with pytest.raises(tf.errors.FailedPreconditionError, match=READS):
-        initialized_session()
+def test_a_moving_average_is_refused(control_flow):
+    average, variable = tf.train.ExponentialMovingAverage(0.9), make_table().variable
+    average.apply([variable])
+    for start in (average.average(variable).initializer, tf.global_variables_initializer()):
+        with tf.Session() as session:
+            with pytest.raises(tf.errors.FailedPreconditionError, match=READS):
+                session.run(start)
+
+
+@pytest.mark.not_on_card("its cond would have ops on both the host and the card")
+def test_a_number_can_be_fetched_for_every_global_variable(control_flow, monkeypatch):
+    warnings = []
+    monkeypatch.setattr("mx_rec.log.logger.warning", lambda text, *parts: warnings.append(parts))
+    model = Model()
+    tf.train.Saver(), tf.global_variables_initializer()
+    unlisted = tf.reduce_mean(model.table.variable)
+    (v,) = tf.global_variables()
+    numbers = [tf.reduce_mean(v), tf.norm(v), tf.reduce_max(tf.abs(v)), tf.nn.zero_fraction(v)]
+    refused = [unlisted, tf.reduce_mean(v, 0), v[1], model.loss + tf.nn.l2_loss(v)]
+    assert len(warnings) == 1 and "items" in warnings[0]
+    with started_session() as session:
+        model.train(session, zipf_batches(2))
+        cache = session.run(v)
+        expected = [cache.mean(), np.linalg.norm(cache), np.abs(cache).max(), np.mean(cache == 0)]
+        assert_allclose(session.run(numbers), expected, atol=1e-5)
+        for each in refused:
+            with pytest.raises(tf.errors.FailedPreconditionError, match=READS):
+                session.run(each, {model.ids: [1]})
 
 
 @pytest.mark.estimator
@@ -254,6 +280,42 @@ def test_an_optimizer_that_computes_with_the_whole_variable_is_refused(change):
     with started_session() as session:
         with pytest.raises(tf.errors.FailedPreconditionError, match=READS):
             model.train(session, [[1]])
+
+
+class RootFirst(tf.train.Optimizer, CustomizedOptimizer):
+    """Adagrad, which takes the root of its whole slot before it gathers."""
+
+    def _create_slots(self, var_list):
+        for var in var_list:
+            self._zeros_slot(var, "squares", "squares")
+
+    def _apply_sparse(self, grad, var):
+        squares = tf.scatter_add(self.get_slot(var, "squares"), grad.indices, grad.values**2)
+        roots = tf.gather(tf.sqrt(squares + 1.0), grad.indices)
+        return tf.scatter_sub(var, grad.indices, grad.values / roots)
+
+
+def test_an_optimizer_may_compute_with_each_element_of_what_it_has_written():
+    table, ids = make_table(tier="ddr"), ids_placeholder()
+    loss = loss_of(sparse_lookup(table, ids))
+    step = RootFirst(False, "RootFirst").minimize(loss, var_list=[table.variable])
+    seen, expected = np.unique(zipf_batches(5)), initial_rows(table, KEYS)
+    read, squares = sparse_lookup(table, seen, is_train=False), np.ones_like(expected)
+    with started_session() as session:
+        for keys in zipf_batches(5):
+            session.run(step, {ids: keys})
+            used, counts = np.unique(keys, return_counts=True)
+            gradient = counts[:, None] * (expected[used] - 1)
+            squares[used] += gradient**2
+            expected[used] -= gradient / np.sqrt(squares[used])
+        assert_allclose(session.run(read), expected[seen], atol=1e-5)
+
+
+def test_a_schedule_in_a_stock_optimizer_is_refused():
+    schedule = tf.keras.optimizers.schedules.ExponentialDecay(0.1, 1, 0.5)
+    for stock in (tf.train.AdagradOptimizer, tf.train.AdadeltaOptimizer):
+        with pytest.raises(TypeError, match=r"takes no schedule.*mx_rec\.optimizers"):
+            for_tables(stock(schedule))
 
 
 def test_a_tape_and_keras_optimizers_are_refused():

@@ -177,7 +177,8 @@ class _Packer:
             )
         if stage is stages.UNUSED:
             return "The graph keeps it, but a step no longer runs it."
-        if not is_after and self._stages[after].get(after.named.get(node.name)) is stages.UNUSED:
+        twin = None if is_after else after.named.get(node.name)
+        if twin is not None and self._stages[after].get(twin) is stages.UNUSED:
             return "After the rewrite, a step no longer runs it."
         if is_after and before and node.name not in before.named:
             return self._reasons.get(node.name, "The rewrite added it.")
