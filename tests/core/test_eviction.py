@@ -135,6 +135,14 @@ def test_an_implausible_timestamp_is_reported_and_eviction_goes_on(times, sizes,
     assert "one unit" in capfd.readouterr().err or isinstance(times[1], list)
 
 
+@pytest.mark.parametrize(("start", "is_reported"), [(20231114, True), (NOW - 300 * DAY, False)])
+def test_a_pause_that_may_be_a_change_of_unit_is_reported(start, is_reported, capfd):
+    stream = Stream()
+    with stream.session(EvictHook(True, evict_step_interval=1)) as session:
+        assert [stream.size_after(session, *step) for step in enumerate([start, NOW])] == [1, 1]
+    assert ("for a long pause" in capfd.readouterr().err) == is_reported
+
+
 def test_a_wrong_clock_in_a_checkpoint_gives_way_and_takes_no_key_with_it():
     stream = Stream()
     with stream.session() as session:

@@ -31,6 +31,11 @@ bool LeavesThePresent(int64_t earlier, int64_t later) {
   return false;
 }
 
+// A clock that tells no date can make such a move by a real pause, or by a change of unit.
+bool IsSuspect(int64_t earlier, int64_t later, int64_t eviction_threshold) {
+  return eviction_threshold > 0 && earlier > eviction_threshold && later / 50 >= earlier;
+}
+
 // The 1st, the 10th, the 100th and so on.
 bool IsWorthAWarning(int64_t count) {
   while (count % 10 == 0) count /= 10;
@@ -81,6 +86,11 @@ Clock::Move Clock::Advance(int64_t time) {
   const bool is_late = now_ != kNoTime && IsJump(now_, time);
   const bool is_early = now_ != kNoTime && time > 0 && IsJump(time, now_);
   if (!is_late && !is_early) {
+    if (IsSuspect(now_, time, eviction_threshold_)) {
+      Warn("Table '", table_, "' takes the timestamp ", time, " for a long pause after ", now_,
+           ", so all its keys are due for eviction. If that is another unit, nothing is evicted "
+           "after that: give all timestamps one unit, and resume from an earlier checkpoint.");
+    }
     now_ = std::max(now_, time);
     if (IsJump(time, now_)) return Move::kOrdinary;  // A missing time says nothing of the clock.
     agreeing_steps_ = std::min(agreeing_steps_ + 1, kStepsToOverrule);
