@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import itertools
 from types import FrameType
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Iterator, Sequence
 
 from mx_rec.compat import tf
 
@@ -39,26 +39,29 @@ def locals_of(function: str, within: int) -> dict[str, Any] | None:
 
 
 class _Watched(list):
-    on_read: Callable[[], None]
+    on_read: Callable[[], Sequence[Any]]
 
     def __iter__(self) -> Iterator[Any]:
-        self.on_read()
-        return super().__iter__()
+        return itertools.chain(super().__iter__(), self.on_read())
 
 
-def watch_trainable_variables(graph: tf.Graph, on_read: Callable[[], None]) -> None:
-    """Calls `on_read` whenever that collection is read, as each Saver and warm start reads it."""
+def watch_trainable_variables(graph: tf.Graph, on_read: Callable[[], Sequence[Any]]) -> None:
+    """Calls `on_read` whenever that collection is read, as each Saver and warm start reads it.
+
+    That one reader also gets the variables that `on_read` gives.
+    """
     _watch(graph, tf.GraphKeys.TRAINABLE_VARIABLES, on_read)
 
 
 def watch_global_variables(graph: tf.Graph, on_listed: Callable[[], None]) -> None:
     """Calls `on_listed` whenever the program itself asks for that collection."""
 
-    def on_read() -> None:
+    def on_read() -> Sequence[Any]:
         outside = itertools.dropwhile(lambda frame: frame.f_globals is globals(), frames())
         caller = next(frame for frame in outside if not _only_lists(frame))
         if not is_tensorflows(caller) and not _module_of(caller).startswith("mx_rec."):
             on_listed()
+        return ()
 
     _watch(graph, tf.GraphKeys.GLOBAL_VARIABLES, on_read)
 
@@ -67,6 +70,6 @@ def _only_lists(frame: FrameType) -> bool:
     return is_tensorflows(frame) and frame.f_code.co_name in _LISTING
 
 
-def _watch(graph: tf.Graph, key: str, on_read: Callable[[], None]) -> None:
+def _watch(graph: tf.Graph, key: str, on_read: Callable[[], Sequence[Any]]) -> None:
     watched = graph._collections[key] = _Watched(graph.get_collection_ref(key))
     watched.on_read = on_read

@@ -55,7 +55,7 @@ class NotTracked(_Trackable):
 class SaverOnly(RefVariable, NotTracked, SaveableObject):
     """A variable that tells a Saver how to save it. Nothing else would ask."""
 
-    on_listed: Callable[[], None] | None = None  # A warm start may be going through its list.
+    on_listed: Callable[[], object] | None = None  # A warm start may be going through its list.
 
     _gather_saveables_for_checkpoint = NotTracked._refuse_checkpoint
     _serialize_to_tensors = _restore_from_tensors = NotTracked._refuse_checkpoint

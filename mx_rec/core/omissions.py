@@ -33,11 +33,15 @@ def watch(table: Table) -> None:
     warm_start.follow_estimator(table)
 
 
-def _on_read(state: GraphState) -> None:
+def _on_read(state: GraphState) -> list[tf.Variable]:
     listed = savers.listed_by_new_saver()
     if listed is None:
-        warm_start.follow_call(state)
-        return
+        return warm_start.follow_call(state)
+    _check_saver(state, listed)
+    return []
+
+
+def _check_saver(state: GraphState, listed: dict[str, str]) -> None:
     seen = state.attached(_Savers)
     tables = {name: table for name, table in state.tables.items() if table.traits.is_save}
     has = {name for name, table in tables.items() if table.variable.name in listed}

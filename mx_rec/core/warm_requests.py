@@ -44,6 +44,9 @@ class Request:
     def matches(self, table: Table) -> bool:
         return any(matches(pattern, table) for pattern in self.patterns)
 
+    def renames_table(self, table: Table) -> bool:
+        return any(map(self.renames.get, names_of(table)))
+
     def name_there(self, table: Table) -> str:
         given = next(filter(None, map(self.renames.get, names_of(table))), table.table_name)
         return re.sub(":0$", "", given)

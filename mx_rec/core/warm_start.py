@@ -78,48 +78,56 @@ def follow_estimator(table: Table) -> None:
     followed.is_accounted_for = True
 
 
-def follow_call(state: GraphState) -> None:
-    """Called whenever a `tf.train.warm_start` may be choosing its variables."""
+def follow_call(state: GraphState) -> list[tf.Variable]:
+    """Called whenever a `tf.train.warm_start` may be choosing its variables.
+
+    It gives the tables that a pattern must find among the trainable variables. They are the renamed
+    ones, since TensorFlow refuses a new name that it has not used itself.
+    """
     settings = warm_starts.call_in_progress()
     if settings is None:
-        return
+        return []
     (request,) = warm_requests.requests_in(settings)
     if request.is_dense:
-        return
+        return []
     _note(state, request)
     tables = list(state.tables.values())
     if not isinstance(request.chosen, str):
         _prepare_for_tensorflow(request, tables)
-        return
+        return []
+    renamed = [table for table in tables if request.renames_table(table)]
+    _prepare_for_tensorflow(request, renamed)
     for table in tables:
-        if not table.traits.is_save or table.variable.is_warm_started or not request.matches(table):
-            continue
-        saved = find(request.prefix(), request.name_there(table))
-        if (
-            request.chosen == ".*"
-        ):  # TensorFlow's default, which it says is for trainable variables.
-            if saved is not None:
-                _warn_of_left_out(table, saved.prefix)
-        elif saved is None:
-            _warn_of_empty(table, request)
-        else:
-            _start_from(table, saved)
+        is_wanted = table.traits.is_save and request.matches(table)
+        if is_wanted and table not in renamed and not table.variable.is_warm_started:
+            _follow_pattern(table, request)
+    return [table.variable for table in renamed]
+
+
+def _follow_pattern(table: Table, request: Request) -> None:
+    saved = find(request.prefix(), table.table_name)
+    if request.chosen == ".*":  # TensorFlow's default, which it says is for trainable variables.
+        if saved is not None:
+            _warn_of_left_out(table, saved.prefix)
+    elif saved is None:
+        _warn_of_empty(table, request)
+    else:
+        _start_from(table, saved)
 
 
 def _prepare_for_tensorflow(request: Request, tables: Sequence[Table]) -> None:
     """It takes the tables of a list itself, as variables with the names of their entries."""
     sources: dict[str, str] = {}
     for table in tables:
-        if not request.matches(table) and not any(
-            v is table.variable for v in request.chosen or ()
-        ):
+        is_listed = any(each is table.variable for each in request.chosen or ())
+        if not request.matches(table) and not is_listed:
             continue
         if request.patterns and not any(re.match(p, table.variable.name) for p in request.patterns):
             if not table.variable.is_warm_started:
                 start(table, [request])  # It is matched by a name that TensorFlow does not try.
             continue
         name, there = table.table_name, request.name_there(table)
-        if there != name or any(map(request.renames.get, warm_requests.names_of(table))):
+        if request.renames_table(table):
             renames: dict[str, str] = request.renames  # type: ignore
             renames.pop(name, None)
             renames[table.variable.name] = checkpoint_ops.entry_name(there)

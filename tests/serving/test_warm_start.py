@@ -40,6 +40,16 @@ def test_the_hook_picks_and_renames_tables_from_several_checkpoints(tmp_path):
         assert_rows(session, built, [A, B, 0 * C])
 
 
+@pytest.mark.parametrize("chosen", [".*", "users", ["users"]])
+def test_a_direct_warm_start_renames_a_table(chosen):
+    source = make_checkpoint("source/model", people=(KEYS, B))
+    built = models("users")
+    tf.train.warm_start(source, chosen, var_name_to_prev_var_name={"users": "people"})
+    assert not tf.trainable_variables()
+    with started_session() as session:
+        assert_rows(session, built, [B])
+
+
 @pytest.mark.parametrize("optimizer", ["adagrad", "adam"])
 @pytest.mark.parametrize("with_slots", [False, True])
 def test_training_goes_on_as_before_only_with_the_slots(optimizer, with_slots):
