@@ -7,7 +7,6 @@ import os
 from pathlib import Path
 
 from mx_rec import mode
-from mx_rec.backends import npu
 from mx_rec.distributed import rank_table, ranks
 from mx_rec.log import logger
 
@@ -32,18 +31,24 @@ def get_device_id() -> int:
     if named is None:
         return local or 0
     # Rec SDK's launchers export one card to all ranks, as a rule card 0, and count on `init`.
-    is_ascends = _given("ASCEND_DEVICE_ID") or npu.installed() is not None
+    is_ascends = _given("ASCEND_DEVICE_ID") or _has_plugin()
     is_for_all = mode.is_rec_sdk() or (named == 0 and is_ascends)
     if is_for_all and local is not None and (local > 0 or ranks.get_local_rank_size() > 1):
         return local
     return named
 
 
+def _has_plugin() -> bool:
+    from mx_rec.backends import npu  # Programs ask for their rank before they import TensorFlow.
+
+    return npu.installed() is not None
+
+
 def announce(backend: str) -> None:
     """Tells the plug-in this rank's place. Where no card is in play, a bad setting only warns."""
     rank, size = ranks.get_rank_id(), ranks.get_rank_size()
     ranks.local_rank()  # Refuses a job whose ranks cannot be told apart.
-    is_used = backend == "ascend" or (backend == "auto" and npu.installed() is not None)
+    is_used = backend == "ascend" or (backend == "auto" and _has_plugin())
     try:
         _check_job(size, is_used)
         card = str(get_device_id())
