@@ -44,7 +44,8 @@ def only_if(condition: tf.Tensor, build: Callable[[], tf.Operation | tf.Tensor])
 
     Not `tf.cond`, whose function-style form cannot write to a ref variable.
     """
-    skipped, taken = tf.raw_ops.Switch(data=condition, pred=condition)
+    # Grappler replaces Switch(x, x) with new ops, which lack the mark that keeps them on the host.
+    skipped, taken = tf.raw_ops.Switch(data=tf.logical_not(condition), pred=condition)
     with tf.control_dependencies([tf.identity(taken)]):
         done = build()
     with tf.control_dependencies([done]):

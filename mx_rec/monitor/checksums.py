@@ -84,11 +84,8 @@ def _check(
     with watcher.backend.host_scope():
         if is_always_computed:
             error = tf.raw_ops.Switch(data=error, pred=is_on)[1]
-        off, on = tf.raw_ops.Switch(data=is_on, pred=is_on)
-        report = library.mx_rec_report_checksum(watcher.new_channel("checksum", op.name), error)
-        with tf.control_dependencies([report]):
-            verified = tf.identity(on)
-        return tf.raw_ops.Merge(inputs=[off, verified])[0].op
+        channel = watcher.new_channel("checksum", op.name)
+        return graphs.only_if(is_on, lambda: library.mx_rec_report_checksum(channel, error))
 
 
 def _is_on_cpu(watcher: Watcher, op: tf.Operation) -> bool:

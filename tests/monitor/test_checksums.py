@@ -78,6 +78,7 @@ def test_rounding_overflow_and_bad_inputs_are_no_events(dtype):
     assert hook.events == []
 
 
+@pytest.mark.not_on_card("it chooses other backends")
 @pytest.mark.parametrize(
     "tables_on, gpus, product_on, steps",
     [(None, 0, "", [2, 3]), ("CPU:0", 0, "", [3]), (None, 1, "", [3]), (None, 1, "/cpu:0", [2, 3])],
@@ -123,6 +124,7 @@ def test_three_strikes_verify_the_backward_pass_for_a_while():
     assert caught == [(8, gradient.op.name)]
 
 
+@pytest.mark.not_on_card("the plug-in refuses this loop's gradient, with no hook too")
 def test_products_inside_control_flow_still_train(control_flow):
     weights = tf.get_variable(
         "weights", initializer=np.float32([[1, 2], [3, 4]]), use_resource=True
