@@ -11,13 +11,11 @@ from mx_rec.backends.accelerator import HOST, AcceleratorBackend
 from mx_rec.backends.base import Cache, Fetched
 from mx_rec.backends.mirrored_cache import MirroredCache
 from mx_rec.compat import devices, tf
-from mx_rec.compat.variables import holds_variable
 from mx_rec.log import logger
 from mx_rec.native import ops
 
 __all__ = ["is_available", "run_config", "session_config"]
 
-_STAYS_ON_HOST = "_without_npu_compile"
 _OPTIMIZER = "NpuOptimizer"
 
 # The settings that tables cannot do without: each one's field, its value, and the reason.
@@ -48,13 +46,12 @@ class AscendBackend(AcceleratorBackend):
 
     @contextlib.contextmanager
     def host_scope(self) -> Iterator[None]:
-        # The plug-in keeps every variable on the card, and refuses a host op that takes one.
-        with super().host_scope(), devices.flagged(_STAYS_ON_HOST, unless=holds_variable):
+        with super().host_scope(), npu.off_card():
             yield
 
     @contextlib.contextmanager
     def device_scope(self) -> Iterator[None]:
-        with super().device_scope(), devices.unflagged(_STAYS_ON_HOST):
+        with super().device_scope(), devices.unflagged(npu.STAYS_ON_HOST):
             yield
 
     def _on(self, cache: Cache) -> MirroredCache:

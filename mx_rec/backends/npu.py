@@ -6,9 +6,14 @@ import functools
 import importlib
 import importlib.util
 from types import ModuleType
+from typing import ContextManager
 
 from mx_rec import mode
+from mx_rec.compat import devices
+from mx_rec.compat.variables import holds_variable
 from mx_rec.log import logger
+
+STAYS_ON_HOST = "_without_npu_compile"
 
 # Each plug-in, and the package in it that serves graph-mode programs.
 _PLUGINS = {"npu_bridge": "npu_bridge", "npu_device": "npu_device.compat.v1"}
@@ -57,6 +62,12 @@ def _enable_v1(plugin: ModuleType) -> None:
         )
         return
     plugin.compat.enable_v1()
+
+
+def off_card() -> ContextManager[object]:
+    """The plug-in leaves the ops that are built inside on the host."""
+    # It keeps every variable on the card, and refuses a host op that takes one.
+    return devices.flagged(STAYS_ON_HOST, unless=holds_variable)
 
 
 def hccl_ops() -> ModuleType | None:

@@ -33,12 +33,16 @@ def flagged(
     return graph._attr_scope({name: value})
 
 
+def is_flagging(name: str) -> bool:
+    """Whether this is inside `flagged(name)`."""
+    return name in tf.get_default_graph()._attr_scope_map
+
+
 def unflagged(name: str) -> ContextManager[object]:
     """Ops that are built inside lack this attribute."""
-    graph = tf.get_default_graph()
-    if name not in graph._attr_scope_map:
+    if not is_flagging(name):
         return contextlib.nullcontext()
-    return graph._attr_scope({name: None})
+    return tf.get_default_graph()._attr_scope({name: None})
 
 
 def config_of(session: tf.Session) -> tf.ConfigProto:

@@ -6,7 +6,7 @@ from typing import Any, Sequence
 
 import numpy as np
 
-from mx_rec.backends import npu, undoing
+from mx_rec.backends import npu, padding, undoing
 from mx_rec.compat import tf
 from mx_rec.distributed import job as jobs
 from mx_rec.distributed import reductions, waiting
@@ -55,8 +55,8 @@ class _Schedule:
 def after(applied: Any, variables: Sequence[tf.Variable], every: int) -> tf.Operation:
     """Runs `applied`, and then averages in its first run and each `every`-th after that."""
 
-    def assign() -> tf.Tensor:
-        parts = tf.split(means, [variable.shape.num_elements() for variable in variables])
+    def assign(vector: tf.Tensor) -> tf.Tensor:
+        parts = tf.split(vector, [variable.shape.num_elements() for variable in variables])
         assigned = [
             tf.assign(v, tf.reshape(tf.cast(part, v.dtype.base_dtype), v.shape))
             for v, part in zip(variables, parts)
@@ -66,12 +66,18 @@ def after(applied: Any, variables: Sequence[tf.Variable], every: int) -> tf.Oper
 
     is_wide = any(variable.dtype.base_dtype == tf.float64 for variable in variables)
     dtype, schedule = tf.float64 if is_wide else tf.float32, _Schedule(every)
-    token = schedule.watcher.token(until_run_ends=True)
+    token, has_card = schedule.watcher.token(until_run_ends=True), npu.installed() is not None
     with tf.control_dependencies([applied]):
-        values = [tf.cast(_read(variable), dtype) for variable in variables]
+        values = [
+            tf.cast(undoing.current_value(v.op) if has_card else v.read_value(), dtype)
+            for v in variables
+        ]
     is_due, means = waiting.op(schedule.work, values, [tf.bool, dtype], schedule.watcher, token)
-    return tf.group(tf.cond(shaped(is_due, []), assign, lambda: tf.constant(False)))
-
-
-def _read(variable: tf.Variable) -> tf.Tensor:
-    return variable.read_value() if npu.installed() is None else undoing.current_value(variable.op)
+    is_due = shaped(is_due, [])
+    if not has_card:
+        return tf.group(tf.cond(is_due, lambda: assign(means), lambda: tf.constant(False)))
+    # No cond may span the host and the card, so between averagings each keeps its own value.
+    own = tf.concat([tf.reshape(value, [-1]) for value in values], 0)
+    with npu.off_card():
+        means = padding.padded(shaped(means, [None]), own.shape.num_elements(), 0)
+    return tf.group(assign(tf.where_v2(is_due, means, own)))

@@ -7,12 +7,14 @@ its work, and a one-element dataset finishes it: that op is asynchronous, with a
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import time
-from typing import Any, Callable, Generator, Sequence
+from typing import Any, Callable, ContextManager, Generator, Sequence
 
 import numpy as np
 
+from mx_rec.backends import npu
 from mx_rec.compat import devices, graphs, tf, threads
 from mx_rec.distributed import job as jobs
 from mx_rec.distributed.exchanges import Exchange, InputEnded, Purpose
@@ -114,7 +116,7 @@ def op(
         return task.outputs
 
     can_park = _can_park()
-    with devices.placed_on("/device:CPU:0"):
+    with devices.placed_on("/device:CPU:0"), _off_card():
         if watcher is not None:
             inputs = [watcher.token() if token is None else token, *inputs]
         ticket, is_done = tf.numpy_function(start, list(inputs), [tf.int64, tf.bool], name="start")
@@ -169,6 +171,12 @@ def received(
             waited = tf.numpy_function(lambda given: check(wait(given)), [copy], tf.int64)
         with tf.control_dependencies([waited]):
             return list(library.mx_rec_receive(ticket, dtypes))
+
+
+def _off_card() -> ContextManager[object]:
+    """A card would take the Switch, and cannot give its dead output. An emulated HCCL op takes all."""
+    is_at_risk = npu.installed() is not None and not devices.is_flagging("_mx_rec_card_op")
+    return npu.off_card() if is_at_risk else contextlib.nullcontext()
 
 
 def _can_park() -> bool:

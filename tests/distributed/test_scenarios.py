@@ -33,6 +33,7 @@ def test_two_ranks_train_save_and_use_two_cards(mpi, tmp_path):
     """The few scenarios that run on every release."""
     on_cards = "rows_and_gradients_go_through_hccl_on_two_cards"
     names = ["smoke", "rank_0_alone_saves", f"{on_cards}-True", f"{on_cards}-False"]
+    names.append("dense_variables_are_broadcast_and_averaged_on_two_cards")
     job = jobs.run(2, jobs.__name__, *names, directory=tmp_path)
     for name in names:
         check(job, tmp_path, 2, name)

@@ -16,6 +16,7 @@ from mx_rec.optimizers import AccumulatingOptimizer
 from mx_rec.util.tf_version_adapter import hccl_ops
 from tests.distributed.scenarios import RANK, RANKS, mine, one_thread, scenario
 from tests.distributed.scenarios.tables import CLOSE, KEYS, exchanges, reader
+from tests.support.card import emulated_card, offload_every_session
 from tests.support.models import ids_placeholder, loss_of, make_table, started_session, zipf_batches
 from tests.support.reference import OPTIMIZERS, ReferenceTable
 
@@ -150,6 +151,23 @@ def sparse_dense_gradients_and_periodic_averaging():
         assert seen == [[2, 3, 4, 8, 9], [2, 5, 8, 8, 11]][RANK] and exchanges() - before == 2
         session.run(final)
         assert session.run(averaged) == [-10]
+
+
+@scenario()
+def dense_variables_are_broadcast_and_averaged_on_two_cards():
+    with emulated_card(), pytest.MonkeyPatch.context() as patch:
+        offload_every_session(patch)
+        sparse_dense_gradients_and_periodic_averaging()
+        with tf.Graph().as_default():
+            own = tf.Variable(1.0 + RANK, use_resource=False)
+            broadcast = distributed.broadcast_variables()
+            sgd = distributed.DistributedOptimizer(tf.train.GradientDescentOptimizer(1), "mean", 2)
+            step, seen = sgd.minimize(own * (1 + 2 * RANK)), []
+            with started_session() as session:
+                for op in (broadcast, step, step, step):
+                    session.run(op)
+                    seen.append(session.run(own))
+    assert seen == [1, -1, [-2, -4][RANK], -5]
 
 
 @scenario()
