@@ -25,7 +25,8 @@ ROWS = rows_for(KEYS)
 
 def warnings_in(caplog):
     found = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
-    return [message for message in found if "mx-rec run" not in message]
+    # The second comes with --accelerator=static.
+    return [one for one in found if "mx-rec run" not in one and "send_count" not in one]
 
 
 @pytest.mark.parametrize(
