@@ -29,8 +29,7 @@ import numpy as np
 from tqdm import tqdm
 
 from examples.dlrm.model import dlrm
-from mx_rec.compat import tf
-from mx_rec.core import walks
+from mx_rec.compat import tf, walks
 from mx_rec.core.embedding import create_table, sparse_lookup
 from mx_rec.graph.modifier import GraphModifierHook
 from mx_rec.log import logger

@@ -6,14 +6,21 @@ import abc
 from typing import ContextManager, Sequence
 
 from mx_rec.backends import padding
-from mx_rec.backends.base import Backend, Cache, Fetched, FetchRequest, Rule, UpdateRequest
+from mx_rec.backends.base import (
+    Backend,
+    Fetched,
+    FetchRequest,
+    OptimizerSpec,
+    TableShard,
+    UpdateRequest,
+)
 from mx_rec.backends.device_cache import DeviceCache
 from mx_rec.backends.mirrored_cache import MirroredCache
 from mx_rec.backends.padding import NO_ROW
 from mx_rec.compat import devices, tf
 from mx_rec.log import logger
 from mx_rec.native import ops
-from mx_rec.native.ops import Term
+from mx_rec.native.ops import LookupGradient
 
 HOST = "/device:CPU:0"
 
@@ -40,10 +47,10 @@ class AcceleratorBackend(Backend):
         return tf.raw_ops.Empty(shape=shape, dtype=tf.float32, init=True)
 
     @abc.abstractmethod
-    def _on(self, cache: Cache) -> DeviceCache | MirroredCache:
+    def _on(self, cache: TableShard) -> DeviceCache | MirroredCache:
         """The ops that reach this cache."""
 
-    def _size(self, cache: Cache, most_keys: int | None) -> int:
+    def _size(self, cache: TableShard, most_keys: int | None) -> int:
         if not self.static_shapes:
             return padding.UNPADDED
         if most_keys is None and cache.name not in self._unsized_tables:
@@ -88,20 +95,20 @@ class AcceleratorBackend(Backend):
             fetched.update(zip(own, self._on(own[0].cache).fetch(own, sizes)))
         return [fetched[request] for request in requests]
 
-    def update(self, rule: Rule, requests: Sequence[UpdateRequest]) -> tf.Operation:
+    def update(self, rule: OptimizerSpec, requests: Sequence[UpdateRequest]) -> tf.Operation:
         done = [self._on(each.cache).update(rule, each.rows, each.gradients) for each in requests]
         with self.host_scope():
             return tf.group(done)
 
-    def lease(self, cache: Cache, rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    def lease(self, cache: TableShard, rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         return self._on(cache).lease(rows)
 
-    def release(self, cache: Cache, lease: tf.Tensor, rows: tf.Tensor) -> tf.Operation:
+    def release(self, cache: TableShard, lease: tf.Tensor, rows: tf.Tensor) -> tf.Operation:
         return self._on(cache).release(lease, rows)
 
     def accumulate(
         self,
-        cache: Cache,
+        cache: TableShard,
         rows: tf.Tensor,
         gradients: tf.Tensor,
         place: tf.Tensor,
@@ -151,7 +158,7 @@ class AcceleratorBackend(Backend):
         return sums
 
     def sum_gradients(
-        self, rows: tf.Tensor, terms: Sequence[Term], dim: int
+        self, rows: tf.Tensor, terms: Sequence[LookupGradient], dim: int
     ) -> tuple[tf.Tensor, tf.Tensor]:
         with self.device_scope():
             # Older releases infer a constant from a Size only if another op follows it.
@@ -178,25 +185,25 @@ class AcceleratorBackend(Backend):
             distinct, positions = tf.unique(rows)
             if self.static_shapes:
                 distinct = padding.padded(distinct, tf.size(rows), NO_ROW)
-        return self.sum_gradients(distinct, [Term(positions, gradients)], dim)
+        return self.sum_gradients(distinct, [LookupGradient(positions, gradients)], dim)
 
-    def as_indices(self, cache: Cache, rows: tf.Tensor) -> tf.Tensor:
+    def as_indices(self, cache: TableShard, rows: tf.Tensor) -> tf.Tensor:
         if not self.static_shapes:
             return rows
         with self.device_scope():
             return tf.where_v2(tf.equal(rows, NO_ROW), cache.rows, rows)
 
-    def only_if(self, condition: tf.Tensor, term: Term) -> Term:
+    def only_if(self, condition: tf.Tensor, term: LookupGradient) -> LookupGradient:
         # A segment sum drops negative positions.
         positions = tf.where_v2(condition, term.positions, NO_ROW)
-        return Term(positions, term.gradient, term.bags, term.weights)
+        return LookupGradient(positions, term.gradient, term.bags, term.weights)
 
 
 def _weighted(rows: tf.Tensor, weights: tf.Tensor | None) -> tf.Tensor:
     return rows if weights is None else rows * tf.expand_dims(weights, 1)
 
 
-def _of_each_key(term: Term) -> tf.Tensor:
+def _of_each_key(term: LookupGradient) -> tf.Tensor:
     if term.bags is None:
         return term.gradient
     return _weighted(tf.gather(term.gradient, term.bags), term.weights)

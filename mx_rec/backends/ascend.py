@@ -8,7 +8,7 @@ from typing import Any, Callable, Iterator
 
 from mx_rec.backends import npu, undoing
 from mx_rec.backends.accelerator import HOST, AcceleratorBackend
-from mx_rec.backends.base import Cache, Fetched
+from mx_rec.backends.base import Fetched, TableShard
 from mx_rec.backends.mirrored_cache import MirroredCache
 from mx_rec.compat import devices, tf
 from mx_rec.log import logger
@@ -54,11 +54,11 @@ class AscendBackend(AcceleratorBackend):
         with super().device_scope(), devices.unflagged(npu.STAYS_ON_HOST):
             yield
 
-    def _on(self, cache: Cache) -> MirroredCache:
+    def _on(self, cache: TableShard) -> MirroredCache:
         self._planes.update(plane.op for plane in cache.planes)
         return MirroredCache(self, cache, self.static_shapes)
 
-    def read(self, cache: Cache, keys: tf.Tensor, most_keys: int | None = None) -> Fetched:
+    def read(self, cache: TableShard, keys: tf.Tensor, most_keys: int | None = None) -> Fetched:
         self._size(cache, most_keys)  # It warns if there is none.
         with self.host_scope():
             values, found = ops.read(cache.handle, keys, cache.dim)
@@ -66,10 +66,10 @@ class AscendBackend(AcceleratorBackend):
             self.to_device(values, most_keys, 0.0), self.to_device(found, most_keys, False)
         )
 
-    def serve_gather(self, cache: Cache, plane: tf.Variable, gather: tf.Operation) -> None:
+    def serve_gather(self, cache: TableShard, plane: tf.Variable, gather: tf.Operation) -> None:
         self._on(cache).serve_gather(plane, gather)
 
-    def show_to_host(self, cache: Cache) -> tf.Operation:
+    def show_to_host(self, cache: TableShard) -> tf.Operation:
         with self.host_scope():
             return tf.no_op()
 

@@ -9,11 +9,11 @@ from typing import Callable, ContextManager, Sequence
 
 from mx_rec.compat import graphs, tf
 from mx_rec.native import ops
-from mx_rec.native.ops import Term
+from mx_rec.native.ops import LookupGradient
 
 
 @dataclass(frozen=True, eq=False)
-class Cache:
+class TableShard:
     """One table on this rank, as a backend sees it."""
 
     name: str
@@ -26,7 +26,7 @@ class Cache:
 
 @dataclass(frozen=True, eq=False)
 class FetchRequest:
-    cache: Cache
+    cache: TableShard
     keys: tf.Tensor  # [unique]
     counts: tf.Tensor  # [unique], or empty if the table keeps no history.
     times: tf.Tensor  # int64. The largest counts. May be empty.
@@ -52,7 +52,7 @@ class Algorithm(enum.IntEnum):
 
 
 @dataclass(frozen=True, eq=False)
-class Rule:
+class OptimizerSpec:
     algorithm: Algorithm
     parameters: Sequence[tf.Tensor]  # float32 scalars.
     skip_non_finite: bool = False
@@ -60,7 +60,7 @@ class Rule:
 
 @dataclass(frozen=True, eq=False)
 class UpdateRequest:
-    cache: Cache
+    cache: TableShard
     rows: tf.Tensor  # Distinct.
     gradients: tf.Tensor
 
@@ -87,7 +87,7 @@ class Backend(abc.ABC):
         """Counts, admits and swaps in the keys. `rows` exist only once every swap is done."""
 
     @abc.abstractmethod
-    def read(self, cache: Cache, keys: tf.Tensor, most_keys: int | None = None) -> Fetched:
+    def read(self, cache: TableShard, keys: tf.Tensor, most_keys: int | None = None) -> Fetched:
         """Changes nothing. The cache may yet gain slots."""
 
     @abc.abstractmethod
@@ -107,7 +107,7 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def sum_gradients(
-        self, rows: tf.Tensor, terms: Sequence[Term], dim: int
+        self, rows: tf.Tensor, terms: Sequence[LookupGradient], dim: int
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """See `native.ops.sum_gradients`. With static shapes, what it leaves out is -1 and zeros."""
 
@@ -118,21 +118,21 @@ class Backend(abc.ABC):
         """Sums the gradients of repeated rows. Negative rows go as in `sum_gradients`."""
 
     @abc.abstractmethod
-    def update(self, rule: Rule, requests: Sequence[UpdateRequest]) -> tf.Operation:
+    def update(self, rule: OptimizerSpec, requests: Sequence[UpdateRequest]) -> tf.Operation:
         """Fails, and changes nothing, if another step has begun since these rows were fetched."""
 
     @abc.abstractmethod
-    def show_to_host(self, cache: Cache) -> tf.Operation:
+    def show_to_host(self, cache: TableShard) -> tf.Operation:
         """After this op the engine can read every cached record, as a save must."""
 
-    def evict(self, cache: Cache) -> tf.Tensor:
+    def evict(self, cache: TableShard) -> tf.Tensor:
         """Drops the keys that are too old, and gives their number."""
         with self.host_scope():
             return ops.evict(cache.handle)
 
     def accumulate(
         self,
-        cache: Cache,
+        cache: TableShard,
         rows: tf.Tensor,
         gradients: tf.Tensor,
         place: tf.Tensor,
@@ -142,18 +142,18 @@ class Backend(abc.ABC):
         with self.host_scope():
             return ops.accumulate(cache.handle, rows, gradients, place, micro_batches)
 
-    def lease(self, cache: Cache, rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    def lease(self, cache: TableShard, rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """See `native.ops.lease`."""
         with self.host_scope():
             return ops.lease(cache.handle, rows)
 
-    def release(self, cache: Cache, lease: tf.Tensor, rows: tf.Tensor) -> tf.Operation:
+    def release(self, cache: TableShard, lease: tf.Tensor, rows: tf.Tensor) -> tf.Operation:
         """Ends a lease, under which `rows` of any plane may have changed."""
         with self.host_scope():
             return ops.release(lease)
 
     def serve_gather(  # noqa: B027
-        self, cache: Cache, plane: tf.Variable, gather: tf.Operation
+        self, cache: TableShard, plane: tf.Variable, gather: tf.Operation
     ) -> None:
         """Makes a stock gather of `plane`, at this step's rows, find them up to date."""
 
@@ -165,17 +165,17 @@ class Backend(abc.ABC):
         """A host op's result. Python knows its shape, and a compiler of the graph now does too."""
         return tensor
 
-    def as_indices(self, cache: Cache, rows: tf.Tensor) -> tf.Tensor:
+    def as_indices(self, cache: TableShard, rows: tf.Tensor) -> tf.Tensor:
         """The rows of a gradient, as stock ops can index the cache with them."""
         return rows
 
-    def only_if(self, condition: tf.Tensor, term: Term) -> Term:
+    def only_if(self, condition: tf.Tensor, term: LookupGradient) -> LookupGradient:
         """`term`, or one that reaches no row."""
         count = tf.size(term.positions) * tf.cast(condition, tf.int32)
         if term.bags is None:
-            return Term(term.positions[:count], term.gradient[:count])
+            return LookupGradient(term.positions[:count], term.gradient[:count])
         weights = None if term.weights is None else term.weights[:count]
-        return Term(term.positions[:count], term.gradient, term.bags[:count], weights)
+        return LookupGradient(term.positions[:count], term.gradient, term.bags[:count], weights)
 
     def conditionally(
         self, condition: tf.Tensor, build: Callable[[], tf.Operation]

@@ -4,7 +4,14 @@ from __future__ import annotations
 
 from typing import ContextManager, Sequence
 
-from mx_rec.backends.base import Backend, Cache, Fetched, FetchRequest, Rule, UpdateRequest
+from mx_rec.backends.base import (
+    Backend,
+    Fetched,
+    FetchRequest,
+    OptimizerSpec,
+    TableShard,
+    UpdateRequest,
+)
 from mx_rec.compat import tf
 from mx_rec.compat.variables import buffer_of
 from mx_rec.native import ops
@@ -44,7 +51,7 @@ class CpuBackend(Backend):
             for i, request in enumerate(requests)
         ]
 
-    def read(self, cache: Cache, keys: tf.Tensor, most_keys: int | None = None) -> Fetched:
+    def read(self, cache: TableShard, keys: tf.Tensor, most_keys: int | None = None) -> Fetched:
         with self.host_scope():
             return Fetched(*ops.read(cache.handle, keys, cache.dim))
 
@@ -64,7 +71,7 @@ class CpuBackend(Backend):
             return ops.pool(values, positions, bags, weights, bag_count)
 
     def sum_gradients(
-        self, rows: tf.Tensor, terms: Sequence[ops.Term], dim: int
+        self, rows: tf.Tensor, terms: Sequence[ops.LookupGradient], dim: int
     ) -> tuple[tf.Tensor, tf.Tensor]:
         with self.host_scope():
             return ops.sum_gradients(rows, terms, dim)
@@ -73,11 +80,11 @@ class CpuBackend(Backend):
         self, rows: tf.Tensor, gradients: tf.Tensor, dim: int
     ) -> tuple[tf.Tensor, tf.Tensor]:
         with self.host_scope():
-            (prepared,) = ops.prepare([ops.KeysToPrepare([tf.cast(rows, tf.int64)])])
-            term = ops.Term(prepared.positions[0], gradients)
+            (prepared,) = ops.prepare([ops.KeysToDeduplicate([tf.cast(rows, tf.int64)])])
+            term = ops.LookupGradient(prepared.positions[0], gradients)
             return ops.sum_gradients(tf.cast(prepared.unique, tf.int32), [term], dim)
 
-    def update(self, rule: Rule, requests: Sequence[UpdateRequest]) -> tf.Operation:
+    def update(self, rule: OptimizerSpec, requests: Sequence[UpdateRequest]) -> tf.Operation:
         with self.host_scope():
             return library.mx_rec_update(
                 [int(rule.algorithm), int(rule.skip_non_finite), len(requests)],
@@ -88,6 +95,6 @@ class CpuBackend(Backend):
                 [buffer_of(plane) for request in requests for plane in request.cache.planes],
             )
 
-    def show_to_host(self, cache: Cache) -> tf.Operation:
+    def show_to_host(self, cache: TableShard) -> tf.Operation:
         # The engine keeps the memory that the last fetch gave it.
         return tf.no_op()

@@ -6,7 +6,7 @@ import contextlib
 from typing import Iterator, Sequence
 
 from mx_rec.backends import padding, rules
-from mx_rec.backends.base import Backend, Cache, Fetched, FetchRequest, Rule
+from mx_rec.backends.base import Backend, Fetched, FetchRequest, OptimizerSpec, TableShard
 from mx_rec.compat import devices, graphs, tf
 from mx_rec.compat.variables import buffer_of
 from mx_rec.native import ops
@@ -22,7 +22,9 @@ NO_ALGORITHM = -1
 class DeviceCache:
     """Host ops decide and stock ops carry out. Only numbers pass between them."""
 
-    def __init__(self, backend: Backend, cache: Cache, is_padded: bool, is_mirrored: bool) -> None:
+    def __init__(
+        self, backend: Backend, cache: TableShard, is_padded: bool, is_mirrored: bool
+    ) -> None:
         self._host, self._device = backend.host_scope, backend.device_scope
         self._cache = cache
         self._is_padded = is_padded
@@ -69,7 +71,7 @@ class DeviceCache:
                 values = self._values_at(rows, is_cached, stored)
         return self._after(self._end_turn(lock, [values]), Fetched(values, found))
 
-    def update(self, rule: Rule, rows: tf.Tensor, gradients: tf.Tensor) -> tf.Operation:
+    def update(self, rule: OptimizerSpec, rows: tf.Tensor, gradients: tf.Tensor) -> tf.Operation:
         self._refuse_in_function("update", "skip bad updates with the optimizer's skip_non_finite")
         with self._device():
             # Waiting for the gradients on the host must not bring them there.
@@ -85,7 +87,9 @@ class DeviceCache:
                 finished = self.release(lease, rows, skipped)
         return self._end_turn(lock, [finished])
 
-    def lease(self, rows: tf.Tensor, rule: Rule | None = None) -> tuple[tf.Tensor, tf.Tensor]:
+    def lease(
+        self, rows: tf.Tensor, rule: OptimizerSpec | None = None
+    ) -> tuple[tf.Tensor, tf.Tensor]:
         with self._host():
             lease, leased = library.mx_rec_begin_update(
                 self._cache.handle,

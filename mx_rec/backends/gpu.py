@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from mx_rec.backends.accelerator import AcceleratorBackend
-from mx_rec.backends.base import Cache, Fetched
+from mx_rec.backends.base import Fetched, TableShard
 from mx_rec.backends.device_cache import DeviceCache
 from mx_rec.compat import tf
 
@@ -16,14 +16,14 @@ class GpuBackend(AcceleratorBackend):
         # A rank answers its peers from a thread that has no session to reach the device with.
         self._mirrored = has_peers
 
-    def _on(self, cache: Cache) -> DeviceCache:
+    def _on(self, cache: TableShard) -> DeviceCache:
         return DeviceCache(self, cache, self.static_shapes, self._mirrored)
 
-    def read(self, cache: Cache, keys: tf.Tensor, most_keys: int | None = None) -> Fetched:
+    def read(self, cache: TableShard, keys: tf.Tensor, most_keys: int | None = None) -> Fetched:
         return self._on(cache).read(keys, self._size(cache, most_keys))
 
-    def show_to_host(self, cache: Cache) -> tf.Operation:
+    def show_to_host(self, cache: TableShard) -> tf.Operation:
         return self._on(cache).copy_to_host()
 
-    def evict(self, cache: Cache) -> tf.Tensor:
+    def evict(self, cache: TableShard) -> tf.Tensor:
         return self._on(cache).evict()

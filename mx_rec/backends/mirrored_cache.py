@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Sequence
 
 from mx_rec.backends import padding, rules
-from mx_rec.backends.base import Backend, Cache, Fetched, FetchRequest, Rule
+from mx_rec.backends.base import Backend, Fetched, FetchRequest, OptimizerSpec, TableShard
 from mx_rec.backends.device_cache import NO_ALGORITHM
 from mx_rec.compat import graphs, tf, variables
 from mx_rec.compat.variables import buffer_of
@@ -16,7 +16,7 @@ from mx_rec.native.library import library, shaped
 class MirroredCache:
     """No op waits for anything but its inputs, so the plug-in may cluster them as it likes."""
 
-    def __init__(self, backend: Backend, cache: Cache, is_padded: bool) -> None:
+    def __init__(self, backend: Backend, cache: TableShard, is_padded: bool) -> None:
         self._host, self._device = backend.host_scope, backend.device_scope
         self._cache = cache
         self._is_padded = is_padded
@@ -43,7 +43,7 @@ class MirroredCache:
             values = tf.stop_gradient(tf.where_v2(tf.expand_dims(places < 0, 1), cached, sent))
         return Fetched(values, found, update_rows)
 
-    def update(self, rule: Rule, rows: tf.Tensor, gradients: tf.Tensor) -> tf.Operation:
+    def update(self, rule: OptimizerSpec, rows: tf.Tensor, gradients: tf.Tensor) -> tf.Operation:
         lease, rows, refreshed = self._begin(rows, rule, gradients)
         with self._device():
             old = [tf.gather(plane, rows) for plane in refreshed]
@@ -86,7 +86,7 @@ class MirroredCache:
         graphs.replace_input(gather, 1, order)
 
     def _begin(
-        self, rows: tf.Tensor, rule: Rule | None, gradients: tf.Tensor | None
+        self, rows: tf.Tensor, rule: OptimizerSpec | None, gradients: tf.Tensor | None
     ) -> tuple[tf.Tensor, tf.Tensor, list[tf.Tensor]]:
         """The lease, the rows to update, and each plane once it is up to date in those."""
         cache = self._cache

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Callable, Sequence
 
-from mx_rec.backends.base import Algorithm, Rule
+from mx_rec.backends.base import Algorithm, OptimizerSpec
 from mx_rec.compat import tf
 
 Tensors = Sequence[tf.Tensor]
@@ -49,7 +49,9 @@ _FORMULAS: dict[Algorithm, Callable[[tf.Tensor, Tensors, Tensors], Tensors]] = {
 }
 
 
-def applied(rule: Rule, gradients: tf.Tensor, old: Tensors) -> tuple[Tensors, tf.Tensor | bool]:
+def applied(
+    rule: OptimizerSpec, gradients: tf.Tensor, old: Tensors
+) -> tuple[Tensors, tf.Tensor | bool]:
     """The new rows of the variable and of each of the rule's slots, and whether they are the old."""
     new = _FORMULAS[rule.algorithm](gradients, old, rule.parameters)
     if not rule.skip_non_finite:

@@ -12,11 +12,12 @@ from mx_rec import mode
 from mx_rec.backends import ascend, npu
 from mx_rec.backends.accelerator import AcceleratorBackend
 from mx_rec.compat import devices, tf
-from mx_rec.core.embedding import create_table, sparse_lookup
 from mx_rec.distributed.cards import get_device_id
 from mx_rec.distributed.ranks import get_rank_size
 from mx_rec.graph.modifier import GraphModifierHook
 from mx_rec.optimizers import adagrad
+from mx_rec.v1.creation import create_table
+from mx_rec.v1.lookups.lookup import sparse_lookup
 
 TOLERANCE = 1e-4
 

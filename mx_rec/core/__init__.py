@@ -3,8 +3,8 @@
 from mx_rec import lazy
 
 _HOMES = {
-    "create_table": "creation",
-    "sparse_lookup": "lookup",
+    "create_table": "embedding",
+    "sparse_lookup": "embedding",
     "EvictHook": "feature_process",
 }
 __all__ = list(_HOMES)

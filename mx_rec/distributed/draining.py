@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from mx_rec.distributed import job as jobs
 from mx_rec.distributed import waiting
-from mx_rec.distributed.exchanges import BARRIER, Exchanges, Purpose
+from mx_rec.distributed.exchanges import BARRIER, CollectiveKey, Exchanges
 from mx_rec.distributed.geo import Differences
 from mx_rec.distributed.gradient_queue import GradientQueue
 from mx_rec.distributed.job import Job
-from mx_rec.distributed.pace import Pace
+from mx_rec.distributed.pace import StepClock
 from mx_rec.distributed.ranks import get_rank_size
 from mx_rec.distributed.requests import Answering, Content, Requests
 from mx_rec.distributed.runs import Runs
@@ -19,7 +19,7 @@ from mx_rec.distributed.wire import Message
 class Drains:
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._requests, self._pace = job.part(Requests), job.part(Pace)
+        self._requests, self._pace = job.part(Requests), job.part(StepClock)
         self._requests.offer("flush", self._answer_flush)
 
     def drain(self) -> Work:
@@ -38,7 +38,7 @@ class Drains:
             yield from queue.flush()
         if differences is not None:
             differences.close_windows()
-        yield exchanges.start(Purpose(BARRIER, "a barrier"), [])
+        yield exchanges.start(CollectiveKey(BARRIER, "a barrier"), [])
         with job.lock:
             exchanges.restart()
             runs.steps_done = 0

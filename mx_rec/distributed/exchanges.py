@@ -34,7 +34,7 @@ class Gathered:
 
 
 @dataclass(frozen=True)
-class Purpose:
+class CollectiveKey:
     name: str
     what: str
     # A rank that starts this other exchange first has left this one out.
@@ -45,7 +45,11 @@ class Exchange(Wait):
     """One that this rank has started. Without `columns`, an op takes the result."""
 
     def __init__(
-        self, job: Job, purpose: Purpose, started: Any, columns: Sequence[Column] | None = None
+        self,
+        job: Job,
+        purpose: CollectiveKey,
+        started: Any,
+        columns: Sequence[Column] | None = None,
     ) -> None:
         self._job, self._purpose, self._started, self._columns = job, purpose, started, columns
         self.what = purpose.what
@@ -115,7 +119,9 @@ class Exchanges:
         self.job = job
         self.barriers = 0
 
-    def start(self, purpose: Purpose, columns: Sequence[Column], form: Any = None) -> Exchange:
+    def start(
+        self, purpose: CollectiveKey, columns: Sequence[Column], form: Any = None
+    ) -> Exchange:
         """`form` must be the same on all ranks, as must the columns' types and row shapes."""
         forms = [form, *(f"{array.dtype} rows of {array.shape[1:]}" for array, _ in columns)]
         given = [
@@ -125,7 +131,7 @@ class Exchanges:
         started = engine.start_exchange(purpose.name, str(forms), given)
         return Exchange(self.job, purpose, started, columns)
 
-    def withdraw(self, purpose: Purpose, has_ended: bool) -> None:
+    def withdraw(self, purpose: CollectiveKey, has_ended: bool) -> None:
         engine.withdraw(purpose.name, has_ended)
 
     def restart(self) -> None:

@@ -10,7 +10,7 @@ from typing import Callable, Collection, Generator, NamedTuple, Sequence
 import numpy as np
 
 from mx_rec.distributed.job import Job
-from mx_rec.distributed.pace import Pace
+from mx_rec.distributed.pace import StepClock
 from mx_rec.distributed.requests import Answering, Answers, Content, Requests
 from mx_rec.distributed.shards import Address, Replaced, Shards
 from mx_rec.distributed.waiting import Work
@@ -52,7 +52,7 @@ class GradientQueue:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._requests, self._shards = job.part(Requests), job.part(Shards)
-        self._pace = job.part(Pace)
+        self._pace = job.part(StepClock)
         self._queued: list[Gradient] = []
         self._unapplied: collections.Counter[Address] = collections.Counter()
         self._in_flight: Answers | None = None

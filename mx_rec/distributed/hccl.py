@@ -12,9 +12,9 @@ import numpy as np
 
 from mx_rec.backends.base import Backend, Fetched
 from mx_rec.compat import tf
-from mx_rec.distributed.exchanges import Purpose
-from mx_rec.distributed.transport import Link, Sums, Transport
-from mx_rec.native.ops import Term
+from mx_rec.distributed.exchanges import CollectiveKey
+from mx_rec.distributed.transport import AllToAllSplits, Sums, Transport
+from mx_rec.native.ops import LookupGradient
 
 
 class HcclTransport(Transport):
@@ -22,7 +22,7 @@ class HcclTransport(Transport):
         self._hccl_ops, self._ranks, self._backend = hccl_ops, ranks, backend
 
     def rows(
-        self, purpose: Purpose, links: Sequence[Link], owned: Sequence[Fetched]
+        self, purpose: CollectiveKey, links: Sequence[AllToAllSplits], owned: Sequence[Fetched]
     ) -> list[Fetched]:
         with self._backend.device_scope():
             blocks = [
@@ -32,7 +32,9 @@ class HcclTransport(Transport):
             arrived = self._all_to_all(links, blocks, to_owners=False)
             return [Fetched(block[:, :-1], block[:, -1] > 0) for block in arrived]
 
-    def gradients(self, purpose: Purpose, links: Sequence[Link], own: Sequence[Sums]) -> list[Sums]:
+    def gradients(
+        self, purpose: CollectiveKey, links: Sequence[AllToAllSplits], own: Sequence[Sums]
+    ) -> list[Sums]:
         with self._backend.device_scope():
             blocks = [
                 tf.unsorted_segment_sum(
@@ -47,15 +49,15 @@ class HcclTransport(Transport):
                 positions = self._positions(link)
                 reached = tf.unsorted_segment_sum(block[:, -1], positions, tf.size(link.rows)) > 0
                 rows = tf.where_v2(reached, link.rows, -1)
-                term = Term(positions, block[:, :-1])
+                term = LookupGradient(positions, block[:, :-1])
                 totals.append(Sums(*self._backend.sum_gradients(rows, [term], link.dim)))
             return totals
 
-    def _positions(self, link: Link) -> tf.Tensor:
+    def _positions(self, link: AllToAllSplits) -> tf.Tensor:
         return tf.reshape(link.positions, [link.padded_to * self._ranks or -1])
 
     def _all_to_all(
-        self, links: Sequence[Link], blocks: Sequence[tf.Tensor], to_owners: bool
+        self, links: Sequence[AllToAllSplits], blocks: Sequence[tf.Tensor], to_owners: bool
     ) -> list[tf.Tensor]:
         """One call for all the tables: each rank's parts of them travel together."""
         ranks = self._ranks
@@ -79,7 +81,7 @@ class HcclTransport(Transport):
             for i, link in enumerate(links)
         ]
 
-    def _floats(self, link: Link, keys: tf.Tensor) -> tf.Tensor:
+    def _floats(self, link: AllToAllSplits, keys: tf.Tensor) -> tf.Tensor:
         if link.padded_to:
             return tf.constant(link.padded_to * (link.dim + 1), tf.int64, [self._ranks])
         return tf.cast(keys, tf.int64) * (link.dim + 1)

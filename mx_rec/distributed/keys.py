@@ -9,7 +9,7 @@ import numpy as np
 
 from mx_rec.compat import tf
 from mx_rec.distributed import waiting
-from mx_rec.distributed.exchanges import Purpose
+from mx_rec.distributed.exchanges import CollectiveKey
 from mx_rec.distributed.job import Job
 from mx_rec.distributed.runs import Runs, withdrawing
 from mx_rec.native import engine, ops
@@ -33,7 +33,7 @@ def latest(times: np.ndarray) -> int:
 
 def exchange(
     job: Job,
-    purpose: Purpose,
+    purpose: CollectiveKey,
     outgoing: Sequence[Keys],
     from_iterator: bool,
     wishes: Sequence[tf.Tensor],

@@ -22,7 +22,7 @@ class Position(NamedTuple):
     steps: int  # That have ended.
 
 
-class Pace:
+class StepClock:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._runs, self._exchanges = job.part(Runs), job.part(Exchanges)

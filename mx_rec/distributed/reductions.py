@@ -7,7 +7,7 @@ import numpy as np
 from mx_rec.compat import tf
 from mx_rec.distributed import job as jobs
 from mx_rec.distributed import waiting
-from mx_rec.distributed.exchanges import Column, Exchanges, Purpose
+from mx_rec.distributed.exchanges import CollectiveKey, Column, Exchanges
 from mx_rec.distributed.job import Job
 from mx_rec.distributed.runs import unique_purpose, withdrawing
 from mx_rec.distributed.waiting import Work
@@ -24,7 +24,7 @@ UFUNCS: dict[str, np.ufunc] = {
 _MOST_BYTES_TO_COPY = 256 * 1024
 
 
-def reduce(job: Job, purpose: Purpose, vector: np.ndarray, reduction: str) -> Work:
+def reduce(job: Job, purpose: CollectiveKey, vector: np.ndarray, reduction: str) -> Work:
     """Each rank reduces one slice of a long vector, and sends the result to all."""
     exchanges, ranks = job.part(Exchanges), job.size
     is_short = ranks == 2 or vector.nbytes * ranks <= _MOST_BYTES_TO_COPY
@@ -36,7 +36,7 @@ def reduce(job: Job, purpose: Purpose, vector: np.ndarray, reduction: str) -> Wo
         UFUNCS[reduction](result, other, out=result)
     if is_short:
         return result
-    second = Purpose(f"{purpose.name}/results", purpose.what)
+    second = CollectiveKey(f"{purpose.name}/results", purpose.what)
     return (yield exchanges.start(second, [Column(result)])).arrays[0]
 
 

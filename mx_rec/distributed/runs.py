@@ -9,7 +9,7 @@ from typing import Callable
 import numpy as np
 
 from mx_rec.compat import tf
-from mx_rec.distributed.exchanges import Exchanges, Purpose
+from mx_rec.distributed.exchanges import CollectiveKey, Exchanges
 from mx_rec.distributed.job import Job
 from mx_rec.native import engine, rank_ops
 
@@ -75,7 +75,7 @@ class Watcher:
 
 def withdrawing(
     job: Job,
-    purpose: Purpose,
+    purpose: CollectiveKey,
     is_input_end: bool | None = None,
     then: Callable[[bool], None] | None = None,
 ) -> Watcher:
@@ -97,9 +97,11 @@ def withdrawing(
     return Watcher(job, on_freed)
 
 
-def unique_purpose(name: str, what: str, comes_before: Purpose | None = None) -> Purpose:
+def unique_purpose(
+    name: str, what: str, comes_before: CollectiveKey | None = None
+) -> CollectiveKey:
     """Named after its place in the default graph, which is the same on every rank."""
     unique = tf.get_default_graph().unique_name(name)
-    return Purpose(
+    return CollectiveKey(
         unique, what.format(name=unique), None if comes_before is None else comes_before.name
     )

@@ -9,7 +9,7 @@ from typing import Sequence
 from mx_rec.backends.base import Backend, Fetched
 from mx_rec.compat import tf
 from mx_rec.distributed import waiting
-from mx_rec.distributed.exchanges import Purpose
+from mx_rec.distributed.exchanges import CollectiveKey
 from mx_rec.distributed.job import Job
 from mx_rec.distributed.runs import withdrawing
 from mx_rec.native import ops
@@ -17,7 +17,7 @@ from mx_rec.native.library import as_bytes, library, shaped
 
 
 @dataclass(frozen=True, eq=False)
-class Link:
+class AllToAllSplits:
     """What the key exchange has settled for one group of lookups."""
 
     sent: tf.Tensor  # [ranks]: how many of this rank's keys went to each, in order.
@@ -42,12 +42,14 @@ class Transport(abc.ABC):
 
     @abc.abstractmethod
     def rows(
-        self, purpose: Purpose, links: Sequence[Link], owned: Sequence[Fetched]
+        self, purpose: CollectiveKey, links: Sequence[AllToAllSplits], owned: Sequence[Fetched]
     ) -> list[Fetched]:
         """From what this rank fetched, to the rows of the keys that it sent."""
 
     @abc.abstractmethod
-    def gradients(self, purpose: Purpose, links: Sequence[Link], own: Sequence[Sums]) -> list[Sums]:
+    def gradients(
+        self, purpose: CollectiveKey, links: Sequence[AllToAllSplits], own: Sequence[Sums]
+    ) -> list[Sums]:
         """From sums by place among the sent keys, to sums over all ranks by cache row."""
 
 
@@ -58,7 +60,7 @@ class MpiTransport(Transport):
         self._job, self._backend = job, backend
 
     def rows(
-        self, purpose: Purpose, links: Sequence[Link], owned: Sequence[Fetched]
+        self, purpose: CollectiveKey, links: Sequence[AllToAllSplits], owned: Sequence[Fetched]
     ) -> list[Fetched]:
         watcher, dtypes = withdrawing(self._job, purpose, False), [tf.float32, tf.bool] * len(links)
         with self._backend.host_scope():
@@ -79,7 +81,9 @@ class MpiTransport(Transport):
             for link, values, found in zip(links, outputs[0::2], outputs[1::2])
         ]
 
-    def gradients(self, purpose: Purpose, links: Sequence[Link], own: Sequence[Sums]) -> list[Sums]:
+    def gradients(
+        self, purpose: CollectiveKey, links: Sequence[AllToAllSplits], own: Sequence[Sums]
+    ) -> list[Sums]:
         watcher, dtypes = (
             withdrawing(self._job, purpose, False),
             [tf.int32, tf.float32] * len(links),

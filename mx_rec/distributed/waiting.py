@@ -17,7 +17,7 @@ import numpy as np
 from mx_rec.backends import npu
 from mx_rec.compat import devices, graphs, tf, threads
 from mx_rec.distributed import job as jobs
-from mx_rec.distributed.exchanges import Exchange, InputEnded, Purpose
+from mx_rec.distributed.exchanges import CollectiveKey, Exchange, InputEnded
 from mx_rec.distributed.job import Job
 from mx_rec.distributed.runs import Runs, Watcher
 from mx_rec.distributed.waits import Wait
@@ -131,7 +131,7 @@ def op(
 
 
 def received(
-    sent: Sequence[tf.Tensor], purpose: Purpose, watcher: Watcher, dtypes: Sequence[tf.DType]
+    sent: Sequence[tf.Tensor], purpose: CollectiveKey, watcher: Watcher, dtypes: Sequence[tf.DType]
 ) -> list[tf.Tensor]:
     """The results of an exchange that the engine's op has `sent`, with the watcher's token.
 

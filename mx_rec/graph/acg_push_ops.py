@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from mx_rec.core import arguments
+from mx_rec.config import arguments
 from mx_rec.graph import rewrite
 from mx_rec.graph.hooks import LookupSubgraphSlicerHook
 

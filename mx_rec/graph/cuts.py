@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Mapping, Sequence
 
 from mx_rec.compat import edges, tf
-from mx_rec.core.walks import reach
+from mx_rec.compat.walks import reach
 from mx_rec.graph.kinds import VOCABULARY
 from mx_rec.graph.walk import Op, Walk
 

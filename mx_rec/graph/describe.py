@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import AbstractSet, Any, Iterable, Sequence
 
-from mx_rec.core import lowering
-from mx_rec.core.group import Group
-from mx_rec.core.walks import before, reach
+from mx_rec.compat.walks import before, reach
 from mx_rec.graph.report import LookupReport, Names, Stay
 from mx_rec.graph.walk import Op, Walk
+from mx_rec.v1.lookups import lowering
+from mx_rec.v1.lookups.group import Group
 
 NOT_REWRITTEN = "reads an iterator that was not rewritten"
 ANOTHER_LOOKUP = "reads another lookup"

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from mx_rec.compat import edges, tf
-from mx_rec.core import iterators
-from mx_rec.core.iterators import FROM_HANDLE, GET_NEXT, Iterators
+from mx_rec.v1.inputs import iterators
+from mx_rec.v1.inputs.iterators import FROM_HANDLE, GET_NEXT, Iterators
 
 TO_HANDLE = "IteratorToStringHandle"
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import AbstractSet, Any, NamedTuple, Sequence
 
-from mx_rec.compat import edges, functions, tf
-from mx_rec.core import walks
+from mx_rec.compat import edges, functions, tf, walks
 
 VOCABULARY = "HashTableV2"
 NOT_NAMED = ", and no LookupSubgraphSlicerHook names that type"

@@ -1,6 +1,6 @@
 """Rec SDK's call to fuse a table's lookups."""
 
-from mx_rec.core import arguments
+from mx_rec.config import arguments
 
 __all__ = ["do_merge_lookup"]
 

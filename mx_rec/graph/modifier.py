@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from mx_rec.compat import tf
-from mx_rec.core import arguments, graph_state, iterations, route
+from mx_rec.config import arguments
+from mx_rec.embedding import route
 from mx_rec.graph import rewrite, startup
 from mx_rec.graph.report import Report
+from mx_rec.v1 import graph_model
+from mx_rec.v1.inputs import iterations
 
 __all__ = ["GraphModifierHook", "modify_graph_and_start_emb_cache"]
 
@@ -33,13 +36,13 @@ class GraphModifierHook(tf.train.SessionRunHook):
         self.report = rewrite.rewrite(tf.get_default_graph(), self._dump_graph, self._modify_graph)
 
     def after_create_session(self, session: tf.Session, coord: tf.train.Coordinator) -> None:
-        state = graph_state.of(session.graph)
+        state = graph_model.of(session.graph)
         if state.tables:
             route.of(state).on_session(session)
         iterations.check_session(session)
         startup.start_iterators(session)
 
     def end(self, session: tf.Session) -> None:
-        state = graph_state.of(session.graph)
+        state = graph_model.of(session.graph)
         if state.tables:
             route.of(state).on_end(session)

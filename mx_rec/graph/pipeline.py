@@ -9,11 +9,13 @@ from typing import Callable, Sequence
 
 from mx_rec.compat import datasets, functions, tf
 from mx_rec.compat.datasets import Specs, described
-from mx_rec.core import iterators, probes, settings
-from mx_rec.core.probes import Tensors
+from mx_rec.config import settings
+from mx_rec.graph import probes
 from mx_rec.graph.cuts import Cut
 from mx_rec.graph.inputs import Input
+from mx_rec.graph.probes import Tensors
 from mx_rec.native.library import library
+from mx_rec.v1.inputs import iterators
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,12 +5,14 @@ from __future__ import annotations
 from typing import AbstractSet, Mapping, Sequence
 
 from mx_rec.compat import datasets, edges, graphs, tf
-from mx_rec.core import graph_state, iterators, marks, route
+from mx_rec.embedding import route
 from mx_rec.graph.inputs import TO_HANDLE
 from mx_rec.graph.pipeline import Pipeline
 from mx_rec.graph.report import Edge
 from mx_rec.graph.walk import Op
 from mx_rec.native import ops
+from mx_rec.v1 import graph_model, node_tags
+from mx_rec.v1.inputs import iterators
 
 
 def apply(pipeline: Pipeline) -> list[Edge]:
@@ -98,11 +100,11 @@ def _replay(old: Op, batch: Sequence[tf.Tensor]) -> None:
         iterator = datasets.scratch_iterator(specs)
         shapes = [spec.shape for spec in specs]
         dataset = tf.raw_ops.TensorDataset(components=list(batch), output_shapes=shapes)
-        marks.batch(dataset.op, old)
+        node_tags.batch(dataset.op, old)
         # With no options, TensorFlow would optimize and autotune this dataset on every run.
         dataset = datasets.unoptimized(dataset, specs)
         # Ascend's plug-in keeps a whole run on the host if it sees a MakeIterator there.
-        is_hidden = route.of(graph_state.of(old.graph)).backend.name == "ascend"
+        is_hidden = route.of(graph_model.of(old.graph)).backend.name == "ascend"
         start = datasets.start_in_function if is_hidden else tf.raw_ops.MakeIterator
         started = start(dataset=dataset, iterator=iterator)
     graphs.replace_input(old, 0, iterator)

@@ -8,14 +8,17 @@ from dataclasses import dataclass, field
 from typing import Iterator
 
 from mx_rec.compat import graphs, tf
-from mx_rec.core import caps, graph_state, iterators, lowering, probes, route
-from mx_rec.graph import cuts, describe, inputs, rewire, startup
+from mx_rec.embedding import route
+from mx_rec.graph import cuts, describe, inputs, probes, rewire, startup
 from mx_rec.graph.dumps import Dump
 from mx_rec.graph.kinds import Kinds
 from mx_rec.graph.pipeline import Pipeline
 from mx_rec.graph.report import Edge, PipelineReport, Report
 from mx_rec.graph.walk import Op, Walk
 from mx_rec.log import logger
+from mx_rec.v1 import graph_model
+from mx_rec.v1.inputs import caps, iterators
+from mx_rec.v1.lookups import lowering
 
 
 @dataclass
@@ -30,7 +33,7 @@ class Record:
 
 
 def record_of(graph: tf.Graph) -> Record:
-    return graph_state.of(graph).attached(Record)
+    return graph_model.of(graph).attached(Record)
 
 
 def rewrite(graph: tf.Graph, dump_graph: bool, moves: bool) -> Report:
@@ -40,7 +43,7 @@ def rewrite(graph: tf.Graph, dump_graph: bool, moves: bool) -> Report:
     existing = set(graph.get_operations())
     plan = lowering.plan(graph)
     if not plan.groups:
-        if not any(group.lookups for group in graph_state.of(graph).groups):
+        if not any(group.lookups for group in graph_model.of(graph).groups):
             logger.warning("This graph has no sparse_lookup, so there is nothing to rewrite.")
         elif old_graph is not None:
             logger.warning("This graph is already rewritten, so there is nothing to dump.")
@@ -77,7 +80,7 @@ class _Rewrite:
     def __init__(self, graph: tf.Graph, plan: lowering.Plan, old: set[Op], moves: bool) -> None:
         self._graph, self._plan, self._moves = graph, plan, moves
         self._record = record_of(graph)
-        self._on_host = route.of(graph_state.of(graph)).backend.host_scope
+        self._on_host = route.of(graph_model.of(graph)).backend.host_scope
         self._added = set(graph.get_operations()) - old
         self._modes = caps.readers_of(plan.groups)
         self._inputs: dict[Op, inputs.Input] = {}
@@ -137,7 +140,7 @@ class _Rewrite:
         keys = [lookup.keys.op for group in groups for lookup in group.lookups]
         named = [op for op in self._graph.get_operations() if op.type in types] if types else []
         ends = dict.fromkeys([*self._left, *self._record.rewritten], describe.NOT_REWRITTEN)
-        for group in graph_state.of(self._graph).groups:
+        for group in graph_model.of(self._graph).groups:
             for lookup in group.lookups:
                 fetched = lookup.fetched
                 for anchor in (lookup.positions, fetched.values, fetched.found, fetched.rows):

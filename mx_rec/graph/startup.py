@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 from typing import Mapping, Sequence
 
-from mx_rec.compat import datasets, graphs, tf
+from mx_rec.compat import datasets, graphs, tf, walks
 from mx_rec.constants.constants import ASCEND_CUTTING_POINT_INITIALIZER
-from mx_rec.core import graph_state, iterators, walks
 from mx_rec.graph.walk import Op
+from mx_rec.v1 import graph_model
+from mx_rec.v1.inputs import iterators
 
 
 class _Startup:
@@ -27,7 +28,7 @@ def publish(
     graph: tf.Graph, modes: Mapping[Op, set[bool]], initializers: Mapping[Op, Mapping[Op, Op]]
 ) -> None:
     """Both mappings are by GetNext op."""
-    state = graph_state.of(graph)
+    state = graph_model.of(graph)
     startup = state.attached(_Startup)
     for get_next, fed in modes.items():
         for iterator, initializer in initializers[get_next].items():
@@ -45,12 +46,12 @@ def publish_batch(fed: set[bool], get_next: Op, batch: Sequence[tf.Tensor]) -> N
     """Call it while `get_next` still reads the program's iterator."""
     nested = functools.partial(datasets.nested_batch, get_next.inputs[0], get_next.outputs, batch)
     for is_train in fed:
-        graph_state.of(get_next.graph).target_batches.setdefault(is_train, nested)
+        graph_model.of(get_next.graph).target_batches.setdefault(is_train, nested)
 
 
 def start_iterators(session: tf.Session) -> None:
     """Initializes those that need no feed, unless the program has started or restored them."""
-    has_started = graph_state.of(session.graph).attached(_Startup).has_started
+    has_started = graph_model.of(session.graph).attached(_Startup).has_started
     if has_started:
         states = session.run(list(has_started.values()))
         session.run([op for op, is_started in zip(has_started, states) if not is_started])

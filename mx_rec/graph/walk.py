@@ -9,7 +9,7 @@ from collections import defaultdict
 from typing import TYPE_CHECKING, AbstractSet, Iterable, Mapping
 
 from mx_rec.compat import tf
-from mx_rec.core.walks import reach
+from mx_rec.compat.walks import reach
 from mx_rec.graph.kinds import Kinds
 
 if TYPE_CHECKING:

@@ -7,14 +7,15 @@ from typing import Any, Collection, Iterable, Mapping
 
 import numpy as np
 
-from mx_rec.compat import graphs, inspection, tf
-from mx_rec.core import arguments, graph_state, walks
-from mx_rec.core.embedding import sparse_lookup
-from mx_rec.core.table import Table, table_of
+from mx_rec.compat import graphs, inspection, tf, walks
+from mx_rec.config import arguments
 from mx_rec.distributed import ranks
 from mx_rec.log import logger
 from mx_rec.monitor import dump_files, gradients
 from mx_rec.monitor.hook import MonitorHook, directory, readable_name
+from mx_rec.v1 import graph_model
+from mx_rec.v1.lookups.lookup import sparse_lookup
+from mx_rec.v1.table import Table, table_of
 
 
 class DumpHook(MonitorHook):
@@ -60,7 +61,7 @@ class DumpHook(MonitorHook):
                 self._in_step[label] = _tensor_named(graph, name).name
         self._feeds = {}
         for name, keys in self._keys.items():
-            table = graph_state.of(graph).table_named(name)
+            table = graph_model.of(graph).table_named(name)
             with graphs.top_level(graph), tf.name_scope("mx_rec/dump/"):
                 ids = tf.placeholder(tf.int64, [len(keys)])
                 self._reads[name] = sparse_lookup(table, ids, len(keys), is_train=False).name

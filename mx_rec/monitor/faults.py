@@ -6,7 +6,7 @@ import time
 from typing import Any, Callable
 
 from mx_rec.compat import inspection, tf
-from mx_rec.core import arguments, graph_state
+from mx_rec.config import arguments
 from mx_rec.distributed import ranks
 from mx_rec.log import logger
 from mx_rec.monitor import checksums
@@ -15,6 +15,7 @@ from mx_rec.monitor.hook import MonitorHook
 from mx_rec.monitor.strikes import StrikeRule, Strikes
 from mx_rec.monitor.watching import Watcher
 from mx_rec.native import engine
+from mx_rec.v1 import graph_model
 
 _MOST_EVENTS = 10_000
 _MOST_LOGGED_IN_A_STRIKE = 10
@@ -142,7 +143,7 @@ class SilentFaultHook(MonitorHook):
         self._guard.rest()
 
     def _install(self, graph: tf.Graph) -> None:
-        state = graph_state.of(graph)
+        state = graph_model.of(graph)
         state.check_editable("add a SilentFaultHook")
         for table in state.tables.values():
             table.rewire("add a SilentFaultHook to")

@@ -9,8 +9,8 @@ import re
 from dataclasses import dataclass
 from typing import Iterator
 
-from mx_rec.compat import inspection, tf
-from mx_rec.core import graph_state, walks
+from mx_rec.compat import inspection, tf, walks
+from mx_rec.v1 import graph_model
 
 _APPLY = re.compile("(Resource)?(Sparse)?Apply")
 _SCATTER = re.compile("(Resource)?Scatter(Add|Sub)$")
@@ -44,7 +44,7 @@ class Gradient:
 
 def find(graph: tf.Graph) -> tuple[list[Gradient], list[list[Gradient]]]:
     """The tables' gradients, and those of each dense variable in the order of their updates."""
-    tables = graph_state.of(graph).tables.values()
+    tables = graph_model.of(graph).tables.values()
     planes = {plane.op.name for table in tables for plane in table.cache().planes}
     trainable = {v.op.name for v in graph.get_collection(tf.GraphKeys.TRAINABLE_VARIABLES)}
     of_tables, by_variable = [], collections.defaultdict(list)

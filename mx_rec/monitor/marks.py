@@ -7,7 +7,7 @@ import itertools
 from typing import Any, Callable, Sequence
 
 from mx_rec.compat import tf
-from mx_rec.core import probes
+from mx_rec.graph import probes
 from mx_rec.native.library import library, shaped
 
 _pipeline_numbers = itertools.count()

@@ -10,13 +10,15 @@ from typing import Any
 import numpy as np
 
 from mx_rec.compat import tf
-from mx_rec.core import arguments, graph_state, probes, settings
+from mx_rec.config import arguments, settings
 from mx_rec.distributed import ranks
+from mx_rec.graph import probes
 from mx_rec.log import logger
 from mx_rec.monitor import profile
 from mx_rec.monitor.hook import MonitorHook, directory, summary_writer
 from mx_rec.monitor.marks import Marks
 from mx_rec.native import engine
+from mx_rec.v1 import graph_model
 
 _STEPS_SUMMED_AT_ONCE = 64
 
@@ -56,7 +58,7 @@ class ProfilerHook(MonitorHook):
 
     def _install(self, graph: tf.Graph) -> None:
         self._prepare_threads = settings.current().prepare_threads
-        timed = graph_state.of(graph).attached(_Timed)
+        timed = graph_model.of(graph).attached(_Timed)
         if not timed.has_marks:
             timed.has_marks = probes.add(graph, Marks())
         if not timed.has_marks:

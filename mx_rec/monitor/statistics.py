@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any, Mapping
 
 from mx_rec.compat import tf
-from mx_rec.core import arguments, graph_state
+from mx_rec.config import arguments
 from mx_rec.log import logger
 from mx_rec.monitor.hook import MonitorHook, directory, summary_writer
+from mx_rec.v1 import graph_model
 
 _TIERS = {"cache": "cache", "ddr": "DDR", "ssd": "SSD"}
 _OUTCOMES = ("cache_hits", "ddr_hits", "ssd_hits", "admitted", "rejected")
@@ -26,7 +27,7 @@ class StatisticsHook(MonitorHook):
         self._unreported_runs = 0
 
     def _install(self, graph: tf.Graph) -> None:
-        if not graph_state.of(graph).tables:
+        if not graph_model.of(graph).tables:
             logger.warning("StatisticsHook has nothing to report: this graph has no table.")
         if self._output_dir is not None:
             self._writer = summary_writer(self._output_dir)
@@ -51,7 +52,7 @@ class StatisticsHook(MonitorHook):
     def _report(self, session: tf.Session) -> None:
         self._unreported_runs = 0
         step, summary = self._step(session), tf.Summary()
-        for name, table in graph_state.of(session.graph).tables.items():
+        for name, table in graph_model.of(session.graph).tables.items():
             stats = table.stats()
             recent = _since(self._before.get(name, {}), stats)
             self._before[name] = stats

@@ -11,10 +11,11 @@ from typing import Any, Sequence
 
 from mx_rec.backends.base import Backend
 from mx_rec.compat import graphs, inspection, tf
-from mx_rec.core import graph_state, route
+from mx_rec.embedding import route
 from mx_rec.log import logger
 from mx_rec.monitor import gradients
 from mx_rec.native.library import library
+from mx_rec.v1 import graph_model
 
 
 class Watcher:
@@ -23,7 +24,7 @@ class Watcher:
     def __init__(self, graph: tf.Graph, guard: Any) -> None:
         self.graph = graph
         self.guard = guard
-        self.backend: Backend = route.of(graph_state.of(graph)).backend
+        self.backend: Backend = route.of(graph_model.of(graph)).backend
         self.channels: list[tuple[str, str]] = []  # Each one's kind, and its tensor's name.
         self._scope = graph.unique_name("mx_rec/guard") + "/"
 
@@ -52,7 +53,7 @@ class Watcher:
         """A Saver that is built later is held up by the tables that it saves."""
         with graphs.top_level(self.graph), self.name_scope(), self.backend.host_scope():
             gate = library.mx_rec_check_may_save(self.guard.id)
-        for table in graph_state.of(self.graph).tables.values():
+        for table in graph_model.of(self.graph).tables.values():
             graphs.add_control_input(table.variable.synced, gate)
             self.guard.protect(table.options.id)
         for op in self.graph.get_operations():

@@ -15,7 +15,7 @@ for _op_type in ("MxRecRefuse", "MxRecFetch", "MxRecRead", "MxRecExpand"):
 
 
 @dataclass(frozen=True, eq=False)
-class Prepared:
+class Deduplicated:
     """One group's keys, deduplicated."""
 
     unique: tf.Tensor
@@ -28,14 +28,14 @@ class Prepared:
 
 
 @dataclass(frozen=True, eq=False)
-class KeysToPrepare:
+class KeysToDeduplicate:
     lookups: Sequence[tf.Tensor]  # int64, any shapes.
     with_counts: bool = False
     read_ahead_table_id: int = 0
 
 
 @dataclass(frozen=True, eq=False)
-class Term:
+class LookupGradient:
     """What one lookup adds to its group's gradient."""
 
     positions: tf.Tensor  # [n]
@@ -100,7 +100,7 @@ def fail(message: str | tf.Tensor, is_bad_argument: bool = False) -> tf.Operatio
     return library.mx_rec_fail(as_bytes(message), is_bad_argument)
 
 
-def prepare(groups: Sequence[KeysToPrepare]) -> list[Prepared]:
+def prepare(groups: Sequence[KeysToDeduplicate]) -> list[Deduplicated]:
     settings = [[len(g.lookups), int(g.with_counts), g.read_ahead_table_id] for g in groups]
     keys = [lookup for group in groups for lookup in group.lookups]
     unique, counts, positions = library.mx_rec_prepare(
@@ -108,7 +108,7 @@ def prepare(groups: Sequence[KeysToPrepare]) -> list[Prepared]:
     )
     remaining = (shaped(tensor, lookup.shape) for tensor, lookup in zip(positions, keys))
     return [
-        Prepared(
+        Deduplicated(
             shaped(unique[i], [None]),
             shaped(counts[i], [None]),
             [next(remaining) for _ in group.lookups],
@@ -157,7 +157,9 @@ def _pool_weight_gradient_gradient(
     return [None] * 4 + [pool(values, positions, bags, of_weights, tf.shape(gradient)[0])]
 
 
-def sum_gradients(rows: tf.Tensor, terms: Sequence[Term], dim: int) -> tuple[tf.Tensor, tf.Tensor]:
+def sum_gradients(
+    rows: tf.Tensor, terms: Sequence[LookupGradient], dim: int
+) -> tuple[tf.Tensor, tf.Tensor]:
     """The entries of `rows` that some term reaches, less the negative ones, and their sums."""
     no_bags, no_weights = empty(tf.int32), empty(tf.float32)
     summed_rows, sums = library.mx_rec_sum_gradients(
@@ -185,7 +187,7 @@ def _sum_gradients_gradient(
     kept = tf.cast(tf.where_v2((uses > 0) & (rows >= 0)), tf.int32)
     of_unique = tf.scatter_nd(kept, tf.convert_to_tensor(of_sums), [tf.size(rows), dim])
     of_gradients, of_weights = [], []
-    for term in map(Term, positions, gradients, bags, weights):
+    for term in map(LookupGradient, positions, gradients, bags, weights):
         of_keys, of_weight = tf.gather(of_unique, term.positions), None
         if not _is_absent(term.weights):
             of_weight = tf.reduce_sum(of_keys * tf.gather(term.gradient, term.bags), 1)

@@ -7,11 +7,11 @@ from typing import Sequence
 
 from mx_rec.compat import tf
 from mx_rec.native.library import library, shaped
-from mx_rec.native.ops import Prepared
+from mx_rec.native.ops import Deduplicated
 
 
 @dataclass(frozen=True, eq=False)
-class ByOwner(Prepared):
+class ByOwner(Deduplicated):
     """Prepared keys, with each rank's together."""
 
     sizes: tf.Tensor  # [ranks]
@@ -21,7 +21,7 @@ class ByOwner(Prepared):
         return [*super().tensors, self.sizes]
 
 
-def group_by_owner(prepared: Prepared, ranks: int, pad_to: int = 0) -> ByOwner:
+def group_by_owner(prepared: Deduplicated, ranks: int, pad_to: int = 0) -> ByOwner:
     """With `pad_to`, each rank's keys are padded with -1 to that many."""
     unique, counts, sizes, positions = library.mx_rec_group_by_owner(
         [ranks, pad_to], prepared.unique, prepared.counts, list(prepared.positions)

@@ -6,9 +6,11 @@ from typing import Any, Callable, Iterable, NamedTuple
 
 from mx_rec.compat import graphs, tf
 from mx_rec.compat.optimizers import WrappingOptimizer
-from mx_rec.core import arguments, gradients, graph_state, updates
-from mx_rec.core.table import Table
+from mx_rec.config import arguments
 from mx_rec.optimizers import pairs
+from mx_rec.v1 import graph_model
+from mx_rec.v1.lookups import gradients, updates
+from mx_rec.v1.table import Table
 
 
 class _Sum(NamedTuple):
@@ -56,7 +58,7 @@ class AccumulatingOptimizer(WrappingOptimizer):
                     sums.append(self._of_slices(variable, gradient, round_))
                 else:
                     sums.append(self._of_dense(variable, gradient, tf.equal(place, 0)))
-            tables = graph_state.of(ready[0].graph).tables.values()
+            tables = graph_model.of(ready[0].graph).tables.values()
             only_if = next((table.backend.conditionally for table in tables), graphs.only_if)
             with tf.control_dependencies([each.added for each in sums]):
                 return only_if(

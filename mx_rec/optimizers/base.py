@@ -8,10 +8,11 @@ from typing import Any, Callable, Sequence
 import numpy as np
 
 from mx_rec.compat import estimators, optimizers, tf
-from mx_rec.core import arguments, gradients, names, updates
-from mx_rec.core.variable import CacheVariable
+from mx_rec.config import arguments, names
 from mx_rec.optimizers import pairs
 from mx_rec.optimizers.fused import FusedOptimizer, takes_a_step
+from mx_rec.v1.lookups import gradients, updates
+from mx_rec.v1.variable import CacheVariable
 
 __all__ = ["CustomizedOptimizer", "for_tables"]
 

@@ -6,12 +6,13 @@ import abc
 import inspect
 from typing import Any, Iterable, Sequence
 
-from mx_rec.backends.base import Algorithm, Rule, UpdateRequest
+from mx_rec.backends.base import Algorithm, OptimizerSpec, UpdateRequest
 from mx_rec.compat import graphs, tf
 from mx_rec.compat.variables import counter_of, register_counter
-from mx_rec.core import arguments, updates
-from mx_rec.core.table import OPS_COUNTED, Table
+from mx_rec.config import arguments
 from mx_rec.optimizers import pairs
+from mx_rec.v1.lookups import updates
+from mx_rec.v1.table import OPS_COUNTED, Table
 
 
 def hyperparameter(what: str, value: Any, least: float = 0.0, most: float = float("inf")) -> Any:
@@ -135,7 +136,7 @@ class FusedOptimizer(tf.train.Optimizer, metaclass=abc.ABCMeta):
             rate = scalar(rate(step - 1) if step is not None and takes_a_step(rate) else rate)
             with next(iter(share)).backend.host_scope():
                 parameters = [scalar(value) for value in self._parameters(rate, step)]
-            rule = Rule(self._algorithm, parameters, skips)
+            rule = OptimizerSpec(self._algorithm, parameters, skips)
             bundles: dict[object, list[UpdateRequest]] = {}
             for table, request in share.items():
                 kind = table.dim if table.traits.enable_merge else table

@@ -6,7 +6,7 @@ from typing import Any, Sequence
 
 from mx_rec.backends.base import Algorithm
 from mx_rec.compat import tf
-from mx_rec.core import arguments
+from mx_rec.config import arguments
 from mx_rec.optimizers.fused import FusedOptimizer, hyperparameter
 
 __all__ = ["create_hash_optimizer"]

@@ -7,15 +7,16 @@ from typing import Any, ContextManager, Iterable
 
 from mx_rec.compat import graphs, tf
 from mx_rec.compat.variables import register_slot
-from mx_rec.core import cache_rows, gradients, graph_state
-from mx_rec.core.route import GroupGradient
-from mx_rec.core.table import Table, table_of
+from mx_rec.embedding.route import GroupGradient
+from mx_rec.v1 import graph_model
+from mx_rec.v1.lookups import cache_rows, gradients
+from mx_rec.v1.table import Table, table_of
 
 
 def table_variables(loss: Any) -> list[tf.Variable]:
     """Those of the graph that `loss` is in, or of the default graph if `loss` is a function."""
     return [
-        table.variable for table in graph_state.of(getattr(loss, "graph", None)).tables.values()
+        table.variable for table in graph_model.of(getattr(loss, "graph", None)).tables.values()
     ]
 
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any, Callable, Collection, NamedTuple
 
 from mx_rec import mode
-from mx_rec.compat import session_runs, tf
+from mx_rec.compat import session_runs, tf, walks
 from mx_rec.compat.session_runs import LOOP_OP
-from mx_rec.core import iterations, walks
 from mx_rec.log import logger
+from mx_rec.v1.inputs import iterations
 
 _ATTRIBUTE = "_mx_rec_loop"
 _MARK = "_mx_rec_repeats"

@@ -7,8 +7,8 @@ from typing import Any, Callable
 
 from mx_rec import mode
 from mx_rec.compat import session_runs, tf
-from mx_rec.core import graph_state
 from mx_rec.runner import loops, stand_ins
+from mx_rec.v1 import graph_model
 
 _checked: weakref.WeakSet[tf.Session] = weakref.WeakSet()
 
@@ -25,7 +25,7 @@ def install() -> None:
 
 
 def _check(session: tf.Session) -> None:
-    table = next(iter(graph_state.of(session.graph).tables.values()), None)
+    table = next(iter(graph_model.of(session.graph).tables.values()), None)
     if table is not None:
         table.backend.on_session(session)
         _checked.add(session)

@@ -9,8 +9,8 @@ from typing import Mapping
 from google.protobuf import message, text_format
 
 from mx_rec.compat.saved_models import SavedModel
-from mx_rec.core import arguments
-from mx_rec.core.names import unused
+from mx_rec.config import arguments
+from mx_rec.config.names import unused
 from mx_rec.log import logger
 from mx_rec.saver import bundle, output
 from mx_rec.saver.checkpoint import SavedTable, open_checkpoint

@@ -10,7 +10,7 @@ from typing import Callable, Mapping, Sequence
 
 import numpy as np
 
-from mx_rec.core.names import TABLE_RULE, fits_table
+from mx_rec.config.names import TABLE_RULE, fits_table
 from mx_rec.native import engine
 from mx_rec.saver import bundle, output, reading
 from mx_rec.saver.checkpoint import CheckpointError, SavedTable, TableWriter, write_checkpoint

@@ -14,12 +14,14 @@ import numpy as np
 from mx_rec.distributed import job as jobs
 from mx_rec.distributed import waiting
 from mx_rec.distributed.draining import barrier
-from mx_rec.distributed.exchanges import Column, Exchanges, Purpose
+from mx_rec.distributed.exchanges import CollectiveKey, Column, Exchanges
 from mx_rec.distributed.ranks import get_rank_id, get_rank_size
 from mx_rec.distributed.waiting import Work
 from mx_rec.saver import output
 
-_PURPOSE = Purpose("export", "export_saved_model, which every rank must call under `mx-rec run`")
+_PURPOSE = CollectiveKey(
+    "export", "export_saved_model, which every rank must call under `mx-rec run`"
+)
 _REPORT_SECONDS = 0.5
 
 

@@ -9,7 +9,7 @@ import threading
 from typing import Any, Iterator
 
 from mx_rec.compat import tf
-from mx_rec.core import arguments, settings
+from mx_rec.config import arguments, settings
 from mx_rec.log import logger
 from mx_rec.native import engine
 

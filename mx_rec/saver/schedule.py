@@ -7,7 +7,7 @@ import time
 from typing import Any
 
 from mx_rec.compat import savers, tf
-from mx_rec.core import settings
+from mx_rec.config import settings
 from mx_rec.distributed import collectives
 from mx_rec.distributed.ranks import get_rank_id, get_rank_size
 from mx_rec.saver import patch

@@ -8,14 +8,16 @@ from dataclasses import dataclass
 from typing import Mapping
 
 from mx_rec.compat import tf
-from mx_rec.core import arguments, graph_state, warm_start
-from mx_rec.core.table import Table
-from mx_rec.core.warm_start import Saved
+from mx_rec.config import arguments
 from mx_rec.log import logger
 from mx_rec.native import engine
 from mx_rec.saver import errors, reading
 from mx_rec.saver.checkpoint import CheckpointError, open_checkpoint
 from mx_rec.saver.output import PathLike
+from mx_rec.v1 import graph_model
+from mx_rec.v1.saving import warm_start
+from mx_rec.v1.saving.warm_start import Saved
+from mx_rec.v1.table import Table
 
 __all__ = ["Source", "WarmStartHook"]
 
@@ -72,7 +74,7 @@ class WarmStartHook(tf.train.SessionRunHook):
 
     def begin(self) -> None:
         self._never_begun.detach()
-        state = graph_state.of()
+        state = graph_model.of()
         claims = state.attached(_Claims).hooks
         chosen = {state.table_named(name): source for name, source in self._by_name.items()}
         if self._for_all is not None:

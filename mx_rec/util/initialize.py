@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from mx_rec.compat import tf
+from mx_rec.config import arguments
 from mx_rec.constants.constants import EVAL_CHANNEL_ID, TRAIN_CHANNEL_ID
-from mx_rec.core import arguments
-from mx_rec.core.config_view import ConfigInitializer
-from mx_rec.core.initialization import init, terminate_config_initializer
 from mx_rec.distributed.ranks import get_rank_id, get_rank_size
+from mx_rec.embedding.initialization import init, terminate_config_initializer
 from mx_rec.util.ops import HostPipelineOps, import_host_pipeline_ops
+from mx_rec.v1.config_view import ConfigInitializer
 
 __all__ = [
     "ConfigInitializer",

@@ -6,10 +6,12 @@ from typing import Any
 
 from mx_rec import mode
 from mx_rec.compat import tf
+from mx_rec.config import arguments
 from mx_rec.constants import constants
 from mx_rec.constants.constants import EVAL_CHANNEL_ID, TRAIN_CHANNEL_ID
-from mx_rec.core import arguments, graph_state, history
 from mx_rec.native import ops
+from mx_rec.v1 import graph_model
+from mx_rec.v1.lookups import history
 
 __all__ = ["import_host_pipeline_ops"]
 
@@ -41,7 +43,7 @@ class HostPipelineOps:
             "threshold hides the keys below it, and checkpoints keep both. Here 0 admits every key, "
             "admitted keys stay visible, and a restore undoes the change."
         )
-        state = graph_state.of()
+        state = graph_model.of()
         table = None if emb_name == "" else state.table_named(emb_name)
         threshold = tf.convert_to_tensor(value)
         if not threshold.dtype.is_integer:

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from mx_rec.compat import tf
-from mx_rec.core import arguments
+from mx_rec.config import arguments
 from mx_rec.core.asc.manager import start_asc_pipeline
 from mx_rec.core.embedding import sparse_lookup
 from mx_rec.optimizers import adagrad, ftrl, lazy_adam

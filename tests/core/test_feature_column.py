@@ -8,11 +8,11 @@ import pytest
 from numpy.testing import assert_allclose
 
 from mx_rec.compat import tf
-from mx_rec.core import graph_state
 from mx_rec.core.feature_column import embedding_column
 from mx_rec.graph.modifier import GraphModifierHook
 from mx_rec.optimizers import adagrad, for_tables
 from mx_rec.saver.freeze import freeze
+from mx_rec.v1 import graph_model
 from tests.support.models import loss_of, started_session
 from tests.support.reference import initial_rows
 
@@ -54,7 +54,7 @@ def test_features_can_be_keys_and_share_a_table():
     shared = [embedding_column(name, 2, "sum", table_name="ids", **SIZES) for name in "ab"]
     features = {"a": tf.constant([2**60, 5]), "b": tf.constant([[5, -1], [-1, -1]])}
     result = columns.input_layer(features, shared, trainable=False)
-    big, five = initial_rows(graph_state.of().tables["ids"], [2**60, 5])
+    big, five = initial_rows(graph_model.of().tables["ids"], [2**60, 5])
     with started_session() as session:
         assert_allclose(session.run(result), [[*big, *five], [*five, 0, 0]])
     assert set(columns.make_parse_example_spec(shared)) == {"a", "b"}
@@ -78,7 +78,7 @@ def test_ids_and_weights_are_dropped_as_a_stock_column_drops_them(combiner):
     )
     column = embedding_column(words, 2, combiner, table_name="words", **SIZES)
     ours = columns.input_layer(features, [column], trainable=False)
-    table = graph_state.of().tables["words"]
+    table = graph_model.of().tables["words"]
     start = tf.constant_initializer(initial_rows(table, [0, 1, 2]))
     stock = columns.input_layer(features, [columns.embedding_column(words, 2, combiner, start)])
     with started_session() as session:

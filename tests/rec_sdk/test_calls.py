@@ -11,8 +11,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 import mx_rec
 from mx_rec import mode
 from mx_rec.compat import tf
+from mx_rec.config import arguments
 from mx_rec.constants import constants
-from mx_rec.core import arguments, sparse_lookup
+from mx_rec.core import sparse_lookup
 from mx_rec.core.asc import FeatureSpec, get_asc_insert_func, start_asc_pipeline
 from mx_rec.graph import modify_graph_and_start_emb_cache
 from mx_rec.optimizers import for_tables, ftrl

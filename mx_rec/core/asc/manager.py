@@ -1,42 +1,5 @@
-"""`start_asc_pipeline`: readies the tables, and moves nothing into the dataset."""
+"""Readies the tables without the rewrite."""
 
-from __future__ import annotations
+from mx_rec.v1.inputs.start import start_asc_pipeline
 
-import functools
-
-from mx_rec import mode
-from mx_rec.compat import graphs, tf
-from mx_rec.core import caps, graph_state, iterations, lowering, updates
-
-
-def start_asc_pipeline() -> None:
-    """Inserts the swap ops and step caps in the default graph. Call it after the last lookup.
-
-    It may come before the optimizers. A swap covers a table's slots, so the ops are then inserted
-    when the last trained table gets its update, and until then a training lookup fails if it is run.
-    """
-    state = graph_state.of()
-    iterations.check_open_sessions(state.graph)
-    is_trained = any(table.applied_gradients for table in state.tables.values())
-    if state.graph.get_collection(tf.GraphKeys.TRAIN_OP) and not (is_trained or mode.is_rec_sdk()):
-        # The optimizers have been built, and have left out every table.
-        lowering.check_updated(state.groups)
-    _start(state)
-
-
-def _start(state: graph_state.GraphState) -> None:
-    state.after_update = None
-    waiting = lowering.without_update(state.groups)
-    if not waiting:
-        with graphs.top_level(state.graph), tf.device(None):
-            plan = lowering.plan(state.graph)
-            caps.apply(plan.groups)
-            plan.apply()
-        return
-    state.check_editable("start the pipeline")
-    for table in waiting:
-        updates.check_writers(table)
-    for group in state.groups:
-        if group.is_train and group.lookups and not group.is_lowered:
-            group.refuse(lowering.no_update_message(waiting[0]))
-    state.after_update = functools.partial(_start, state)
+__all__ = ["start_asc_pipeline"]

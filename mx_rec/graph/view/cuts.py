@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Iterator, Sequence
 
 from mx_rec.compat import tf
-from mx_rec.core.iterators import ONE_SHOT
-from mx_rec.core.walks import reach
+from mx_rec.compat.walks import reach
 from mx_rec.graph.view.nodes import (
     GET_NEXT_TYPES,
     Graph,
@@ -19,6 +18,7 @@ from mx_rec.graph.view.nodes import (
     is_input_op,
     mark_of,
 )
+from mx_rec.v1.inputs.iterators import ONE_SHOT
 
 DONE = "mx_rec_done"  # In a cut's function, it waits for the ops that give the step no value.
 _CUT = "mx_rec_cut"  # The start of that function's name.

@@ -6,14 +6,14 @@ import re
 from collections import defaultdict
 from typing import Iterator, NamedTuple, Sequence
 
-from mx_rec.core.sources import is_source
-from mx_rec.core.walks import reach
+from mx_rec.compat.walks import reach
 from mx_rec.graph.describe import ANOTHER_LOOKUP, NOT_REWRITTEN, Tracer, names
 from mx_rec.graph.report import LookupReport, PipelineReport, Report
 from mx_rec.graph.view.cuts import Cut
 from mx_rec.graph.view.kinds import NodeKinds
 from mx_rec.graph.view.nodes import GET_NEXT_TYPES, Graph, Node, feeders, mark_of, scope_of
 from mx_rec.graph.walk import Walk
+from mx_rec.v1.lookups.sources import is_source
 
 _GIVES_POSITIONS = GET_NEXT_TYPES | {"MxRecPrepare", "MxRecGroupByOwner", "MxRecRefuse"}
 _NO_SWAP = frozenset({"MxRecRefuse", "MxRecTable", "VariableV2", "VarHandleOp", "Const"})

@@ -6,7 +6,7 @@ from collections import defaultdict
 from typing import Any, Sequence
 
 from mx_rec.compat import functions, tf
-from mx_rec.core.walks import reach
+from mx_rec.compat.walks import reach
 from mx_rec.graph.kinds import NOT_NAMED, OPAQUE, VOCABULARY, Kind, Kinds
 from mx_rec.graph.view.cuts import Cut
 from mx_rec.graph.view.nodes import Graph, Node, feeders, mark_of

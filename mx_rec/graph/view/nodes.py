@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, Sequence
 
 from mx_rec.compat import tf
-from mx_rec.core import marks
-from mx_rec.core.iterators import GET_NEXT
+from mx_rec.v1 import node_tags
+from mx_rec.v1.inputs.iterators import GET_NEXT
 
 GET_NEXT_TYPES = frozenset(GET_NEXT)
 SOURCE_TYPES = GET_NEXT_TYPES | {"Placeholder", "PlaceholderV2"}
@@ -71,10 +71,14 @@ def mark_of(node: Node) -> dict[str, Any]:
     """Empty unless the op has a mark that this release can read."""
     attributes = node.definition.attr
     try:
-        mark = json.loads(attributes[marks.ATTRIBUTE].s) if marks.ATTRIBUTE in attributes else None
+        mark = (
+            json.loads(attributes[node_tags.ATTRIBUTE].s)
+            if node_tags.ATTRIBUTE in attributes
+            else None
+        )
     except (ValueError, RecursionError):
         return {}
-    return mark if isinstance(mark, dict) and mark.get("version") == marks.VERSION else {}
+    return mark if isinstance(mark, dict) and mark.get("version") == node_tags.VERSION else {}
 
 
 def is_input_op(node: Node) -> bool:

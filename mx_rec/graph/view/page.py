@@ -11,10 +11,10 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from mx_rec.core.iterators import ONE_SHOT
 from mx_rec.graph.view import attributes, pipelines, stages, text
 from mx_rec.graph.view.dump import Dump
 from mx_rec.graph.view.nodes import Graph, Input, Node
+from mx_rec.v1.inputs.iterators import ONE_SHOT
 
 _SCRIPTS = (
     "folding.js",

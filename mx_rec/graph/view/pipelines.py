@@ -6,8 +6,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Sequence
 
-from mx_rec.core.iterators import FROM_HANDLE, ONE_SHOT
-from mx_rec.core.walks import reach
+from mx_rec.compat.walks import reach
 from mx_rec.graph.inputs import TO_HANDLE
 from mx_rec.graph.report import Report
 from mx_rec.graph.view.cuts import DONE, FAILS, Cut, is_retired
@@ -21,6 +20,7 @@ from mx_rec.graph.view.nodes import (
     feeders,
     mark_of,
 )
+from mx_rec.v1.inputs.iterators import FROM_HANDLE, ONE_SHOT
 
 _IS_STAGE = re.compile(r"(.*/)?mx_rec/(pipeline|step_cap)(_\d+)?/").match
 # An old GetNext starts an iterator of its own over the new batch, if a program fetches it.

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import Iterable
 
-from mx_rec.core.walks import reach
+from mx_rec.compat.walks import reach
 from mx_rec.graph.report import Report
 from mx_rec.graph.view.nodes import SOURCE_TYPES, Graph, Node, feeders, is_input_op, mark_of
 from mx_rec.graph.view.pipelines import Unfolded

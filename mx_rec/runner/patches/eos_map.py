@@ -7,9 +7,9 @@ from typing import Any
 import tensorflow
 
 from mx_rec.compat import tf
+from mx_rec.config import arguments
+from mx_rec.config.settings import NO_CAP
 from mx_rec.constants.constants import EVAL_CHANNEL_ID, TRAIN_CHANNEL_ID
-from mx_rec.core import arguments
-from mx_rec.core.settings import NO_CAP
 from mx_rec.distributed import shortest
 from mx_rec.distributed.ranks import get_rank_size
 

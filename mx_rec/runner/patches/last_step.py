@@ -9,8 +9,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from mx_rec.compat import edges, estimator_patches, graphs, tf
-from mx_rec.core import walks
+from mx_rec.compat import edges, estimator_patches, graphs, tf, walks
 
 
 def install() -> None:

@@ -7,7 +7,7 @@ import weakref
 from typing import Any
 
 from mx_rec.compat import tf
-from mx_rec.core import arguments
+from mx_rec.config import arguments
 from mx_rec.saver import patch, schedule
 
 

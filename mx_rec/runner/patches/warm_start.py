@@ -6,7 +6,8 @@ import functools
 from typing import Any, Callable
 
 from mx_rec.compat import warm_starts
-from mx_rec.core import graph_state, warm_requests, warm_start
+from mx_rec.v1 import graph_model
+from mx_rec.v1.saving import warm_requests, warm_start
 
 
 def install() -> None:
@@ -26,7 +27,7 @@ def _taking_lists(stock: Callable[..., None]) -> Callable[..., None]:
                 ckpt_to_initialize_from, vars_to_warm_start, None, var_name_to_prev_var_name
             )
         )
-        tables = list(graph_state.of().tables.values())
+        tables = list(graph_model.of().tables.values())
         if tables and not any(request.is_dense for request in requests):
             for table in tables:
                 warm_start.start(table, requests)

@@ -7,9 +7,9 @@ import enum
 from typing import Any, ClassVar
 
 from mx_rec.compat import tf
-from mx_rec.core import arguments
-from mx_rec.core.iterations import ENTRY
+from mx_rec.config import arguments
 from mx_rec.runner.plugin.absent import for_the_card, from_estimator
+from mx_rec.v1.inputs.iterations import ENTRY
 
 _RunConfig: Any = from_estimator("RunConfig")
 

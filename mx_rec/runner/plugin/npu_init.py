@@ -16,7 +16,6 @@ from mx_rec.compat.internals import (
     session,
     session_run_hook,
 )
-from mx_rec.core.iterations import ENTRY as _ENTRY
 from mx_rec.runner.plugin import hccl_ops, npu_plugin, npu_scope, util
 from mx_rec.runner.plugin.absent import NeedsCard as _NeedsCard
 from mx_rec.runner.plugin.hccl_api import (
@@ -58,6 +57,7 @@ from mx_rec.runner.plugin.npu_optimizer import (
 )
 from mx_rec.runner.plugin.npu_unary_ops import npu_unary_ops
 from mx_rec.util import stock_npu_ops as npu_ops
+from mx_rec.v1.inputs.iterations import ENTRY as _ENTRY
 
 # A star import replaces the program's `tf`, and programs count on getting version 1's names.
 tf = tensorflow if _tf.VERSION.startswith("1.") else _tf

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from mx_rec.compat import tf
-from mx_rec.core import arguments
+from mx_rec.config import arguments
 
 
 class FixedLossScaleManager:

@@ -8,8 +8,6 @@ from typing import Any, Iterable
 from mx_rec.backends.padding import NO_ROW
 from mx_rec.compat import graphs, tf
 from mx_rec.compat.optimizers import WrappingOptimizer
-from mx_rec.core import gradients, graph_state, updates
-from mx_rec.core.table import Table
 from mx_rec.distributed import marks
 from mx_rec.distributed.collectives import WORLD
 from mx_rec.distributed.dense import DistributedOptimizer
@@ -17,6 +15,9 @@ from mx_rec.distributed.ranks import get_rank_size
 from mx_rec.optimizers.pairs import split
 from mx_rec.runner.plugin import hccl_ops
 from mx_rec.runner.plugin.absent import for_the_card
+from mx_rec.v1 import graph_model
+from mx_rec.v1.lookups import gradients, updates
+from mx_rec.v1.table import Table
 
 
 def npu_allreduce(
@@ -101,7 +102,7 @@ class NPULossScaleOptimizer(WrappingOptimizer):
         if self._is_distributed or by_table:
             is_finite = hccl_ops.allreduce(tf.cast(is_finite, tf.int32), "min", fusion=0) > 0
         pairs = [*dense, *((_only_if(is_finite, t, g), t.variable) for t, g in by_table.items())]
-        tables = graph_state.of(is_finite.graph).tables.values()
+        tables = graph_model.of(is_finite.graph).tables.values()
         only_if = next((table.backend.conditionally for table in tables), graphs.only_if)
         applied = only_if(
             is_finite, lambda: self._optimizer.apply_gradients(pairs, global_step, name)

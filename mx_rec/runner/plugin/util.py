@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from mx_rec.compat import graphs, session_runs, tf
-from mx_rec.core import arguments
+from mx_rec.config import arguments
 from mx_rec.distributed.ranks import get_rank_size
 from mx_rec.runner import loops
 

@@ -7,7 +7,7 @@ from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence
 
 from mx_rec.compat import tf
 from mx_rec.compat.saved_models import FunctionDef
-from mx_rec.core import marks
+from mx_rec.v1 import node_tags
 
 HOST = "/device:CPU:0"
 
@@ -31,10 +31,10 @@ def functions_called(node: tf.NodeDef) -> list[str]:
 
 
 def mark_of(node: tf.NodeDef) -> dict[str, Any]:
-    if marks.ATTRIBUTE not in node.attr:
+    if node_tags.ATTRIBUTE not in node.attr:
         return {}
-    mark = json.loads(node.attr[marks.ATTRIBUTE].s)
-    if not isinstance(mark, dict) or mark.get("version") != marks.VERSION:
+    mark = json.loads(node.attr[node_tags.ATTRIBUTE].s)
+    if not isinstance(mark, dict) or mark.get("version") != node_tags.VERSION:
         raise ValueError(
             f"Node '{node.name}' was exported by another version of mx_rec. Freeze it with that one."
         )

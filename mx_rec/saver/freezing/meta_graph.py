@@ -6,10 +6,10 @@ from typing import Iterable, Iterator, Mapping
 
 from mx_rec.compat import tf
 from mx_rec.compat.saved_models import AssetFileDef
-from mx_rec.core import marks
 from mx_rec.log import logger
 from mx_rec.saver.freezing import control_flow, feeds, foreign, lookups, variables
 from mx_rec.saver.freezing.body import Body, functions_called, keep_only, node_of
+from mx_rec.v1 import node_tags
 
 _INIT_SIGNATURE = "__saved_model_init_op"
 _TRAIN_SIGNATURE = "__saved_model_train_op"
@@ -143,8 +143,8 @@ class MetaGraph:
         for body in (top, *(self._functions[name] for name in used)):
             for node in body:
                 ops.add(node.op)
-                if marks.ATTRIBUTE in node.attr:
-                    del node.attr[marks.ATTRIBUTE]
+                if node_tags.ATTRIBUTE in node.attr:
+                    del node.attr[node_tags.ATTRIBUTE]
         keep_only(library.function, lambda function: function.signature.name in used)
         keep_only(library.gradient, lambda pair: {pair.function_name, pair.gradient_func} <= used)
         keep_only(proto.meta_info_def.stripped_op_list.op, lambda op: op.name in ops)

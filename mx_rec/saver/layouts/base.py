@@ -9,7 +9,7 @@ from typing import BinaryIO, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from mx_rec.core.options import MAX_DIM
+from mx_rec.config.table import MAX_DIM
 from mx_rec.saver.checkpoint import NO_TIME, Chunk, History
 
 KEY, VALUE = np.dtype("<i8"), np.dtype("<f4")

@@ -1,0 +1,1 @@
+"""Frozen values and their checks. Nothing here imports TensorFlow."""

@@ -1,0 +1,145 @@
+"""`init`: from a user's arguments to the settings."""
+
+from __future__ import annotations
+
+import functools
+import os
+from typing import Any, Iterable
+
+from mx_rec import mode
+from mx_rec.config import arguments, settings
+from mx_rec.config.settings import NO_CAP, Settings
+from mx_rec.distributed import cards
+from mx_rec.log import logger
+
+# Rec SDK's environment variables that have no effect, each with what serves in its place.
+_UNREAD_VARIABLES = {
+    "KEY_PROCESS_THREAD_NUM": "init's prepare_threads sets how many threads prepare keys",
+    "MAX_UNIQUE_THREAD_NUM": "init's engine_threads sets how many threads the engine has",
+    "FAST_UNIQUE": "there is one way to deduplicate keys",
+    "HD_CHANNEL_SIZE": "init's prefetch_batches sets how far the input runs ahead",
+    "HOT_EMB_UPDATE_STEP": "the cache tracks hot keys in every step",
+    "AclTimeout": "init's peer_timeout_seconds sets how long a rank waits",
+    "USE_SHM_SWAP": "rows are swapped within the step",
+    "SSD_SAVE_COMPACT_LEVEL": "a checkpoint never holds stale rows",
+    "GLOG_stderrthreshold": "MXREC_LOG_LEVEL sets what is logged",
+    "RECORD_KEY_COUNT": "counts are kept and saved for a table with an access_threshold",
+}
+
+
+def init(
+    max_steps: int = NO_CAP,
+    train_steps: int = NO_CAP,
+    eval_steps: int = NO_CAP,
+    save_steps: int = NO_CAP,
+    use_dynamic: bool = True,
+    use_dynamic_expansion: bool = False,
+    *,
+    backend: str = Settings.backend,
+    device: str | None = None,
+    preallocate: bool = Settings.preallocate,
+    incremental_saves: int = Settings.incremental_saves,
+    engine_threads: int = Settings.engine_threads,
+    prepare_threads: int = Settings.prepare_threads,
+    pipeline_threads: int = Settings.pipeline_threads,
+    prefetch_batches: int = Settings.prefetch_batches,
+    pipeline_cpus: Iterable[int] | None = None,
+    engine_cpus: Iterable[int] | None = None,
+    sync_mode: str = Settings.sync_mode,
+    sync_every_steps: int = Settings.sync_every_steps,
+    gradient_queue_size: int = Settings.gradient_queue_size,
+    gradient_merge: str = Settings.gradient_merge,
+    peer_timeout_seconds: float = Settings.peer_timeout_seconds,
+    use_mpi: bool | None = None,
+    use_hot: bool | None = None,
+    use_shm_swap: bool | None = None,
+    if_load: bool | None = None,
+    use_lccl: bool = False,
+    bind_cpu: bool | None = None,
+    is_incremental_checkpoint: bool = False,
+    save_checkpoint_due_time: float | None = None,
+    save_delta_checkpoints_secs: float | None = None,
+    restore_model_version: int | None = None,
+    recent_key_count_threshold: int = 0,
+    **unknown: Any,
+) -> None:
+    """Replaces the settings, for the tables and rewrites that follow. See docs/api.md."""
+    arguments.unknown("init", unknown)
+    has_deltas = arguments.flag("init's is_incremental_checkpoint", is_incremental_checkpoint)
+    chosen = Settings(
+        max_steps=max_steps,
+        eval_steps=eval_steps,
+        use_dynamic=use_dynamic,
+        use_dynamic_expansion=use_dynamic_expansion,
+        backend=backend,
+        device=device,
+        preallocate=preallocate,
+        incremental_saves=(
+            settings.MOST_INCREMENTS if has_deltas and incremental_saves == 0 else incremental_saves
+        ),
+        is_incremental_checkpoint=has_deltas,
+        save_checkpoint_due_time=save_checkpoint_due_time,
+        save_delta_checkpoints_secs=save_delta_checkpoints_secs,
+        restore_model_version=restore_model_version,
+        engine_threads=engine_threads,
+        prepare_threads=prepare_threads,
+        pipeline_threads=pipeline_threads,
+        prefetch_batches=prefetch_batches,
+        pipeline_cpus=settings.cpu_list("pipeline_cpus", pipeline_cpus),
+        engine_cpus=settings.cpu_list("engine_cpus", engine_cpus),
+        sync_mode=sync_mode,
+        sync_every_steps=sync_every_steps,
+        gradient_queue_size=gradient_queue_size,
+        gradient_merge=gradient_merge,
+        peer_timeout_seconds=peer_timeout_seconds,
+    )
+    arguments.without_meaning(
+        "init",
+        {
+            "train_steps": arguments.integer("init's train_steps", train_steps, NO_CAP) != NO_CAP,
+            "save_steps": arguments.integer("init's save_steps", save_steps, NO_CAP) != NO_CAP,
+            "use_mpi": use_mpi is not None,
+            "use_hot": use_hot is not None,
+            "use_shm_swap": use_shm_swap is not None,
+            "use_lccl": arguments.flag("init's use_lccl", use_lccl),
+            "bind_cpu": bind_cpu is not None and arguments.flag("init's bind_cpu", bind_cpu),
+        },
+    )
+    _warn_of_deltas(chosen, recent_key_count_threshold)
+    for name in _UNREAD_VARIABLES:
+        if os.environ.get(name):
+            _log_unread(name)
+    cards.announce(chosen.backend)
+    if if_load is not None:
+        settings.assigned.if_load = arguments.flag("init's if_load", if_load)
+    settings.install(chosen)
+
+
+def terminate_config_initializer() -> None:
+    """Returns to the default settings. Tables are freed with their sessions."""
+    settings.reset()
+
+
+def _warn_of_deltas(chosen: Settings, least_count: int) -> None:
+    if arguments.integer("init's recent_key_count_threshold", least_count, 0) > 1:
+        logger.warning(
+            "init's recent_key_count_threshold leaves no key out of a delta, here as in Rec SDK's "
+            "source: a job that resumed from it would lose those keys' training."
+        )
+    if chosen.save_checkpoint_due_time is None and chosen.save_delta_checkpoints_secs is None:
+        return
+    timers = "init's save_checkpoint_due_time and save_delta_checkpoints_secs"
+    if chosen.is_incremental_checkpoint:
+        mode.follows_rec_sdk(
+            f"Saves are incremental, but {timers} do not time them: Estimator keeps the schedule "
+            "in its RunConfig."
+        )
+    else:
+        logger.warning("%s have no effect without is_incremental_checkpoint=True.", timers)
+
+
+@functools.lru_cache(maxsize=None)
+def _log_unread(variable: str) -> None:
+    logger.info(
+        "%s is set for Rec SDK, and has no effect: %s.", variable, _UNREAD_VARIABLES[variable]
+    )

@@ -1,0 +1,1 @@
+"""The graph-mode front end, for programs that use sessions and Estimators."""

@@ -1,0 +1,79 @@
+"""Ends the input after `max_steps` or `eval_steps` batches, whether or not it is rewritten."""
+
+from __future__ import annotations
+
+from typing import Sequence
+
+from mx_rec.compat import datasets, functions, graphs, tf
+from mx_rec.config import settings
+from mx_rec.log import logger
+from mx_rec.v1.inputs import iterators
+from mx_rec.v1.lookups.group import Group
+
+
+class _Capped:
+    def __init__(self) -> None:
+        self.iterators: set[tf.Operation] = set()
+
+
+def readers_of(groups: Sequence[Group]) -> dict[tf.Operation, set[bool]]:
+    """The GetNext ops that feed these groups, each with the `is_train` of those that it feeds."""
+    modes: dict[tf.Operation, set[bool]] = {}
+    for group in groups:
+        for source in group.sources:
+            if source.type in iterators.GET_NEXT:
+                modes.setdefault(source, set()).add(group.is_train)
+    return dict(sorted(modes.items(), key=lambda item: item[0].name))
+
+
+def apply(groups: Sequence[Group]) -> dict[tf.Operation, int]:
+    """Gives the cap of each GetNext op that now has one."""
+    current = settings.current()
+    by_mode = {True: current.max_steps, False: current.eval_steps}
+    if not groups or set(by_mode.values()) == {settings.NO_CAP}:
+        return {}
+    state = groups[0].table.state
+    known, done = iterators.Iterators(state.graph), state.attached(_Capped).iterators
+    behind = {}
+    modes: dict[tf.Operation, set[bool]] = {}
+    for get_next, fed in readers_of(groups).items():
+        behind[get_next] = known.behind(get_next)
+        for iterator in behind[get_next]:
+            modes.setdefault(iterator, set()).update(fed)
+    caps = {iterator: by_mode[True in fed] for iterator, fed in modes.items()}
+    _warn_of_unused(by_mode, {group.is_train for group in groups}, modes)
+    for iterator, cap in caps.items():
+        if cap != settings.NO_CAP and iterator not in done:
+            done.add(iterator)
+            _cap(iterator, cap)
+    return {
+        get_next: caps[found[0]]
+        for get_next, found in behind.items()
+        if found and caps[found[0]] != settings.NO_CAP
+    }
+
+
+def _warn_of_unused(
+    by_mode: dict[bool, int], looked_up: set[bool], modes: dict[tf.Operation, set[bool]]
+) -> None:
+    for is_train in looked_up - {True in fed for fed in modes.values()}:
+        if by_mode[is_train] != settings.NO_CAP:
+            logger.warning(
+                "init's %s has no effect: the %s lookups have no tf.data iterator of their own. "
+                "Use Dataset.take, or end the loop yourself.",
+                *(("max_steps", "training") if is_train else ("eval_steps", "evaluation")),
+            )
+
+
+def _cap(iterator: tf.Operation, cap: int) -> None:
+    def capped(dataset: tf.Tensor) -> tf.Tensor:
+        described = datasets.described(datasets.specs_of(iterator))
+        return tf.raw_ops.TakeDataset(input_dataset=dataset, count=cap, **described)
+
+    with graphs.top_level(iterator.graph), tf.name_scope("mx_rec/"), tf.name_scope("step_cap"):
+        with tf.device(None), tf.device(iterator.device):
+            if iterator.type == iterators.ONE_SHOT:
+                factory = iterators.factory_of(capped(iterators.one_shot_dataset(iterator)))
+                functions.set_attribute(iterator, "dataset_factory", factory)
+            for initializer in iterators.initializers(iterator):
+                graphs.replace_input(initializer, 0, capped(initializer.inputs[0]))

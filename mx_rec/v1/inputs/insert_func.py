@@ -1,0 +1,91 @@
+"""`get_asc_insert_func`: the prepare stage, for a program to map over its own dataset."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Mapping, Sequence
+
+from mx_rec.compat import tf
+from mx_rec.config import arguments
+from mx_rec.embedding import keys
+from mx_rec.v1 import graph_model
+from mx_rec.v1.config_view import MappedModes
+from mx_rec.v1.inputs import manual
+from mx_rec.v1.inputs.feature_spec import FeatureSpec
+
+__all__ = ["FeatureSpec", "get_asc_insert_func"]
+
+
+def get_asc_insert_func(
+    tgt_key_specs: FeatureSpec | Sequence[FeatureSpec] | None = None,
+    args_index_list: Sequence[int] | None = None,
+    table_names: Sequence[str] | None = None,
+    is_training: bool = True,
+    dump_graph: bool = False,
+    **unknown: Any,
+) -> Callable[..., Any]:
+    """A function for `dataset.map` that deduplicates each table's keys ahead of the step.
+
+    Its results join the batch's dict of features, or else follow the batch as one more element.
+    Pass the batch to `sparse_lookup`. With `dump_graph` it writes ./export_graph/pipeline_graph.pbtxt.
+    """
+    arguments.unknown("get_asc_insert_func", unknown)
+    specs = _specs(tgt_key_specs, args_index_list, table_names)
+    # Both modes give one structure, so that one iterator can serve them.
+    is_training = arguments.flag("is_training", is_training)
+    dump_graph = arguments.flag("dump_graph", dump_graph)
+
+    def insert(*args: Any) -> Any:
+        entries = _entries(specs, args[0] if len(args) == 1 and _is_nested(args[0]) else args)
+        graph_model.of().attached(MappedModes).add(is_training)
+        if dump_graph:
+            graph = tf.get_default_graph().as_graph_def()
+            tf.io.write_graph(graph, "export_graph", "pipeline_graph.pbtxt")
+        if not isinstance(args[0], Mapping):
+            return (*args, entries)
+        features = {**args[0], **entries}
+        return features if len(args) == 1 else (features, *args[1:])
+
+    return tf.autograph.experimental.do_not_convert(insert)
+
+
+def _is_nested(value: Any) -> bool:
+    return isinstance(value, (Mapping, tuple, list))
+
+
+def _specs(
+    specs: Any, indexes: Sequence[int] | None, names: Sequence[str] | None
+) -> list[FeatureSpec]:
+    if specs is not None and indexes is None and names is None:
+        listed = list(specs) if isinstance(specs, (list, tuple)) else [specs]
+        if not listed or not all(isinstance(spec, FeatureSpec) for spec in listed):
+            raise TypeError(f"tgt_key_specs must be one or more FeatureSpecs, not {specs!r}.")
+        return listed
+    if specs is not None or not indexes or not names or len(indexes) != len(names):
+        raise ValueError(
+            "get_asc_insert_func takes either tgt_key_specs, or args_index_list and as many "
+            "table_names."
+        )
+    return [
+        FeatureSpec(name, index_key=arguments.integer("Each of args_index_list", index, 0))
+        for index, name in zip(indexes, names)
+    ]
+
+
+def _entries(specs: Sequence[FeatureSpec], batch: Any) -> dict[str, tf.Tensor]:
+    entries = {}
+    by_table: dict[str, dict[Any, tf.Tensor]] = {}
+    for spec in specs:
+        feature = manual.feature_of(batch, spec.index_key, spec)
+        if spec.is_timestamp:
+            entries[manual.TIMESTAMP_ENTRY] = feature
+        elif isinstance(feature, tf.Tensor) and keys.is_number(feature.dtype):
+            as_keys = keys.from_numbers(spec.table_name, feature)
+            by_table.setdefault(spec.table_name, {})[spec.index_key] = as_keys
+        else:
+            raise TypeError(
+                f"{spec} must name a dense tensor of whole numbers, not {feature!r}. For other "
+                "keys, use GraphModifierHook."
+            )
+    for table_name, features in by_table.items():
+        entries.update(manual.entries_for(table_name, features))
+    return entries

@@ -1,0 +1,81 @@
+"""A session's `iterations_per_loop`, and the warning where nothing will honour it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from mx_rec.backends import npu
+from mx_rec.compat import devices, graphs, session_runs, tf, threads
+from mx_rec.compat.session_runs import LOOP_OP
+from mx_rec.log import logger
+from mx_rec.v1 import graph_model
+
+ENTRY = "NpuOptimizer"
+
+_WARNED = "_mx_rec_warned_of_iterations"
+
+
+class Settings(NamedTuple):
+    count: int  # type: ignore[assignment]
+    is_mixed: bool
+    feeds_card: bool
+
+
+class _Seen:
+    """What `check_open_sessions` has dealt with, in one graph."""
+
+    sessions = 0
+    loop_op = False
+
+
+def settings_of(session: tf.Session) -> Settings:
+    given = {}
+    for entry in devices.config_of(session).graph_options.rewrite_options.custom_optimizers:
+        if entry.name == ENTRY:
+            given.update(entry.parameter_map)
+    count = given["iterations_per_loop"].i if "iterations_per_loop" in given else 1
+    flags = [
+        name in given and given[name].b for name in ("mix_compile_mode", "enable_data_pre_proc")
+    ]
+    return Settings(max(count, 1), *flags)
+
+
+def check_session(session: tf.Session) -> None:
+    count = settings_of(session).count
+    if count == 1 or hasattr(session, _WARNED):
+        return
+    if _has_loop_op(session.graph) and npu.installed() is not None:
+        return
+    if not session_runs.are_wrapped():
+        setattr(session, _WARNED, True)
+        logger.warning(
+            "This session has iterations_per_loop=%d, and each run will make one step. For %d, start "
+            "the program with `mx-rec run`, and run the op that util.set_iteration_per_loop returns.",
+            count,
+            count,
+        )
+
+
+def check_open_sessions(graph: tf.Graph) -> None:
+    """For a program that uses no hook. Outside Rec SDK mode, a session made later is not seen."""
+    state, created = graph_model.of(graph), threads.sessions_created()
+    table, seen = next(iter(state.tables.values()), None), state.attached(_Seen)
+    for session in graphs.open_sessions(graph) if created != seen.sessions else ():
+        if table is not None and settings_of(session).count > 1:
+            table.backend.on_session(session)
+        check_session(session)
+    seen.sessions = created
+    if _has_loop_op(graph) and not (seen.loop_op or session_runs.are_wrapped() or npu.installed()):
+        seen.loop_op = True
+        logger.warning(
+            "This graph has an %s, and each run of it will make one step. For iterations_per_loop "
+            "to count, start the program with `mx-rec run`.",
+            LOOP_OP,
+        )
+
+
+def _has_loop_op(graph: tf.Graph) -> bool:
+    try:
+        return graph.get_operation_by_name(LOOP_OP) is not None
+    except KeyError:
+        return False

@@ -1,0 +1,1 @@
+"""`sparse_lookup`, its gradients and updates, and the lowering that completes them."""

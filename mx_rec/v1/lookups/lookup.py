@@ -1,0 +1,207 @@
+"""`sparse_lookup`: builds a lookup on anchors, and records its cutting point."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from typing import Any, Mapping
+
+from mx_rec.compat import graphs, savers, tf
+from mx_rec.config import arguments
+from mx_rec.constants.constants import ASCEND_SPARSE_LOOKUP_ENTRANCE
+from mx_rec.distributed.ranks import get_rank_size
+from mx_rec.embedding import keys as key_parsing
+from mx_rec.embedding import pooling
+from mx_rec.v1 import contexts, misuse, node_tags
+from mx_rec.v1.inputs import manual
+from mx_rec.v1.inputs.feature_spec import FeatureSpec
+from mx_rec.v1.lookups import gradients, history
+from mx_rec.v1.lookups.group import (
+    Group,
+    HandPrepared,
+    Lookup,
+    anchor,
+    anchors_for,
+    group_for,
+    unbound,
+)
+from mx_rec.v1.table import OPS_COUNTED, Table
+
+
+@tf.autograph.experimental.do_not_convert  # Keras would have AutoGraph rewrite all that it calls.
+def sparse_lookup(
+    hashtable: Table,
+    ids: Any,
+    send_count: int | None = None,
+    is_train: bool = True,
+    name: str | None = None,
+    modify_graph: bool = False,
+    batch: Any = None,
+    access_and_evict_config: Mapping[str, int | None] | None = None,
+    is_grad: bool = True,
+    serving_default_value: Any = None,
+    *,
+    combiner: str | None = None,
+    weights: Any = None,
+    dim: Any = None,
+    multi_lookup: Any = None,
+    lookup_ids: Any = None,
+    feature_spec_name_ids_dict: Any = None,
+    **unknown: Any,
+) -> tf.Tensor:
+    """The rows of `ids`, or with a `combiner` of each bag of them. See docs/api.md."""
+    arguments.unknown("sparse_lookup", unknown)
+    table = _checked_table(hashtable)
+    of = f"of a lookup of table '{table.table_name}'"
+    is_train = arguments.flag(f"is_train {of}", is_train)
+    is_grad = arguments.flag(f"is_grad {of}", is_grad) and is_train
+    if send_count is not None:
+        send_count = arguments.integer(f"send_count {of}", send_count, 1, 2**31 - 1)
+    if combiner is not None:
+        arguments.choice(f"combiner {of}", combiner, key_parsing.COMBINERS)
+    elif weights is not None:
+        raise ValueError(f"weights {of} need a combiner: one of {key_parsing.COMBINERS}.")
+    if name is not None and not isinstance(name, str):
+        raise TypeError(f"name {of} must be a string, not {name!r}.")
+    arguments.without_meaning(
+        "sparse_lookup",
+        {
+            "modify_graph": bool(modify_graph),
+            "dim": dim is not None,
+            "multi_lookup": multi_lookup is not None,
+            "lookup_ids": lookup_ids is not None,
+            "feature_spec_name_ids_dict": feature_spec_name_ids_dict is not None,
+        },
+    )
+    savers.add_to_calling_layer(table.variable)
+    rule = history.parse(of, access_and_evict_config)
+    if isinstance(ids, FeatureSpec):
+        ids, rule = manual.resolve(table, ids, batch, rule)
+    in_control_flow = graphs.building_control_flow()
+    keys_are_outside = _check_origin(table, key_parsing.tensors_in([ids, weights]), is_train)
+    is_hoisted = in_control_flow and keys_are_outside
+    label = re.sub(r"[^A-Za-z0-9_.\-/]", "_", name or f"{table.table_name}_lookup").lstrip("_-/")
+
+    with contextlib.ExitStack() as scopes:
+        if is_hoisted:
+            scopes.enter_context(graphs.top_level(table.graph))
+        scopes.enter_context(graphs.counted_as(table.graph, OPS_COUNTED))
+        scope = scopes.enter_context(tf.name_scope(label.rstrip("/") or "lookup"))
+        with table.backend.host_scope():
+            keys = key_parsing.parse(table, ids, combiner, weights)
+            cutting_point = tf.identity(keys.values, name="keys")
+        history.adopt(table, rule, cutting_point, is_train)
+        if is_train and table.options.read_only:
+            # On several ranks, the reads so far must now ask the keys' owners.
+            has_reads = get_rank_size() > 1 and any(g.table is table for g in table.state.groups)
+            change = table.rewire if has_reads else table.change_options
+            change("add a training lookup to", read_only=False)
+        by_hand = manual.prepared_in(batch, table, ids) if keys_are_outside else None
+        group, lookup = _join(
+            table, scope[:-1], cutting_point, is_train, is_grad, send_count, by_hand
+        )
+        result, visits = _gather(group, lookup, keys, is_hoisted)
+
+    with graphs.counted_as(table.graph, OPS_COUNTED), tf.name_scope(f"{label or 'lookup'}_result"):
+        if is_hoisted and is_grad:
+            result = gradients.visit(result, visits)
+        default = _default(
+            of, serving_default_value, result.shape if combiner is None else [table.dim]
+        )
+        if combiner is not None:
+            result = pooling.finish(table, lookup, keys, result, combiner, default)
+        elif default is not None:
+            found = tf.gather(lookup.fetched.found, lookup.positions)
+            shape, result = result.shape, tf.where_v2(found[..., None], result, default)
+            result.set_shape(shape)
+    lookup.output = result
+    return result
+
+
+def _checked_table(table: object) -> Table:
+    if not isinstance(table, Table):
+        raise TypeError(f"sparse_lookup takes what create_table returned, not {table!r}.")
+    if contexts.current_graph(table.table_name) is not table.graph:
+        raise ValueError(
+            f"Table '{table.table_name}' belongs to another graph. Call create_table in the graph "
+            "that uses it; under Estimator, inside model_fn."
+        )
+    return table
+
+
+def _check_origin(table: Table, tensors: list[tf.Tensor], is_train: bool) -> bool:
+    """Whether the keys exist outside any control flow that the lookup is in."""
+    if any(graphs.outside_control_flow(tensor.graph) is not table.graph for tensor in tensors):
+        raise ValueError(f"The ids for table '{table.table_name}' belong to another graph.")
+    if all(graphs.is_at_top_level(tensor) for tensor in tensors):
+        return True
+    if is_train:
+        raise ValueError(
+            f"A training lookup of table '{table.table_name}' has keys that are computed inside a "
+            "tf.cond or tf.while_loop body. Compute the keys before it, or look up all the keys "
+            "before it and index the result inside: rows = sparse_lookup(table, ids), then rows[i]."
+        )
+    return False
+
+
+def _join(
+    table: Table,
+    name: str,
+    keys: tf.Tensor,
+    is_train: bool,
+    is_grad: bool,
+    send_count: int | None,
+    by_hand: HandPrepared | None,
+) -> tuple[Group, Lookup]:
+    """Adds a lookup to its group. One that only reads is bound at once, and so needs no lowering."""
+    if graphs.is_at_top_level(keys):
+        group = group_for(table, is_train, keys)
+        table.graph.add_to_collection(ASCEND_SPARSE_LOOKUP_ENTRANCE, keys)
+    else:
+        group = Group(table, is_train, frozenset())
+    lookup = Lookup(name, keys, is_grad, send_count, by_hand)
+    if not is_train:
+        alone = Group(table, is_train, group.sources, [lookup])
+        (prepared,) = table.route.prepare([alone])
+        with misuse.trusted(table.graph):
+            lookup.fetched = anchors_for(table, table.route.read(table, prepared, alone.most_keys))
+        positions = table.backend.with_shape(prepared.positions[0])
+    elif group.lookups:
+        lookup.fetched = group.lookups[0].fetched
+        positions = lookup.fetched.rows.op.inputs[0]
+    else:
+        with graphs.top_level(table.graph):
+            refusal = unbound(table)
+            lookup.fetched = anchors_for(table, refusal)
+        positions = refusal.rows
+    with table.backend.device_scope():
+        lookup.positions = anchor(positions, keys.shape, "positions")
+    node_tags.lookup(table, lookup)
+    group.lookups.append(lookup)
+    return group, lookup
+
+
+def _gather(
+    group: Group, lookup: Lookup, keys: key_parsing.Keys, is_hoisted: bool
+) -> tuple[tf.Tensor, tf.Tensor | None]:
+    bags = None
+    if keys.bags is not None:
+        bags = gradients.Bags(keys.bags, keys.weights, tf.reduce_prod(keys.bag_shape))
+    if not lookup.is_grad:
+        return gradients.gathered(group.table, lookup, bags), None
+    return gradients.tap_lookup(group, lookup, bags, is_hoisted)
+
+
+def _default(of: str, value: Any, shape: Any) -> tf.Tensor | None:
+    if value is None:
+        return None
+    default, shape = tf.cast(value, tf.float32), tf.TensorShape(shape)
+    if default.shape.ndims is not None and shape.ndims is not None:
+        sizes = zip(reversed(default.shape.as_list()), reversed(shape.as_list()))
+        fits = all(own in (1, None, wanted) or wanted is None for own, wanted in sizes)
+        if not fits or default.shape.ndims > shape.ndims:
+            raise ValueError(
+                f"serving_default_value {of} has shape {default.shape}, which does not broadcast "
+                f"to {shape}. Give it a scalar or one row."
+            )
+    return default

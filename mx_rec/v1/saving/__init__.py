@@ -1,0 +1,1 @@
+"""Tables under a `Saver` and a warm start."""
