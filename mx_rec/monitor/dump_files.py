@@ -14,6 +14,8 @@ from typing import Sequence
 
 import numpy as np
 
+from mx_rec.files import atomic_write
+
 FORMAT, VERSION = "mx_rec dump", 1
 _FILE_NAME = re.compile(r"step-([0-9]+)\.rank-([0-9]+)\.npz")
 
@@ -39,14 +41,8 @@ def write(folder: str, step: int, rank: int, entries: Sequence[Entry]) -> Path:
     manifest = {"format": FORMAT, "version": VERSION, "names": [entry.name for entry in entries]}
     arrays["manifest"] = np.frombuffer(json.dumps(manifest).encode(), np.uint8)
     path = Path(folder, f"step-{step}.rank-{rank}.npz")
-    partial = path.with_suffix(".partial")
-    try:
-        with open(partial, "wb") as file:
-            np.savez(file, **arrays)  # type: ignore[arg-type, unused-ignore]
-        os.replace(partial, path)
-    finally:
-        if partial.exists():
-            partial.unlink()
+    with atomic_write(path) as file:
+        np.savez(file, **arrays)  # type: ignore[arg-type, unused-ignore]
     return path
 
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import secrets
+from pathlib import Path
 from typing import Any, Iterator, Mapping
 
 import numpy as np
 
 from mx_rec.compat import tf
+from mx_rec.files import atomic_write
 from mx_rec.native.checkpoint_ops import entry_name
 from mx_rec.saver.errors import CheckpointError, OtherFormatError
 
@@ -95,10 +96,8 @@ def make_latest(prefix: str) -> None:
     # Relative, so that the directory can be moved.
     paths = [os.path.basename(p) if os.path.dirname(p) == directory else p for p in listed]
     state = tf.train.generate_checkpoint_state_proto("/", name, [p for p in paths if p != name])
-    work = os.path.join(directory, f".checkpoint-{secrets.token_hex(4)}")
-    with open(work, "w", encoding="utf-8") as file:
-        file.write(str(state))
-    os.replace(work, os.path.join(directory, "checkpoint"))
+    with atomic_write(Path(directory, "checkpoint")) as file:
+        file.write(str(state).encode())
 
 
 def write(prefix: str, manifests: Mapping[str, bytes], dense: Mapping[str, Any]) -> None:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-import secrets
 from pathlib import Path
 from typing import Sequence
 
 import numpy as np
 
+from mx_rec.files import atomic_write
 from mx_rec.native import engine
 from mx_rec.saver import output
 from mx_rec.saver.checkpoint import SavedTable, open_checkpoint
@@ -44,12 +44,7 @@ def _write(table: SavedTable, folder: Path) -> str:
         key: row for chunk in table.chunks() for key, row in zip(chunk.keys.tolist(), chunk.rows)
     }
     folder.mkdir(parents=True, exist_ok=True)
-    path, work = folder / "key-emb.npy", folder / f".incomplete-{secrets.token_hex(4)}"
-    try:
-        with work.open("xb") as file:
-            np.save(file, np.array(rows, object), allow_pickle=True)
-        work.replace(path)
-    finally:
-        if work.exists():
-            work.unlink()
+    path = folder / "key-emb.npy"
+    with atomic_write(path) as file:
+        np.save(file, np.array(rows, object), allow_pickle=True)
     return str(path)
