@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from mx_rec.config import arguments
-from mx_rec.graph import rewrite
 from mx_rec.graph.hooks import LookupSubgraphSlicerHook
+from mx_rec.v1.inputs.state import SlicerRequest
 
 __all__ = ["ACGPushOpsToDatasetHook"]
 
@@ -16,6 +16,5 @@ class ACGPushOpsToDatasetHook(LookupSubgraphSlicerHook):
         super().__init__(["StringToNumber"])
         self._dump_graph = arguments.flag("dump_graph", dump_graph)
 
-    def _ask(self, record: rewrite.Record) -> None:
-        super()._ask(record)
-        record.wants_dump |= self._dump_graph
+    def _ask(self, request: SlicerRequest) -> SlicerRequest:
+        return super()._ask(request)._replace(wants_dump=request.wants_dump or self._dump_graph)

@@ -8,29 +8,27 @@ from typing import Iterable
 from mx_rec.compat import functions, tf
 from mx_rec.graph import rewrite
 from mx_rec.log import logger
+from mx_rec.v1 import graph_model
+from mx_rec.v1.inputs.state import SlicerRequest
 
 __all__ = ["LookupSubgraphSlicerHook", "OrphanLookupKeySlicerHook"]
 
 
 class _SlicerHook(tf.train.SessionRunHook, metaclass=abc.ABCMeta):
     def begin(self) -> None:
-        record = rewrite.record_of(tf.get_default_graph())
-        asked = (set(record.named_types), record.adopts_orphans, record.wants_dump)
-        self._ask(record)
+        graph = tf.get_default_graph()
+        inputs = graph_model.of(graph).inputs
+        asked, inputs.request = inputs.request, self._ask(inputs.request)
         # A second session on one graph begins its hooks again, and asks for nothing new.
-        if record.report and asked != (
-            record.named_types,
-            record.adopts_orphans,
-            record.wants_dump,
-        ):
+        if graph in rewrite.reports and asked != inputs.request:
             raise RuntimeError(
                 f"{type(self).__name__} began after the graph was rewritten. List it before "
                 "GraphModifierHook."
             )
 
     @abc.abstractmethod
-    def _ask(self, record: rewrite.Record) -> None:
-        """Notes what this hook wants of the rewrite."""
+    def _ask(self, request: SlicerRequest) -> SlicerRequest:
+        """Adds what this hook wants of the rewrite."""
 
 
 class LookupSubgraphSlicerHook(_SlicerHook):
@@ -42,15 +40,15 @@ class LookupSubgraphSlicerHook(_SlicerHook):
         if not self._op_types or not all(isinstance(name, str) for name in self._op_types):
             raise TypeError(f"op_types must be a list such as ['PyFunc'], not {op_types!r}.")
 
-    def _ask(self, record: rewrite.Record) -> None:
-        record.named_types.update(self._op_types)
+    def _ask(self, request: SlicerRequest) -> SlicerRequest:
         for name in self._op_types:
             if not functions.is_op_type(tf.get_default_graph(), name):
                 logger.warning("LookupSubgraphSlicerHook names %r, which is no op type.", name)
+        return request._replace(op_types=request.op_types.union(self._op_types))
 
 
 class OrphanLookupKeySlicerHook(_SlicerHook):
     """Moves keys that come from no dataset into the dataset of the other lookups of their mode."""
 
-    def _ask(self, record: rewrite.Record) -> None:
-        record.adopts_orphans = True
+    def _ask(self, request: SlicerRequest) -> SlicerRequest:
+        return request._replace(adopts_orphans=True)

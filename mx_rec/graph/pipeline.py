@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import functools
 import uuid
 from dataclasses import dataclass
-from typing import Callable, Sequence
+from typing import Sequence
 
 from mx_rec.compat import datasets, functions, tf
 from mx_rec.compat.datasets import Specs, described
 from mx_rec.config import settings
-from mx_rec.graph import probes
 from mx_rec.graph.cuts import Cut
 from mx_rec.graph.inputs import Input
-from mx_rec.graph.probes import Tensors
 from mx_rec.native.library import library
+from mx_rec.v1 import graph_model
 from mx_rec.v1.inputs import iterators
+from mx_rec.v1.inputs.state import Probe, Tensors
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +31,7 @@ class Pipeline:
         old = source.get_next
         self._name = old.name
         self._settings = settings.current()
-        self._probes = list(probes.of(old.graph).added)
+        self._probe = probe = graph_model.of(old.graph).inputs.probe
         self._old_specs = datasets.specs_of(old)
         self._specs = self._new_specs()
         # A string handle holds its op's name, and so tells a new iterator from any other.
@@ -48,11 +47,8 @@ class Pipeline:
         self._mapped = self._map_function()
         self.replacements = {iterator: self._replace(iterator) for iterator in source.iterators}
 
-        read: Callable[[], Tensors] = self._read
-        for probe in self._probes:
-            read = functools.partial(probe.in_step, self._name, read)
         with tf.control_dependencies(old.control_inputs):
-            outputs = read()
+            outputs = probe.in_step(self._name, self._read) if probe else self._read()
         for new, tensor in zip(outputs, [*old.outputs, *cut.exports]):
             new.set_shape(tensor.shape)
         self.batch = outputs[: len(old.outputs)]
@@ -73,9 +69,9 @@ class Pipeline:
     def _assemble(self, dataset: tf.Tensor) -> tf.Tensor:
         """The program's dataset, which already has its step cap, with the new stages after it."""
         chosen = self._settings
-        for probe in self._probes:
+        if self._probe:
             wrapped = tf.data.experimental.from_variant(dataset, tuple(self._old_specs))
-            dataset = tf.data.experimental.to_variant(probe.source(self._name, wrapped))
+            dataset = tf.data.experimental.to_variant(self._probe.source(self._name, wrapped))
         dataset = self._pin_reader(dataset, self._old_specs)
         threads = 1 if self.cut.with_effects else chosen.prepare_threads
         dataset = datasets.ordered_map(
@@ -96,20 +92,16 @@ class Pipeline:
         return dataset
 
     def _map_function(self) -> functions.Function:
-        if not (self._probes or self.source.is_optional or self._settings.pipeline_cpus):
+        if not (self._probe or self.source.is_optional or self._settings.pipeline_cpus):
             return self.function
-        size = len(self._old_specs)
+        size, probe = len(self._old_specs), self._probe or Probe()
 
         def build(inputs: Tensors) -> Tensors:
-            batch = self._pinned(inputs[:size])
-            for probe in self._probes:
-                batch = probe.before_cut(self._name, batch)
+            batch = probe.before_cut(self._name, self._pinned(inputs[:size]))
             if self.source.is_optional:
                 batch = [tf.raw_ops.OptionalFromValue(components=batch)]
             outputs = functions.call(self.function, [*batch, *inputs[size:]])
-            for probe in self._probes:
-                outputs = probe.after_cut(self._name, outputs)
-            return outputs
+            return probe.after_cut(self._name, outputs)
 
         captured = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in self.cut.captures]
         return functions.trace("mx_rec_map", build, [*self._old_specs, *captured])

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import gc
-from dataclasses import dataclass, field
+import weakref
 from typing import Iterator
 
 from mx_rec.compat import graphs, tf
 from mx_rec.embedding import route
-from mx_rec.graph import cuts, describe, inputs, probes, rewire, startup
+from mx_rec.graph import cuts, describe, inputs, rewire, startup
 from mx_rec.graph.dumps import Dump
 from mx_rec.graph.kinds import Kinds
 from mx_rec.graph.pipeline import Pipeline
@@ -20,26 +20,14 @@ from mx_rec.v1 import graph_model
 from mx_rec.v1.inputs import caps, iterators
 from mx_rec.v1.lookups import lowering
 
-
-@dataclass
-class Record:
-    """What the slicer hooks ask of a graph's rewrite, and what earlier rewrites of it did."""
-
-    named_types: set[str] = field(default_factory=set)
-    adopts_orphans: bool = False
-    wants_dump: bool = False
-    report: Report | None = None
-    rewritten: set[Op] = field(default_factory=set)  # GetNext ops, old and new.
-
-
-def record_of(graph: tf.Graph) -> Record:
-    return graph_model.of(graph).attached(Record)
+# The latest report on each graph. It holds names only, so it does not keep its graph alive.
+reports: weakref.WeakKeyDictionary[tf.Graph, Report] = weakref.WeakKeyDictionary()
 
 
 def rewrite(graph: tf.Graph, dump_graph: bool, moves: bool) -> Report:
     """Without `moves` it only lowers the lookups, and applies the step caps."""
-    record = record_of(graph)
-    old_graph = graph.as_graph_def() if dump_graph or record.wants_dump else None
+    request = graph_model.of(graph).inputs.request
+    old_graph = graph.as_graph_def() if dump_graph or request.wants_dump else None
     existing = set(graph.get_operations())
     plan = lowering.plan(graph)
     if not plan.groups:
@@ -47,14 +35,14 @@ def rewrite(graph: tf.Graph, dump_graph: bool, moves: bool) -> Report:
             logger.warning("This graph has no sparse_lookup, so there is nothing to rewrite.")
         elif old_graph is not None:
             logger.warning("This graph is already rewritten, so there is nothing to dump.")
-        return record.report or Report()
+        return reports.get(graph, Report())
     dump = None if old_graph is None else Dump(graph, old_graph)
     with _building(graph), _without_collection():
-        record.report = _Rewrite(graph, plan, existing, moves).run(dump)
-    logger.info("%s", record.report)
+        report = reports[graph] = _Rewrite(graph, plan, existing, moves).run(dump)
+    logger.info("%s", report)
     if dump is not None:
-        dump.finish(record.report)
-    return record.report
+        dump.finish(report)
+    return report
 
 
 @contextlib.contextmanager
@@ -79,7 +67,7 @@ def _without_collection() -> Iterator[None]:
 class _Rewrite:
     def __init__(self, graph: tf.Graph, plan: lowering.Plan, old: set[Op], moves: bool) -> None:
         self._graph, self._plan, self._moves = graph, plan, moves
-        self._record = record_of(graph)
+        self._state = graph_model.of(graph).inputs
         self._on_host = route.of(graph_model.of(graph)).backend.host_scope
         self._added = set(graph.get_operations()) - old
         self._modes = caps.readers_of(plan.groups)
@@ -88,7 +76,7 @@ class _Rewrite:
         self._initializers: dict[Op, dict[Op, Op]] = {}
         known = iterators.Iterators(graph)
         for get_next in self._modes:
-            is_done = get_next in self._record.rewritten
+            is_done = get_next in self._state.rewritten
             behind = [] if is_done else known.behind(get_next)
             self._initializers[get_next] = startup.sole_initializers(behind)
             if is_done or not moves:
@@ -135,11 +123,11 @@ class _Rewrite:
         return Report(lookups, tuple(reports))
 
     def _analyse(self) -> tuple[Walk, dict[Op, cuts.Cut]]:
-        groups, types = self._plan.groups, self._record.named_types
+        groups, types = self._plan.groups, self._state.request.op_types
         targets = [t for group in groups if group.prepared for t in group.prepared.tensors]
         keys = [lookup.keys.op for group in groups for lookup in group.lookups]
         named = [op for op in self._graph.get_operations() if op.type in types] if types else []
-        ends = dict.fromkeys([*self._left, *self._record.rewritten], describe.NOT_REWRITTEN)
+        ends = dict.fromkeys([*self._left, *self._state.rewritten], describe.NOT_REWRITTEN)
         for group in graph_model.of(self._graph).groups:
             for lookup in group.lookups:
                 fetched = lookup.fetched
@@ -153,7 +141,7 @@ class _Rewrite:
     def _orphans(self, walk: Walk) -> dict[Op, Op]:
         """The last ops of keys that nothing feeds, each with the first iterator of the keys' mode."""
         adopted: dict[Op, Op] = {}
-        for group in self._plan.groups if self._record.adopts_orphans else ():
+        for group in self._plan.groups if self._state.request.adopts_orphans else ():
             homes = [op for op in self._inputs if group.is_train in self._modes[op]]
             if group.prepared and homes and not any(op in self._modes for op in group.sources):
                 ops = [tensor.op for tensor in group.prepared.tensors]
@@ -185,7 +173,6 @@ class _Rewrite:
             startup.publish_batch(self._modes[get_next], get_next, batch)
         if pipeline is None:
             return []
-        self._record.rewritten.update([get_next, pipeline.get_next, pipeline.done])
-        self._record.rewritten.update(t.op for t in [*pipeline.batch, *pipeline.exports])
-        probes.of(self._graph).get_next_ops.append(pipeline.get_next)
+        self._state.rewritten.update([get_next, pipeline.get_next, pipeline.done])
+        self._state.rewritten.update(t.op for t in [*pipeline.batch, *pipeline.exports])
         return rewire.apply(pipeline)

@@ -12,12 +12,6 @@ from mx_rec.v1 import graph_model
 from mx_rec.v1.inputs import iterators
 
 
-class _Startup:
-    def __init__(self) -> None:
-        self.has_started: dict[Op, tf.Tensor] = {}  # By initializer.
-        self.by_mode: dict[bool, list[Op]] = {True: [], False: []}
-
-
 def sole_initializers(behind: Sequence[Op]) -> dict[Op, Op]:
     """By iterator. Among several initializers, only the program can choose."""
     found = {iterator: iterators.initializers(iterator) for iterator in behind}
@@ -28,30 +22,30 @@ def publish(
     graph: tf.Graph, modes: Mapping[Op, set[bool]], initializers: Mapping[Op, Mapping[Op, Op]]
 ) -> None:
     """Both mappings are by GetNext op."""
-    state = graph_model.of(graph)
-    startup = state.attached(_Startup)
+    state = graph_model.of(graph).inputs
     for get_next, fed in modes.items():
         for iterator, initializer in initializers[get_next].items():
             if initializer not in graph.get_collection(ASCEND_CUTTING_POINT_INITIALIZER):
                 graph.add_to_collection(ASCEND_CUTTING_POINT_INITIALIZER, initializer)
                 if not _needs_feeding(initializer):
-                    startup.has_started[initializer] = _watch(iterator, initializer)
+                    state.has_started[initializer] = _watch(iterator, initializer)
             for is_train in fed:
-                startup.by_mode[is_train].append(initializer)
+                state.make_iterators.setdefault(is_train, []).append(initializer)
     for is_train in sorted(set().union(*modes.values())):
-        state.initializers[is_train] = tf.group(*startup.by_mode[is_train], name="initializer")
+        made = state.make_iterators.get(is_train, [])
+        state.initializers[is_train] = tf.group(*made, name="initializer")
 
 
 def publish_batch(fed: set[bool], get_next: Op, batch: Sequence[tf.Tensor]) -> None:
     """Call it while `get_next` still reads the program's iterator."""
     nested = functools.partial(datasets.nested_batch, get_next.inputs[0], get_next.outputs, batch)
     for is_train in fed:
-        graph_model.of(get_next.graph).target_batches.setdefault(is_train, nested)
+        graph_model.of(get_next.graph).inputs.target_batches.setdefault(is_train, nested)
 
 
 def start_iterators(session: tf.Session) -> None:
     """Initializes those that need no feed, unless the program has started or restored them."""
-    has_started = graph_model.of(session.graph).attached(_Startup).has_started
+    has_started = graph_model.of(session.graph).inputs.has_started
     if has_started:
         states = session.run(list(has_started.values()))
         session.run([op for op, is_started in zip(has_started, states) if not is_started])

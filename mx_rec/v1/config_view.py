@@ -25,10 +25,10 @@ class _TrainParamsConfig:
     def get_initializer(self, is_training: bool) -> tf.Operation | None:
         # Programs ask once they have a session, which may be newer than the rewrite.
         iterations.check_open_sessions(graph_model.of().graph)
-        return graph_model.of().initializers.get(bool(is_training))
+        return graph_model.of().inputs.initializers.get(bool(is_training))
 
     def get_target_batch(self, is_training: bool) -> Any:
-        find = graph_model.of().target_batches.get(bool(is_training))
+        find = graph_model.of().inputs.target_batches.get(bool(is_training))
         return None if find is None else find()
 
     def get_training_mode_channel_id(self, is_training: bool) -> int | None:

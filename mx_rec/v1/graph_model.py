@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Callable, TypeVar
 
 from mx_rec.compat import graphs, tf
 from mx_rec.native import engine
+from mx_rec.v1.inputs.state import InputState
 from mx_rec.v1.lookups.sources import SourceFinder, Sources
 
 if TYPE_CHECKING:
@@ -23,9 +24,7 @@ class GraphModel:
         self.groups: list[Group] = []
         self.open_groups: dict[tuple[str, bool, Sources], Group] = {}
         self.sources = SourceFinder()
-        # What the rewrite leaves for ConfigInitializer, by whether it is for training.
-        self.initializers: dict[bool, tf.Operation] = {}
-        self.target_batches: dict[bool, Callable[[], Any]] = {}
+        self.inputs = InputState()
         # Set while the pipeline has started, and waits for a table's optimizer.
         self.after_update: Callable[[], None] | None = None
         self._attached: dict[object, Any] = {}

@@ -11,11 +11,6 @@ from mx_rec.v1.inputs import iterators
 from mx_rec.v1.lookups.group import Group
 
 
-class _Capped:
-    def __init__(self) -> None:
-        self.iterators: set[tf.Operation] = set()
-
-
 def readers_of(groups: Sequence[Group]) -> dict[tf.Operation, set[bool]]:
     """The GetNext ops that feed these groups, each with the `is_train` of those that it feeds."""
     modes: dict[tf.Operation, set[bool]] = {}
@@ -33,7 +28,7 @@ def apply(groups: Sequence[Group]) -> dict[tf.Operation, int]:
     if not groups or set(by_mode.values()) == {settings.NO_CAP}:
         return {}
     state = groups[0].table.state
-    known, done = iterators.Iterators(state.graph), state.attached(_Capped).iterators
+    known, done = iterators.Iterators(state.graph), state.inputs.capped
     behind = {}
     modes: dict[tf.Operation, set[bool]] = {}
     for get_next, fed in readers_of(groups).items():
