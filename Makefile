@@ -1,10 +1,11 @@
 # Every target sets up what it needs, under .venvs/ and build/. See docs/development.md.
 
-RELEASES := tf115 tf26 tf215 tf221
+RELEASES := tf115 tf26 tf215 tf221 tf222
 PYTHON_OF_tf115 := 3.7
 PYTHON_OF_tf26 := 3.9
 PYTHON_OF_tf215 := 3.11
 PYTHON_OF_tf221 := 3.11
+PYTHON_OF_tf222 := 3.11
 PYTHON_OF_bench := 3.11
 
 VENVS := $(CURDIR)/.venvs
@@ -69,7 +70,7 @@ googletest: $(VENVS)/googletest
 $(VENVS)/googletest: | $(VENVS)/tf215/ready
 	tools/find_googletest.sh $@ $(DEV)/cmake
 
-# One wheel for Python 3.7, 3.9 and 3.11, and so for all four TensorFlow releases.
+# One wheel for Python 3.7, 3.9 and 3.11, and so for every TensorFlow release.
 wheel: compiler env-tf215 $(VENVS)/python3.7.path $(VENVS)/python3.9.path
 	rm -rf dist build/lib.* build/bdist.*
 	MXREC_PYTHONS="$$(cat $(VENVS)/python3.7.path):$$(cat $(VENVS)/python3.9.path):$(DEV)/python" \
