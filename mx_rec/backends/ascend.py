@@ -97,12 +97,33 @@ class AscendBackend(AcceleratorBackend):
 
 
 def is_available() -> bool:
-    """Whether Huawei's plug-in is installed or the card is emulated, so that "auto" chooses Ascend."""
+    """Tells whether Huawei's plug-in is installed or the card is emulated. "auto" then chooses Ascend.
+
+    Example:
+        >>> is_available()  # With neither.
+        False
+    """
     return npu.installed() is not None
 
 
 def session_config(config: tf.ConfigProto | None = None) -> tf.ConfigProto:
-    """A copy of `config` that offloads to the card in mixed mode. Its other settings are kept."""
+    """Makes a session's config that offloads to the card in mixed mode, as tables need.
+
+    Args:
+        config: One to start from. It is copied, and its other settings are kept.
+
+    Returns:
+        A `ConfigProto` with an `NpuOptimizer` entry, and with remapping and memory optimization off.
+
+    Raises:
+        TypeError: `config` is no `ConfigProto`.
+        ValueError: It has a setting that tables cannot work with. See docs/accelerators.md#ascend.
+
+    Example:
+        >>> options = session_config().graph_options.rewrite_options
+        >>> options.custom_optimizers[0].parameter_map["mix_compile_mode"].b
+        True
+    """
     if is_available():
         npu.enable()
     result = _without_fusions(config)
@@ -118,7 +139,23 @@ def session_config(config: tf.ConfigProto | None = None) -> tf.ConfigProto:
 
 
 def run_config(**arguments: Any) -> Any:
-    """An `NPURunConfig` for `NPUEstimator`, with these arguments and those that tables need."""
+    """Does for `NPUEstimator` what `session_config` does for a session.
+
+    Args:
+        **arguments: For `NPURunConfig`, such as `model_dir` and `session_config`.
+
+    Returns:
+        An `NPURunConfig` with these arguments, and with those that tables need.
+
+    Raises:
+        ValueError: An argument is one that tables cannot work with.
+        ImportError: Huawei's plug-in is not installed.
+
+    Example:
+        >>> run_config(model_dir="model", iterations_per_loop=10)
+        Traceback (most recent call last):
+        ValueError: Tables cannot be used on Ascend with iterations_per_loop=10: ...
+    """
     _check(arguments)
     config = _without_fusions(arguments.get("session_config"))
     required = {name: value for name, (_, value, _) in _REQUIRED.items()}

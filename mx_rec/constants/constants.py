@@ -22,9 +22,20 @@ EVAL_CHANNEL_ID = 1
 
 
 class BaseEnum(enum.Enum):
+    """An enumeration whose members can be found by their values.
+
+    Example:
+        >>> All2allGradientsOp.mapping("sum_gradients").name
+        'SUM_GRADIENTS'
+    """
+
     @classmethod
     def mapping(cls, value: object) -> Any:
-        """The member that is, or has, this value."""
+        """Finds a member, or raises a KeyError that lists the choices.
+
+        Args:
+            value: A member, or its value.
+        """
         for member in cls:
             if value is member or value == member.value:
                 return member

@@ -63,7 +63,48 @@ def init(
     recent_key_count_threshold: int = 0,
     **unknown: Any,
 ) -> None:
-    """Replaces the settings, for the tables and rewrites that follow. See docs/api.md."""
+    """Replaces all the settings, for the tables and rewrites that follow. Calling it is optional.
+
+    Args:
+        max_steps, eval_steps: End the training input, and each evaluation pass, after this many batches.
+            -1 is no cap. See docs/rewrite.md#step-caps.
+        use_dynamic: `False` asks for docs/accelerators.md#static-shapes.
+        use_dynamic_expansion: Tables have no size limit.
+        backend: Where caches live: `"auto"`, `"cpu"`, `"gpu"` or `"ascend"`.
+        device: The device of a `"gpu"` backend, such as `"GPU:1"`. See docs/accelerators.md#choosing.
+        preallocate: Takes all the RAM of each cache and its slots when they are initialized, so that
+            steps that add keys are faster. See docs/performance.md#the-standard-benchmark. Otherwise a
+            cache takes RAM as it fills. On an accelerator and on TensorFlow 1.15 it is taken whole.
+        incremental_saves: How many saves between two full ones write only what has changed, up to 1,000.
+        engine_threads: Threads for one swap, gather or update. 0 takes one a core, up to 8.
+        prepare_threads: How many batches are deduplicated at once.
+        pipeline_threads: The size of a thread pool for the input pipeline. 0 shares the session's.
+        prefetch_batches: The size of the queue between the pipeline and the step. 0 for none.
+        pipeline_cpus, engine_cpus: The CPUs of those threads, or None for all. See
+            docs/monitoring.md#threads-queue-and-affinity.
+        sync_mode: `"sync"`, `"half_async"`, `"async"` or `"geo"`. See docs/distributed.md#sync-modes.
+        sync_every_steps: Steps between two barriers of `"half_async"`, or two exchanges of `"geo"`.
+        gradient_queue_size: How many steps' gradients a rank may queue in the two async modes.
+        gradient_merge: `"sum"` or `"mean"`, of a key's queued gradients or the ranks' `"geo"` changes.
+        peer_timeout_seconds: How long a rank waits for another before it ends the job.
+        if_load: Only sets `ConfigInitializer`'s attribute.
+        is_incremental_checkpoint: Rec SDK's switch for docs/checkpoints.md#incremental-saves.
+        save_checkpoint_due_time, save_delta_checkpoints_secs: With it, in Rec SDK mode: the seconds
+            between two full saves, and from any save to an incremental one.
+        restore_model_version: The step that a Saver restores, in place of the one that it is given.
+        train_steps, save_steps, use_mpi, use_hot, use_shm_swap, use_lccl: Rec SDK's. No effect.
+        bind_cpu, recent_key_count_threshold: The same.
+        **unknown: Refused, except in Rec SDK mode.
+
+    Raises:
+        TypeError: An argument is unknown, or has the wrong type.
+        ValueError: An argument is out of range.
+
+    Example:
+        >>> init(backend="cpu", use_dynamic_expansion=True)
+        >>> create_table(tf.int64, 8, "items", tf.zeros_initializer()).capacity() == 2**63 - 1
+        True
+    """
     arguments.unknown("init", unknown)
     has_deltas = arguments.flag("init's is_incremental_checkpoint", is_incremental_checkpoint)
     chosen = Settings(
@@ -116,7 +157,14 @@ def init(
 
 
 def terminate_config_initializer() -> None:
-    """Returns to the default settings. Tables are freed with their sessions."""
+    """Returns to the default settings. It frees no table: tables are freed with their sessions.
+
+    Example:
+        >>> init(use_dynamic_expansion=True)
+        >>> terminate_config_initializer()
+        >>> create_table(tf.int64, 8, "items", tf.zeros_initializer(), 100).capacity()
+        100
+    """
     settings.reset()
 
 

@@ -25,11 +25,28 @@ class _Accumulated:
 
 
 class AccumulatingOptimizer(WrappingOptimizer):
-    """Sums the gradients of `micro_batches` runs, and lets `optimizer` apply them on the last.
+    """Sums the gradients of several runs, and lets another optimizer apply them on the last.
 
-    It serves tables and dense variables alike. A table's rows stay in its cache until their update,
-    so the cache must hold the distinct keys of all the micro-batches. The global step counts updates.
-    What has accumulated is in local variables, whose initializer begins a new round.
+    A table takes one such wrapper. Its rows stay in the cache until their update, so the cache must hold
+    the distinct keys of all the micro-batches, and an eviction waits. A plain variable's sparse gradient
+    stays sparse. The global step counts updates. Checkpoints do not hold a round that is under way:
+    `local_variables_initializer()`, which hooked sessions run themselves, begins a new one.
+
+    Args:
+        optimizer: A table's optimizer, or a dense one.
+        micro_batches: How many runs make one update.
+        average: Applies their mean, in place of their sum.
+
+    Raises:
+        ValueError: `micro_batches` is below 1, or a table comes to a second `apply_gradients`.
+
+    Example:
+        >>> from mx_rec.optimizers.gradient_descent import create_hash_optimizer
+        >>> row = sparse_lookup(create_table(tf.int64, 1, "items", tf.ones_initializer()), [7])
+        >>> train = AccumulatingOptimizer(create_hash_optimizer(0.25), micro_batches=2).minimize(row)
+        >>> with tf.train.MonitoredSession(hooks=[GraphModifierHook()]) as session:
+        ...     [session.run([row, train])[0].item() for _ in range(4)]
+        [1.0, 1.0, 0.5, 0.5]
     """
 
     def __init__(

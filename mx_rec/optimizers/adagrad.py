@@ -36,4 +36,25 @@ def create_hash_optimizer(
     use_locking: bool = False,
     name: str = "Adagrad",
 ) -> FusedOptimizer:
+    """Makes a table optimizer that does TensorFlow's sparse Adagrad.
+
+    Args:
+        learning_rate: A number, tensor, variable, function or Keras schedule.
+        initial_accumulator_value: A new key's sum of squared gradients, above 0.
+        name: Names its ops.
+        use_locking: Rec SDK's. No effect.
+
+    Returns:
+        A `tf.compat.v1.train.Optimizer` for tables alone. See docs/api.md#optimizers.
+
+    Raises:
+        ValueError: A number is out of range.
+
+    Example:
+        >>> row = sparse_lookup(create_table(tf.int64, 1, "items", tf.ones_initializer()), [7])
+        >>> train = create_hash_optimizer(0.5, initial_accumulator_value=3.0).minimize(row)
+        >>> with tf.train.MonitoredSession(hooks=[GraphModifierHook()]) as session:
+        ...     [session.run([row, train])[0].item() for _ in range(2)]
+        [1.0, 0.75]
+    """
     return Adagrad(learning_rate, initial_accumulator_value, use_locking, name)

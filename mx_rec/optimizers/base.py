@@ -18,11 +18,26 @@ __all__ = ["CustomizedOptimizer", "for_tables"]
 
 
 class CustomizedOptimizer:
-    """Inherit it beside a `tf.compat.v1.train.Optimizer`, in either order.
+    """For an optimizer of your own: inherit it beside a `tf.compat.v1.train.Optimizer`, in either order.
 
     The slots that the optimizer makes for a table then follow its rows. In
-    `_apply_sparse_duplicate_indices(grad, var)`, `grad.indices` are distinct cache rows, and the only
-    ones that it may write.
+    `_apply_sparse_duplicate_indices(grad, var)`, gather from and scatter into `var` and its slots at
+    `grad.indices`. Those are distinct cache rows, and the only ones that it may write.
+
+    Attributes:
+        optimizer_type: Names the slots in checkpoints, in place of the optimizer's name.
+        unique_name, base_name, slot_num, derivative: Rec SDK's, for a subclass's own use.
+
+    Example:
+        >>> class SignDescent(tf.train.GradientDescentOptimizer, CustomizedOptimizer):
+        ...     def _apply_sparse_duplicate_indices(self, grad, var):
+        ...         return tf.scatter_sub(var, grad.indices, self._learning_rate * tf.sign(grad.values))
+        >>> table = create_table(tf.int64, 1, "items", tf.ones_initializer())
+        >>> row = sparse_lookup(table, [7])
+        >>> train = SignDescent(0.25).minimize(9 * row, var_list=[table.variable])
+        >>> with tf.train.MonitoredSession(hooks=[GraphModifierHook()]) as session:
+        ...     [session.run([row, train])[0].item() for _ in range(3)]
+        [1.0, 0.75, 0.5]
     """
 
     unique_name = ""
@@ -54,7 +69,26 @@ class CustomizedOptimizer:
 
 
 def for_tables(optimizer: tf.train.Optimizer) -> tf.train.Optimizer:
-    """A copy of a stock optimizer that trains tables too, with its slots following the rows."""
+    """Lets a stock optimizer train tables as well as dense variables, its slots following the rows.
+
+    Args:
+        optimizer: A `tf.compat.v1.train.Optimizer` that writes only the rows of its gradient. Momentum,
+            RMSProp and Adadelta do, and Adam does not. Gradient descent has no slots, and needs no copy.
+
+    Returns:
+        A copy of it. `minimize(loss)` trains the trainable variables, or the tables if there are none;
+        to train both, give `var_list`. In a canned Estimator it trains both.
+
+    Raises:
+        TypeError: It is a Keras optimizer, or its learning rate is a schedule.
+
+    Example:
+        >>> row = sparse_lookup(create_table(tf.int64, 1, "items", tf.ones_initializer()), [7])
+        >>> train = for_tables(tf.train.MomentumOptimizer(0.25, momentum=0.5)).minimize(row)
+        >>> with tf.train.MonitoredSession(hooks=[GraphModifierHook()]) as session:
+        ...     [session.run([row, train])[0].item() for _ in range(3)]
+        [1.0, 0.75, 0.375]
+    """
     if isinstance(optimizer, (CustomizedOptimizer, FusedOptimizer)):
         return optimizer
     if not isinstance(optimizer, tf.train.Optimizer):

@@ -51,6 +51,31 @@ def create_hash_optimizer(
     linear_name: str | None = None,
     **unknown: Any,
 ) -> FusedOptimizer:
+    """Makes a table optimizer that does TensorFlow's FTRL.
+
+    Args:
+        learning_rate: A number, tensor, variable, function or Keras schedule.
+        name: Names its ops.
+        learning_rate_power: How the rate falls with a key's squared gradients: 0 or below.
+        initial_accumulator_value: A new key's sum of squared gradients.
+        l1_regularization_strength, l2_regularization_strength: The penalties, 0 or above.
+        l2_shrinkage_regularization_strength: A further L2 penalty, which joins the gradient.
+        use_locking, accum_name, linear_name: Rec SDK's. No effect.
+        **unknown: Refused, except in Rec SDK mode.
+
+    Returns:
+        A `tf.compat.v1.train.Optimizer` for tables alone. See docs/api.md#optimizers.
+
+    Raises:
+        ValueError: A number is out of range.
+
+    Example:
+        >>> row = sparse_lookup(create_table(tf.int64, 1, "items", tf.ones_initializer()), [7])
+        >>> train = create_hash_optimizer(0.5, l1_regularization_strength=10.0).minimize(row)
+        >>> with tf.train.MonitoredSession(hooks=[GraphModifierHook()]) as session:
+        ...     [session.run([row, train])[0].item() for _ in range(2)]
+        [1.0, 0.0]
+    """
     arguments.unknown("create_hash_optimizer", unknown)
     arguments.without_meaning(
         "create_hash_optimizer",

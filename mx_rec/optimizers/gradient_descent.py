@@ -35,5 +35,26 @@ def create_hash_optimizer(
     use_fusion_optim: bool = False,
     weight_decay: Any = None,
 ) -> FusedOptimizer:
+    """Makes a table optimizer that does `w -= learning_rate * (g + weight_decay * w)`.
+
+    Args:
+        learning_rate: A number, tensor, variable, function or Keras schedule.
+        name: Names its ops.
+        weight_decay: Shrinks the rows that have a gradient. None is 0.
+        use_locking, use_fusion_optim: Rec SDK's. No effect.
+
+    Returns:
+        A `tf.compat.v1.train.Optimizer` for tables alone. See docs/api.md#optimizers.
+
+    Raises:
+        ValueError: A number is negative or not finite.
+
+    Example:
+        >>> row = sparse_lookup(create_table(tf.int64, 1, "items", tf.ones_initializer()), [7])
+        >>> train = create_hash_optimizer(learning_rate=0.25).minimize(row)
+        >>> with tf.train.MonitoredSession(hooks=[GraphModifierHook()]) as session:
+        ...     [session.run([row, train])[0].item() for _ in range(3)]
+        [1.0, 0.75, 0.5]
+    """
     arguments.without_meaning("create_hash_optimizer", {"use_fusion_optim": bool(use_fusion_optim)})
     return GradientDescent(learning_rate, weight_decay, use_locking, name)

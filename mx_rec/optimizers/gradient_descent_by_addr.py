@@ -16,4 +16,13 @@ def create_hash_optimizer_by_addr(
     use_locking: bool = False,
     name: str = "GradientDescentByAddr",
 ) -> FusedOptimizer:
+    """The same as `gradient_descent.create_hash_optimizer`, but that it decays by default.
+
+    Args:
+        learning_rate, weight_decay, use_locking, name: As there.
+
+    Example:
+        >>> row = sparse_lookup(create_table(tf.int64, 1, "items", tf.ones_initializer()), [7])
+        >>> train = create_hash_optimizer_by_addr(learning_rate=0.25).minimize(row)
+    """
     return GradientDescent(learning_rate, weight_decay, use_locking, name)

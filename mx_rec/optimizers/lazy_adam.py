@@ -45,5 +45,28 @@ def create_hash_optimizer(
     name: str = "LazyAdam",
     use_fusion_optim: bool = False,
 ) -> FusedOptimizer:
+    """Makes a table optimizer that does Adam on the rows that have a gradient.
+
+    Args:
+        learning_rate: A number, tensor, variable, function or Keras schedule.
+        beta1, beta2: The decay of the two moments, from 0 to below 1. The bias correction counts the
+            optimizer's steps, and not a key's.
+        epsilon: Added to the root of the second moment. It is above 0.
+        name: Names its ops.
+        use_fusion_optim: Rec SDK's. No effect.
+
+    Returns:
+        A `tf.compat.v1.train.Optimizer` for tables alone. See docs/api.md#optimizers.
+
+    Raises:
+        ValueError: A number is out of range.
+
+    Example:
+        >>> row = sparse_lookup(create_table(tf.int64, 1, "items", tf.ones_initializer()), [7])
+        >>> train = create_hash_optimizer(learning_rate=0.1).minimize(row)
+        >>> with tf.train.MonitoredSession(hooks=[GraphModifierHook()]) as session:
+        ...     [round(session.run([row, train])[0].item(), 3) for _ in range(3)]
+        [1.0, 0.9, 0.8]
+    """
     arguments.without_meaning("create_hash_optimizer", {"use_fusion_optim": bool(use_fusion_optim)})
     return LazyAdam(learning_rate, beta1, beta2, epsilon, name)

@@ -24,18 +24,39 @@ _LIBRARIES = (
 
 
 class HostPipelineOps:
+    """What `import_host_pipeline_ops` returns.
+
+    Example:
+        >>> table = create_table(tf.int64, 2, "items", tf.ones_initializer())
+        >>> rows = sparse_lookup(table, [7], access_and_evict_config={"access_threshold": 2})
+        >>> stricter = import_host_pipeline_ops().set_threshold(5, emb_name="items")
+    """
+
     @staticmethod
     def return_timestamp(x: Any) -> tf.Tensor:
-        """The wall clock in seconds once `x` is ready, as int64 [1]."""
+        """Gives the wall clock in seconds, as int64 `[1]`.
+
+        Args:
+            x: The clock is read once this tensor is ready.
+        """
         with tf.control_dependencies([tf.convert_to_tensor(x)]):
             return tf.reshape(tf.cast(tf.timestamp(), tf.int64), [1])
 
     @staticmethod
     def set_threshold(value: Any, emb_name: str = "", ids_name: str | None = None) -> tf.Tensor:
-        """When run, replaces the access threshold of a table, or with no name of all that have one.
+        """Builds an op that replaces access thresholds. See docs/api.md#changing-the-threshold.
 
-        It gives `value`. What 0 and a higher threshold mean depends on the mode: see docs/api.md.
-        An unknown name is a ValueError, and a value that is no integer a TypeError.
+        Args:
+            value: The new threshold, an integer or a tensor.
+            emb_name: The table's name. `""` stands for every table that has a threshold.
+            ids_name: Rec SDK's. No effect.
+
+        Returns:
+            A tensor that makes the change when it is run, and gives `value`.
+
+        Raises:
+            TypeError: `value` is no integer.
+            ValueError: No table has that name.
         """
         arguments.without_meaning("set_threshold", {"ids_name": ids_name is not None})
         mode.follows_rec_sdk(
@@ -56,13 +77,28 @@ class HostPipelineOps:
 
     @staticmethod
     def clear_channel(channel_id: int) -> tf.Operation:
-        """There is nothing to clear: a prefetched batch has left no trace in any table."""
+        """Gives an op that has nothing to do: a prefetched batch has left no trace in any table.
+
+        Args:
+            channel_id: `TRAIN_CHANNEL_ID` or `EVAL_CHANNEL_ID`.
+        """
         arguments.integer("channel_id", channel_id, TRAIN_CHANNEL_ID, EVAL_CHANNEL_ID)
         arguments.without_meaning("clear_channel", {"channel_id": True})
         return tf.no_op(name="clear_channel")
 
 
 def import_host_pipeline_ops(so_pkg_name: str = constants.LIBREC_TF_NPU_OPS_SO) -> HostPipelineOps:
-    """The ops, for the name of any of Rec SDK's op libraries. Another name is a ValueError."""
+    """Gives the `HostPipelineOps`, which Rec SDK programs call by hand.
+
+    Args:
+        so_pkg_name: The name of any of Rec SDK's op libraries. All give the same ops.
+
+    Raises:
+        ValueError: Rec SDK has no such library.
+
+    Example:
+        >>> import_host_pipeline_ops().return_timestamp(0).shape.as_list()
+        [1]
+    """
     arguments.choice("import_host_pipeline_ops's so_pkg_name", so_pkg_name, _LIBRARIES)
     return HostPipelineOps()

@@ -15,9 +15,22 @@ def dropout(
     seed: int | None = None,
     name: str | None = None,
 ) -> tf.Tensor:
-    """Keeps each element of `x` with probability `keep_prob`, divided by that, and zeroes the rest.
+    """Zeroes elements at random, and scales up the others.
 
-    Raises ValueError unless `x` holds floats, and `keep_prob` is above 0 and at most 1.
+    Args:
+        x: A tensor of floats.
+        keep_prob: The chance that an element is kept, and then divided by this.
+        noise_shape, seed, name: As for `tf.nn.dropout`.
+
+    Returns:
+        A tensor like `x`.
+
+    Raises:
+        ValueError: `x` holds no floats, or `keep_prob` is not above 0 and at most 1.
+
+    Example:
+        >>> np.unique(tf.Session().run(dropout(tf.ones([100]), keep_prob=0.5))).tolist()
+        [0.0, 2.0]
     """
     x = tf.convert_to_tensor(x, name="x")
     if not x.dtype.is_floating:

@@ -51,12 +51,25 @@ class _TrainParamsConfig:
 
 
 class ConfigInitializer:
-    """A view, which holds nothing itself."""
+    """Rec SDK's view of the settings and of the default graph. It holds nothing itself.
+
+    Attributes:
+        train_params_config: Has `get_initializer(is_training)`, `get_target_batch(is_training)` and
+            `get_training_mode_channel_id(is_training)`, each None until there is something to give, and
+            `ascend_global_hashtable_collection`, the collection that new tables' variables join.
+        optimizer_config: Its `optimizer_instance` keeps what the program assigns, for each graph.
+        use_dynamic_expansion, use_static: What `init` was given. `use_static` is `not use_dynamic`.
+
+    Example:
+        >>> ConfigInitializer.get_instance().use_static
+        False
+    """
 
     train_params_config = _TrainParamsConfig()
 
     @staticmethod
     def get_instance() -> ConfigInitializer:
+        """The one view."""
         return _VIEW
 
     @property

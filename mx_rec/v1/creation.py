@@ -50,7 +50,49 @@ def create_table(
     max_ram_bytes: int | None = None,
     optimizer_list: Any = None,
 ) -> Table:
-    """Adds an embedding table to the default graph. See docs/api.md."""
+    """Adds an embedding table to the default graph. A key gets its row when it is first trained.
+
+    The rows in use are in a cache on the device, and the others in host RAM (DDR) or on SSD. Sizes are
+    totals, split over the ranks. To choose them, see docs/storage.md.
+
+    Args:
+        key_dtype: `tf.int64`, `tf.int32` or `tf.string`.
+        dim: A row's width, 1 to 8192, as an int or a `TensorShape`.
+        name: Matches `[A-Za-z0-9_.]{1,100}`, and is unique in the graph. Checkpoints know it by this.
+        emb_initializer: Any initializer, a function of a shape, or an array. See docs/api.md#new-rows.
+        device_vocabulary_size: Rows in the cache. It needs room for one step's distinct keys. Under
+            `use_dynamic_expansion` it has at least 2²⁰ rows or 256 MiB of them, whichever is less.
+        host_vocabulary_size: The table's capacity with a DDR tier, or 0 for no such tier.
+        ssd_vocabulary_size: Further rows on SSD. It needs `host_vocabulary_size` or `max_ram_bytes`.
+        ssd_data_path: One or more local directories for those rows.
+        is_save: Whether checkpoints hold the table.
+        is_dp: Keeps a whole copy, of these sizes, on every rank.
+        init_param: Multiplies new rows.
+        all2all_gradients_op: `"sum_gradients"` over the ranks, or `"sum_gradients_and_div_by_ranksize"`.
+        enable_merge: Such tables share their ops when they have one dim, optimizer and input. They keep
+            separate keys. A step that runs a lookup of one admits the keys of all.
+        padding_keys: Integer keys whose first row is never updated. Pad string keys with `""`.
+        value_dtype: The type of the rows, which must be `tf.float32`.
+        max_ram_bytes: A cap on each rank's host RAM for this table. Beyond it the table spills to SSD,
+            or gives an error.
+        padding_keys_mask, padding_keys_len, shard_num, fusion_optimizer_var: Rec SDK's. No effect.
+        hashtable_threshold, optimizer_list: The same.
+
+    Returns:
+        A `Table`, for `sparse_lookup`. Each session has rows of its own.
+
+    Raises:
+        TypeError: An argument has the wrong type.
+        ValueError: An argument is out of range, or the name is taken.
+        RuntimeError: It is called in eager mode, `tf.function`, XLA or `tf.distribute`.
+
+    Example:
+        >>> table = create_table(
+        ...     tf.int64, 16, "items", tf.random_normal_initializer(stddev=0.01),
+        ...     device_vocabulary_size=1_000, host_vocabulary_size=50_000)
+        >>> table.capacity(), sparse_lookup(table, tf.constant([[3, 10**15]])).shape.as_list()
+        (50000, [1, 2, 16])
+    """
     if not names.fits_table(name):
         raise ValueError(f"A table's name is {names.TABLE_RULE}, not {name!r}.")
     graph = contexts.current_graph(name)

@@ -98,12 +98,35 @@ def embedding_column(
     access_and_evict_config: Mapping[str, int | None] | None = None,
     **table_arguments: Any,
 ) -> ColumnOverIds:
-    """Like `tf.feature_column.embedding_column`, for `input_layer` and `DenseFeatures`.
+    """Like `tf.feature_column.embedding_column`, with its rows in a table.
 
-    In place of a column it takes a feature's name, whose values are then the keys themselves.
-    `table_arguments` go to `create_table`. Columns with one `table_name` share their table.
-    Unless `is_train` says which, it trains its table, but only reads it when an Estimator evaluates,
-    predicts or exports. It never trains in a Keras layer that is called with `training=False`.
+    Like a stock column it drops negative ids and, unless the combiner is `"sum"`, weights that are not
+    positive. To train it in a canned Estimator, pass `optimizer=for_tables(...)`. See
+    docs/from-tensorflow.md#canned-estimators-and-model-libraries.
+
+    Args:
+        categorical_column: A categorical column, or a feature's name, whose values are then the keys.
+        dimension: A row's width, 1 to 8192.
+        combiner: `"sum"`, `"mean"` or `"sqrtn"`.
+        initializer: As for `create_table`. None is a truncated normal of deviation 1 / √`dimension`.
+        is_train: None trains, but only reads when an Estimator evaluates, predicts or exports. It never
+            trains in a Keras layer that is called with `training=False`.
+        table_name: Columns with one share a table. None takes the column's name, `<input>_embedding`.
+        access_and_evict_config: As for `sparse_lookup`.
+        **table_arguments: For `create_table`, such as the sizes. `key_dtype` is `tf.int64` by default.
+
+    Returns:
+        An `EmbeddingColumn`, for `input_layer` and `DenseFeatures`. Each graph gets its own table.
+
+    Raises:
+        TypeError: The column is a sequence or is not categorical, or an argument is unknown.
+        ValueError: `dimension` or `combiner` is out of range.
+
+    Example:
+        >>> words = tf.feature_column.categorical_column_with_hash_bucket("word", 2**40)
+        >>> column = embedding_column(words, 16, device_vocabulary_size=100_000)
+        >>> tf.feature_column.input_layer({"word": [["red"], ["hat"]]}, [column]).shape.as_list()[1]
+        16
     """
     source = categorical_column
     if not isinstance(source, str) and not is_categorical(source):

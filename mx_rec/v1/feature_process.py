@@ -32,11 +32,35 @@ class _Notes(NamedTuple):
 
 
 class EvictHook(tf.train.SessionRunHook):
-    """Drops the keys that are older than their table's `eviction_threshold`.
+    """Drops the keys with `clock - stamp >= eviction_threshold`, and their counts if not yet admitted.
 
-    It fires after `evict_time_interval` seconds, and when the global step is a multiple of
-    `evict_step_interval`. Both count on through checkpoints, and an eviction that came too late for
-    a checkpoint is made up for when that is restored.
+    A key that returns starts afresh. The schedule is saved with the table, so the seconds count across
+    `train` calls and restarts, the time between them included. A checkpoint from just before the hook
+    fires, as under Estimator, still has the old keys, and the hook evicts them when training resumes.
+
+    Args:
+        evict_enable: Unless it is true, the hook does nothing.
+        evict_time_interval: It fires after this many seconds.
+        evict_step_interval: It also fires at multiples of this many global steps.
+
+    Raises:
+        ValueError: An interval is not above 0.
+        RuntimeError: `evict_step_interval` is given, and the session's graph has no global step.
+
+    Example:
+        >>> from mx_rec.constants import ASCEND_TIMESTAMP
+        >>> from mx_rec.optimizers import create_hash_optimizer
+        >>> key, time = tf.placeholder(tf.int64, []), tf.placeholder(tf.int64, [])
+        >>> tf.add_to_collection(ASCEND_TIMESTAMP, time)
+        >>> table = create_table(tf.int64, 1, "items", tf.ones_initializer(), device_vocabulary_size=8)
+        >>> row = sparse_lookup(table, key, access_and_evict_config={"eviction_threshold": 60})
+        >>> train = create_hash_optimizer().minimize(row, tf.train.get_or_create_global_step())
+        >>> hooks = [GraphModifierHook(), EvictHook(evict_enable=True, evict_step_interval=2)]
+        >>> with tf.train.MonitoredSession(hooks=hooks) as session:
+        ...     session.run(train, {key: 7, time: 1000})
+        ...     session.run(train, {key: 8, time: 1060})
+        ...     table.size(), table.stats()["evicted"]
+        (1, 1)
     """
 
     def __init__(

@@ -34,7 +34,22 @@ class Traits:
 
 
 class Table(savers.NotTracked):
-    """`variable`, the properties, `size`, `capacity` and `stats` are public."""
+    """What `create_table` returns. It holds no rows: each session that runs its graph has its own.
+
+    Attributes:
+        table_name, dim, key_dtype, is_save, is_dp: What it was given.
+        emb_size, embedding_size: `dim`, and the same as a `TensorShape`.
+        variable: The cache. It is not trainable, and its gradient is an `IndexedSlices` that names each
+            row once. Use it only to take and apply gradients, since other uses are refused. See
+            docs/from-tensorflow.md#tablevariable-is-no-matrix-of-rows.
+
+    Example:
+        >>> table, loss, train = small_model()
+        >>> with tf.train.MonitoredSession(hooks=[GraphModifierHook()]) as session:
+        ...     session.run(train)
+        ...     table.size(), table.capacity(), table.stats()["admitted"]
+        (3, 100, 3)
+    """
 
     def __init__(self, graph: tf.Graph, whole: TableConfig, traits: Traits) -> None:
         self.graph = graph
@@ -113,14 +128,14 @@ class Table(savers.NotTracked):
         return self.stats()["keys"]
 
     def capacity(self) -> int:
-        """The most keys that it can hold, over all ranks."""
+        """The most keys that it can hold, over all ranks, or 2⁶³ - 1 if there is no limit."""
         whole = self.whole_options
         if whole.unlimited:
             return arguments.INT64_MAX
         return whole.ddr_rows + whole.ssd_rows or whole.cache_rows
 
     def stats(self) -> dict[str, int]:
-        """This rank's figures, in the session that used the table last. See docs/monitoring.md."""
+        """This rank's figures, in the session that used it last. See docs/monitoring.md#statistics."""
         return dict(engine.stats_of(self.options.id) or [("keys", 0)])
 
     @contextlib.contextmanager

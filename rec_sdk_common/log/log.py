@@ -10,7 +10,14 @@ __all__ = ["LoggingProxy"]
 
 
 class LoggingProxy:
-    """Logs through the class itself, or through an instance of it."""
+    """Logs through the class itself, or through an instance of it.
+
+    Attributes:
+        debug, info, warning, error, exception, critical: The logger's methods.
+
+    Example:
+        >>> LoggingProxy.info("Step %d is done.", 1)
+    """
 
     debug = logger.debug
     info = logger.info
@@ -21,8 +28,14 @@ class LoggingProxy:
 
     @staticmethod
     def set_instance(log_level: str | int) -> None:
+        """Sets the logger's level.
+
+        Args:
+            log_level: A level of `logging`, or its name in either case.
+        """
         logger.setLevel(log_level.upper() if isinstance(log_level, str) else log_level)
 
     @staticmethod
     def get_instance() -> logging.Logger:
+        """The logger."""
         return logger

@@ -7,7 +7,24 @@ from mx_rec.v1.lookups import history
 
 
 class FeatureSpec:
-    """`batch[index_key]` holds keys of table `table_name`. Both default to `name`."""
+    """Binds `batch[index_key]` to a table, for `get_asc_insert_func` and `sparse_lookup`.
+
+    Args:
+        name: The feature's name.
+        table_name: The table that its keys belong to. None takes `name`.
+        index_key: Its key or position in the batch. None takes `name`.
+        access_threshold, eviction_threshold, faae_coefficient: See docs/api.md#admission-and-eviction.
+        is_timestamp: Whether it holds the batch's time, in place of keys. See docs/api.md#time.
+        batch_size, feat_count: Rec SDK's. No effect.
+
+    Raises:
+        TypeError: `name` is empty or no string, or a threshold is no integer.
+        ValueError: A threshold is below -1, or `faae_coefficient` below 1.
+
+    Example:
+        >>> FeatureSpec("item", table_name="items", access_threshold=2).index_key
+        'item'
+    """
 
     def __init__(
         self,

@@ -23,10 +23,33 @@ def get_asc_insert_func(
     dump_graph: bool = False,
     **unknown: Any,
 ) -> Callable[..., Any]:
-    """A function for `dataset.map` that deduplicates each table's keys ahead of the step.
+    """Makes a function for `dataset.map` that deduplicates each table's keys ahead of the step.
 
-    Its results join the batch's dict of features, or else follow the batch as one more element.
-    Pass the batch to `sparse_lookup`. With `dump_graph` it writes ./export_graph/pipeline_graph.pbtxt.
+    Nothing may change the keys after it, which each step checks. If the model looks up other features
+    than were prepared, the step prepares them itself.
+
+    Args:
+        tgt_key_specs: One or more `FeatureSpec`s. The keys must be dense tensors of integers.
+        args_index_list, table_names: In place of specs: positions in the batch, and a table for each.
+        is_training: The dataset's mode. Both modes give one structure, so one iterator can serve them.
+        dump_graph: Writes the function's graph to `export_graph/pipeline_graph.pbtxt`.
+        **unknown: Refused, except in Rec SDK mode.
+
+    Returns:
+        The function. It adds entries named `mx_rec/…` to the batch's dict of features, or appends a
+        dict to a batch that has none. Pass that batch to `sparse_lookup`.
+
+    Raises:
+        TypeError: `tgt_key_specs` holds something else.
+        ValueError: Both ways to name the keys are given, or neither, or lists of different lengths.
+
+    Example:
+        >>> spec = FeatureSpec("item", table_name="items")
+        >>> dataset = tf.data.Dataset.from_tensors({"item": [7, 8, 7]}).map(get_asc_insert_func([spec]))
+        >>> batch = tf.data.make_one_shot_iterator(dataset.prefetch(10)).get_next()
+        >>> table = create_table(tf.int64, 4, "items", tf.ones_initializer(), device_vocabulary_size=8)
+        >>> sparse_lookup(table, spec, batch=batch).shape.as_list()
+        [3, 4]
     """
     arguments.unknown("get_asc_insert_func", unknown)
     specs = _specs(tgt_key_specs, args_index_list, table_names)

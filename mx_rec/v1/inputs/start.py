@@ -12,10 +12,23 @@ from mx_rec.v1.lookups import lowering, updates
 
 
 def start_asc_pipeline() -> None:
-    """Inserts the swap ops and step caps in the default graph. Call it after the last lookup.
+    """Inserts the swap ops and step caps in the default graph, and moves nothing into the dataset.
 
-    It may come before the optimizers. A swap covers a table's slots, so the ops are then inserted
-    when the last trained table gets its update, and until then a training lookup fails if it is run.
+    Call it after the last lookup. It also serves keys from placeholders. It may come before the
+    optimizers: a swap covers a table's slots, so the ops are then inserted when the last trained table
+    gets its update, and until then a training lookup fails if it is run.
+
+    Raises:
+        ValueError: The optimizers are built, and none updates a table that has a training lookup.
+        RuntimeError: The graph is finalized, or a session has already run it.
+
+    Example:
+        >>> table, loss, train = small_model()
+        >>> start_asc_pipeline()
+        >>> with tf.train.MonitoredSession() as session:
+        ...     session.run(train)
+        ...     table.size()
+        3
     """
     state = graph_model.of()
     iterations.check_open_sessions(state.graph)

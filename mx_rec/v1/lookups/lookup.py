@@ -49,7 +49,51 @@ def sparse_lookup(
     feature_spec_name_ids_dict: Any = None,
     **unknown: Any,
 ) -> tf.Tensor:
-    """The rows of `ids`, or with a `combiner` of each bag of them. See docs/api.md."""
+    """Gives the rows of keys, or with a `combiner` one pooled row for each bag of keys.
+
+    Every int64 but -1 is a key. -1 is "no key", and so is the empty string. A graph that trains needs
+    an optimizer from `mx_rec.optimizers`, and then `GraphModifierHook`, or for a plain session
+    `modify_graph_and_start_emb_cache()`. For the finer rules, see docs/api.md#keys-and-steps.
+
+    Args:
+        hashtable: What `create_table` returned, in this graph.
+        ids: A tensor of keys, a `SparseTensor`, a `RaggedTensor` of rank 2, or a `FeatureSpec`.
+        send_count: The most distinct keys of a batch, for docs/accelerators.md#static-shapes.
+        is_train: `False` only reads: it adds no key, has no gradient and needs no hook.
+        name: Names the lookup in the graph and in reports.
+        batch: The batch that a `FeatureSpec` takes its keys from. See docs/api.md#manual-mode.
+        access_and_evict_config: A dict with any of `access_threshold`, `faae_coefficient` and
+            `eviction_threshold`. See docs/api.md#admission-and-eviction.
+        is_grad: `False` adds keys and gives no gradient.
+        serving_default_value: What a key with no row gives, in place of zeros. It broadcasts to the
+            result, or to one row if pooled.
+        combiner: `"sum"`, `"mean"` or `"sqrtn"` pools the last axis. Sparse and ragged ids need one.
+        weights: For a `combiner`: one for each id, in the same form. They get a gradient.
+        modify_graph, dim, multi_lookup, lookup_ids, feature_spec_name_ids_dict: Rec SDK's. No effect.
+        **unknown: Refused, except in Rec SDK mode.
+
+    Returns:
+        float32, with the shape of `ids` plus `[dim]`. Pooling drops the last axis of `ids`.
+
+    Raises:
+        TypeError: `hashtable` is no table, or the ids or another argument have the wrong type.
+        ValueError: Arguments do not fit each other or an earlier lookup, or a training lookup's keys
+            are computed inside `tf.cond` or `tf.while_loop`.
+        RuntimeError: It is called in eager mode, `tf.function`, XLA or `tf.distribute`.
+
+    Example:
+        >>> from mx_rec.graph import GraphModifierHook
+        >>> from mx_rec.optimizers.gradient_descent import create_hash_optimizer
+        >>> table = create_table(tf.int64, 2, "items", tf.ones_initializer(), device_vocabulary_size=8)
+        >>> bags = sparse_lookup(table, tf.constant([[7, 8], [7, -1]]), combiner="sum")
+        >>> train = create_hash_optimizer(0.25).minimize(tf.reduce_sum(bags))
+        >>> rows = sparse_lookup(table, tf.constant([7, 8, 9]), is_train=False)
+        >>> with tf.train.MonitoredSession(hooks=[GraphModifierHook()]) as session:
+        ...     session.run([bags, train])[0].tolist()
+        ...     session.run(rows).tolist()
+        [[2.0, 2.0], [1.0, 1.0]]
+        [[0.5, 0.5], [0.75, 0.75], [0.0, 0.0]]
+    """
     arguments.unknown("sparse_lookup", unknown)
     table = _checked_table(hashtable)
     of = f"of a lookup of table '{table.table_name}'"
