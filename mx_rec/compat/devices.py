@@ -9,6 +9,8 @@ from tensorflow.core.framework import attr_value_pb2
 
 from mx_rec.compat import tf
 
+HOST = "/device:CPU:0"
+
 # 1.15 copies what a function-style `cond` or `while` captures to the device of that op.
 CAPTURES_STAY_ON_DEVICE = not tf.VERSION.startswith("1.")
 

@@ -6,7 +6,7 @@ _MODULES = {
     "BroadcastHook": "dense",
     "DistributedOptimizer": "dense",
     "average_variables": "dense",
-    "barrier": "draining",
+    "barrier": "waiting",
     "broadcast_variables": "dense",
     "clip_by_global_norm": "dense",
     "run_config": "estimator",

@@ -7,10 +7,9 @@ import numpy as np
 from mx_rec.compat import tf
 from mx_rec.distributed import job as jobs
 from mx_rec.distributed import waiting
-from mx_rec.distributed.exchanges import Column, Exchanges
+from mx_rec.distributed.exchanges import Column
 from mx_rec.distributed.ranks import get_rank_size
-from mx_rec.distributed.runs import unique_purpose, withdrawing
-from mx_rec.distributed.waiting import Work
+from mx_rec.distributed.waits import Work
 from mx_rec.native.library import shaped
 
 
@@ -24,7 +23,7 @@ def op(vector: tf.Tensor, layout: tf.Tensor) -> tf.Tensor:
         )
     if ranks == 1:
         return tf.stop_gradient(_to_itself(vector, tf.reshape(layout, [4])))
-    job, purpose = jobs.current(), unique_purpose("all_to_all_v", "the all_to_all_v '{name}'")
+    job, key = jobs.current(), waiting.unique_key("all_to_all_v", "the all_to_all_v '{name}'")
 
     def work(run: int, array: np.ndarray, entries: np.ndarray) -> Work:
         sent, starts, wanted, places = entries.reshape(4, ranks).tolist()
@@ -32,11 +31,11 @@ def op(vector: tf.Tensor, layout: tf.Tensor) -> tf.Tensor:
         # A rank that is wrong still takes part, so that no other waits for it.
         parts = [array[start : start + count * is_valid] for start, count in zip(starts, sent)]
         column = Column(np.concatenate(parts), [len(part) for part in parts])
-        gathered = yield job.part(Exchanges).start(purpose, [column])
+        gathered = yield job.exchange(key, [column])
         came = list(gathered.sizes[0])
         if not is_valid or came != wanted:
             raise ValueError(
-                f"In {purpose.what}, rank {job.rank} was to send {sent} of {array.size} elements "
+                f"In {key.what}, rank {job.rank} was to send {sent} of {array.size} elements "
                 f"from {starts}, and to receive {wanted} at {places}; {came} came. Each stretch "
                 "must lie in the data, and each recv_count must be what that rank sends."
             )
@@ -45,7 +44,7 @@ def op(vector: tf.Tensor, layout: tf.Tensor) -> tf.Tensor:
             result[place : place + len(part)] = part
         return [result]
 
-    (result,) = waiting.op(work, [vector, layout], [vector.dtype], withdrawing(job, purpose))
+    (result,) = waiting.op(work, [vector, layout], [vector.dtype], job.runs.withdrawing(key))
     return tf.stop_gradient(shaped(result, [None]))
 
 

@@ -10,9 +10,8 @@ from mx_rec.backends import npu, padding, undoing
 from mx_rec.compat import tf
 from mx_rec.distributed import job as jobs
 from mx_rec.distributed import reductions, waiting
-from mx_rec.distributed.exchanges import Exchanges
-from mx_rec.distributed.runs import Runs, Watcher, unique_purpose
-from mx_rec.distributed.waiting import Work
+from mx_rec.distributed.waits import Work
+from mx_rec.native import engine, rank_ops
 from mx_rec.native.library import shaped
 
 
@@ -24,31 +23,30 @@ class _Schedule:
 
     def __init__(self, every: int) -> None:
         self._every, self._job = every, jobs.current()
-        self._runs, self._exchanges = self._job.part(Runs), self._job.part(Exchanges)
-        self._purpose = unique_purpose("average", "the averaging '{name}'")
+        self._key = waiting.unique_key("average", "the averaging '{name}'")
         self._count, self._barriers = 0, 0
         self._is_averaging = False
-        self.watcher = Watcher(self._job, self._on_run_end)
+        self.listener = self._job.runs.listen(self._on_run_end)
 
     def work(self, run: int, *arrays: np.ndarray) -> Work:
-        if self._barriers != self._exchanges.barriers:
-            self._count, self._barriers = 0, self._exchanges.barriers
+        if self._barriers != self._job.comm.barriers:
+            self._count, self._barriers = 0, self._job.comm.barriers
         self._count += 1
         if (self._count - 1) % self._every != 0:
             return np.bool_(False), np.empty(0, arrays[0].dtype)
         self._is_averaging = True
         vector = np.concatenate([np.ravel(array) for array in arrays])
-        total = yield from reductions.reduce(self._job, self._purpose, vector, "sum")
+        total = yield from reductions.reduce(self._job, self._key, vector, "sum")
         self._is_averaging = False
         return np.bool_(True), total / total.dtype.type(self._job.size)
 
-    def _on_run_end(self, run: int, was_claimed: bool) -> None:
-        runs = self._runs
-        if was_claimed and run != runs.last_cut_short:
+    def _on_run_end(self, run: int, was_consumed: bool) -> None:
+        runs = self._job.runs
+        if was_consumed and run != runs.last_cut_short:
             return
         if not self._is_averaging:
             has_ended = run == runs.last_out_of_input or run != runs.last_with_input
-            self._exchanges.withdraw(self._purpose, has_ended)
+            engine.withdraw(self._key.name, has_ended)
         self._count, self._is_averaging = 0, False
 
 
@@ -66,13 +64,14 @@ def after(applied: Any, variables: Sequence[tf.Variable], every: int) -> tf.Oper
 
     is_wide = any(variable.dtype.base_dtype == tf.float64 for variable in variables)
     dtype, schedule = tf.float64 if is_wide else tf.float32, _Schedule(every)
-    token, has_card = schedule.watcher.token(until_run_ends=True), npu.installed() is not None
+    sentinel = rank_ops.sentinel(schedule.listener.id, until_run_ends=True)
+    has_card = npu.installed() is not None
     with tf.control_dependencies([applied]):
         values = [
             tf.cast(undoing.current_value(v.op) if has_card else v.read_value(), dtype)
             for v in variables
         ]
-    is_due, means = waiting.op(schedule.work, values, [tf.bool, dtype], schedule.watcher, token)
+    is_due, means = waiting.op(schedule.work, values, [tf.bool, dtype], schedule.listener, sentinel)
     is_due = shaped(is_due, [])
     if not has_card:
         return tf.group(tf.cond(is_due, lambda: assign(means), lambda: tf.constant(False)))

@@ -8,13 +8,12 @@ from typing import Any, Sequence
 import numpy as np
 
 from mx_rec.compat import graphs, tf
-from mx_rec.distributed import all_to_all, marks, reductions, waiting
+from mx_rec.distributed import all_to_all, gradient_kind, reductions, waiting
 from mx_rec.distributed import fusion as buckets
 from mx_rec.distributed import job as jobs
-from mx_rec.distributed.exchanges import Column, Exchanges
+from mx_rec.distributed.exchanges import Column
 from mx_rec.distributed.ranks import get_rank_id, get_rank_size
-from mx_rec.distributed.runs import unique_purpose, withdrawing
-from mx_rec.distributed.waiting import Work
+from mx_rec.distributed.waits import Work
 from mx_rec.log import logger
 from mx_rec.native.library import shaped
 
@@ -44,7 +43,7 @@ def allreduce(
         raise ValueError(
             f"allreduce's reduction must be one of {tuple(reductions.UFUNCS)}, not {reduction!r}."
         )
-    if marks.kind_of(tensor) is not None:
+    if gradient_kind.of(tensor) is not None:
         raise ValueError(
             "allreduce got a table's gradient, which already counts every rank's batch. Reduce only "
             "the dense gradients."
@@ -108,13 +107,13 @@ def allgather(
         tensor = tensor[None]
     if get_rank_size() == 1:
         return tf.identity(tensor)
-    job, purpose = jobs.current(), unique_purpose("allgather", "the allgather '{name}'")
+    job, key = jobs.current(), waiting.unique_key("allgather", "the allgather '{name}'")
 
     def work(run: int, array: np.ndarray) -> Work:
-        gathered = yield job.part(Exchanges).start(purpose, [Column(np.array(array, ndmin=1))])
+        gathered = yield job.exchange(key, [Column(np.array(array, ndmin=1))])
         return gathered.arrays[0], np.int32(sum(gathered.sizes[0][: job.rank]))
 
-    joined, start = waiting.op(work, [tensor], [tensor.dtype, tf.int32], withdrawing(job, purpose))
+    joined, start = waiting.op(work, [tensor], [tensor.dtype, tf.int32], job.runs.withdrawing(key))
     joined.set_shape(tf.TensorShape([None]).concatenate(tensor.shape[1:]))
     return _with_gradient("MxRecAllgather", joined, tensor, shaped(start, []))
 
@@ -134,14 +133,14 @@ def broadcast(
 
 
 def _from_root(tensors: Sequence[tf.Tensor], root: int) -> list[tf.Tensor]:
-    job, purpose = jobs.current(), unique_purpose("broadcast", "the broadcast '{name}'")
+    job, key = jobs.current(), waiting.unique_key("broadcast", "the broadcast '{name}'")
 
     def work(run: int, *arrays: np.ndarray) -> Work:
         columns = [Column(array[None][: get_rank_id() == root]) for array in map(np.array, arrays)]
-        gathered = yield job.part(Exchanges).start(purpose, columns, form=f"root {root}")
+        gathered = yield job.exchange(key, columns, signature=f"root {root}")
         return [array[0] for array in gathered.arrays]
 
-    outputs = waiting.op(work, tensors, [each.dtype for each in tensors], withdrawing(job, purpose))
+    outputs = waiting.op(work, tensors, [each.dtype for each in tensors], job.runs.withdrawing(key))
     return [shaped(output, each.shape) for output, each in zip(outputs, tensors)]
 
 
@@ -227,7 +226,7 @@ def _numbers(collective: str, value: Any, group: str) -> tf.Tensor:
         raise ValueError(f"Off Ascend, {collective} has only the group {WORLD!r}, not {group!r}.")
     if tf.executing_eagerly():
         raise RuntimeError(f"{collective} builds a graph. Call tf.disable_eager_execution() first.")
-    if marks.is_table(value):
+    if gradient_kind.is_table(value):
         raise ValueError(
             f"{collective} got table '{value.op.name}', whose rows differ by rank. Give it only the "
             "dense variables, from get_dense_and_sparse_variable()."

@@ -8,7 +8,7 @@ from typing import Any, Iterable, Sequence
 from mx_rec.backends import npu
 from mx_rec.compat import graphs, tf
 from mx_rec.compat.optimizers import WrappingOptimizer
-from mx_rec.distributed import averaging, collectives, marks, reduced
+from mx_rec.distributed import averaging, collectives, gradient_kind, gradient_origin
 from mx_rec.distributed.ranks import get_rank_size
 
 
@@ -21,7 +21,9 @@ def broadcast_variables(
 ) -> tf.Operation:
     """Gives every rank the root's values, by default of all global variables but the tables."""
     listed = tf.global_variables() if var_list is None else var_list
-    variables = [v for v in listed if not marks.is_table(v) and collectives.is_supported(v.dtype)]
+    variables = [
+        v for v in listed if not gradient_kind.is_table(v) and collectives.is_supported(v.dtype)
+    ]
     if get_rank_size() == 1 and root_rank == 0:
         return tf.no_op(name="broadcast_variables")
     with tf.name_scope("broadcast_variables"):
@@ -54,10 +56,12 @@ def clip_by_global_norm(
     The dense gradients must be reduced already.
     """
     t_list = list(t_list)
-    shards = [t for t in t_list if marks.kind_of(t) is marks.Kind.SHARD]
+    shards = [t for t in t_list if gradient_kind.of(t) is gradient_kind.Kind.SHARDED]
     if not shards:
         return tf.clip_by_global_norm(t_list, clip_norm, name=name)
-    others = [t for t in t_list if t is not None and marks.kind_of(t) is not marks.Kind.SHARD]
+    others = [
+        t for t in t_list if t is not None and gradient_kind.of(t) is not gradient_kind.Kind.SHARDED
+    ]
     with tf.name_scope(name, "clip_over_ranks"):
         squares = tf.add_n([tf.reduce_sum(tf.square(shard.values)) for shard in shards])
         squares = _allreduce(squares)
@@ -117,14 +121,16 @@ class DistributedOptimizer(WrappingOptimizer):
     def _reduced_once(self, gradient: Any, variable: Any, is_reduced_if_fed: bool) -> Any:
         if gradient is None or get_rank_size() == 1 or not _is_dense(variable):
             return gradient
-        origins = reduced.origins(tf.convert_to_tensor(getattr(gradient, "values", gradient)))
+        origins = gradient_origin.origins(
+            tf.convert_to_tensor(getattr(gradient, "values", gradient))
+        )
         if len(origins) > 1:
             raise ValueError(
                 f"The gradient for '{variable.op.name}' mixes one that DistributedOptimizer has "
                 "reduced with one of this rank's own. Take all its parts from compute_gradients, or "
                 "all from tf.gradients."
             )
-        is_reduced = reduced.Origin.REDUCED in origins if origins else is_reduced_if_fed
+        is_reduced = gradient_origin.Origin.REDUCED in origins if origins else is_reduced_if_fed
         return gradient if is_reduced else self._reduce(gradient, variable)
 
     def _reduce(self, gradient: Any, variable: Any) -> Any:
@@ -140,7 +146,7 @@ class DistributedOptimizer(WrappingOptimizer):
                     values.set_shape(variable.shape)
                 values = collectives.allgather(values) if is_sparse else _allreduce(values)
                 values = values / ranks if is_mean else values
-            values = reduced.marked(values)
+            values = gradient_origin.tag_reduced(values)
             if not is_sparse:
                 return values
             indices = gradient.indices if is_local else collectives.allgather(gradient.indices)
@@ -153,7 +159,7 @@ def _allreduce(values: tf.Tensor) -> tf.Tensor:
 
 def _is_dense(variable: object) -> bool:
     # A `_by_addr` program pairs a table's gradient with a tensor.
-    return not isinstance(variable, tf.Tensor) and not marks.is_table(variable)
+    return not isinstance(variable, tf.Tensor) and not gradient_kind.is_table(variable)
 
 
 def average_variables(var_list: Iterable[tf.Variable] | None = None) -> tf.Operation:

@@ -1,6 +1,6 @@
 """Exchanges, in which every rank sends arrays to every other, and what it means if one stalls.
 
-The engine matches them by name and turn: see ops/engine/ranks/exchanges.h.
+The engine matches them by name and sequence number: see ops/engine/ranks/exchanges.h.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from typing import Any, Collection, NamedTuple, Sequence
 
 import numpy as np
 
-from mx_rec.distributed.job import Job
+from mx_rec.distributed.communicator import Communicator
 from mx_rec.distributed.waits import PeerError, Wait, named
 from mx_rec.distributed.wire import bytes_of
 from mx_rec.native import engine
@@ -24,7 +24,7 @@ class InputEnded(Exception):
 
 class Column(NamedTuple):
     array: np.ndarray
-    sizes: Sequence[int] | None = None  # How many rows go to each rank in turn. None: all to all.
+    sizes: Sequence[int] | None = None  # How many rows go to each rank. None: all go to all.
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,8 +35,10 @@ class Gathered:
 
 @dataclass(frozen=True)
 class CollectiveKey:
+    """What an exchange is known by on every rank."""
+
     name: str
-    what: str
+    what: str  # For error messages.
     # A rank that starts this other exchange first has left this one out.
     comes_before: str | None = None
 
@@ -46,20 +48,20 @@ class Exchange(Wait):
 
     def __init__(
         self,
-        job: Job,
-        purpose: CollectiveKey,
+        comm: Communicator,
+        key: CollectiveKey,
         started: Any,
         columns: Sequence[Column] | None = None,
     ) -> None:
-        self._job, self._purpose, self._started, self._columns = job, purpose, started, columns
-        self.what = purpose.what
+        self._comm, self._key, self._started, self._columns = comm, key, started, columns
+        self.what = key.what
 
     def missing(self) -> Collection[int]:
         state = self._started.state()
-        # Letters that were sent before it count first: they may say why it failed.
-        if state.letters_before > self._job.letters_delivered:
+        # Messages that were sent before it count first: they may say why it failed.
+        if state.letters_before > self._comm.messages_delivered:
             self.needs_trainers = False
-            return self._job.peers
+            return self._comm.peers
         self._raise_failure(state)
         if state.is_done:
             return ()
@@ -68,15 +70,15 @@ class Exchange(Wait):
             # The rank may have started this one since, and another after it.
             if not set(ranks).issubset(self._started.state().absent):
                 return self.missing()
-            if name == BARRIER != self._purpose.name:
+            if name == BARRIER != self._key.name:
                 raise InputEnded(f"{named(ranks)} has stopped training")
-            if name == self._purpose.comes_before:
-                raise self._job.fail(
-                    f"Rank {self._job.rank} waits in {self.what}, and {named(ranks)} has gone on to "
+            if name == self._key.comes_before:
+                raise self._comm.fail(
+                    f"Rank {self._comm.rank} waits in {self.what}, and {named(ranks)} has gone on to "
                     "another step: it ran a training lookup alone, without the update. Run the same "
                     "training ops on every rank; to only read a table, pass is_train=False."
                 )
-        return state.absent or self._job.peers
+        return state.absent or self._comm.peers
 
     def _raise_failure(self, state: Any) -> None:
         if state.input_ended:
@@ -114,28 +116,16 @@ def _elsewhere(ranks: Collection[int]) -> dict[str, list[int]]:
     return {name: there for name, there in found.items() if there}
 
 
-class Exchanges:
-    def __init__(self, job: Job) -> None:
-        self.job = job
-        self.barriers = 0
+def start(
+    comm: Communicator, key: CollectiveKey, columns: Sequence[Column], signature: Any = None
+) -> Exchange:
+    """`signature` must be the same on all ranks, as must the columns' types and row shapes."""
+    parts = [signature, *(f"{array.dtype} rows of {array.shape[1:]}" for array, _ in columns)]
+    given = [
+        (bytes_of(array), array.itemsize * int(np.prod(array.shape[1:])), len(array), sizes)
+        for array, sizes in columns
+    ]
+    return Exchange(comm, key, engine.start_exchange(key.name, str(parts), given), columns)
 
-    def start(
-        self, purpose: CollectiveKey, columns: Sequence[Column], form: Any = None
-    ) -> Exchange:
-        """`form` must be the same on all ranks, as must the columns' types and row shapes."""
-        forms = [form, *(f"{array.dtype} rows of {array.shape[1:]}" for array, _ in columns)]
-        given = [
-            (bytes_of(array), array.itemsize * int(np.prod(array.shape[1:])), len(array), sizes)
-            for array, sizes in columns
-        ]
-        started = engine.start_exchange(purpose.name, str(forms), given)
-        return Exchange(self.job, purpose, started, columns)
 
-    def withdraw(self, purpose: CollectiveKey, has_ended: bool) -> None:
-        engine.withdraw(purpose.name, has_ended)
-
-    def restart(self) -> None:
-        """After a barrier. Whatever some ranks started and others did not is forgotten."""
-        with self.job.lock:
-            self.barriers += 1
-            engine.restart_exchanges()
+Exchanges = None

@@ -1,26 +1,24 @@
 """Lets small tensors share one allreduce, though each is handed over in a call of its own.
 
-A bucket is a concatenation with empty places, which later calls fill. All of it is computed when any
+A bucket is a concatenation with empty inputs, which later calls fill. All of it is computed when any
 part is needed. So tensors share one only if they depend on the same inputs and side effects.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import FrozenSet
 
 import numpy as np
 
 from mx_rec.compat import graphs, tf, threads
+from mx_rec.compat.sources import SourceFinder
 from mx_rec.distributed import reductions
 
-_PLACES = 64
+_MOST_MEMBERS = 64
 _MOST_TENSOR_BYTES = 2**20
 _HARMLESS = ("Variable", "VarHandleOp", "ReadVariableOp", "ResourceGather")
 _BOUNDS = ("Placeholder", "Switch", "RefSwitch", "Exit", "RefExit", "Assign", "Apply", "Scatter")
 _ATTRIBUTE = "_mx_rec_buckets"
-
-_Needs = FrozenSet[tf.Operation]
 
 
 @dataclass(eq=False)
@@ -34,7 +32,7 @@ class _Bucket:
 class _Buckets:
     def __init__(self) -> None:
         self.open: dict[object, _Bucket] = {}
-        self._needs: dict[tf.Operation, _Needs] = {}
+        self.sources = SourceFinder(_is_bound, see_past=())
         self._sessions = 0
         self._has_session = False
 
@@ -45,29 +43,9 @@ class _Buckets:
             self._has_session = graphs.has_open_session(graph)
         return not self._has_session
 
-    def needs(self, start: tf.Operation) -> _Needs:
-        """The nearest ancestors that must be fed, may not run, or do more than compute."""
-        known, stack = self._needs, [start]
-        while stack:
-            op = stack.pop()
-            if op in known:
-                continue
-            if _is_bound(op):
-                known[op] = frozenset([op])
-                continue
-            before = [tensor.op for tensor in op.inputs] + list(op.control_inputs)
-            waiting = [other for other in before if other not in known]
-            if waiting:
-                stack += [op, *waiting]
-            else:
-                known[op] = max((known[other] for other in before), key=len, default=frozenset())
-                for other in before:
-                    if not known[other] <= known[op]:
-                        known[op] |= known[other]
-        return known[start]
-
 
 def _is_bound(op: tf.Operation) -> bool:
+    """Whether it must be fed, may not run, or does more than compute."""
     if op.type.startswith(_HARMLESS):
         return False
     return op.op_def.is_stateful or op.type.startswith((*_BOUNDS, "SparseApply"))
@@ -82,11 +60,11 @@ def reduced(vector: tf.Tensor, reduction: str, fusion_id: int | None = None) -> 
     setattr(graph, _ATTRIBUTE, buckets)
     if not buckets.is_editable(graph):
         return reductions.op(vector, reduction)
-    kind = (reduction, fusion_id, vector.dtype, buckets.needs(vector.op))
+    kind = (reduction, fusion_id, vector.dtype, buckets.sources.of(vector))
     bucket = buckets.open.get(kind)
-    if bucket is None or bucket.members == _PLACES:
+    if bucket is None or bucket.members == _MOST_MEMBERS:
         nothing = np.empty(0, vector.dtype.as_numpy_dtype)
-        joined = tf.concat([tf.placeholder_with_default(nothing, [None])] * _PLACES, 0)
+        joined = tf.concat([tf.placeholder_with_default(nothing, [None])] * _MOST_MEMBERS, 0)
         bucket = buckets.open[kind] = _Bucket(joined.op, reductions.op(joined, reduction))
     graphs.replace_input(bucket.joined, bucket.members, vector)
     bucket.members += 1

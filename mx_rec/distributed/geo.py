@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mx_rec.distributed.job import Job
-from mx_rec.distributed.keys import NO_TIME
-from mx_rec.distributed.shards import Address, Shards
+from mx_rec.distributed.communicator import Communicator
+from mx_rec.distributed.shards import Address, ShardDirectory
 from mx_rec.distributed.wire import Message
 from mx_rec.native import engine
 
@@ -24,41 +23,40 @@ class Touched(NamedTuple):
 
 
 class _Window:
-    """The keys that this rank has looked up since it last took in the others' changes."""
+    """The keys that this rank has looked up since it last applied the others' changes."""
 
-    def __init__(self, weight: float) -> None:
+    def __init__(self, weight: float, time: int) -> None:
         self.weight = weight
         self.batches: list[Touched] = []
-        self.time = NO_TIME
+        self.time = time
 
     def merge(self) -> Touched:
         keys, counts, rows, found = map(np.concatenate, zip(*self.batches))
-        distinct, positions = engine.distinct(keys)
+        distinct, inverse = engine.distinct(keys)
         # A key starts from the first row that it had.
         none = keys.size
         first = np.full(distinct.size, none)
         with_rows = np.flatnonzero(found)[::-1]
-        first[positions[with_rows]] = with_rows
+        first[inverse[with_rows]] = with_rows
         if counts.size:
-            counts = np.minimum(np.bincount(positions, counts), 2**31 - 1).astype(np.int32)
+            counts = np.minimum(np.bincount(inverse, counts), 2**31 - 1).astype(np.int32)
         merged = Touched(distinct, counts, rows[np.minimum(first, none - 1)], first != none)
         self.batches = [merged]
         return merged
 
 
-class Differences:
-    def __init__(self, job: Job) -> None:
-        self._job, self._shards = job, job.part(Shards)
+class GeoDeltas:
+    def __init__(self, comm: Communicator, shards: ShardDirectory) -> None:
+        self._comm, self._shards = comm, shards
         self._lock = threading.RLock()
         self._windows: dict[Address, _Window] = {}
         self._arrived: list[Message] = []
-        job.handle("differences", lambda message: self._arrived.append(message))
+        comm.on("deltas", lambda message: self._arrived.append(message))
 
-    def note(self, address: Address, touched: Touched, time: int, by_mean: bool) -> None:
+    def record(self, address: Address, touched: Touched, time: int, by_mean: bool) -> None:
         with self._lock:
-            window = self._windows.setdefault(
-                address, _Window(1 / self._job.size if by_mean else 1)
-            )
+            weight = 1 / self._comm.size if by_mean else 1
+            window = self._windows.setdefault(address, _Window(weight, time))
             window.batches.append(touched)
             window.time = max(window.time, time)
             if len(window.batches) > _MOST_BATCHES:
@@ -74,14 +72,14 @@ class Differences:
                     continue
                 keys, counts, before, had_rows = window.merge()
                 rows, found = engine.read_rows(handle, keys)
-                moved = np.where((found & had_rows)[:, None], rows - before, np.float32(0))
+                deltas = np.where((found & had_rows)[:, None], rows - before, np.float32(0))
                 window.batches = [Touched(keys, np.zeros_like(counts), rows, found)]
                 body = (address, window.time)
-                self._job.tell_peers("differences", body, [keys, counts, moved * window.weight])
+                self._comm.send_to_peers("deltas", body, [keys, counts, deltas * window.weight])
                 if window.weight != 1:
-                    own = [keys, np.zeros_like(counts), moved * (window.weight - 1)]
-                    with self._job.lock:
-                        self._arrived.append(Message(self._job.rank, "", body, own))
+                    own = [keys, np.zeros_like(counts), deltas * (window.weight - 1)]
+                    with self._comm.lock:
+                        self._arrived.append(Message(self._comm.rank, "", body, own))
 
     def close_windows(self) -> None:
         """As `send`, between steps."""
@@ -89,28 +87,28 @@ class Differences:
             self.send()
             self._windows.clear()
 
-    def take_in(self) -> None:
+    def apply_received(self) -> None:
         """Applies what the others have sent. Between steps."""
         with self._lock:
             self.close_windows()
-            with self._job.lock:
+            with self._comm.lock:
                 arrived, self._arrived = self._arrived, []
             early = []
             for message in sorted(arrived, key=lambda message: message.sender):
-                (address, time), (keys, counts, moved) = message.body, message.arrays
+                (address, time), (keys, counts, deltas) = message.body, message.arrays
                 handle = self._shards.handle_of(address)
                 if handle is not None and engine.is_bound(handle):
-                    self._add(handle, keys, counts, time, moved)
+                    self._add(handle, keys, counts, time, deltas)
                 elif handle is not None or self._shards.is_ahead(address):
                     early.append(message)
-            with self._job.lock:
+            with self._comm.lock:
                 self._arrived[:0] = early
 
     def _add(
-        self, handle: int, keys: np.ndarray, counts: np.ndarray, time: int, moved: np.ndarray
+        self, handle: int, keys: np.ndarray, counts: np.ndarray, time: int, deltas: np.ndarray
     ) -> None:
         try:
-            engine.add_to_rows(handle, keys, counts, time, moved)
+            engine.add_to_rows(handle, keys, counts, time, deltas)
         except engine.EngineError as error:
-            cause = f"Rank {self._job.rank} could not take in another rank's rows. {error}"
-            raise self._job.fail(cause) from error
+            cause = f"Rank {self._comm.rank} could not take in another rank's rows. {error}"
+            raise self._comm.fail(cause) from error

@@ -5,24 +5,26 @@ from __future__ import annotations
 import collections
 import threading
 from dataclasses import dataclass
-from typing import Callable, Collection, Generator, NamedTuple, Sequence
+from typing import TYPE_CHECKING, Callable, Collection, Generator, NamedTuple, Sequence
 
 import numpy as np
 
-from mx_rec.distributed.job import Job
-from mx_rec.distributed.pace import StepClock
-from mx_rec.distributed.requests import Answering, Answers, Content, Requests
-from mx_rec.distributed.shards import Address, Replaced, Shards
-from mx_rec.distributed.waiting import Work
-from mx_rec.distributed.waits import PeerError, Until
+from mx_rec.distributed.communicator import Communicator
+from mx_rec.distributed.rpc import Payload, Replies, Replying, Rpc
+from mx_rec.distributed.shards import Address, Replaced, ShardDirectory
+from mx_rec.distributed.step_clock import StepClock
+from mx_rec.distributed.waits import PeerError, Until, Work
 from mx_rec.distributed.wire import Message
 from mx_rec.native import engine
 
-# Other ranks wait for this one's answers in every step.
+if TYPE_CHECKING:
+    from mx_rec.backends.base import OptimizerSpec
+
+# Other ranks wait for this one's replies in every step.
 _LONGEST_PAUSE = 0.0005
 
 
-class Wanted(NamedTuple):
+class PullRequest(NamedTuple):
     address: Address
     keys: np.ndarray  # Grouped by owner.
     counts: np.ndarray  # Empty if the table keeps no history.
@@ -30,17 +32,11 @@ class Wanted(NamedTuple):
     time: int
 
 
-class Rule(NamedTuple):
-    algorithm: int
-    skip_non_finite: bool
-    places: tuple[int, ...]
-
-
 @dataclass(frozen=True, eq=False)
 class Gradient:
     address: Address
-    rule: Rule
-    parameters: np.ndarray
+    optimizer: OptimizerSpec  # With the values of its parameters.
+    fields: tuple[int, ...]  # Where the weights and the optimizer's slots are in a record.
     keys: np.ndarray
     values: np.ndarray
     merges_by_mean: bool
@@ -49,41 +45,49 @@ class Gradient:
 class GradientQueue:
     """A thread takes all that is queued, merges it by key, sends it, and waits until it is applied."""
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self._requests, self._shards = job.part(Requests), job.part(Shards)
-        self._pace = job.part(StepClock)
+    def __init__(
+        self, comm: Communicator, rpc: Rpc, shards: ShardDirectory, clock: StepClock
+    ) -> None:
+        self._comm, self._rpc, self._shards, self._clock = comm, rpc, shards, clock
         self._queued: list[Gradient] = []
         self._unapplied: collections.Counter[Address] = collections.Counter()
-        self._in_flight: Answers | None = None
+        self._in_flight: Replies | None = None
         self._has_work = threading.Event()
         self.added = self.applied = 0
-        self._requests.offer("pull", self._answer_pull)
-        self._requests.offer("push", self._answer_push)
-        job.longest_pause = _LONGEST_PAUSE
-        threading.Thread(target=self._send_forever, name="mx_rec-gradients", daemon=True).start()
+        self._rpc.register("pull", self._serve_pull)
+        self._rpc.register("push", self._serve_push)
+        self._sender = threading.Thread(
+            target=self._send_forever, name="mx_rec-gradients", daemon=True
+        )
 
-    def pull(self, wanted: Sequence[Wanted]) -> Work:
+    def start(self) -> None:
+        """Before the first step of a mode that uses the queue."""
+        with self._comm.lock:
+            self._comm.longest_pause = _LONGEST_PAUSE
+            if self._sender.ident is None:
+                self._sender.start()
+
+    def pull(self, requests: Sequence[PullRequest]) -> Work:
         """Counts and admits the keys. Gives the rows of each, and then whether each was found."""
-        bounds = [np.cumsum(each.sizes)[:-1] for each in wanted]
-        columns = [np.split(a, at) for w, at in zip(wanted, bounds) for a in (w.keys, w.counts)]
-        body = [(each.address, each.time) for each in wanted]
-        contents = {rank: Content(body, own) for rank, own in enumerate(zip(*columns))}
-        answers = self._requests.ask("pull", "a training lookup", contents)
+        bounds = [np.cumsum(each.sizes)[:-1] for each in requests]
+        columns = [np.split(a, at) for w, at in zip(requests, bounds) for a in (w.keys, w.counts)]
+        body = [(each.address, each.time) for each in requests]
+        payloads = {rank: Payload(body, own) for rank, own in enumerate(zip(*columns))}
+        replies = self._rpc.call("pull", "a training lookup", payloads)
 
         def missing() -> Collection[int]:
-            if self._pace.position.steps == 0:
-                self._pace.check_input()  # A rank that never trains never answers.
-            return answers.missing()
+            if self._clock.position.steps == 0:
+                self._clock.check_input()  # A rank that never trains never answers.
+            return replies.missing()
 
-        yield Until(answers.what, missing, needs_trainers=False, hint=answers.hint)
-        return [np.concatenate(column) for column in zip(*(a.arrays for a in answers.result()))]
+        yield Until(replies.what, missing, needs_trainers=False, hint=replies.hint)
+        return [np.concatenate(column) for column in zip(*(a.arrays for a in replies.result()))]
 
     def put(self, gradient: Gradient, queue_size: int) -> Work:
         yield self._until(
             "a full gradient queue", lambda: self._unapplied[gradient.address] < queue_size
         )
-        with self._job.lock:
+        with self._comm.lock:
             self._queued.append(gradient)
             self._unapplied[gradient.address] += 1
             self.added += 1
@@ -97,7 +101,7 @@ class GradientQueue:
     def _until(self, what: str, is_over: Callable[[], bool]) -> Until:
         def missing() -> Collection[int]:
             absent = self._in_flight.absent if self._in_flight is not None else ()
-            return () if is_over() else absent or [self._job.rank]
+            return () if is_over() else absent or [self._comm.rank]
 
         return Until(what, missing, needs_trainers=False)
 
@@ -108,60 +112,61 @@ class GradientQueue:
             try:
                 self._send_queued()
             except Exception as error:
-                self._job.fail(f"Rank {self._job.rank}'s gradients could not be applied. {error}")
+                self._comm.fail(f"Rank {self._comm.rank}'s gradients could not be applied. {error}")
                 return
 
     def _send_queued(self) -> None:
-        job = self._job
-        with job.lock:
+        comm = self._comm
+        with comm.lock:
             taken, self._queued = self._queued, []
         if not taken:
             return
         alike: dict[object, list[Gradient]] = {}
         for gradient in taken:
             # One that will be skipped must not take the others with it.
-            is_bad = gradient.rule.skip_non_finite and not np.isfinite(gradient.values).all()
-            kind = gradient if is_bad else (gradient.address, gradient.rule)
-            alike.setdefault(kind, []).append(gradient)
-        body = [(each[-1].address, each[-1].rule, each[-1].parameters) for each in alike.values()]
-        columns = [column for each in alike.values() for column in _merged(each, job.size)]
-        contents = {rank: Content(body, own) for rank, own in enumerate(zip(*columns))}
-        self._in_flight = self._requests.ask("push", "applying gradients", contents)
-        job.wait(self._in_flight, eager=False)
-        with job.lock:
+            optimizer = gradient.optimizer
+            is_bad = optimizer.skip_non_finite and not np.isfinite(gradient.values).all()
+            kind = gradient.address, gradient.fields, optimizer.algorithm, optimizer.skip_non_finite
+            alike.setdefault(gradient if is_bad else kind, []).append(gradient)
+        body = [(each[-1].address, each[-1].optimizer, each[-1].fields) for each in alike.values()]
+        columns = [column for each in alike.values() for column in _merged(each, comm.size)]
+        payloads = {rank: Payload(body, own) for rank, own in enumerate(zip(*columns))}
+        self._in_flight = self._rpc.call("push", "applying gradients", payloads)
+        comm.wait(self._in_flight, eager=False)
+        with comm.lock:
             self._unapplied -= collections.Counter(gradient.address for gradient in taken)
             self.applied += len(taken)
             self._in_flight = None
-            job.lock.notify_all()
+            comm.lock.notify_all()
 
     def _bound(self, address: Address) -> Generator[str, None, int]:
         handle = yield from self._shards.resolve(address)
         while not engine.is_bound(handle):
-            if self._job.rank in self._job.finished:
+            if self._comm.rank in self._comm.finished:
                 raise PeerError("it has finished the program, and never ran a training step.")
             yield f"has not run a training step of table '{address.table}'"
             yield from self._shards.resolve(address)
         self._shards.served_writes += 1
         return handle
 
-    def _answer_pull(self, request: Message) -> Answering:
+    def _serve_pull(self, request: Message) -> Replying:
         values, found = [], []
         for (address, time), keys, counts in zip(request.body, *_pairs(request.arrays)):
             handle = yield from self._bound(address)
             rows, flags = engine.pull_rows(handle, keys, counts, time)
             values.append(rows)
             found.append(flags)
-        return Content(None, values + found)
+        return Payload(None, values + found)
 
-    def _answer_push(self, request: Message) -> Answering:
-        for (address, rule, parameters), keys, sums in zip(request.body, *_pairs(request.arrays)):
+    def _serve_push(self, request: Message) -> Replying:
+        for (address, optimizer, fields), keys, sums in zip(request.body, *_pairs(request.arrays)):
             try:
                 handle = yield from self._bound(address)
             except Replaced:
                 continue  # The rows that it was computed for are gone too.
-            algorithm, skips, places = rule
-            engine.push_gradients(handle, algorithm, parameters, skips, places, keys, sums)
-        return Content()
+            rule = optimizer.algorithm, optimizer.parameters, optimizer.skip_non_finite
+            engine.push_gradients(handle, *rule, fields, keys, sums)
+        return Payload()
 
 
 def _pairs(arrays: Sequence[np.ndarray]) -> tuple[Sequence[np.ndarray], Sequence[np.ndarray]]:
@@ -170,13 +175,13 @@ def _pairs(arrays: Sequence[np.ndarray]) -> tuple[Sequence[np.ndarray], Sequence
 
 def _merged(gradients: Sequence[Gradient], ranks: int) -> list[list[np.ndarray]]:
     """The distinct keys of each owner, and their gradients."""
-    keys, positions = engine.distinct(np.concatenate([gradient.keys for gradient in gradients]))
+    keys, inverse = engine.distinct(np.concatenate([gradient.keys for gradient in gradients]))
     places, sizes = engine.order_by_owner(keys, ranks)
-    grouped, positions = np.empty_like(keys), places[positions]
+    grouped, inverse = np.empty_like(keys), places[inverse]
     grouped[places] = keys
     parts = [gradient.values for gradient in gradients]
-    sums = engine.sum_at(positions, keys.size, parts, parts[0].shape[1])
+    sums = engine.sum_at(inverse, keys.size, parts, parts[0].shape[1])
     if gradients[0].merges_by_mean and len(gradients) > 1:
-        sums /= np.bincount(positions, minlength=keys.size).astype(np.float32)[:, None]
+        sums /= np.bincount(inverse, minlength=keys.size).astype(np.float32)[:, None]
     bounds = np.cumsum(sizes)[:-1]
     return [np.split(grouped, bounds), np.split(sums, bounds)]

@@ -7,10 +7,9 @@ import numpy as np
 from mx_rec.compat import tf
 from mx_rec.distributed import job as jobs
 from mx_rec.distributed import waiting
-from mx_rec.distributed.exchanges import CollectiveKey, Column, Exchanges
+from mx_rec.distributed.exchanges import CollectiveKey, Column
 from mx_rec.distributed.job import Job
-from mx_rec.distributed.runs import unique_purpose, withdrawing
-from mx_rec.distributed.waiting import Work
+from mx_rec.distributed.waits import Work
 from mx_rec.native.library import shaped
 
 UFUNCS: dict[str, np.ufunc] = {
@@ -24,28 +23,28 @@ UFUNCS: dict[str, np.ufunc] = {
 _MOST_BYTES_TO_COPY = 256 * 1024
 
 
-def reduce(job: Job, purpose: CollectiveKey, vector: np.ndarray, reduction: str) -> Work:
+def reduce(job: Job, key: CollectiveKey, vector: np.ndarray, reduction: str) -> Work:
     """Each rank reduces one slice of a long vector, and sends the result to all."""
-    exchanges, ranks = job.part(Exchanges), job.size
+    ranks = job.size
     is_short = ranks == 2 or vector.nbytes * ranks <= _MOST_BYTES_TO_COPY
     sizes = None if is_short else np.diff(np.arange(ranks + 1) * vector.size // ranks).tolist()
-    form = f"the {reduction} of {vector.size} values"
-    (joined,) = (yield exchanges.start(purpose, [Column(vector, sizes)], form=form)).arrays
+    signature = f"the {reduction} of {vector.size} values"
+    (joined,) = (yield job.exchange(key, [Column(vector, sizes)], signature)).arrays
     result, *others = joined.reshape(ranks, joined.size // ranks)
     for other in others:
         UFUNCS[reduction](result, other, out=result)
     if is_short:
         return result
-    second = CollectiveKey(f"{purpose.name}/results", purpose.what)
-    return (yield exchanges.start(second, [Column(result)])).arrays[0]
+    second = CollectiveKey(f"{key.name}/results", key.what)
+    return (yield job.exchange(second, [Column(result)])).arrays[0]
 
 
 def op(vector: tf.Tensor, reduction: str) -> tf.Tensor:
-    job, purpose = jobs.current(), unique_purpose("allreduce", "the allreduce '{name}'")
+    job, key = jobs.current(), waiting.unique_key("allreduce", "the allreduce '{name}'")
 
     def work(run: int, array: np.ndarray) -> Work:
         # It may be a variable's own memory, which could change while it is still being sent.
-        return [(yield from reduce(job, purpose, array.copy(), reduction))]
+        return [(yield from reduce(job, key, array.copy(), reduction))]
 
-    (result,) = waiting.op(work, [vector], [vector.dtype], withdrawing(job, purpose))
+    (result,) = waiting.op(work, [vector], [vector.dtype], job.runs.withdrawing(key))
     return shaped(result, [None])

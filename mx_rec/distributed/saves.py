@@ -8,14 +8,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from mx_rec.distributed.job import Job
-from mx_rec.distributed.requests import Answering, Content, Requests
-from mx_rec.distributed.shards import Shard, Shards
-from mx_rec.distributed.waiting import Work
+from mx_rec.distributed.communicator import Communicator
+from mx_rec.distributed.rpc import Payload, Replying, Rpc
+from mx_rec.distributed.shards import Shard, ShardDirectory
+from mx_rec.distributed.waits import Work
 from mx_rec.distributed.wire import Message
 from mx_rec.native import engine
 
-_KEEPER = 0  # Of the turn.
+_LOCK_SERVER = 0  # The rank that keeps the lock on saving.
 
 
 @dataclass(frozen=True)
@@ -25,39 +25,38 @@ class _Written:
     given_to: set[int]
 
 
-class Saves:
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self._requests, self._shards = job.part(Requests), job.part(Shards)
+class SaveCoordinator:
+    def __init__(self, comm: Communicator, rpc: Rpc, shards: ShardDirectory) -> None:
+        self._comm, self._rpc, self._shards = comm, rpc, shards
         self._saver: int | None = None
         self._last_written: dict[str, _Written] = {}
-        self._requests.offer("turn to save", self._give_turn)
-        self._requests.offer("write", self._write)
-        job.handle("saved", self._on_saved)
+        self._rpc.register("lock", self._grant_lock)
+        self._rpc.register("write", self._write)
+        comm.on("unlock", self._on_unlock)
 
-    def take_turn(self) -> Work:
-        yield self._requests.ask("turn to save", "a save", {_KEEPER: Content()})
+    def lock(self) -> Work:
+        yield self._rpc.call("lock", "a save", {_LOCK_SERVER: Payload()})
 
-    def end_turn(self) -> None:
-        self._job.send(_KEEPER, "saved")
+    def unlock(self) -> None:
+        self._comm.send(_LOCK_SERVER, "unlock")
 
     def write(self, shard: Shard, handle: int, prefix: bytes) -> Work:
         """The descriptions of all the shards, once each is written."""
         body = (shard.address(handle), self._shards.progress(), prefix, engine.saves_in_full())
-        answers = yield self._requests.ask_all("write", f"a save of table '{shard.table}'", body)
-        return b"".join(answer.body for answer in answers)
+        replies = yield self._rpc.call_all("write", f"a save of table '{shard.table}'", body)
+        return b"".join(reply.body for reply in replies)
 
-    def _give_turn(self, request: Message) -> Answering:
+    def _grant_lock(self, request: Message) -> Replying:
         while self._saver is not None:
             yield f"waits for the save of rank {self._saver}"
         self._saver = request.sender
-        return Content()
+        return Payload()
 
-    def _on_saved(self, message: Message) -> None:
+    def _on_unlock(self, message: Message) -> None:
         if self._saver == message.sender:
             self._saver = None
 
-    def _write(self, request: Message) -> Answering:
+    def _write(self, request: Message) -> Replying:
         address, progress, prefix, in_full = request.body
         handle = yield from self._shards.resolve(address, progress)
         engine.check_may_save(handle)  # A silent-fault guard here may know what the saver does not.
@@ -69,4 +68,4 @@ class Saves:
             written = _Written(state, engine.write_shard(handle, prefix, in_full), set())
             self._last_written[address.table] = written
         written.given_to.add(request.sender)
-        return Content(written.description)
+        return Payload(written.description)

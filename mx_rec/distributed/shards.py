@@ -10,16 +10,14 @@ from typing import Any, Generator, Mapping, NamedTuple
 
 import numpy as np
 
-from mx_rec.distributed.exchanges import Exchanges
-from mx_rec.distributed.job import Job
-from mx_rec.distributed.requests import Answering, Content, Requests
-from mx_rec.distributed.runs import Runs
-from mx_rec.distributed.waiting import Work
-from mx_rec.distributed.waits import PeerError
+from mx_rec.distributed.communicator import Communicator
+from mx_rec.distributed.rpc import Payload, Replying, Rpc
+from mx_rec.distributed.runs import RunTracker
+from mx_rec.distributed.waits import PeerError, Work
 from mx_rec.distributed.wire import Message
 from mx_rec.native import engine
 
-_TIDY_SECONDS = 0.05
+_RELEASE_SECONDS = 0.05
 
 
 class Address(NamedTuple):
@@ -51,29 +49,27 @@ class Shard:
         return Address(self.table, self.graph, handles.index(handle), replacements)
 
 
-class Shards:
+class ShardDirectory:
     """A shard outlives its session until every rank has closed that session."""
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self._runs, self._exchanges = job.part(Runs), job.part(Exchanges)
-        self._requests = job.part(Requests)
+    def __init__(self, comm: Communicator, runs: RunTracker, rpc: Rpc) -> None:
+        self._comm, self._runs, self._rpc = comm, runs, rpc
         self._shards: dict[tuple[str, int], Shard] = {}
         self._graphs = 0
         self._descriptions: dict[int, dict[int, Mapping[str, Any]]] = collections.defaultdict(dict)
         self._closed_early: list[Message] = []
-        self._last_tidy = 0.0
+        self._last_release = 0.0
         self.served_writes = 0  # Requests that have changed a table outside any step.
-        job.handle("graph", self._on_graph)
-        job.handle("closed", self._on_closed)
-        job.poll_with(self._tidy)
-        self._requests.offer("read", self._read)
+        comm.on("graph", self._on_graph)
+        comm.on("closed", self._on_closed)
+        comm.poll_with(self._release_closed)
+        self._rpc.register("read", self._read)
 
     def publish(
         self, ids: Mapping[str, int], owner: object, description: Mapping[str, Any]
     ) -> dict[str, Shard]:
         """Shares a graph's tables. The job fails if another rank's `description` differs."""
-        with self._job.lock:
+        with self._comm.lock:
             graph = self._graphs
             self._graphs += 1
             shards = {name: Shard(name, graph, ids[name], weakref.ref(owner)) for name in ids}
@@ -83,14 +79,14 @@ class Shards:
             early, self._closed_early = self._closed_early, []
             for message in early:
                 self._on_closed(message)
-            self._job.tell_peers("graph", (graph, description))
-            self._on_graph(Message(self._job.rank, "graph", (graph, description), []))
+            self._comm.send_to_peers("graph", (graph, description))
+            self._on_graph(Message(self._comm.rank, "graph", (graph, description), []))
         return shards
 
     def progress(self) -> tuple[int, int]:
         """How far this rank has trained, for `resolve`."""
         self._runs.catch_up()
-        return self._exchanges.barriers, self._runs.steps_done
+        return self._comm.barriers, self._runs.steps_done
 
     def resolve(
         self, address: Address, progress: tuple[int, int] = (0, 0)
@@ -136,21 +132,21 @@ class Shards:
     def read(self, shard: Shard, handle: int, keys: np.ndarray) -> Work:
         """The rows of `keys` from their owners, and whether each has one."""
         body = (shard.address(handle), self.progress())
-        places, sizes = engine.order_by_owner(keys, self._job.size)
+        places, sizes = engine.order_by_owner(keys, self._comm.size)
         grouped = np.empty_like(keys)
         grouped[places] = keys
-        contents = {
-            rank: Content(body, [own])
+        payloads = {
+            rank: Payload(body, [own])
             for rank, own in enumerate(np.split(grouped, np.cumsum(sizes)[:-1]))
-            if own.size or rank == self._job.rank
+            if own.size or rank == self._comm.rank
         }
-        answers = yield self._requests.ask("read", f"a read of table '{shard.table}'", contents)
-        columns = zip(*(answer.arrays for answer in answers))
+        replies = yield self._rpc.call("read", f"a read of table '{shard.table}'", payloads)
+        columns = zip(*(reply.arrays for reply in replies))
         return [np.concatenate(column).take(places, 0) for column in columns]
 
-    def _read(self, request: Message) -> Answering:
+    def _read(self, request: Message) -> Replying:
         handle = yield from self.resolve(*request.body)
-        return Content(None, engine.read_rows(handle, request.arrays[0]))
+        return Payload(None, engine.read_rows(handle, request.arrays[0]))
 
     def _on_graph(self, message: Message) -> None:
         graph, description = message.body
@@ -158,13 +154,13 @@ class Shards:
         for rank, other in list(known.items())[:1]:
             for name in sorted({*description, *other}):
                 if description.get(name) != other.get(name):
-                    self._job.fail(
+                    self._comm.fail(
                         f"The ranks are configured differently: {name} is {other.get(name)!r} on "
                         f"rank {rank}, and {description.get(name)!r} on rank {message.sender}. Give "
                         "every rank the same settings, tables and optimizers."
                     )
         known[message.sender] = description
-        if len(known) == self._job.size:
+        if len(known) == self._comm.size:
             del self._descriptions[graph]
 
     def _on_closed(self, message: Message) -> None:
@@ -174,11 +170,11 @@ class Shards:
         elif (table, graph) in self._shards:
             self._shards[table, graph].closed.setdefault(session, set()).add(message.sender)
 
-    def _tidy(self) -> None:
-        job = self._job
-        if time.monotonic() - self._last_tidy < _TIDY_SECONDS:
+    def _release_closed(self) -> None:
+        comm = self._comm
+        if time.monotonic() - self._last_release < _RELEASE_SECONDS:
             return
-        self._last_tidy = time.monotonic()
+        self._last_release = time.monotonic()
         for key, shard in list(self._shards.items()):
             kept = engine.kept_tables(shard.id)
             if shard.owner() is None and not any(handle for handle, _ in kept):
@@ -188,9 +184,9 @@ class Shards:
                 if is_open or not handle:
                     continue
                 closed = shard.closed.setdefault(session, set())
-                if job.rank not in closed:
-                    closed.add(job.rank)
-                    job.tell_peers("closed", (*key, session))
-                if len(closed) == job.size:
+                if comm.rank not in closed:
+                    closed.add(comm.rank)
+                    comm.send_to_peers("closed", (*key, session))
+                if len(closed) == comm.size:
                     del shard.closed[session]
                     engine.drop_kept(shard.id, session)

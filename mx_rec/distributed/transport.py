@@ -11,9 +11,8 @@ from mx_rec.compat import tf
 from mx_rec.distributed import waiting
 from mx_rec.distributed.exchanges import CollectiveKey
 from mx_rec.distributed.job import Job
-from mx_rec.distributed.runs import withdrawing
-from mx_rec.native import ops
-from mx_rec.native.library import as_bytes, library, shaped
+from mx_rec.native import rank_ops
+from mx_rec.native.library import shaped
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,17 +61,20 @@ class MpiTransport(Transport):
     def rows(
         self, purpose: CollectiveKey, links: Sequence[AllToAllSplits], owned: Sequence[Fetched]
     ) -> list[Fetched]:
-        watcher, dtypes = withdrawing(self._job, purpose, False), [tf.float32, tf.bool] * len(links)
+        listener, dtypes = (
+            self._job.runs.withdrawing(purpose, False),
+            [tf.float32, tf.bool] * len(links),
+        )
         with self._backend.host_scope():
-            sent = library.mx_rec_send_rows(
-                as_bytes(purpose.name),
-                watcher.token(),
+            sent = rank_ops.send_rows(
+                purpose.name,
+                rank_ops.sentinel(listener.id),
                 [fetched.values for fetched in owned],
                 [fetched.found for fetched in owned],
                 [link.positions for link in links],
                 [link.received for link in links],
             )
-            outputs = waiting.received(sent, purpose, watcher, dtypes)
+            outputs = waiting.received(sent, purpose, listener, dtypes)
         return [
             Fetched(
                 self._backend.to_device(shaped(values, [None, link.dim]), link.most_asked, 0.0),
@@ -84,22 +86,22 @@ class MpiTransport(Transport):
     def gradients(
         self, purpose: CollectiveKey, links: Sequence[AllToAllSplits], own: Sequence[Sums]
     ) -> list[Sums]:
-        watcher, dtypes = (
-            withdrawing(self._job, purpose, False),
+        listener, dtypes = (
+            self._job.runs.withdrawing(purpose, False),
             [tf.int32, tf.float32] * len(links),
         )
         with self._backend.host_scope():
-            sent = library.mx_rec_send_gradients(
-                as_bytes(purpose.name),
-                watcher.token(),
+            sent = rank_ops.send_gradients(
+                purpose.name,
+                rank_ops.sentinel(listener.id),
                 [sums.rows for sums in own],
                 [sums.values for sums in own],
-                [ops.empty(tf.int32) if link.is_replicated else link.sent for link in links],
+                [None if link.is_replicated else link.sent for link in links],
                 [link.positions for link in links],
                 [link.received for link in links],
                 [link.rows for link in links],
             )
-            outputs = waiting.received(sent, purpose, watcher, dtypes)
+            outputs = waiting.received(sent, purpose, listener, dtypes)
         return [
             Sums(
                 self._backend.to_device(shaped(rows, [None]), link.most_owned, -1),

@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import time
-from typing import Any, Callable, ContextManager, Generator, Sequence
+from typing import Any, Callable, ContextManager, Sequence
 
 import numpy as np
 
@@ -19,47 +19,55 @@ from mx_rec.compat import devices, graphs, tf, threads
 from mx_rec.distributed import job as jobs
 from mx_rec.distributed.exchanges import CollectiveKey, Exchange, InputEnded
 from mx_rec.distributed.job import Job
-from mx_rec.distributed.runs import Runs, Watcher
-from mx_rec.distributed.waits import Wait
+from mx_rec.distributed.ranks import get_rank_size
+from mx_rec.distributed.runs import RunListener
+from mx_rec.distributed.waits import Wait, Work
 from mx_rec.log import logger
-from mx_rec.native import engine
-from mx_rec.native.library import library, shaped
+from mx_rec.native import engine, rank_ops
+from mx_rec.native.library import shaped
+from mx_rec.native.rank_ops import Request
 
 _PATIENCE_SECONDS = 0.005
 
-# It yields what it waits for, is sent that wait's result, and returns its outputs.
-Work = Generator[Wait, Any, Any]
-
 
 class _Task:
+    """Drives a `Work`. One thread may begin it, and another finish it."""
+
     def __init__(self, job: Job, work: Work, run: int | None = None) -> None:
         self._job, self._work, self._run = job, work, run
         self._wait: Wait | None = None
         self._since = 0.0
-        self.outputs: Any = None
-        self.error: Exception | None = None
+        self.began = time.monotonic_ns()
+        self._outputs: Any = None
+        self._error: Exception | None = None
 
-    def advance(self, until: float | None = None) -> bool:
+    def advance(self, is_brief: bool = False) -> bool:
         """Whether it is done, with outputs or an error."""
+        until = time.monotonic() + _PATIENCE_SECONDS if is_brief else None
         try:
             if self._wait is None:
                 self._wait, self._since = next(self._work), time.monotonic()
-            while self._job.wait(self._wait, self._since, until):
+            while self._job.comm.wait(self._wait, self._since, until):
                 self._wait, self._since = self._work.send(self._wait.result()), time.monotonic()
             return False
         except StopIteration as done:
-            self.outputs = done.value
+            self._outputs = done.value
         except InputEnded as ended:
-            self.error = self._input_end(ended)
+            self._error = self._input_end(ended)
         except Exception as error:
-            self.error = error
+            self._error = error
         self._work.close()
-        if self.error is not None and self._run is not None:
-            self._job.part(Runs).last_cut_short = self._run
+        if self._error is not None and self._run is not None:
+            self._job.runs.last_cut_short = self._run
         return True
 
+    def result(self) -> Any:
+        if self._error is not None:
+            raise self._error
+        return self._outputs
+
     def _input_end(self, ended: InputEnded) -> Exception:
-        runs = self._job.part(Runs)
+        runs = self._job.runs
         if runs.last_out_of_input != self._run:
             logger.info("Rank %d ends its training here, because %s.", self._job.rank, ended)
         runs.last_out_of_input = self._run
@@ -71,106 +79,114 @@ def complete(work: Work) -> Any:
     """Does `work` on this thread, outside any session."""
     task = _Task(jobs.current(), work)
     task.advance()
-    if task.error is not None:
-        raise task.error
-    return task.outputs
+    return task.result()
+
+
+def barrier() -> None:
+    """Waits for every rank to call it, and for every gradient so far to be applied.
+
+    A rank that is still training gets an `OutOfRangeError`, as if the input had ended.
+    """
+    if get_rank_size() > 1:
+        complete(jobs.current().barrier())
+
+
+def unique_key(name: str, what: str, comes_before: CollectiveKey | None = None) -> CollectiveKey:
+    """Named after its place in the default graph, which is the same on every rank."""
+    unique = tf.get_default_graph().unique_name(name)
+    before = None if comes_before is None else comes_before.name
+    return CollectiveKey(unique, what.format(name=unique), before)
 
 
 def op(
     work: Callable[..., Work],
     inputs: Sequence[tf.Tensor],
     dtypes: Sequence[tf.DType],
-    watcher: Watcher | None = None,
-    token: tf.Tensor | None = None,
+    listener: RunListener | None = None,
+    sentinel: tf.Tensor | None = None,
 ) -> list[tf.Tensor]:
-    """The outputs of `work(*inputs)`, or with a watcher of `work(run, *inputs)`.
+    """The outputs of `work(*inputs)`, or with a listener of `work(run, *inputs)`.
 
-    There must be at least one. `token` is the watcher's, if it is not to be made here.
+    There must be at least one. `sentinel` is the listener's, if it is not to be made here.
     """
-    job = jobs.current()
-    runs, tickets = job.part(Runs), itertools.count()
-    tasks: dict[int, tuple[_Task, int]] = {}
+    job, ids = jobs.current(), itertools.count()
+    tasks: dict[int, _Task] = {}
 
     def start(*arrays: np.ndarray) -> tuple[np.int64, np.bool_]:
-        began = time.monotonic_ns()
-        if watcher is None:
-            runs.catch_up()
+        if listener is None:
+            job.runs.catch_up()
             task = _Task(job, work(*arrays))
         else:
-            run = watcher.claim(arrays[0])
+            run = listener.runs.consume(arrays[0])
             task = _Task(job, work(run, *arrays[1:]), run)
-        ticket = next(tickets)
-        tasks[ticket] = task, began
-        until = time.monotonic() + _PATIENCE_SECONDS if can_park else None
-        return np.int64(ticket), np.bool_(task.advance(until))
+        request = next(ids)
+        tasks[request] = task
+        return np.int64(request), np.bool_(not task.advance(is_brief=can_park))
 
-    def resume(ticket: np.ndarray) -> np.ndarray:
-        tasks[int(ticket)][0].advance()
-        return ticket
+    def resume(request: np.ndarray) -> np.ndarray:
+        tasks[int(request)].advance()
+        return request
 
-    def finish(ticket: np.ndarray) -> Any:
-        task, began = tasks.pop(int(ticket))
-        engine.record_stage("exchange", began)
-        if task.error is not None:
-            raise task.error
-        return task.outputs
+    def finish(request: np.ndarray) -> Any:
+        task = tasks.pop(int(request))
+        engine.record_stage("exchange", task.began)
+        return task.result()
 
     can_park = _can_park()
-    with devices.placed_on("/device:CPU:0"), _off_card():
-        if watcher is not None:
-            inputs = [watcher.token() if token is None else token, *inputs]
-        ticket, is_done = tf.numpy_function(start, list(inputs), [tf.int64, tf.bool], name="start")
+    with devices.placed_on(devices.HOST), _off_card():
+        if listener is not None:
+            inputs = [rank_ops.sentinel(listener.id) if sentinel is None else sentinel, *inputs]
+        request, is_pending = tf.numpy_function(start, inputs, [tf.int64, tf.bool], name="start")
         if can_park:
-            ticket.set_shape([])
-            is_done.set_shape([])
-            with tf.control_dependencies(None):
-                parked, done = tf.raw_ops.Switch(data=ticket, pred=is_done)
-                resumed = threads.on_own_thread(resume, parked)
-                ticket = tf.raw_ops.Merge(inputs=[resumed, done])[0]
-        return tf.numpy_function(finish, [ticket], list(dtypes), name="finish")
+            request = _if_pending(
+                Request(shaped(request, []), shaped(is_pending, [])),
+                lambda parked: threads.on_own_thread(resume, parked),
+            )
+        return tf.numpy_function(finish, [request], list(dtypes), name="finish")
 
 
 def received(
-    sent: Sequence[tf.Tensor], purpose: CollectiveKey, watcher: Watcher, dtypes: Sequence[tf.DType]
+    request: Request, key: CollectiveKey, listener: RunListener, dtypes: Sequence[tf.DType]
 ) -> list[tf.Tensor]:
-    """The results of an exchange that the engine's op has `sent`, with the watcher's token.
+    """The results of an exchange that the engine's op has begun. The graph keeps `listener` alive.
 
     As a rule it is done by then, and no Python runs.
     """
-    job, errors = jobs.current(), {}
-    ticket, is_pending = shaped(sent[0], [2]), shaped(sent[1], [])
+    job = jobs.current()
+    tasks: dict[int, _Task] = {}
 
-    def work(errand: int) -> Work:
-        watcher.catch_up()
-        yield Exchange(job, purpose, engine.exchange_of_errand(errand))
+    def work(number: int) -> Work:
+        listener.runs.catch_up()
+        yield Exchange(job.comm, key, engine.exchange_of_errand(number))
 
-    def wait(given: np.ndarray) -> np.ndarray:
-        errand, run = given.tolist()
-        task = _Task(job, work(errand), run)
-        task.advance()
-        errors[errand] = task.error
+    def resume(given: np.ndarray) -> np.ndarray:
+        number, run = given.tolist()
+        tasks[number] = _Task(job, work(number), run)
+        tasks[number].advance()
         return given
 
-    def check(given: np.ndarray) -> np.ndarray:
-        error = errors.pop(int(given[0]))
-        if error is not None:
-            raise error
+    def finish(given: np.ndarray) -> np.ndarray:
+        tasks.pop(int(given[0])).result()
         return given
 
-    def parked() -> tf.Tensor:
-        # A copy, since a traceback could keep Python's input alive, and with it the errand.
-        copy = tf.gather(ticket, [0, 1])
-        with tf.control_dependencies(None):
-            return tf.numpy_function(check, [threads.on_own_thread(wait, copy)], tf.int64)
-
-    with devices.placed_on("/device:CPU:0"):
+    def wait(given: tf.Tensor) -> tf.Tensor:
+        # A copy, since a traceback could keep Python's input alive, and with it the exchange.
+        copy = tf.gather(given, [0, 1])
         if _can_park():
-            waited = graphs.only_if(is_pending, parked)
-        else:
-            copy = tf.gather(ticket, [0, 1])
-            waited = tf.numpy_function(lambda given: check(wait(given)), [copy], tf.int64)
+            return tf.numpy_function(finish, [threads.on_own_thread(resume, copy)], tf.int64)
+        return tf.numpy_function(lambda given: finish(resume(given)), [copy], tf.int64)
+
+    with devices.placed_on(devices.HOST):
+        waited = _if_pending(request, wait) if _can_park() else wait(request.id)
         with tf.control_dependencies([waited]):
-            return list(library.mx_rec_receive(ticket, dtypes))
+            return rank_ops.receive(request, dtypes)
+
+
+def _if_pending(request: Request, wait: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
+    """The request's id, after the ops of `wait(id)`, which run only if it is pending."""
+    with tf.control_dependencies(None):
+        done, pending = tf.raw_ops.Switch(data=request.id, pred=request.is_pending)
+        return tf.raw_ops.Merge(inputs=[wait(pending), done])[0]
 
 
 def _off_card() -> ContextManager[object]:

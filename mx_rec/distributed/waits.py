@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from typing import Any, Callable, Collection
+from typing import Any, Callable, Collection, Generator
 
 
 class PeerError(RuntimeError):
@@ -11,7 +11,7 @@ class PeerError(RuntimeError):
 
 
 class Wait(abc.ABC):
-    """Something that other ranks must do. Its methods are called with the job's lock."""
+    """Something that other ranks must do. Its methods are called with the communicator's lock."""
 
     what: str
     needs_trainers = True  # A rank that has finished its program will never do it.
@@ -28,7 +28,13 @@ class Wait(abc.ABC):
         return ""
 
 
+# A coroutine: it yields what it waits for, is sent that wait's result, and returns its outputs.
+Work = Generator[Wait, Any, Any]
+
+
 class Until(Wait):
+    """A wait that is over once `missing()` is empty."""
+
     def __init__(
         self,
         what: str,

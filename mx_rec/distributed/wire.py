@@ -1,4 +1,4 @@
-"""Letters between ranks. mpi4py starts MPI, and the engine then calls the same library."""
+"""Messages between ranks. mpi4py starts MPI, and the engine then calls the same library."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ def _start_mpi(timeout_seconds: float) -> tuple[Any, Any]:
 
 
 class Wire:
-    """Nothing blocks. A sender's letters and exchanges arrive in order. Any thread may send."""
+    """Nothing blocks. A sender's messages and exchanges arrive in order. Any thread may send."""
 
     def __init__(self, timeout_seconds: float) -> None:
         mpi, self._ranks = _start_mpi(timeout_seconds)
@@ -71,16 +71,18 @@ class Wire:
 
     def send(self, peer: int, kind: str, body: Any, arrays: Sequence[np.ndarray]) -> None:
         """The caller must not change `arrays` afterwards."""
-        forms = [(array.shape, array.dtype.str) for array in arrays]
-        engine.send_letter(peer, pickle.dumps((kind, body, forms), 4), list(map(bytes_of, arrays)))
+        layouts = [(array.shape, array.dtype.str) for array in arrays]
+        engine.send_letter(
+            peer, pickle.dumps((kind, body, layouts), 4), list(map(bytes_of, arrays))
+        )
 
     def poll(self) -> tuple[list[Message], bool]:
-        """Moves the transfers on. Gives the new letters, and whether any exchange has changed."""
-        letters, exchanges_changed = engine.poll_wire()
-        return [_opened(*letter) for letter in letters], exchanges_changed
+        """Moves the transfers on. Gives the new messages, and whether any exchange has changed."""
+        messages, exchanges_changed = engine.poll_wire()
+        return [_decoded(*message) for message in messages], exchanges_changed
 
 
-def _opened(sender: int, header: bytes, pieces: Sequence[np.ndarray]) -> Message:
-    kind, body, forms = pickle.loads(header)
-    arrays = [piece.view(dtype).reshape(shape) for piece, (shape, dtype) in zip(pieces, forms)]
+def _decoded(sender: int, header: bytes, pieces: Sequence[np.ndarray]) -> Message:
+    kind, body, layouts = pickle.loads(header)
+    arrays = [piece.view(dtype).reshape(shape) for piece, (shape, dtype) in zip(pieces, layouts)]
     return Message(sender, kind, body, arrays)

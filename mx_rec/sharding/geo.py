@@ -10,11 +10,10 @@ from mx_rec.backends.base import Backend, Fetched
 from mx_rec.compat import tf
 from mx_rec.config.settings import Settings
 from mx_rec.config.table import TableConfig
-from mx_rec.distributed.geo import Differences, Touched
-from mx_rec.distributed.keys import latest
-from mx_rec.distributed.waiting import Work
+from mx_rec.distributed.geo import Touched
+from mx_rec.distributed.waits import Work
 from mx_rec.embedding.route import Route
-from mx_rec.native import ops
+from mx_rec.native import engine, ops
 from mx_rec.sharding.relaxed import RelaxedRoute
 from mx_rec.v1.graph_model import GraphModel
 from mx_rec.v1.lookups.group import Group
@@ -26,7 +25,7 @@ if TYPE_CHECKING:
 class GeoRoute(RelaxedRoute):
     def __init__(self, backend: Backend, state: GraphModel, settings: Settings) -> None:
         super().__init__(backend, state, settings)
-        self._differences = self.job.part(Differences)
+        self._differences = self.job.geo
 
     def is_split(self, options: TableConfig) -> bool:
         return False
@@ -36,8 +35,8 @@ class GeoRoute(RelaxedRoute):
             self._differences.close_windows()
             yield from ()
 
-        if (yield from self.pace.begin_step(run, self.settings.sync_every_steps, flush)):
-            self._differences.take_in()
+        if (yield from self.job.clock.begin_step(run, self.settings.sync_every_steps, flush)):
+            self._differences.apply_received()
 
     def fetch_relaxed(
         self,
@@ -50,7 +49,9 @@ class GeoRoute(RelaxedRoute):
         def work(run: int, *arrays: np.ndarray) -> Work:
             for table, (handle, stamps, *touched) in zip(tables, zip(*[iter(arrays)] * 6)):
                 address = self.address(table, handle)
-                self._differences.note(address, Touched(*touched), latest(stamps), by_mean)
+                self._differences.record(
+                    address, Touched(*touched), engine.time_of(stamps), by_mean
+                )
             yield from ()
             return [np.bool_(True)]
 

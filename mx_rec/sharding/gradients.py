@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Hashable, Sequence
 
 from mx_rec.compat import tf
+from mx_rec.compat.sources import SourceFinder
 from mx_rec.log import logger
 from mx_rec.v1.lookups import bundling
 from mx_rec.v1.lookups import group as groups
-from mx_rec.v1.lookups.sources import SourceFinder
 
 if TYPE_CHECKING:
     from mx_rec.embedding.route import GroupGradient

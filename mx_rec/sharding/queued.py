@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import TYPE_CHECKING, Sequence
 
 import numpy as np
@@ -9,10 +10,9 @@ import numpy as np
 from mx_rec.backends.base import Backend, Fetched, OptimizerSpec, UpdateRequest
 from mx_rec.compat import tf
 from mx_rec.config.settings import Settings
-from mx_rec.distributed import gradient_queue, waiting
-from mx_rec.distributed.gradient_queue import Gradient, GradientQueue, Wanted
-from mx_rec.distributed.keys import latest
-from mx_rec.distributed.waiting import Work
+from mx_rec.distributed import waiting
+from mx_rec.distributed.gradient_queue import Gradient, PullRequest
+from mx_rec.distributed.waits import Work
 from mx_rec.native import engine, ops
 from mx_rec.native.library import shaped
 from mx_rec.sharding.relaxed import RelaxedRoute
@@ -28,13 +28,14 @@ class AsyncRoute(RelaxedRoute):
 
     def __init__(self, backend: Backend, state: GraphModel, settings: Settings) -> None:
         super().__init__(backend, state, settings)
-        self._queue = self.job.part(GradientQueue)
+        self._queue = self.job.gradient_queue
+        self._queue.start()
         self._keys: dict[str, np.ndarray] = {}
 
     def begin_step(self, run: int) -> Work:
         self._keys = {}
         every = self.settings.sync_every_steps if self.settings.sync_mode == "half_async" else None
-        yield from self.pace.begin_step(run, every, self._queue.flush)
+        yield from self.job.clock.begin_step(run, every, self._queue.flush)
 
     def fetch_relaxed(
         self,
@@ -46,7 +47,9 @@ class AsyncRoute(RelaxedRoute):
 
         def work(run: int, *arrays: np.ndarray) -> Work:
             wanted = [
-                Wanted(self.address(table, handle), keys, counts, sizes, latest(stamps))
+                PullRequest(
+                    self.address(table, handle), keys, counts, sizes, engine.time_of(stamps)
+                )
                 for table, (handle, keys, counts, sizes, stamps) in zip(
                     tables, zip(*[iter(arrays)] * 5)
                 )
@@ -68,7 +71,7 @@ class AsyncRoute(RelaxedRoute):
         return fetched
 
     def _enter(self, table: Table, keys: np.ndarray, found: np.ndarray) -> np.ndarray:
-        with self.job.lock:
+        with self.job.comm.lock:
             earlier = self._keys.get(table.table_name)
             if earlier is None:
                 known, places = keys, np.arange(keys.size, dtype=np.int32)
@@ -90,9 +93,7 @@ class AsyncRoute(RelaxedRoute):
 
     def _put(self, rule: OptimizerSpec, request: UpdateRequest) -> tf.Tensor:
         table, settings = self.state.tables[request.cache.name], self.settings
-        sent = gradient_queue.OptimizerSpec(
-            int(rule.algorithm), rule.skip_non_finite, tuple(request.cache.places)
-        )
+        fields = tuple(request.cache.places)
 
         def work(handle: np.ndarray, *arrays: np.ndarray) -> Work:
             parameters, rows, values = arrays
@@ -103,7 +104,8 @@ class AsyncRoute(RelaxedRoute):
                     "up. Run the lookup and its update in the same Session.run."
                 )
             by_mean, address = settings.gradient_merge == "mean", self.address(table, handle)
-            gradient = Gradient(address, sent, parameters, keys[rows], values, by_mean)
+            sent = dataclasses.replace(rule, parameters=parameters.tolist())
+            gradient = Gradient(address, sent, fields, keys[rows], values, by_mean)
             yield from self._queue.put(gradient, settings.gradient_queue_size)
             return [np.bool_(True)]
 

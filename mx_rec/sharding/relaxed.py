@@ -11,12 +11,9 @@ from mx_rec.backends.base import Backend, Fetched
 from mx_rec.compat import graphs, tf
 from mx_rec.compat.variables import buffer_of
 from mx_rec.config.settings import Settings
-from mx_rec.distributed import marks, waiting
-from mx_rec.distributed.draining import Drains
-from mx_rec.distributed.pace import StepClock
-from mx_rec.distributed.runs import Runs
+from mx_rec.distributed import gradient_kind, waiting
 from mx_rec.distributed.shards import Address
-from mx_rec.distributed.waiting import Work
+from mx_rec.distributed.waits import Work
 from mx_rec.embedding.route import GroupGradient, Route
 from mx_rec.native import ops, rank_ops
 from mx_rec.sharding.sync import ShardedRoute
@@ -37,7 +34,6 @@ class RelaxedRoute(ShardedRoute, abc.ABC):
                 "sync_mode='sync' to init."
             )
         super().__init__(backend, state, settings)
-        self.pace = self.job.part(StepClock)
         self._step_begun: tf.Tensor | None = None
         self._bound: set[Table] = set()
 
@@ -55,7 +51,7 @@ class RelaxedRoute(ShardedRoute, abc.ABC):
         """As `fetch`, for tables that are not replicated."""
 
     def drain(self) -> Callable[[], Work]:
-        return self.job.part(Drains).drain
+        return self.job.drain
 
     def bundles(self, groups: Sequence[Group]) -> list[list[Group]]:
         return [
@@ -83,11 +79,11 @@ class RelaxedRoute(ShardedRoute, abc.ABC):
             return [np.bool_(True)]
 
         if self._step_begun is None:
-            watcher = self.pace.step_watcher()
+            listener = self.job.clock.step_listener()
             self._all_bound = tf.no_op(name="bound")
-            token = watcher.token(until_run_ends=True)
+            sentinel = rank_ops.sentinel(listener.id, until_run_ends=True)
             with tf.control_dependencies([self._all_bound]):
-                (self._step_begun,) = waiting.op(work, [], [tf.bool], watcher, token)
+                (self._step_begun,) = waiting.op(work, [], [tf.bool], listener, sentinel)
         for table in dict.fromkeys(group.table for group in bundle):
             if table not in self._bound:
                 self._bound.add(table)
@@ -103,15 +99,15 @@ class RelaxedRoute(ShardedRoute, abc.ABC):
         dtypes: Sequence[tf.DType],
     ) -> list[tf.Tensor]:
         """As `waiting.op`. A run that does not get to it has run out of input."""
-        watcher = self.pace.input_watcher(bundling.is_fed_by_iterator(bundle))
-        token, runs = watcher.token(), self.job.part(Runs)
+        listener = self.job.clock.input_listener(bundling.is_fed_by_iterator(bundle))
+        sentinel, runs = rank_ops.sentinel(listener.id), self.job.runs
 
         def noted(run: int, *arrays: np.ndarray) -> Work:
             runs.last_with_input = run
             return work(run, *arrays)
 
         with tf.control_dependencies([self.step_begun(bundle)]):
-            return waiting.op(noted, inputs, dtypes, watcher, token)
+            return waiting.op(noted, inputs, dtypes, listener, sentinel)
 
     def address(self, table: Table, handle: np.ndarray) -> Address:
         return self.shards[table.table_name].address(int(handle))
@@ -121,5 +117,5 @@ class RelaxedRoute(ShardedRoute, abc.ABC):
             return super().gradient(table, parts)
         self.note_call(parts)
         rows, values = Route.gradient(self, table, parts)
-        marks.mark(rows, marks.Kind.OWN)
+        gradient_kind.tag(rows, gradient_kind.Kind.LOCAL)
         return rows, self.scaled(table, values)

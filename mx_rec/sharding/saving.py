@@ -9,11 +9,9 @@ import numpy as np
 from mx_rec.compat import graphs, savers, tf
 from mx_rec.distributed import waiting
 from mx_rec.distributed.job import Job
-from mx_rec.distributed.runs import Watcher
-from mx_rec.distributed.saves import Saves
 from mx_rec.distributed.shards import Shard
-from mx_rec.distributed.waiting import Work
-from mx_rec.native import engine
+from mx_rec.distributed.waits import Work
+from mx_rec.native import engine, rank_ops
 from mx_rec.native.library import as_bytes, shaped
 from mx_rec.v1.saving import saving
 
@@ -25,16 +23,16 @@ class _Turn:
     """One Saver's turn to save, which it holds from its first table until its run ends."""
 
     def __init__(self, job: Job) -> None:
-        self.saves = job.part(Saves)
+        self.saves = job.saves
         self.is_held = False
-        self.watcher = Watcher(job, self._on_run_end)
+        self.listener = job.runs.listen(self._on_run_end)
         with tf.control_dependencies(None):
-            self.token = self.watcher.token(until_run_ends=True)
+            self.sentinel = rank_ops.sentinel(self.listener.id, until_run_ends=True)
 
-    def _on_run_end(self, run: int, was_claimed: bool) -> None:
+    def _on_run_end(self, run: int, was_consumed: bool) -> None:
         if self.is_held:
             self.is_held = False
-            self.saves.end_turn()
+            self.saves.unlock()
 
 
 class ShardWriter(saving.Writer):
@@ -44,7 +42,6 @@ class ShardWriter(saving.Writer):
         """`shards` gains each table as it is lowered, which may be after a Saver is built."""
         self._job, self._shards, self._drain = job, shards, drain
         self._turns: dict[tf.Operation, _Turn] = {}
-        job.part(Saves)
 
     def shards(self, table: Table, prefix: tf.Tensor) -> tf.Tensor:
         if table.options.read_only and not any(group.is_train for group in table.state.groups):
@@ -57,7 +54,7 @@ class ShardWriter(saving.Writer):
             if self._shards and not turn.is_held:
                 if self._drain is not None:
                     yield from self._drain()
-                yield from turn.saves.take_turn()
+                yield from turn.saves.lock()
                 turn.is_held = True
             if table.options.ranks == 1:
                 written = engine.write_shard(int(handle), path.tobytes(), engine.saves_in_full())
@@ -67,7 +64,7 @@ class ShardWriter(saving.Writer):
             return [np.frombuffer(written, np.uint8).copy()]
 
         inputs = [table.handle, as_bytes(prefix)]
-        return shaped(waiting.op(work, inputs, [tf.uint8], turn.watcher, turn.token)[0], [None])
+        return shaped(waiting.op(work, inputs, [tf.uint8], turn.listener, turn.sentinel)[0], [None])
 
     def finish(self, prefix: tf.Tensor, manifests: Sequence[tf.Tensor]) -> tf.Operation:
         """A sharded Saver writes each device's variables apart. They too must wait for the turn."""

@@ -13,14 +13,12 @@ from mx_rec.backends.base import Backend, Fetched, FetchRequest
 from mx_rec.compat import graphs, tf
 from mx_rec.config.settings import Settings
 from mx_rec.config.table import TableConfig
-from mx_rec.distributed import draining, job, marks, waiting
-from mx_rec.distributed import keys as key_exchange
+from mx_rec.distributed import gradient_kind, job, key_exchange, waiting
 from mx_rec.distributed.exchanges import CollectiveKey
 from mx_rec.distributed.hccl import HcclTransport
-from mx_rec.distributed.runs import unique_purpose
-from mx_rec.distributed.shards import Shard, Shards
+from mx_rec.distributed.shards import Shard
 from mx_rec.distributed.transport import AllToAllSplits, MpiTransport, Sums, Transport
-from mx_rec.distributed.waiting import Work
+from mx_rec.distributed.waits import Work
 from mx_rec.embedding.route import GroupGradient, Route
 from mx_rec.native import engine, ops, rank_ops
 from mx_rec.native.library import shaped
@@ -51,7 +49,6 @@ class ShardedRoute(Route):
         self._key_purposes: dict[Group, CollectiveKey] = {}
         self._pending: list[gradients.Pending] = []
         self._read_whole: set[Table] = set()
-        self.job.part(Shards)
         saving.of(state).writer = ShardWriter(self.job, self.shards, self.drain())
 
     def drain(self) -> Callable[[], Work] | None:
@@ -114,14 +111,14 @@ class ShardedRoute(Route):
                 sizes = keys.sizes
             counts = keys.counts if options.keeps_history else None
             outgoing.append(key_exchange.Keys(keys.unique, counts, time, sizes))
-        purpose = unique_purpose("keys", f"a training lookup of {_names(bundle)}")
+        purpose = waiting.unique_key("keys", f"a training lookup of {_names(bundle)}")
         self._key_purposes.update(dict.fromkeys(bundle, purpose))
         incoming = self._exchange_keys(purpose, bundle, outgoing)
         fetched = dict(zip(bundle, self._fetch_owned(bundle, outgoing, incoming)))
 
         split = [group for group in bundle if not group.table.options.replicated]
         if split:
-            purpose = unique_purpose("rows", f"the row exchange of {_names(split)}")
+            purpose = waiting.unique_key("rows", f"the row exchange of {_names(split)}")
             linked, owned = [self._links.of(g) for g in split], [fetched[g] for g in split]
             fetched.update(zip(split, self._for_shards.rows(purpose, linked, owned)))
         for group in bundle:
@@ -181,7 +178,7 @@ class ShardedRoute(Route):
         may_be_trained = not table.options.read_only or graphs.building_control_flow()
         if not may_be_trained or not self.is_split(table.options):
             return super().read(table, prepared, most_keys)
-        shards = self.job.part(Shards)
+        shards = self.job.shards
 
         def work(handle: np.ndarray, keys: np.ndarray) -> Work:
             if table.table_name not in self.shards:
@@ -198,7 +195,12 @@ class ShardedRoute(Route):
     def gradient(self, table: Table, parts: Sequence[GroupGradient]) -> tuple[tf.Tensor, tf.Tensor]:
         self.note_call(parts)
         pending = gradients.pending(table, parts)
-        marks.mark(pending.rows, marks.Kind.WHOLE if table.options.replicated else marks.Kind.SHARD)
+        gradient_kind.tag(
+            pending.rows,
+            gradient_kind.Kind.REPLICATED
+            if table.options.replicated
+            else gradient_kind.Kind.SHARDED,
+        )
         if graphs.building_control_flow() or all(group.is_lowered for group, _ in parts):
             self._exchange_gradients([pending])
         else:
@@ -228,7 +230,7 @@ class ShardedRoute(Route):
         for transport, entries in by_transport.items():
             owners, groups, linked, sums = zip(*entries)
             what, keys = f"the gradient exchange of {_names(groups)}", self._key_purposes
-            purpose = unique_purpose("gradients", what, keys.get(groups[0]))
+            purpose = waiting.unique_key("gradients", what, keys.get(groups[0]))
             for pending, total in zip(owners, transport.gradients(purpose, linked, sums)):
                 totals.setdefault(pending, []).append((total.rows, total.values))
         for pending in together:
@@ -267,11 +269,11 @@ class ShardedRoute(Route):
                 shares.shard(table, self.job.rank, self.job.size)
         ids = {table.table_name: table.options.id for table in tables}
         description = shares.description(self.settings, tables)
-        self.shards.update(self.job.part(Shards).publish(ids, self.state, description))
+        self.shards.update(self.job.shards.publish(ids, self.state, description))
 
     def on_end(self, session: tf.Session) -> None:
         if self.shards:
-            draining.barrier()
+            waiting.barrier()
 
 
 def _eviction_wish(table: Table, new: bool | None = None) -> tf.Tensor:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, Callable, TypeVar
 
 from mx_rec.compat import graphs, tf
+from mx_rec.compat.sources import SourceFinder, Sources
 from mx_rec.native import engine
 from mx_rec.v1.inputs.state import InputState
-from mx_rec.v1.lookups.sources import SourceFinder, Sources
 
 if TYPE_CHECKING:
     from mx_rec.v1.lookups.group import Group

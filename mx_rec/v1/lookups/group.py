@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Sequence
 
 from mx_rec.backends.base import Fetched
 from mx_rec.compat import graphs, tf
+from mx_rec.compat.sources import Sources
 from mx_rec.distributed.ranks import get_rank_size
 from mx_rec.native import ops
-from mx_rec.v1.lookups.sources import Sources
 
 if TYPE_CHECKING:
     from mx_rec.v1.table import Table

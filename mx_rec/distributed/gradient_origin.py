@@ -15,10 +15,10 @@ _VARIABLES = ("Variable", "VariableV2", "VarHandleOp")
 
 class Origin(enum.Enum):
     REDUCED = "a gradient that was reduced"
-    OWN = "this rank's own gradient"
+    LOCAL = "this rank's own gradient"
 
 
-def marked(values: tf.Tensor) -> tf.Tensor:
+def tag_reduced(values: tf.Tensor) -> tf.Tensor:
     """`values`, as a gradient that has been reduced."""
     values = tf.identity(values, name="reduced")
     setattr(values.op, _ATTRIBUTE, True)
@@ -34,7 +34,7 @@ def origins(values: tf.Tensor) -> set[Origin]:
         if hasattr(op, _ATTRIBUTE):
             found.add(Origin.REDUCED)
         elif graphs.is_in_backward_pass(op):
-            found.add(Origin.OWN)
+            found.add(Origin.LOCAL)
         elif op.type not in _NORMS and op not in trained:
             new = {tensor.op for tensor in _parts_of(op)} - seen
             seen |= new

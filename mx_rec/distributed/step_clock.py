@@ -1,60 +1,58 @@
-"""Steps in the relaxed sync modes, where ranks keep their own pace.
+"""Steps in the relaxed sync modes, where ranks run at their own speed.
 
-A *round* is one pass over the input. The first rank to run out says at which step, and the others
-end the round there, or at once if they are past it.
+An *epoch* is one pass over the input. The first rank to run out says at which step, and the others
+end the epoch there, or at once if they are past it.
 """
 
 from __future__ import annotations
 
 from typing import Callable, Collection, NamedTuple
 
-from mx_rec.distributed.exchanges import Exchanges, InputEnded
-from mx_rec.distributed.job import Job
-from mx_rec.distributed.runs import Runs, Watcher
-from mx_rec.distributed.waiting import Work
-from mx_rec.distributed.waits import PeerError, Until
+from mx_rec.distributed.communicator import Communicator
+from mx_rec.distributed.exchanges import InputEnded
+from mx_rec.distributed.runs import RunListener, RunTracker
+from mx_rec.distributed.waits import PeerError, Until, Work
 from mx_rec.distributed.wire import Message
 
 
 class Position(NamedTuple):
     barriers: int
-    round: int
+    epoch: int
     steps: int  # That have ended.
 
 
 class StepClock:
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self._runs, self._exchanges = job.part(Runs), job.part(Exchanges)
+    def __init__(self, comm: Communicator, runs: RunTracker) -> None:
+        self._comm, self._runs = comm, runs
         self._position = Position(0, 0, 0)
         self._run: int | None = None
-        self._ends: dict[tuple[int, int], tuple[int, int]] = {}  # By round: the step, and the rank.
-        self._reached = [Position(0, 0, -1)] * job.size
-        job.handle("ran out", self._on_ran_out)
-        job.handle("reached", self._on_reached)
+        self._ends: dict[tuple[int, int], tuple[int, int]] = {}  # By epoch: the step, and the rank.
+        self._reached = [Position(0, 0, -1)] * comm.size
+        comm.on("ran out", self._on_ran_out)
+        comm.on("step reached", self._on_reached)
 
     @property
     def position(self) -> Position:
-        if self._position.barriers != self._exchanges.barriers:
-            return Position(self._exchanges.barriers, 0, 0)
+        if self._position.barriers != self._comm.barriers:
+            return Position(self._comm.barriers, 0, 0)
         return self._position
 
-    def step_watcher(self) -> Watcher:
-        """For the op that calls `begin_step`. Its token must last until the run ends."""
-        return Watcher(self._job, self._on_step_end)
+    def step_listener(self) -> RunListener:
+        """For the op that calls `begin_step`. Its sentinel must last until the run ends."""
+        return self._runs.listen(self._on_step_end)
 
-    def input_watcher(self, on_input_end: bool) -> Watcher:
+    def input_listener(self, on_input_end: bool) -> RunListener:
         """For an op that needs the step's batch, and so does not run once the input has ended."""
 
-        def on_freed(run: int, was_claimed: bool) -> None:
-            if on_input_end and not was_claimed:
+        def on_freed(run: int, was_consumed: bool) -> None:
+            if on_input_end and not was_consumed:
                 self._runs.last_out_of_input = run
 
-        return Watcher(self._job, on_freed)
+        return self._runs.listen(on_freed)
 
     def begin_step(self, run: int, every: int | None, flush: Callable[[], Work]) -> Work:
         """Before every `every`-th step all ranks flush, and wait for each other. Says if they did."""
-        with self._job.lock:
+        with self._comm.lock:
             if self._run is not None:
                 raise PeerError("Two training steps ran at once. Run one at a time.")
             self._run, here = run, self.position
@@ -62,11 +60,11 @@ class StepClock:
         if every is None or here.steps % every != 0:
             return False
         yield from flush()
-        self._job.tell_peers("reached", here)
+        self._comm.send_to_peers("step reached", here)
 
         def behind() -> Collection[int]:
             self.check_input()
-            return [peer for peer in self._job.peers if self._reached[peer] < here]
+            return [peer for peer in self._comm.peers if self._reached[peer] < here]
 
         yield Until(f"the barrier before training step {here.steps}", behind)
         return True
@@ -77,20 +75,20 @@ class StepClock:
         if end is not None and end[0] <= here.steps:
             raise InputEnded(f"rank {end[1]} ran out of input at step {end[0]}")
 
-    def end_round(self) -> None:
-        with self._job.lock:
+    def end_epoch(self) -> None:
+        with self._comm.lock:
             here = self.position
             if self._ends.get(here[:2], (here.steps + 1,))[0] > here.steps:
-                self._job.tell_peers("ran out", here)
-            self._ends = {round_: end for round_, end in self._ends.items() if round_ > here[:2]}
-            self._position = Position(here.barriers, here.round + 1, 0)
+                self._comm.send_to_peers("ran out", here)
+            self._ends = {epoch: end for epoch, end in self._ends.items() if epoch > here[:2]}
+            self._position = Position(here.barriers, here.epoch + 1, 0)
 
     def _on_step_end(self, run: int, _: bool) -> None:
         if run != self._run:
             return
         self._run = None
         if run == self._runs.last_out_of_input:
-            self.end_round()
+            self.end_epoch()
         else:
             self._position = self.position._replace(steps=self.position.steps + 1)
 
