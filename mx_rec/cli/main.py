@@ -12,12 +12,10 @@ import sys
 from typing import Sequence
 
 import mx_rec
-from mx_rec.cli import commands
+from mx_rec.cli import commands, reports
 from mx_rec.cli.commands import run
 from mx_rec.native import engine
-
-FOUND_A_PROBLEM = 1  # The command worked, and its answer is no: a difference, or damage.
-FAILED = 2
+from mx_rec.saver.errors import CheckpointError
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -47,6 +45,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGPIPE
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    except (OSError, ValueError, ImportError, engine.EngineError) as error:
+    except (OSError, ValueError, ImportError, CheckpointError, engine.EngineError) as error:
         print(f"mx-rec: error: {error}", file=sys.stderr)
-        return FAILED
+        return reports.FAILED

@@ -1,16 +1,16 @@
-"""How the commands print their results."""
+"""What the commands share: options, exit codes, and how they print their results."""
 
 from __future__ import annotations
 
 import argparse
-import contextlib
 import json
 import sys
-from typing import Any, Iterator, Sequence
+from typing import Any, Sequence
 
 from tqdm import tqdm
 
-from mx_rec.saver.checkpoint import CheckpointError
+FOUND_A_PROBLEM = 1  # The command worked, and its answer is no: a difference, or damage.
+FAILED = 2
 
 
 def add_json_option(parser: argparse.ArgumentParser) -> None:
@@ -19,15 +19,6 @@ def add_json_option(parser: argparse.ArgumentParser) -> None:
 
 def add_overwrite_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--overwrite", action="store_true", help="replace earlier output at OUT")
-
-
-@contextlib.contextmanager
-def checkpoint_errors() -> Iterator[None]:
-    """Turns them into a kind that `main` reports."""
-    try:
-        yield
-    except CheckpointError as error:
-        raise ValueError(str(error)) from None
 
 
 def size_of(byte_count: int) -> str:

@@ -1,4 +1,4 @@
-"""The TensorFlow side of a checkpoint: finding it, and the tables' entries in it."""
+"""The TensorFlow side of a checkpoint: finding it, its tables' entries, and its dense variables."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def resolve(path: str) -> str:
 def _latest_in(directory: str) -> list[str]:
     if not os.path.isdir(directory):
         return []
-    state = tf.train.get_checkpoint_state(directory) if _has_state(directory) else None
+    state = _state_of(directory)
     if state is None:
         indexes = [name for name in os.listdir(directory) if name.endswith(".index")]
         return [os.path.join(directory, _SUFFIX.sub("", indexes[0]))] if len(indexes) == 1 else []
@@ -63,9 +63,10 @@ def _latest_in(directory: str) -> list[str]:
     return [os.path.join(directory, os.path.basename(latest)), latest]
 
 
-def _has_state(directory: str) -> bool:
+def _state_of(directory: str) -> Any:
     path = os.path.join(directory, "checkpoint")
-    return os.path.isfile(path) and os.path.getsize(path) > 0
+    has_state = os.path.isfile(path) and os.path.getsize(path) > 0
+    return tf.train.get_checkpoint_state(directory) if has_state else None
 
 
 def read_entries(prefix: str) -> list[bytes]:
@@ -88,10 +89,37 @@ def read_entries(prefix: str) -> list[bytes]:
     return manifests
 
 
+class DenseVariables:
+    def __init__(self, prefix: str) -> None:
+        self._prefix = prefix
+        with reported(prefix):
+            self._reader = tf.train.NewCheckpointReader(prefix)
+            dtypes = self._reader.get_variable_to_dtype_map()
+        self.names = sorted(
+            name
+            for name, dtype in dtypes.items()
+            if dtype.is_numpy_compatible and not name.endswith(entry_name(""))
+        )
+
+    def read(self, name: str) -> np.ndarray:
+        """Checks the checksum."""
+        with reported(self._prefix):
+            value = self._reader.get_tensor(name)
+        return np.asarray(value, object if isinstance(value, bytes) else None)
+
+    def verify(self) -> None:
+        for name in self.names:
+            self.read(name)
+
+    def global_step(self) -> int | None:
+        step = self.read("global_step") if "global_step" in self.names else None
+        return int(step) if step is not None and step.ndim == 0 and step.dtype.kind == "i" else None
+
+
 def make_latest(prefix: str) -> None:
     """The directory's other checkpoints stay listed, so that a job that resumes still deletes them."""
     directory, name = os.path.split(os.path.abspath(prefix))
-    state = tf.train.get_checkpoint_state(directory) if _has_state(directory) else None
+    state = _state_of(directory)
     listed = [] if state is None else state.all_model_checkpoint_paths
     # Relative, so that the directory can be moved.
     paths = [os.path.basename(p) if os.path.dirname(p) == directory else p for p in listed]
@@ -106,13 +134,19 @@ def write(prefix: str, manifests: Mapping[str, bytes], dense: Mapping[str, Any])
         arrays[entry_name(table)] = np.frombuffer(manifest, np.uint8)
     if not arrays:
         raise ValueError("A checkpoint needs at least one table or dense array.")
-    with tf.Graph().as_default():
+    save_arrays(prefix, arrays)
+
+
+def save_arrays(prefix: str, arrays: Mapping[str, np.ndarray], shape_and_slice: str = "") -> None:
+    with host_session() as session:
         inputs = [tf.placeholder(tf.as_dtype(array.dtype)) for array in arrays.values()]
+        slices = [shape_and_slice] * len(arrays)
         save = tf.raw_ops.SaveV2(
-            prefix=prefix,
-            tensor_names=list(arrays),
-            shape_and_slices=[""] * len(arrays),
-            tensors=inputs,
+            prefix=prefix, tensor_names=list(arrays), shape_and_slices=slices, tensors=inputs
         )
-        with tf.Session() as session:
-            session.run(save, dict(zip(inputs, arrays.values())))
+        session.run(save, dict(zip(inputs, arrays.values())))
+
+
+def host_session() -> tf.Session:
+    """With a graph of its own, which a `with` block makes the default."""
+    return tf.Session(graph=tf.Graph(), config=tf.ConfigProto(device_count={"GPU": 0}))

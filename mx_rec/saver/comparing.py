@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Callable, Sequence
+from typing import Sequence
 
 import numpy as np
 
 from mx_rec.saver import output
+from mx_rec.saver.bundle import DenseVariables
 from mx_rec.saver.checkpoint import Checkpoint, SavedTable
-from mx_rec.saver.dense import DenseVariables
 
 
 @dataclass
@@ -52,18 +52,15 @@ def compare(
             added = new.table(name).size
             differences[name] = TableDifference(added=added, other=["the table was added"])
         elif after is None:
-            differences[name] = TableDifference(
-                removed=before.size, other=["the table was removed"]
-            )
+            removed = before.size
+            differences[name] = TableDifference(removed=removed, other=["the table was removed"])
         else:
             with output.progress(progress, name, after.size) as advance:
                 differences[name] = _compare_table(before, after, advance)
     return Difference(differences, {} if tables else _compare_dense(old.prefix, new.prefix))
 
 
-def _compare_table(
-    old: SavedTable, new: SavedTable, advance: Callable[[int], object]
-) -> TableDifference:
+def _compare_table(old: SavedTable, new: SavedTable, advance: output.Advance) -> TableDifference:
     result, index = TableDifference(), old.index()
     shared_slots = set(old.slots) & set(new.slots)
     for chunk in new.chunks():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Callable, Iterator, Sequence
+from typing import Any, Iterator, Sequence
 
 import numpy as np
 
@@ -13,8 +13,7 @@ from mx_rec.saver import output
 from mx_rec.saver.checkpoint import Checkpoint, Chunk, SavedTable
 from mx_rec.saver.comparing import differing_rows
 from mx_rec.saver.layouts import description
-from mx_rec.saver.layouts.base import ColumnWriter, Layout
-from mx_rec.saver.layouts.description import TableFacts
+from mx_rec.saver.layouts.base import ColumnWriter, Layout, TableFacts
 
 
 @dataclass(frozen=True)
@@ -54,50 +53,44 @@ def export_tables(
     ]
     facts = {}
     inputs = [source.prefix for source in (checkpoint, since) if source is not None]
-    mark = [description.FILE]
-    with output.new_directory(out, overwrite=overwrite, mark=mark, inputs=inputs) as work:
+    with output.new_directory(out, overwrite, [description.FILE], inputs) as work:
         for name, table in chosen.items():
             old = earlier.get(name)
             total = table.size + (old.size if old else 0)
             with output.progress(progress, name, total) as advance, contextlib.ExitStack() as files:
                 writer = _TableWriter(layout, folder_for(work, name), table, files, advance)
                 facts[name] = writer.whole(with_state) if since is None else writer.changes(old)
-                writer.finish()
             if with_state and table.has_history and not layout.history:
                 notes.append(f"This layout has no place for the counts and stamps of '{name}'.")
-        description.write(work, layout.name, since.prefix if since else None, facts)
+        description.write(
+            work / description.FILE, layout.name, since.prefix if since else None, facts
+        )
     return Exported(facts, notes)
 
 
+@dataclass
 class _TableWriter:
-    def __init__(
-        self,
-        layout: Layout,
-        folder: Path,
-        table: SavedTable,
-        files: contextlib.ExitStack,
-        advance: Callable[[int], object],
-    ) -> None:
-        folder.mkdir()
-        self._layout, self._folder, self._table = layout, folder, table
-        self._files, self._advance = files, advance
-        self._columns: list[ColumnWriter] = []
-        self._keys = self._column(layout.keys)
-        self._rows = self._column(layout.rows, table.dim)
+    layout: Layout
+    folder: Path
+    table: SavedTable
+    files: contextlib.ExitStack
+    advance: output.Advance
+
+    def __post_init__(self) -> None:
+        self.folder.mkdir()
+        self._keys = self._column(self.layout.keys)
+        self._rows = self._column(self.layout.rows, self.table.dim)
 
     def _column(self, name: str, dim: int | None = None) -> ColumnWriter:
-        column = self._layout.create(self._folder, name, dim)
-        self._files.enter_context(column.file)
-        self._columns.append(column)
-        return column
+        return self.files.enter_context(self.layout.create(self.folder / name, dim))
 
     def _chunks(self, table: SavedTable) -> Iterator[Chunk]:
         for chunk in table.chunks():
             yield chunk
-            self._advance(len(chunk.keys))
+            self.advance(len(chunk.keys))
 
     def whole(self, with_state: bool) -> TableFacts:
-        table, layout = self._table, self._layout
+        table, layout = self.table, self.layout
         names = table.slots if with_state else ()
         slots = {name: self._column(layout.slot(name), table.dim) for name in names}
         for chunk in self._chunks(table):
@@ -113,13 +106,10 @@ class _TableWriter:
                 stamps.add(history.stamps)
         counters = dict(table.counters) if with_state else {}
         state = dict(table.state) if with_state and layout.history else {}
-        count, key_type = self._keys.count, table.key_type
-        return TableFacts(
-            count, table.dim, list(slots), counters, table.seed, None, key_type, state
-        )
+        return self._facts(slots=list(slots), counters=counters, state=state)
 
     def changes(self, old: SavedTable | None) -> TableFacts:
-        table = self._table
+        table = self.table
         if old is not None and old.dim != table.dim:
             raise ValueError(
                 f"Table '{table.name}' has dim {table.dim}, and had {old.dim} in '{old.prefix}'. "
@@ -130,24 +120,18 @@ class _TableWriter:
                 f"Table '{table.name}' has {table.key_type} keys, and had {old.key_type} keys in "
                 f"'{old.prefix}'. Export it whole."
             )
-        evicted = self._column(self._layout.evicted)
+        evicted = self._column(self.layout.evicted)
         kept = self._write_changed(old)
         if old is not None and kept < old.size:
             index = table.index()
             for chunk in self._chunks(old):
                 evicted.add(chunk.keys[~index.lookup(chunk.keys)[1]])
-        return TableFacts(
-            self._keys.count,
-            table.dim,
-            seed=table.seed,
-            evicted=evicted.count,
-            key_type=table.key_type,
-        )
+        return self._facts(evicted=evicted.count)
 
     def _write_changed(self, old: SavedTable | None) -> int:
         """Gives how many keys are in both."""
         index, kept = None if old is None else old.index(), 0
-        for chunk in self._chunks(self._table):
+        for chunk in self._chunks(self.table):
             changed = np.ones(len(chunk.keys), bool)
             if index is not None:
                 before, found = index.lookup(chunk.keys)
@@ -157,6 +141,6 @@ class _TableWriter:
             self._rows.add(chunk.rows[changed])
         return kept
 
-    def finish(self) -> None:
-        for column in self._columns:
-            column.finish()
+    def _facts(self, **more: Any) -> TableFacts:
+        table, count = self.table, self._keys.count
+        return TableFacts(count, table.dim, seed=table.seed, key_type=table.key_type, **more)

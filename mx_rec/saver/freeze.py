@@ -14,7 +14,6 @@ from mx_rec.config.names import unused
 from mx_rec.log import logger
 from mx_rec.saver import bundle, output
 from mx_rec.saver.checkpoint import SavedTable, open_checkpoint
-from mx_rec.saver.dense import DenseVariables
 from mx_rec.saver.freezing import rows, variables
 from mx_rec.saver.freezing.lookups import UsedTable
 from mx_rec.saver.freezing.meta_graph import MetaGraph
@@ -22,8 +21,8 @@ from mx_rec.saver.freezing.rows import FrozenTable
 
 __all__ = ["FrozenTable", "freeze"]
 
-_BINARY, _TEXT = "saved_model.pb", "saved_model.pbtxt"
-_NOT_COPIED = (_BINARY, _TEXT, "variables", "fingerprint.pb")
+_MODEL_FILES = _BINARY, _TEXT = "saved_model.pb", "saved_model.pbtxt"
+_NOT_COPIED = (*_MODEL_FILES, "variables", "fingerprint.pb")
 
 
 def freeze(
@@ -45,24 +44,20 @@ def freeze(
     used = _tables_of(graphs, source)
     prefix = str(source / "variables" / "variables")
     saved = _rows_of(used, prefix)
-    served = {name: rows.Served(saved.get(name)) for name in used}
+    served = {name: rows.Served(name, table.dim, saved.get(name)) for name, table in used.items()}
     sizes = {name: one.size for name, one in served.items()}
     for graph in graphs:
         graph.freeze(sizes, is_half)
 
     frozen = []
-    marks = (_BINARY, _TEXT)
-    with output.new_directory(out, overwrite=overwrite, mark=marks, inputs=[source]) as work:
+    with output.new_directory(out, overwrite, _MODEL_FILES, inputs=[source]) as work:
         with bundle.reported(str(out)):
             writer = rows.VariablesWriter(work / "variables")
             writer.copy(prefix)
-            for name, table in used.items():
-                chunks = served[name].chunks()
-                names, shape = variables.tensor_names(scope, name), (sizes[name], table.dim)
-                with output.progress(progress, name, sizes[name]) as advance:
-                    frozen.append(
-                        rows.write_table(writer, names, name, shape, chunks, is_half, advance)
-                    )
+            for name, table in served.items():
+                names = variables.tensor_names(scope, name)
+                with output.progress(progress, name, table.size) as advance:
+                    frozen.append(rows.write_table(writer, names, table, is_half, advance))
             writer.close()
         _copy_assets(source, work)
         (work / _BINARY).write_bytes(model.SerializeToString())
@@ -71,9 +66,9 @@ def freeze(
 
 def _export_in(directory: Path) -> Path:
     """Also takes the model's own file."""
-    if directory.name in (_BINARY, _TEXT) and directory.is_file():
+    if directory.name in _MODEL_FILES and directory.is_file():
         return directory.parent
-    if any((directory / name).is_file() for name in (_BINARY, _TEXT)):
+    if any((directory / name).is_file() for name in _MODEL_FILES):
         return directory
     inner = sorted(path.parent for path in directory.glob("*/saved_model.pb*"))
     hint = f" Did you mean '{inner[-1]}'?" if inner else ""
@@ -119,7 +114,7 @@ def _tables_of(graphs: list[MetaGraph], source: Path) -> dict[str, UsedTable]:
 def _rows_of(used: Mapping[str, UsedTable], prefix: str) -> dict[str, SavedTable]:
     checkpoint = open_checkpoint(prefix)
     # These are copied as they are, so their damage would first show in the server.
-    DenseVariables(prefix).verify()
+    bundle.DenseVariables(prefix).verify()
     found = {}
     for name, table in used.items():
         if not table.is_save:

@@ -6,20 +6,17 @@ import contextlib
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Callable, Mapping, Sequence
+from typing import Mapping, Sequence
 
 import numpy as np
 
 from mx_rec.config.names import TABLE_RULE, fits_table
-from mx_rec.native import engine
 from mx_rec.saver import bundle, output, reading
 from mx_rec.saver.checkpoint import CheckpointError, SavedTable, TableWriter, write_checkpoint
-from mx_rec.saver.dense import DenseVariables
-from mx_rec.saver.errors import reported
 from mx_rec.saver.layouts import description, rec_sdk
-from mx_rec.saver.layouts.base import Layout, TableSource, entries_of
-from mx_rec.saver.layouts.description import TableFacts
+from mx_rec.saver.layouts.base import Layout, TableFacts, TableSource, entries_of
 from mx_rec.saver.layouts.npy import NumpyLayout
+from mx_rec.saver.output import Advance, PathLike
 
 LAYOUTS: Mapping[str, Layout] = {
     layout.name: layout for layout in (NumpyLayout(), rec_sdk.RecSdkLayout())
@@ -34,20 +31,13 @@ class Imported:
     notes: list[str]
 
 
-@dataclass(frozen=True, eq=False)
-class _Source:
-    folder: Path
-    files: TableSource
-    facts: TableFacts
-
-
 def import_tables(
-    source: output.PathLike,
-    out: output.PathLike,
+    source: PathLike,
+    out: PathLike,
     *,
     tables: Sequence[str] = (),
-    dense: output.PathLike | None = None,
-    ssd_data_path: Sequence[output.PathLike] = (),
+    dense: PathLike | None = None,
+    ssd_data_path: Sequence[PathLike] = (),
     overwrite: bool = False,
     progress: bool = False,
 ) -> Imported:
@@ -63,37 +53,29 @@ def import_tables(
     if dense is not None:
         inputs.append(output.local_path(dense))
         with bundle.reported(str(dense)):
-            variables = DenseVariables(bundle.resolve(str(inputs[-1])))
+            variables = bundle.DenseVariables(bundle.resolve(str(inputs[-1])))
         arrays = {name: variables.read(name) for name in variables.names}
         step = variables.global_step()
     name = "model.ckpt" if step is None else f"model.ckpt-{step}"
 
-    mark = "mx-rec-import.json"
+    marker = "mx-rec-import.json"
     indexes = list(output.local_path(out).glob("*.index"))
     if overwrite and (len(indexes) > 1 or any(i.with_suffix(".meta").exists() for i in indexes)):
         raise FileExistsError(
             f"'{out}' holds a training job's checkpoints, and is not overwritten."
         )
-    with output.new_directory(out, overwrite=overwrite, mark=[mark], inputs=inputs) as work:
+    with output.new_directory(out, overwrite, [marker], inputs) as work:
         with contextlib.ExitStack() as writers:
             written = []
-            for table, one in sources.items():
-                files, facts = one.files, one.facts
-                writer = TableWriter(
-                    work / name,
-                    table,
-                    files.dim,
-                    facts.slots,
-                    seed=facts.seed,
-                    counters=facts.counters,
-                    key_type=facts.key_type,
-                    state=facts.state,
-                )
-                with output.progress(progress, table, files.size) as advance:
-                    written.append(_copy(one, writers.enter_context(writer), advance, notes))
+            for folder, table in sources.items():
+                writer = writers.enter_context(_writer_for(work / name, folder.name, table.facts))
+                with output.progress(progress, folder.name, table.facts.keys) as advance:
+                    written.append(_copy(folder, table, writer, advance, notes))
             write_checkpoint(work / name, written, arrays)
-        described = {t.name: replace(sources[t.name].facts, keys=t.size) for t in written}
-        description.write(work, "checkpoint", None, described, file=mark)
+        described = {
+            t.name: replace(s.facts, keys=t.size) for t, s in zip(written, sources.values())
+        }
+        description.write(work / marker, "checkpoint", None, described)
     return Imported(str(output.local_path(out) / name), described, len(arrays), notes)
 
 
@@ -123,7 +105,7 @@ def _locate(source: Path) -> tuple[Path, Path | None]:
     )
 
 
-def _ssd_paths(given: Sequence[output.PathLike]) -> list[Path]:
+def _ssd_paths(given: Sequence[PathLike]) -> list[Path]:
     is_one = isinstance(given, (str, os.PathLike))
     paths = [output.local_path(path) for path in ([given] if is_one else given)]  # type: ignore
     for path in paths:
@@ -144,7 +126,8 @@ def _layout_of(folder: Path) -> Layout | None:
 
 def _open_tables(
     directory: Path, wanted: Sequence[str], ssd_paths: Sequence[Path], notes: list[str]
-) -> dict[str, _Source]:
+) -> dict[Path, TableSource]:
+    """By their folders."""
     is_one_table = _layout_of(directory) is not None
     folders = [directory.resolve()] if is_one_table else entries_of(directory)
     described = description.read(folders[0].parent if is_one_table else directory)
@@ -155,7 +138,7 @@ def _open_tables(
             f"'{directory}' holds no tables. Each is a folder with keys.npy and rows.npy, or with "
             "Rec SDK's key/ and embedding/. A pickled key-emb.npy is never loaded."
         )
-    expected = set() if is_one_table else {*described, *_tables_under(directory)}
+    expected = set() if is_one_table else {*described, *reading.rec_sdk_tables(directory)}
     names = list(wanted) or sorted({*known, *expected})
     if not wanted:
         notes += [
@@ -169,59 +152,50 @@ def _open_tables(
         folder = folders[0] if is_one_table else directory / name
         if layout.name == rec_sdk.RecSdkLayout.name:
             layout = rec_sdk.RecSdkLayout(ssd_paths)
-        sources[name] = _open_table(folder, layout, described.get(name), notes)
+        sources[folder] = _open_table(folder, layout, described.get(name))
+        notes += sources[folder].notes
     return sources
 
 
-def _tables_under(directory: Path) -> list[str]:
-    """Rec SDK's, with those that only the base of a delta has."""
-    with reported():
-        return list(map(os.fsdecode, engine.rec_sdk_tables(os.fsencode(directory))))
-
-
-def _open_table(
-    folder: Path, layout: Layout, facts: TableFacts | None, notes: list[str]
-) -> _Source:
+def _open_table(folder: Path, layout: Layout, facts: TableFacts | None) -> TableSource:
     if not fits_table(folder.name):
         raise ValueError(f"Rename '{folder}': a table's name is {TABLE_RULE}.")
-    if layout.is_partial(folder) or (facts is not None and facts.evicted is not None):
+    if (folder / layout.evicted).exists() or (facts is not None and facts.evicted is not None):
         raise ValueError(
             f"'{folder}' holds only the changes since an earlier checkpoint. Import a whole export."
         )
-    files = layout.open(folder, () if facts is None else facts.slots)
-    found = TableFacts(
-        files.size, files.dim, files.slot_names, dict(files.counters), state=dict(files.state)
-    )
-    notes += files.notes(is_described=facts is not None)
+    source = layout.open(folder, facts)
+    found = source.facts
     if facts is None:
-        facts = found
-    elif (facts.keys, facts.dim, sorted(facts.slots)) != (
-        found.keys,
-        found.dim,
-        sorted(found.slots),
-    ):
+        return source
+    if len({(each.keys, each.dim, *sorted(each.slots)) for each in (facts, found)}) > 1:
         raise ValueError(
             f"'{folder}' has {found.keys} keys of dim {found.dim} with the slots {found.slots}, and "
             f"{description.FILE} says {facts.keys} of dim {facts.dim} with {facts.slots}. If you "
             "changed the arrays on purpose, remove that file."
         )
-    return _Source(folder, files, facts)
+    return replace(source, facts=facts)
+
+
+def _writer_for(prefix: Path, name: str, facts: TableFacts) -> TableWriter:
+    kept = {each: getattr(facts, each) for each in ("seed", "counters", "key_type", "state")}
+    return TableWriter(prefix, name, facts.dim, facts.slots, **kept)
 
 
 def _copy(
-    source: _Source, writer: TableWriter, advance: Callable[[int], object], notes: list[str]
+    folder: Path, source: TableSource, writer: TableWriter, advance: Advance, notes: list[str]
 ) -> SavedTable:
     not_finite = 0
     try:
-        for chunk in source.files.chunks():
+        for chunk in source.chunks:
             writer.add(chunk.keys, chunk.rows, chunk.slots)
             not_finite += int((~np.isfinite(chunk.rows).all(axis=1)).sum())
             advance(len(chunk.keys))
-        for history in source.files.history_chunks():
-            writer.add_history(history.keys, history.counts, history.stamps, source.files.clock)
+        for history in source.history:
+            writer.add_history(history.keys, history.counts, history.stamps, source.clock)
         written = writer.close()
     except CheckpointError as error:
-        raise CheckpointError(f"Cannot import '{source.folder}': {error}") from None
+        raise CheckpointError(f"Cannot import '{folder}': {error}") from None
     if not_finite:
-        notes.append(f"{not_finite} rows of '{source.folder.name}' hold NaN or infinity.")
+        notes.append(f"{not_finite} rows of '{folder.name}' hold NaN or infinity.")
     return written

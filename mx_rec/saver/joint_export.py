@@ -55,12 +55,12 @@ def export(directory: Any, export_into: Callable[[str], bytes]) -> bytes:
 
 
 def _write(target: Path, export_into: Callable[[str], bytes]) -> None:
-    if target.exists() and not (target.is_dir() and not os.listdir(target)):
+    if not output.is_vacant(target):
         raise FileExistsError(
             f"'{target}' is not empty. Under `mx-rec run`, as in Rec SDK, an export goes straight into "
             "the directory that is given. Remove it first, or give a new one."
         )
-    with output.new_directory(target, overwrite=False, mark=(), inputs=()) as work:
+    with output.new_directory(target, overwrite=False, markers=(), inputs=()) as work:
         exported = Path(os.fsdecode(export_into(str(work))))
         for entry in list(exported.iterdir()):
             entry.rename(work / entry.name)

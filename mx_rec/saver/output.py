@@ -12,6 +12,7 @@ from typing import Callable, Iterator, Sequence, Union
 from tqdm import tqdm
 
 PathLike = Union[str, "os.PathLike[str]"]
+Advance = Callable[[int], object]  # Moves a progress bar on by a count.
 
 
 def local_path(path: PathLike) -> Path:
@@ -23,40 +24,45 @@ def local_path(path: PathLike) -> Path:
 
 @contextlib.contextmanager
 def new_directory(
-    path: PathLike, *, overwrite: bool, mark: Sequence[str], inputs: Sequence[PathLike]
+    path: PathLike, overwrite: bool, markers: Sequence[str], inputs: Sequence[PathLike]
 ) -> Iterator[Path]:
     """A hidden directory to fill, which becomes `path` if the block ends well.
 
-    `overwrite` replaces only a directory that holds one of the files in `mark`, and so is output of
+    `overwrite` replaces only a directory that holds one of `markers`, and so is output of
     the same kind. A mistyped path then costs nothing.
     """
     target = local_path(path).resolve()
     for source in (local_path(source).resolve() for source in inputs):
         if target == source or target in source.parents:
             raise ValueError(f"The output '{path}' would replace the input '{source}'.")
-    _check_free(target, overwrite, mark)
+    _check_free(target, overwrite, markers)
     target.parent.mkdir(parents=True, exist_ok=True)
     work = target.with_name(f".{target.name[:100]}.incomplete-{secrets.token_hex(4)}")
     work.mkdir()
     try:
         yield work
-        _flush(work)
-        _put_in_place(work, target, _check_free(target, overwrite, mark))
+        for written in (*work.rglob("*"), work):
+            _sync(written)
+        _put_in_place(work, target, _check_free(target, overwrite, markers))
     finally:
         shutil.rmtree(work, ignore_errors=True)
 
 
-def _check_free(target: Path, overwrite: bool, mark: Sequence[str]) -> bool:
+def is_vacant(path: Path) -> bool:
+    return not path.exists() or (path.is_dir() and not os.listdir(path))
+
+
+def _check_free(target: Path, overwrite: bool, markers: Sequence[str]) -> bool:
     """Whether there is something to replace."""
-    if not target.exists() or (target.is_dir() and not os.listdir(target)):
+    if is_vacant(target):
         return False
     if not overwrite:
         raise FileExistsError(
             f"'{target}' exists. Choose another path, or ask to overwrite it (--overwrite)."
         )
-    if not any((target / name).is_file() for name in mark):
+    if not any((target / name).is_file() for name in markers):
         raise FileExistsError(
-            f"'{target}' has no {mark[0]}, so it is not earlier output of this kind, and is not "
+            f"'{target}' has no {markers[0]}, so it is not earlier output of this kind, and is not "
             "overwritten. Remove it yourself, or choose another path."
         )
     return True
@@ -76,11 +82,6 @@ def _put_in_place(work: Path, target: Path, replaces: bool) -> None:
     shutil.rmtree(old, ignore_errors=True)
 
 
-def _flush(directory: Path) -> None:
-    for path in (*directory.rglob("*"), directory):
-        _sync(path)
-
-
 def _sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -90,10 +91,8 @@ def _sync(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def progress(
-    is_wanted: bool, label: str, total: int, unit: str = " keys"
-) -> Iterator[Callable[[int], object]]:
-    """A function that advances a bar, which shows only if stderr is a terminal."""
+def progress(is_wanted: bool, label: str, total: int, unit: str = " keys") -> Iterator[Advance]:
+    """A bar that shows only if stderr is a terminal."""
     hidden = None if is_wanted else True
     with tqdm(
         desc=label, total=total, unit=unit, unit_scale=True, leave=False, disable=hidden

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -54,16 +55,10 @@ class SavedTable:
 
     def chunks(self) -> Iterator[Chunk]:
         """Every key once, in no particular order, at most a megabyte at a time."""
-        with reported():
-            reader = engine.CheckpointReader(os.fsencode(self.prefix), self.manifest)
-            for keys, records in iter(reader.next_records, None):
-                yield chunk_of(keys, records, self.slots)
+        yield from chunks_from(self._reader(), self.dim, self.slots)
 
     def history(self) -> Iterator[History]:
-        with reported():
-            reader = engine.CheckpointReader(os.fsencode(self.prefix), self.manifest)
-            for entries in iter(reader.next_history, None):
-                yield History(*entries)
+        yield from history_from(self._reader())
 
     def index(self) -> TableIndex:
         """Reads the table through once, and keeps about 22 bytes of RAM for each key."""
@@ -77,10 +72,26 @@ class SavedTable:
                 os.fsencode(self.prefix), self.manifest, progress or (lambda _: None)
             )
 
+    def _reader(self) -> Any:
+        with reported():
+            return engine.CheckpointReader(os.fsencode(self.prefix), self.manifest)
 
-def chunk_of(keys: np.ndarray, records: np.ndarray, slots: Sequence[str]) -> Chunk:
-    rows, *planes = map(np.ascontiguousarray, np.split(records, 1 + len(slots), axis=1))
-    return Chunk(keys, rows, dict(zip(slots, planes)))
+
+def chunks_from(reader: Any, dim: int, slots: Sequence[str]) -> Iterator[Chunk]:
+    with reported():
+        for keys, records in iter(reader.next_records, None):
+            yield _chunk_of(keys, records, dim, slots)
+
+
+def history_from(reader: Any) -> Iterator[History]:
+    with reported():
+        for entries in iter(reader.next_history, None):
+            yield History(*entries)
+
+
+def _chunk_of(keys: np.ndarray, records: np.ndarray, dim: int, slots: Sequence[str]) -> Chunk:
+    rows, *fields = map(np.ascontiguousarray, np.split(records, 1 + len(slots), axis=1))
+    return Chunk(keys, rows, dict(zip(slots, fields)))
 
 
 class TableIndex:
@@ -96,7 +107,7 @@ class TableIndex:
         keys = integers("keys", keys)
         with reported():
             records, found = self._rows.lookup(keys)
-        return chunk_of(keys, records, self._table.slots), found
+        return _chunk_of(keys, records, self._table.dim, self._table.slots), found
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,6 +158,12 @@ def rec_sdk_folder(prefix: str) -> str | None:
     with reported():
         folder = engine.rec_sdk_folder(os.fsencode(prefix))
     return None if folder is None else os.fsdecode(folder)
+
+
+def rec_sdk_tables(folder: str | Path) -> list[str]:
+    """With those that only the base of a delta has."""
+    with reported():
+        return list(map(os.fsdecode, engine.rec_sdk_tables(os.fsencode(folder))))
 
 
 def saved_table(prefix: str, manifest: bytes) -> SavedTable | None:

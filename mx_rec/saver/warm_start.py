@@ -40,9 +40,8 @@ class Source:
             raise TypeError(f"A warm start needs a checkpoint's path, not {self.checkpoint!r}.")
         if self.table is not None and not isinstance(self.table, str):
             raise TypeError(f"Source's table must be a name, not {self.table!r}.")
-        object.__setattr__(
-            self, "with_slots", arguments.flag("Source's with_slots", self.with_slots)
-        )
+        with_slots = arguments.flag("Source's with_slots", self.with_slots)
+        object.__setattr__(self, "with_slots", with_slots)
 
 
 class _Claims:
@@ -66,9 +65,7 @@ class WarmStartHook(tf.train.SessionRunHook):
             raise ValueError(f"WarmStartHook's dict needs table names as keys, and is {sources!r}.")
         else:
             self._by_name = {n: None if s is None else _source(s) for n, s in sources.items()}
-        self._expected: dict[
-            Table, str
-        ] = {}  # The prefix that each table of this graph starts from.
+        self._expected: dict[Table, str] = {}  # The prefix that each table starts from.
         self._accounted_for: set[str] = set()
         self._never_begun = weakref.finalize(self, logger.warning, _NEVER_BEGUN)
 
@@ -131,11 +128,9 @@ def _tables_in(path: PathLike) -> tuple[str, dict[str, Saved]]:
         folder = reading.rec_sdk_folder(prefix)
         if folder is None:
             raise
+        names, path = reading.rec_sdk_tables(folder), os.fsencode(prefix)
         with errors.reported():
-            names = map(os.fsdecode, engine.rec_sdk_tables(os.fsencode(folder)))
-            return prefix, {
-                n: Saved(prefix, engine.rec_sdk_entry(os.fsencode(prefix), n)) for n in names
-            }
+            return prefix, {name: Saved(prefix, engine.rec_sdk_entry(path, name)) for name in names}
     tables = checkpoint.tables.values()
     return checkpoint.prefix, {t.name: Saved(t.prefix, t.manifest, t.dim, t.size) for t in tables}
 

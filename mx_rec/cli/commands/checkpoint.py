@@ -7,7 +7,6 @@ from dataclasses import asdict
 from typing import Any, Callable
 
 from mx_rec.cli import reports
-from mx_rec.cli.main import FOUND_A_PROBLEM
 from mx_rec.saver import output, reading
 from mx_rec.saver.checkpoint import CheckpointError, open_checkpoint
 from mx_rec.saver.errors import OtherFormatError
@@ -22,7 +21,7 @@ def register(subparsers: Any) -> None:
 
     def action(name: str, run: Callable[..., int], text: str) -> argparse.ArgumentParser:
         added = actions.add_parser(name, help=text, description=text)
-        added.set_defaults(run=reports.checkpoint_errors()(run))
+        added.set_defaults(run=run)
         reports.add_json_option(added)
         return added
 
@@ -63,7 +62,7 @@ def register(subparsers: Any) -> None:
 
 
 def _info(arguments: argparse.Namespace) -> int:
-    from mx_rec.saver.dense import DenseVariables
+    from mx_rec.saver.bundle import DenseVariables
 
     checkpoint = open_checkpoint(arguments.checkpoint)
     dense = DenseVariables(checkpoint.prefix)
@@ -104,7 +103,7 @@ def _info(arguments: argparse.Namespace) -> int:
 
 
 def _verify(arguments: argparse.Namespace) -> int:
-    from mx_rec.saver.dense import DenseVariables
+    from mx_rec.saver.bundle import DenseVariables
 
     problems, whole = [], []
     try:
@@ -131,7 +130,7 @@ def _verify(arguments: argparse.Namespace) -> int:
     result = {"prefix": prefix, "ok": not problems, "whole_tables": whole, "problems": problems}
     verdict = f"{prefix} is {'damaged' if problems else 'whole'}."
     reports.show(arguments, result, [*(f"{name}: whole" for name in whole), *problems, verdict])
-    return FOUND_A_PROBLEM if problems else 0
+    return reports.FOUND_A_PROBLEM if problems else 0
 
 
 def _diff(arguments: argparse.Namespace) -> int:
@@ -147,7 +146,7 @@ def _diff(arguments: argparse.Namespace) -> int:
     lines = [*reports.grid(header, rows), *(f"{name}: {how}" for name, how in found.dense.items())]
     result = {"old": old.prefix, "new": new.prefix, "same": not found.differs, **asdict(found)}
     reports.show(arguments, result, lines if found.differs else ["No differences."])
-    return FOUND_A_PROBLEM if found.differs else 0
+    return reports.FOUND_A_PROBLEM if found.differs else 0
 
 
 def _export(arguments: argparse.Namespace) -> int:
@@ -170,9 +169,8 @@ def _export(arguments: argparse.Namespace) -> int:
     else:
         rows = [[name, table.keys, table.evicted] for name, table in done.tables.items()]
         lines = reports.grid(["table", "new or changed", "evicted"], rows)
-    reports.show(
-        arguments, {"out": arguments.out, **asdict(done)}, [*lines, f"Wrote {arguments.out}"]
-    )
+    lines.append(f"Wrote {arguments.out}")
+    reports.show(arguments, {"out": arguments.out, **asdict(done)}, lines)
     return 0
 
 

@@ -6,7 +6,7 @@ import argparse
 import math
 from typing import Any, Sequence
 
-from mx_rec.cli.main import FOUND_A_PROBLEM
+from mx_rec.cli.reports import FOUND_A_PROBLEM
 
 
 def register(subparsers: Any) -> None:
@@ -18,12 +18,8 @@ def register(subparsers: Any) -> None:
     )
     parser.add_argument("a", metavar="A", help="the output_dir of one run")
     parser.add_argument("b", metavar="B", help="that of the other")
-    parser.add_argument(
-        "--rtol", type=tolerance, default=0.0, help="relative tolerance (default 0)"
-    )
-    parser.add_argument(
-        "--atol", type=tolerance, default=0.0, help="absolute tolerance (default 0)"
-    )
+    for flag, kind in (("--rtol", "relative"), ("--atol", "absolute")):
+        parser.add_argument(flag, type=tolerance, default=0.0, help=f"{kind} tolerance (default 0)")
     parser.set_defaults(run=run)
 
 

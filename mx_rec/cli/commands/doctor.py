@@ -9,6 +9,7 @@ import shutil
 from typing import Any
 
 import mx_rec
+from mx_rec.cli.reports import FOUND_A_PROBLEM
 
 
 def register(subparsers: Any) -> None:
@@ -27,10 +28,9 @@ def register(subparsers: Any) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from mx_rec.cli import checkup
-    from mx_rec.cli.main import FOUND_A_PROBLEM
     from mx_rec.compat import devices, tf
     from mx_rec.distributed import ranks
-    from mx_rec.util.initialize import init
+    from mx_rec.embedding.initialization import init
 
     def say(topic: str, text: object) -> None:
         rank = f"[rank {ranks.get_rank_id()}] " if ranks.get_rank_size() > 1 else ""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import argparse
-import dataclasses
+from dataclasses import asdict
 from typing import Any
 
 from mx_rec.cli import reports
@@ -22,7 +22,6 @@ def register(subparsers: Any) -> None:
     parser.set_defaults(run=run)
 
 
-@reports.checkpoint_errors()
 def run(arguments: argparse.Namespace) -> int:
     from mx_rec.saver.freeze import freeze
 
@@ -34,17 +33,12 @@ def run(arguments: argparse.Namespace) -> int:
         progress=True,
     )
     header = ["table", "keys", "dim", "dtype", "size", "max error", "rms error", "rms value"]
+    facts = {table.name: asdict(table) for table in tables}
     rows = [
-        [
-            *(table.name, table.keys, table.dim, table.dtype, reports.size_of(table.bytes)),
-            *(table.max_abs_error, table.rms_error, table.rms_value),
-        ]
-        for table in tables
+        list(dict(fact, bytes=reports.size_of(fact["bytes"])).values()) for fact in facts.values()
     ]
     shown = len(header) if arguments.float16 else header.index("max error")
     lines = reports.grid(header[:shown], [row[:shown] for row in rows])
-    facts = {table.name: dataclasses.asdict(table) for table in tables}
-    reports.show(
-        arguments, {"out": arguments.out, "tables": facts}, [*lines, f"Wrote {arguments.out}"]
-    )
+    lines.append(f"Wrote {arguments.out}")
+    reports.show(arguments, {"out": arguments.out, "tables": facts}, lines)
     return 0

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence
 
-from mx_rec.compat import tf
+from mx_rec.compat import tf, walks
 from mx_rec.compat.saved_models import FunctionDef
 from mx_rec.v1 import node_tags
 
@@ -30,15 +30,15 @@ def functions_called(node: tf.NodeDef) -> list[str]:
     return [function.name for function in named if function.name]
 
 
-def mark_of(node: tf.NodeDef) -> dict[str, Any]:
+def tag_of(node: tf.NodeDef) -> dict[str, Any]:
     if node_tags.ATTRIBUTE not in node.attr:
         return {}
-    mark = json.loads(node.attr[node_tags.ATTRIBUTE].s)
-    if not isinstance(mark, dict) or mark.get("version") != node_tags.VERSION:
+    tag = json.loads(node.attr[node_tags.ATTRIBUTE].s)
+    if not isinstance(tag, dict) or tag.get("version") != node_tags.VERSION:
         raise ValueError(
             f"Node '{node.name}' was exported by another version of mx_rec. Freeze it with that one."
         )
-    return mark
+    return tag
 
 
 def keep_only(repeated: Any, is_kept: Callable[[Any], bool]) -> None:
@@ -97,18 +97,16 @@ class Body:
             for result, reference in list(self.function.ret.items()):
                 self.function.ret[result] = renamed.get(reference, reference)
 
-    def ancestors(self, references: Iterable[str], fed: Iterable[str] = ()) -> set[str]:
-        """These nodes and all that they need, short of the tensors that are `fed`."""
-        stops = {name for tensor in fed for name in (tensor, _without_zero(tensor))}
-        found: set[str] = set()
-        stack = list(references)
-        while stack:
-            reference = stack.pop()
-            name = node_of(reference)
-            if reference not in stops and name in self.nodes and name not in found:
-                found.add(name)
-                stack += self.nodes[name].input
-        return found
+    def results(self) -> list[str]:
+        return [] if self.function is None else list(self.function.ret.values())
+
+    def ancestors(self, references: Iterable[str]) -> set[str]:
+        """These nodes and all that they need."""
+
+        def held(inputs: Iterable[str]) -> list[str]:
+            return [name for name in map(node_of, inputs) if name in self.nodes]
+
+        return set(walks.reach(held(references), lambda name: held(self.nodes[name].input)))
 
     def splice(
         self,
@@ -160,7 +158,3 @@ def portable_node(op: tf.Operation) -> tf.NodeDef:
         if is_optional and not is_type and node.attr[declared.name] == declared.default_value:
             del node.attr[declared.name]
     return node
-
-
-def _without_zero(tensor: str) -> str:
-    return tensor[:-2] if tensor.endswith(":0") else tensor

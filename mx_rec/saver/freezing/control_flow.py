@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from typing import Iterable, Mapping, Sequence
 
-from mx_rec.compat import tf
+from mx_rec.compat import tf, walks
 from mx_rec.saver.freezing.body import Body, data_inputs, functions_called, node_of, set_data_inputs
 
 _BRANCHES = ("If", "StatelessIf", "Case", "StatelessCase")
@@ -47,20 +48,16 @@ def pass_into_functions(
     top: Body, functions: Mapping[str, Body], readers: Iterable[str], handles: Sequence[str]
 ) -> list[str]:
     """Gives `readers`, and the functions around them, one more argument for each of `handles`."""
-    calls = [
-        (body, node, called)
-        for body in (top, *functions.values())
-        for node in body
-        for called in [functions_called(node)]
-        if called
-    ]
-    extended, size = set(readers), -1
-    while size != len(extended):
-        size = len(extended)
-        for body, _, called in calls:
-            if extended.intersection(called):
-                # An op's functions all take the same arguments.
-                extended.update(called, [body.function.signature.name] if body.function else [])
+    nodes = ((body, node) for body in (top, *functions.values()) for node in body)
+    calls = [(body, node, functions_called(node)) for body, node in nodes]
+    changes_with = defaultdict(list)
+    for body, _, called in calls:
+        for name in called:
+            # An op's functions all take the same arguments.
+            changes_with[name] += (
+                [*called, body.function.signature.name] if body.function else called
+            )
+    extended = set(walks.reach(readers, changes_with.__getitem__))
 
     arguments = [f"mx_rec_frozen_table_{i}" for i in range(len(handles))]
     loop_bodies = set()

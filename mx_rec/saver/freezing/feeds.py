@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import Any, Iterable
 
 from mx_rec.compat import tf
-from mx_rec.saver.freezing.body import Body, data_inputs, mark_of, node_of
+from mx_rec.saver.freezing.body import Body, data_inputs, node_of, tag_of
 
 
 def detach(top: Body, signatures: Iterable[Any]) -> dict[str, str]:
@@ -16,13 +16,13 @@ def detach(top: Body, signatures: Iterable[Any]) -> dict[str, str]:
     forms: dict[str, list[str]] = {}
     batches = {}
     for node in top:
-        mark = mark_of(node)
-        if mark.get("role") == "batch":
+        tag = tag_of(node)
+        if tag.get("role") == "batch":
             for index, new in enumerate(data_inputs(node)):
-                same = [*_forms(new), *_forms(f"{mark['replaces']}:{index}")]
+                same = [*_forms(new), *_forms(f"{tag['replaces']}:{index}")]
                 forms.update(dict.fromkeys(same, same))
                 for name in map(node_of, same):
-                    batches[name] = f"the rewritten iterator of '{mark['replaces']}'"
+                    batches[name] = f"the rewritten iterator of '{tag['replaces']}'"
     renamed: dict[str, str] = {}
     for signature in signatures:
         for info in signature.inputs.values():

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import Iterable, Mapping
+from typing import Iterable, Iterator, Mapping
 
-from mx_rec.compat import tf
-from mx_rec.saver.freezing.body import HOST, Body, data_inputs, functions_called, mark_of, node_of
+from mx_rec.compat import tf, walks
+from mx_rec.saver.freezing.body import HOST, Body, data_inputs, functions_called, node_of, tag_of
 
 _PYTHON_OPS = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
 
@@ -30,11 +30,10 @@ def find(
             blamed[node.name] = f"the {node.op} op '{node.name}'"
         elif node.op == "MutexV2" and node.attr["shared_name"].s.startswith(b"mx_rec/"):
             blamed[node.name] = f"the cache's lock '{node.name}'"
-        elif _is_plane(node):
+        elif _is_cache_field(node):
             blamed[node.name] = f"the cache variable '{node.name}'"
-    stack = list(blamed)
-    while stack:
-        name = stack.pop()
+
+    def spread(name: str) -> Iterator[str]:
         for follower in followers[name]:
             if follower in blamed or follower not in body.nodes:
                 continue
@@ -43,7 +42,9 @@ def find(
                 _turn_into(body.nodes[follower], "OptionalNone")
             else:
                 blamed[follower] = blamed[name]
-                stack.append(follower)
+                yield follower
+
+    walks.reach(blamed, spread)
     return blamed
 
 
@@ -57,7 +58,7 @@ def clean_functions(functions: Mapping[str, Body]) -> dict[str, str]:
         newly = {
             name: blamed[source]
             for name, blamed in found.items()
-            for source in map(node_of, _results(functions[name]))
+            for source in map(node_of, functions[name].results())
             if source in blamed
         }
         if not newly:
@@ -74,32 +75,27 @@ def blank_captures(top: Body) -> None:
     for node in top:
         if node.op == "MxRecTable":
             _turn_into_zero(node, tf.int64)
-        elif node.op == "StopGradient" and _is_plane(top.nodes[node_of(node.input[0])]):
+        elif node.op == "StopGradient" and _is_cache_field(top.nodes[node_of(node.input[0])]):
             _turn_into_zero(node, tf.float32)
 
 
 def leave_accelerator(top: Body, functions: Iterable[Body]) -> None:
     """The device that held the caches need not exist in the server."""
-    devices = {node.device for node in top if _is_plane(node)} - {HOST}
+    devices = {node.device for node in top if _is_cache_field(node)} - {HOST}
     for body in (top, *functions):
         for node in body:
             if node.device in devices:
                 node.device = ""
 
 
-def _is_plane(node: tf.NodeDef) -> bool:
-    return mark_of(node).get("role") == "plane"
+def _is_cache_field(node: tf.NodeDef) -> bool:
+    return tag_of(node).get("role") == "plane"
 
 
 def _turn_into_zero(node: tf.NodeDef, dtype: tf.DType) -> None:
     _turn_into(node, "Const")
     node.attr["dtype"].type = dtype.as_datatype_enum
     node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(0, dtype))
-
-
-def _results(body: Body) -> list[str]:
-    assert body.function is not None
-    return list(body.function.ret.values())
 
 
 def _turn_into(node: tf.NodeDef, op: str) -> None:

@@ -1,6 +1,6 @@
-"""Finds each lookup by its marks, and binds its anchors to stock ops.
+"""Finds each lookup by its node tags, and binds its deferred tensors to stock ops.
 
-Whatever stood between a lookup's keys and its anchors is then unused, be it a read, a swap, an
+Whatever stood between a lookup's keys and those tensors is then unused, be it a read, a swap, an
 exchange between ranks, or the op that refuses a training lookup that was never lowered.
 """
 
@@ -12,13 +12,13 @@ from typing import Callable, Sequence
 
 from mx_rec.compat import tf
 from mx_rec.saver.freezing import stock
-from mx_rec.saver.freezing.body import Body, data_inputs, mark_of, node_of, set_data_inputs
+from mx_rec.saver.freezing.body import Body, data_inputs, node_of, set_data_inputs, tag_of
 
 _REPLACEMENTS: dict[str, tuple[Callable[..., list[tf.Tensor]], str, Sequence[tf.DType]]] = {
     "MxRecExpand": (stock.expand, "rows", [tf.float32, tf.int32]),
     "MxRecPool": (stock.pool, "sums", [tf.float32, tf.int32, tf.int32, tf.float32, tf.int32]),
 }
-_TAPS_ON_A_THREAD = (b"MxRecLookup", b"MxRecUniqueRows", b"MxRecIdle")
+_HOOKS_WITH_A_TOKEN = (b"MxRecLookup", b"MxRecUniqueRows", b"MxRecIdle")
 
 
 @dataclass(frozen=True)
@@ -29,70 +29,70 @@ class UsedTable:
 
 
 @dataclass(frozen=True, eq=False)
-class MarkedGroup:
+class TaggedGroup:
     table: UsedTable
     rows: tf.NodeDef
     found: tf.NodeDef | None
-    lookups: list[tuple[tf.NodeDef, tf.NodeDef]]  # Each one's keys, and its positions.
+    lookups: list[tuple[tf.NodeDef, tf.NodeDef]]  # Each one's keys, and its inverse indices.
 
 
-def groups_in(body: Body, needed: set[str] | None = None) -> list[MarkedGroup]:
+def groups_in(body: Body, needed: set[str] | None = None) -> list[TaggedGroup]:
     """With `needed`, only the lookups among those nodes."""
     nodes: dict[tuple[str, str], tf.NodeDef] = {}
     members = defaultdict(list)
     for node in body:
-        mark = mark_of(node)
-        role = mark.get("role")
+        tag = tag_of(node)
+        role = tag.get("role")
         if role == "positions" and (needed is None or node.name in needed):
-            members[mark["group"]].append(node)
+            members[tag["group"]].append(node)
         elif role in ("keys", "rows", "found"):
-            label = mark["lookup" if role == "keys" else "group"]
+            label = tag["lookup" if role == "keys" else "group"]
             if nodes.setdefault((role, label), node) is not node and body.function is None:
                 raise ValueError(
                     f"The graph holds two copies of '{label}', as it does when a model is imported "
                     "twice. Export a model that was built with create_table and sparse_lookup."
                 )
     groups = []
-    for label, anchors in members.items():
+    for label, inverses in members.items():
         rows = nodes.get(("rows", label))
-        keys = [nodes.get(("keys", mark_of(anchor)["lookup"])) for anchor in anchors]
+        keys = [nodes.get(("keys", tag_of(inverse)["lookup"])) for inverse in inverses]
         if rows is None or any(node is None for node in keys):
             raise ValueError(
-                f"Part of the lookup '{anchors[0].name}' was removed from the graph. Freeze the "
+                f"Part of the lookup '{inverses[0].name}' was removed from the graph. Freeze the "
                 "export before any other tool edits it."
             )
-        mark = mark_of(rows)
-        table = UsedTable(mark["table"], mark["dim"], mark["is_save"])
+        tag = tag_of(rows)
+        table = UsedTable(tag["table"], tag["dim"], tag["is_save"])
         found = nodes.get(("found", label))
-        groups.append(MarkedGroup(table, rows, found, list(zip(keys, anchors))))
+        groups.append(TaggedGroup(table, rows, found, list(zip(keys, inverses))))
     return groups
 
 
-def bind(body: Body, group: MarkedGroup, handles: Sequence[str], is_half: bool) -> None:
+def bind(body: Body, group: TaggedGroup, handles: Sequence[str], is_half: bool) -> None:
     inputs = [(handle, tf.resource) for handle in handles]
     inputs += [(body.reference(keys.name), tf.int64) for keys, _ in group.lookups]
     count = len(handles)
     results = body.splice("read", lambda *t: stock.read(t[:count], t[count:], is_half), inputs)
-    anchors = [group.rows, group.found, *(positions for _, positions in group.lookups)]
-    for anchor, result in zip(anchors, results):
-        if anchor is not None:
+    deferred = [group.rows, group.found, *(inverse for _, inverse in group.lookups)]
+    for node, result in zip(deferred, results):
+        if node is not None:
             if body.function is not None:
-                _keep_for_gradient(body, anchor)
-            set_data_inputs(anchor, [result])
+                _keep_for_gradient(body, node)
+            set_data_inputs(node, [result])
 
 
-def _keep_for_gradient(body: Body, anchor: tf.NodeDef) -> None:
-    """What a loop stores for its gradient is not the anchor, but the tensor behind its Identity ops."""
-    behind = anchor.input[0]
+def _keep_for_gradient(body: Body, deferred: tf.NodeDef) -> None:
+    """What a loop stores for its gradient is the tensor behind the Identity ops of `deferred`."""
+    behind = deferred.input[0]
     while node_of(behind) in body.nodes and body.nodes[node_of(behind)].op == "Identity":
         behind = body.nodes[node_of(behind)].input[0]
     for node in body:
         if node.op == "TensorListPushBack" and node.input[1] == behind:
-            node.input[1] = body.reference(anchor.name)
+            node.input[1] = body.reference(deferred.name)
 
 
 def replace_arithmetic(body: Body) -> None:
-    """The ops after the anchors keep their names, which a signature may use."""
+    """The ops after the deferred tensors keep their names, which a signature may use."""
     renamed = {}
     for node in body:
         if node.op in _REPLACEMENTS:
@@ -104,11 +104,11 @@ def replace_arithmetic(body: Body) -> None:
     body.rename_references(renamed)
 
 
-def cut_gradient_threads(body: Body) -> None:
+def cut_gradient_tokens(body: Body) -> None:
     """A training lookup's result waits for a scalar that comes from the cache variable."""
     for node in body:
         gradient = node.attr["_gradient_op_type"].s if "_gradient_op_type" in node.attr else b""
-        if gradient in _TAPS_ON_A_THREAD:
+        if gradient in _HOOKS_WITH_A_TOKEN:
             rows = data_inputs(node)[0]
             (zero,) = body.splice("thread", lambda _: [tf.constant(0.0)], [(rows, tf.float32)])
             set_data_inputs(node, [rows, zero])

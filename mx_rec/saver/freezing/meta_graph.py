@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Iterable, Iterator, Mapping
 
-from mx_rec.compat import tf
+from mx_rec.compat import tf, walks
 from mx_rec.compat.saved_models import AssetFileDef
 from mx_rec.log import logger
 from mx_rec.saver.freezing import control_flow, feeds, foreign, lookups, variables
@@ -60,7 +60,7 @@ class MetaGraph:
         self._bind_lookups(is_half)
         for body in (self._top, *self._functions.values()):
             lookups.replace_arithmetic(body)
-            lookups.cut_gradient_threads(body)
+            lookups.cut_gradient_tokens(body)
         foreign.blank_captures(self._top)
         foreign.leave_accelerator(self._top, self._functions.values())
         batches = feeds.detach(self._top, self._proto.signature_def.values())
@@ -155,15 +155,12 @@ class MetaGraph:
         return [*self._proto.asset_file_def, *(AssetFileDef.FromString(p.value) for p in packed)]
 
     def _functions_used(self, names: Iterable[str]) -> set[str]:
-        used: set[str] = set()
-        stack = [self._top.nodes[name] for name in names]
-        while stack:
-            node = stack.pop()
-            for name in (node.op, *functions_called(node)):
-                if name in self._functions and name not in used:
-                    used.add(name)
-                    stack += self._functions[name]
-        return used
+        def called_by(nodes: Iterable[tf.NodeDef]) -> list[str]:
+            called = (name for node in nodes for name in (node.op, *functions_called(node)))
+            return [name for name in called if name in self._functions]
+
+        first = called_by(self._top.nodes[name] for name in names)
+        return set(walks.reach(first, lambda name: called_by(self._functions[name])))
 
 
 def _tensors_of(infos: Iterable[tf.TensorInfo]) -> Iterator[str]:

@@ -7,12 +7,14 @@ import math
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Callable, Iterable, Iterator, Sequence
+from typing import Iterator, Sequence
 
 import numpy as np
 
 from mx_rec.compat import tf
+from mx_rec.saver import bundle
 from mx_rec.saver.checkpoint import Chunk, SavedTable
+from mx_rec.saver.output import Advance
 
 SLICE_BYTES = 128 * 2**20
 MAX_KEYS = 2**31 - 3  # LowerBound counts in int32.
@@ -34,8 +36,8 @@ class FrozenTable:
 class Served:
     """A table's rows, less those of keys that a raised threshold hides."""
 
-    def __init__(self, table: SavedTable | None) -> None:
-        self._table = table
+    def __init__(self, name: str, dim: int, table: SavedTable | None) -> None:
+        self.name, self.dim, self._table = name, dim, table
         least = 0 if table is None else table.state.get("hidden_below", 0)
         histories = table.history() if table is not None and least else ()
         hidden = [part.keys[(part.counts > 0) & (part.counts < least)] for part in histories]
@@ -46,8 +48,8 @@ class Served:
 
     def chunks(self) -> Iterator[Chunk]:
         for chunk in () if self._table is None else self._table.chunks():
-            places = (np.searchsorted(self._hidden, chunk.keys, side) for side in ("left", "right"))
-            is_seen = np.equal(*places)
+            bounds = (np.searchsorted(self._hidden, chunk.keys, side) for side in ("left", "right"))
+            is_seen = np.equal(*bounds)
             yield chunk if is_seen.all() else Chunk(chunk.keys[is_seen], chunk.rows[is_seen], {})
 
 
@@ -69,35 +71,20 @@ class VariablesWriter:
         for path in [f"{prefix}.index", *glob.glob(f"{glob.escape(prefix)}.data-*-of-*")]:
             shutil.copyfile(path, copied + path[len(prefix) :])
 
-    def write(
-        self, name: str, values: np.ndarray, start: int = 0, total: int | None = None
-    ) -> None:
+    def write(self, name: str, values: np.ndarray, start: int = 0, total: int = 0) -> None:
         """With `total`, `values` are the rows from `start` of a matrix that has that many."""
-        is_whole = total in (None, len(values))
+        is_whole = total in (0, len(values))
         where = "" if is_whole else f"{total} {values.shape[1]} {start},{len(values)}:-"
-        with tf.Graph().as_default():
-            fed = tf.placeholder(values.dtype)
-            save = tf.raw_ops.SaveV2(
-                prefix=self._next_prefix(),
-                tensor_names=[name],
-                shape_and_slices=[where],
-                tensors=[fed],
-            )
-            _run(save, {fed: values})
+        bundle.save_arrays(self._next_prefix(), {name: values}, where)
 
     def close(self) -> None:
         prefix = str(self._directory / "variables")
-        with tf.Graph().as_default():
+        with bundle.host_session() as session:
             merge = tf.raw_ops.MergeV2Checkpoints(
                 checkpoint_prefixes=self._prefixes, destination_prefix=prefix, delete_old_dirs=False
             )
-            _run(merge, {})
+            session.run(merge)
         shutil.rmtree(self._parts)
-
-
-def _run(op: tf.Operation, feeds: dict[tf.Tensor, np.ndarray]) -> None:
-    with tf.Session(config=tf.ConfigProto(device_count={"GPU": 0})) as session:
-        session.run(op, feeds)
 
 
 class _Rounding:
@@ -135,22 +122,17 @@ class _Rounding:
 
 
 def write_table(
-    writer: VariablesWriter,
-    tensor_names: Sequence[str],
-    name: str,
-    shape: tuple[int, int],
-    chunks: Iterable[Chunk],
-    is_half: bool,
-    advance: Callable[[int], object],
+    writer: VariablesWriter, names: Sequence[str], table: Served, is_half: bool, advance: Advance
 ) -> FrozenTable:
     """In the layout that `stock` describes. Rows stay in the order that they come in."""
-    (size, dim), (keys_name, places_name, rows_name) = shape, tensor_names
+    name, size, dim = table.name, table.size, table.dim
+    keys_name, indices_name, rows_name = names
     rounding = _Rounding(name, is_half)
     dtype = np.dtype(np.int16 if is_half else np.float32)
     room = max(2, min(size + 1, SLICE_BYTES // (dim * dtype.itemsize)))
     buffer, filled, written = np.zeros((room, dim), dtype), 1, 0
     keys, seen = np.full(size + 1, np.iinfo(np.int64).max, np.int64), 0
-    for chunk in chunks:
+    for chunk in table.chunks():
         seen += len(chunk.keys)
         if seen > size:
             break
@@ -170,13 +152,13 @@ def write_table(
         )
     writer.write(rows_name, buffer[:filled], written, size + 1)
 
-    places = np.zeros(size + 1, np.int32)
-    places[:size] = np.argsort(keys[:size])
-    places[:size] += 1
+    row_indices = np.zeros(size + 1, np.int32)
+    row_indices[:size] = np.argsort(keys[:size])
+    row_indices[:size] += 1
     keys.sort()
     writer.write(keys_name, keys)
-    writer.write(places_name, places)
-    stored_bytes = keys.nbytes + places.nbytes + (size + 1) * dim * dtype.itemsize
+    writer.write(indices_name, row_indices)
+    stored_bytes = keys.nbytes + row_indices.nbytes + (size + 1) * dim * dtype.itemsize
     kind = "float16" if is_half else "float32"
     errors = (rounding.largest_error, *rounding.root_mean_squares())
     return FrozenTable(name, size, dim, kind, stored_bytes, *errors)

@@ -1,7 +1,7 @@
 """What a lookup computes, in ops that every TensorFlow has.
 
 A frozen table is three variables. `keys` are sorted, and end with the largest int64, so that a search
-always lands on an entry. `places` gives each entry's row in `rows`. Row 0 is zeros: it is the place of
+always lands on an entry. `places` gives each entry's index in `rows`. Row 0 is zeros: it is the row of
 that last entry, and of every key that is not held.
 """
 
@@ -26,39 +26,39 @@ def _take(values: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
 def read(
     handles: Sequence[tf.Tensor], lookups: Sequence[tf.Tensor], is_half: bool
 ) -> list[tf.Tensor]:
-    """The unique keys' rows, whether each was found, and then each lookup's positions."""
-    keys, places, rows = (
+    """The unique keys' rows, whether each was found, and then each lookup's inverse indices."""
+    keys, row_indices, rows = (
         tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype)
         for handle, dtype in zip(handles, stored_dtypes(is_half))
     )
     flat = [tf.reshape(lookup, [-1]) for lookup in lookups]
-    unique, positions = tf.unique(tf.concat(flat, 0))
+    unique, inverse = tf.unique(tf.concat(flat, 0))
     entries = tf.raw_ops.LowerBound(
         sorted_inputs=tf.reshape(keys, [1, -1]), values=tf.expand_dims(unique, 0)
     )
     entries = tf.squeeze(entries, [0])
-    wanted = _take(places, entries) * tf.cast(tf.equal(_take(keys, entries), unique), tf.int32)
+    wanted = _take(row_indices, entries) * tf.cast(tf.equal(_take(keys, entries), unique), tf.int32)
     values = _take(rows, wanted)
     if is_half:
         values = tf.cast(tf.bitcast(values, tf.float16), tf.float32)
-    parts = tf.split(positions, tf.stack([tf.size(part) for part in flat]), num=len(flat))
+    parts = tf.split(inverse, tf.stack([tf.size(part) for part in flat]), num=len(flat))
     shaped = [tf.reshape(part, tf.shape(lookup)) for part, lookup in zip(parts, lookups)]
     return [values, wanted > 0, *shaped]
 
 
-def expand(values: tf.Tensor, positions: tf.Tensor) -> list[tf.Tensor]:
-    return [_take(values, positions)]
+def expand(values: tf.Tensor, inverse: tf.Tensor) -> list[tf.Tensor]:
+    return [_take(values, inverse)]
 
 
 def pool(
     values: tf.Tensor,
-    positions: tf.Tensor,
+    inverse: tf.Tensor,
     bags: tf.Tensor,
     weights: tf.Tensor,
     bag_count: tf.Tensor,
 ) -> list[tf.Tensor]:
     """As in `MxRecPool`, empty `weights` are all ones."""
-    positions, weights = tf.reshape(positions, [-1]), tf.reshape(weights, [-1])
-    weights = tf.concat([weights, tf.fill([tf.size(positions) - tf.size(weights)], 1.0)], 0)
-    terms = _take(values, positions) * tf.expand_dims(weights, 1)
+    inverse, weights = tf.reshape(inverse, [-1]), tf.reshape(weights, [-1])
+    weights = tf.concat([weights, tf.fill([tf.size(inverse) - tf.size(weights)], 1.0)], 0)
+    terms = _take(values, inverse) * tf.expand_dims(weights, 1)
     return [tf.unsorted_segment_sum(terms, tf.reshape(bags, [-1]), bag_count)]

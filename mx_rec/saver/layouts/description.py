@@ -3,39 +3,21 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Mapping
 
-from mx_rec.saver.layouts.base import regular_file
+from mx_rec.saver.layouts.base import TableFacts, regular_file
 
 FILE = "mx-rec-export.json"  # No table has a hyphen in its name.
 _VERSION = 1
 _MAX_BYTES = 64 * 2**20
 
 
-@dataclass(frozen=True)
-class TableFacts:
-    keys: int
-    dim: int
-    slots: list[str] = field(default_factory=list)
-    counters: dict[str, int] = field(default_factory=dict)
-    seed: int | None = None
-    evicted: int | None = None  # Only in an export of changes.
-    key_type: str | None = None
-    state: dict[str, int] = field(default_factory=dict)
-
-
-def write(
-    directory: Path,
-    layout: str,
-    since: str | None,
-    tables: Mapping[str, TableFacts],
-    file: str = FILE,
-) -> None:
+def write(path: Path, layout: str, since: str | None, tables: Mapping[str, TableFacts]) -> None:
     facts = {name: asdict(table) for name, table in tables.items()}
     document = {"version": _VERSION, "format": layout, "since": since, "tables": facts}
-    (directory / file).write_text(json.dumps(document, indent=2) + "\n")
+    path.write_text(json.dumps(document, indent=2) + "\n")
 
 
 def read(directory: Path) -> dict[str, TableFacts]:
@@ -47,9 +29,8 @@ def read(directory: Path) -> dict[str, TableFacts]:
         _require(regular_file(path).stat().st_size <= _MAX_BYTES, "it is far too large")
         document = json.loads(path.read_bytes())
         version = document["version"]
-        _require(
-            version == _VERSION, f"it has version {version!r}, and this mx_rec reads {_VERSION}"
-        )
+        if version != _VERSION:
+            raise ValueError(f"it has version {version!r}, and this mx_rec reads {_VERSION}")
         return {name: _checked(TableFacts(**facts)) for name, facts in document["tables"].items()}
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise ValueError(
@@ -74,7 +55,5 @@ def _checked(facts: TableFacts) -> TableFacts:
     is_int64 = (type(value) is int and -(2**63) <= value < 2**63 for value in facts.state.values())
     _require(all(is_int64), "a table's state is not whole numbers")
     names = [*facts.slots, *facts.counters, *facts.state]
-    _require(
-        all(isinstance(name, str) and name.isprintable() for name in names), "a name is not text"
-    )
+    _require(all(isinstance(n, str) and n.isprintable() for n in names), "a name is not text")
     return facts

@@ -2,44 +2,93 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
 from pathlib import Path
-from typing import Sequence
+from typing import Iterator, NamedTuple, Sequence
 from urllib.parse import quote, unquote
 
 import numpy as np
 
-from mx_rec.saver.layouts.base import (
-    Column,
-    ColumnWriter,
-    Layout,
-    TableFiles,
-    entries_of,
-    regular_file,
-)
+from mx_rec.config.table import MAX_DIM
+from mx_rec.saver.checkpoint import Chunk, History
+from mx_rec.saver.layouts import base
+from mx_rec.saver.layouts.base import ColumnWriter, TableFacts, TableSource
 
 _SLOT = "slot-"
 
 
-class _Writer(ColumnWriter):
-    def __init__(self, path: Path, dim: int | None) -> None:
-        super().__init__(path.open("xb"), dim)
-        self._start = self._write_header()
+class _Column(NamedTuple):
+    path: Path
+    array: np.ndarray  # Mapped from the file, so it takes no memory until it is read.
 
-    def _write_header(self) -> int:
-        header = {"descr": self.dtype.str, "fortran_order": False, "shape": self.shape}
-        self.file.seek(0)
-        np.lib.format.write_array_header_1_0(self.file, header)
-        return self.file.tell()
-
-    def finish(self) -> None:
-        end = self._write_header()
-        assert end == self._start, "NumPy pads each of these headers to 128 bytes."
+    def expect(self, holds: bool, requirement: str) -> None:
+        if not holds:
+            found = f"{self.array.dtype} {list(self.array.shape)}"
+            raise ValueError(f"'{self.path}' must {requirement}, and is {found}.")
 
 
-def _read(path: Path) -> Column:
+class NumpyLayout(base.Layout):
+    name = "numpy"
+    keys, rows, evicted = "keys.npy", "rows.npy", "evicted-keys.npy"
+    history = ("history-keys.npy", "history-counts.npy", "history-stamps.npy")
+
+    def slot(self, name: str) -> str:
+        return f"{_SLOT}{quote(name, safe='')}.npy"
+
+    @contextlib.contextmanager
+    def create(self, path: Path, dim: int | None) -> Iterator[ColumnWriter]:
+        with path.open("xb") as file:
+            column = ColumnWriter(file, dim)
+            start = _write_header(column)
+            yield column
+            end = _write_header(column)
+        assert end == start, "NumPy pads each of these headers to 128 bytes."
+
+    def is_table(self, folder: Path) -> bool:
+        return (folder / self.keys).exists() or (folder / self.rows).exists()
+
+    def open(self, folder: Path, described: TableFacts | None) -> TableSource:
+        names = [path.name for path in base.entries_of(folder)]
+        listed = (name for name in names if name.startswith(_SLOT) and name.endswith(".npy"))
+        slot_files = {unquote(name[len(_SLOT) : -len(".npy")]): name for name in listed}
+        slot_files.update(
+            (slot, self.slot(slot)) for slot in (described.slots if described else ())
+        )
+        history_files = self.history if set(self.history).intersection(names) else ()
+        keys, rows = _read(folder / self.keys), _read(folder / self.rows)
+        slots = {slot: _read(folder / name) for slot, name in slot_files.items()}
+        history = [_read(folder / name) for name in history_files]
+        facts = TableFacts(*_checked_shape(keys, [rows, *slots.values()], history), list(slots))
+
+        used = (self.keys, self.rows, *slot_files.values(), *history_files)
+        notes = [f"'{folder / name}' was not imported." for name in names if name not in used]
+        if described is None and "LazyAdam_momentum" in slots:
+            notes.append(
+                f"The files of '{folder.name}' do not say how many steps LazyAdam took. Its bias "
+                "correction starts again from step 1."
+            )
+
+        def chunk(part: slice) -> Chunk:
+            of_slots = {name: _floats(column, part) for name, column in slots.items()}
+            return Chunk(_integers(keys, part), _floats(rows, part), of_slots)
+
+        parts = base.chunk_slices(facts.keys, 4 * facts.dim * (1 + len(slots)))
+        history_parts = base.chunk_slices(len(history[0].array) if history else 0, 24)
+        entries = (History(*(_integers(c, part) for c in history)) for part in history_parts)
+        return TableSource(facts, map(chunk, parts), entries, notes)
+
+
+def _write_header(column: ColumnWriter) -> int:
+    header = {"descr": column.dtype.str, "fortran_order": False, "shape": column.shape}
+    column.file.seek(0)
+    np.lib.format.write_array_header_1_0(column.file, header)
+    return column.file.tell()
+
+
+def _read(path: Path) -> _Column:
     """Maps the file. That is impossible for an array of objects, so no pickle is ever loaded."""
-    regular_file(path)
+    base.regular_file(path)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -54,40 +103,46 @@ def _read(path: Path) -> Column:
     extra = path.stat().st_size - array.offset - array.nbytes
     if extra:
         raise ValueError(f"'{path}' has {extra} bytes more than the one array that it declares.")
-    return Column(path, array)
+    return _Column(path, array)
 
 
-class NumpyLayout(Layout):
-    name = "numpy"
-    keys, rows, evicted = "keys.npy", "rows.npy", "evicted-keys.npy"
-    history = ("history-keys.npy", "history-counts.npy", "history-stamps.npy")
+def _checked_shape(
+    keys: _Column, fields: Sequence[_Column], history: Sequence[_Column]
+) -> tuple[int, int]:
+    """The number of keys and the dim, if the columns fit together. The first field is the rows."""
+    for column in (keys, *history):
+        column.expect(column.array.dtype.kind in "iu", "hold integers")
+        is_vector = column.array.ndim > 0 and column.array.shape[1:] in ((), (1,))
+        column.expect(is_vector, "have the shape [n]")
+    for column in history[1:]:
+        count, path = len(history[0].array), history[0].path
+        column.expect(len(column.array) == count, f"have {count} entries, as '{path}' has")
+    shape = fields[0].array.shape
+    is_matrix = len(shape) == 2 and 1 <= shape[1] <= MAX_DIM
+    fields[0].expect(is_matrix, f"have the shape [n, dim], with a dim from 1 to {MAX_DIM}")
+    wanted = (len(keys.array), shape[1])
+    for column in fields:
+        column.expect(column.array.dtype.kind == "f", "hold floats")
+        fits = column.array.shape == wanted
+        column.expect(fits, f"have the shape {list(wanted)}, to match '{keys.path}'")
+    return wanted
 
-    def slot(self, name: str) -> str:
-        return f"{_SLOT}{quote(name, safe='')}.npy"
 
-    def create(self, folder: Path, column: str, dim: int | None) -> ColumnWriter:
-        return _Writer(folder / column, dim)
-
-    def is_table(self, folder: Path) -> bool:
-        return (folder / self.keys).exists() or (folder / self.rows).exists()
-
-    def is_partial(self, folder: Path) -> bool:
-        return (folder / self.evicted).exists()
-
-    def open(self, folder: Path, slots: Sequence[str]) -> TableFiles:
-        names = [path.name for path in entries_of(folder)]
-        listed = (name for name in names if name.startswith(_SLOT) and name.endswith(".npy"))
-        files = {unquote(name[len(_SLOT) : -len(".npy")]): name for name in listed}
-        files.update((slot, self.slot(slot)) for slot in slots)
-        history = self.history if set(self.history).intersection(names) else ()
-        return TableFiles(
-            _read(folder / self.keys),
-            _read(folder / self.rows),
-            {slot: _read(folder / name) for slot, name in files.items()},
-            [_read(folder / name) for name in history],
-            [
-                name
-                for name in names
-                if name not in (self.keys, self.rows, *files.values(), *history)
-            ],
+def _integers(column: _Column, part: slice) -> np.ndarray:
+    values = np.asarray(column.array[part]).reshape(-1)
+    result = values.astype(np.int64)
+    if values.dtype.kind == "u" and (result < 0).any():
+        raise ValueError(
+            f"'{column.path}' has {values[result < 0][0]}, which is beyond int64. If the model "
+            "looks such a hash up by its bits, save the array as keys.view('int64')."
         )
+    return result
+
+
+def _floats(column: _Column, part: slice) -> np.ndarray:
+    values = np.asarray(column.array[part])
+    with np.errstate(over="ignore", invalid="ignore"):
+        result = values.astype(np.float32)
+    if values.dtype.itemsize > 4 and (np.isinf(result) & np.isfinite(values)).any():
+        raise ValueError(f"'{column.path}' has a value that is too large for float32.")
+    return result
