@@ -16,7 +16,7 @@ def create_hash_optimizer_by_addr(
     use_locking: bool = False,
     name: str = "GradientDescentByAddr",
 ) -> FusedOptimizer:
-    """The same as `gradient_descent.create_hash_optimizer`, but that it decays by default.
+    """Gives the optimizer of `gradient_descent.create_hash_optimizer`, but decays by default.
 
     Args:
         learning_rate, weight_decay, use_locking, name: As there.

@@ -40,8 +40,8 @@ class Table(savers.NotTracked):
         table_name, dim, key_dtype, is_save, is_dp: What it was given.
         emb_size, embedding_size: `dim`, and the same as a `TensorShape`.
         variable: The cache. It is not trainable, and its gradient is an `IndexedSlices` that names each
-            row once. Use it only to take and apply gradients, since other uses are refused. See
-            docs/from-tensorflow.md#tablevariable-is-no-matrix-of-rows.
+            row once. Use it only to take and apply gradients, since it is no matrix of rows:
+            other uses are refused. See docs/from-tensorflow.md.
 
     Example:
         >>> table, loss, train = small_model()
