@@ -4,7 +4,7 @@
 
 #include "engine/base/parallel.h"
 #include "engine/base/stages.h"
-#include "engine/table/registry.h"
+#include "engine/table/resource.h"
 #include "pybind/module.h"
 
 namespace mxrec::python {
@@ -55,19 +55,51 @@ bool EvictionWish(int64_t handle, std::optional<bool> wish) {
   return is_wished = wish.value_or(is_wished);
 }
 
+// Each kept table's handle number, and whether it is open.
+std::vector<std::pair<int64_t, bool>> KeptHandles(TableResource& resource) {
+  std::vector<std::pair<int64_t, bool>> handles;
+  for (const auto& kept : resource.kept()) handles.emplace_back(kept.handle, kept.is_open);
+  return handles;
+}
+
 const bool kTablesBound = AddBindings([](py::module_& module) {
   const py::call_guard<py::gil_scoped_release> without_gil;
   module.def("set_threads", SetThreads);
-  module.def("watch_table", WatchTable);
-  module.def("forget_table", ForgetTable);
-  module.def("revise_options", ReviseOptions);
+  py::class_<TableHandle>(module, "TableHandle")
+      .def_property_readonly("number", &TableHandle::number);
+  py::class_<TableResource, std::shared_ptr<TableResource>>(module, "TableResource")
+      .def(py::init(&TableResource::Create))
+      .def("configure", &TableResource::Configure)
+      .def("open", &TableResource::Open)
+      .def("stats", &TableResource::stats, without_gil)
+      .def_property_readonly("is_open", [](TableResource& self) { return !!self.latest(); })
+      .def_static("find", &TableResource::Find)
+      .def("keep_tables", &TableResource::KeepTables)
+      .def("kept_tables", KeptHandles)
+      .def("drop_kept", &TableResource::DropKept, without_gil);
+  // The calls by id that TableResource replaces.
+  static auto& owned = *new std::map<uint64_t, std::shared_ptr<TableResource>>;
+  module.def("watch_table", [](uint64_t) {});
+  module.def("forget_table", [](uint64_t id) { owned.erase(id); });
+  module.def("revise_options", [](uint64_t id, const std::string& text) {
+    if (!owned[id]) owned[id] = TableResource::Create(text);
+    owned[id]->Configure(text);
+  });
+  module.def("is_live", [](uint64_t id) {
+    return TableResource::Find(id) && TableResource::Find(id)->latest();
+  });
+  module.def(
+      "stats_of",
+      [](uint64_t id) {
+        const auto resource = TableResource::Find(id);
+        return resource ? std::optional(resource->stats()) : std::nullopt;
+      },
+      without_gil);
   module.def("eviction_notes", NotesOf, without_gil);
   module.def("set_eviction_notes", SetNotes, without_gil);
   module.def("eviction_wish", EvictionWish, without_gil);
   module.def("time_of",
              [](const Array<int64_t>& times) { return TimeOf(times.data(), times.size()); });
-  module.def("is_live", [](uint64_t id) { return LatestTable(id) != nullptr; }, without_gil);
-  module.def("stats_of", StatsOf, without_gil);
   module.def("initial_rows", InitialRows);
   module.def("stage_nanoseconds", StageTotals);
 });

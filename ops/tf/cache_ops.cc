@@ -30,7 +30,8 @@ void Fetch(Context& context) {
     const Tensor times = context.input(3 * groups + group);
     counts.ExpectSize(keys.size(), "the keys' counts");
     const int64_t time = TimeOf(times.data<int64_t>(), times.size());
-    table->Observe(context.step(), keys.data<Key>(), counts.data<int32_t>(), keys.size(), time);
+    table->Observe(context.batch(group), keys.data<Key>(), counts.data<int32_t>(), keys.size(),
+                   time);
   }
   int next_plane = 4 * groups;
   std::vector<std::function<void()>> fetches;
@@ -43,8 +44,8 @@ void Fetch(Context& context) {
     int32_t* rows = context.output<int32_t>(groups + group, {n});
     bool* found = context.output<bool>(2 * groups + group, {n});
     const Planes planes = TakePlanes(context, options, options.planes(), &next_plane);
-    fetches.emplace_back([=, step = context.step()] {
-      table->Fetch(step, planes, keys.data<Key>(), n, values, rows, found);
+    fetches.emplace_back([=, batch = context.batch(group)] {
+      table->Fetch(batch, planes, keys.data<Key>(), n, values, rows, found);
     });
   }
   RunAll(fetches);
@@ -73,8 +74,8 @@ void Update(Context& context) {
                  gradients = context.input(2 + 2 * tables + i);
     gradients.ExpectSize(rows.size() * table->options().dim, "a table's gradient");
     const Planes planes = TakePlanes(context, table->options(), 1 + rule.slots(), &next_plane);
-    updates.emplace_back([=, step = context.step()] {
-      table->Update(step, rule, planes.data, rows.data<int32_t>(), gradients.data<float>(),
+    updates.emplace_back([=, batch = context.batch(2 + i)] {
+      table->Update(batch, rule, planes.data, rows.data<int32_t>(), gradients.data<float>(),
                     rows.size());
     });
   }
@@ -86,9 +87,9 @@ void Accumulate(Context& context) {
   const Tensor rows = context.input(1), gradients = context.input(2);
   const int64_t dim = table->options().dim;
   gradients.ExpectSize(rows.size() * dim, "a table's gradient");
-  const RowSums sums =
-      table->Accumulate(context.step(), rows.data<int32_t>(), gradients.data<float>(), rows.size(),
-                        context.input(3).scalar<int64_t>(), context.input(4).scalar<int64_t>());
+  const RowSums sums = table->Accumulate(
+      context.batch(0), rows.data<int32_t>(), gradients.data<float>(), rows.size(),
+      context.input(3).scalar<int64_t>(), context.input(4).scalar<int64_t>());
   const auto n = static_cast<int64_t>(sums.rows().size());
   std::copy(sums.rows().begin(), sums.rows().end(), context.output<int32_t>(0, {n}));
   std::copy(sums.sums().begin(), sums.sums().end(), context.output<float>(1, {n, dim}));
@@ -96,7 +97,7 @@ void Accumulate(Context& context) {
 
 // The lease lasts as long as its tensor, which MxRecRelease holds until the update is done.
 void Lease(Context& context) {
-  *context.output<int32_t>(0, {}, context.table(0)->LeaseRows(context.step())) = 0;
+  *context.output<int32_t>(0, {}, context.table(0)->LeaseRows(context.batch(0))) = 0;
   context.forward(1, context.input(1));
 }
 

@@ -41,7 +41,7 @@ void PlanSwap(Context& context) {
     groups[i].update_rows = FilledOutput<int32_t>(context, kFirst + count + i, lengths[i], kNoRow);
   }
   const DeviceCache::Swap swap =
-      DeviceCache(*table).Plan(context.step(), groups, context.input(1).scalar<bool>());
+      DeviceCache(*table).Plan(context.batch(0), groups, context.input(1).scalar<bool>());
 
   for (int i = 0; i < count; ++i) {
     Mask(groups[i].rows, lengths[i], context.output<bool>(kFirst + 2 * count + i, {lengths[i]}));
@@ -103,7 +103,7 @@ void BeginUpdate(Context& context) {
   std::transform(rows.data<int32_t>(), rows.data<int32_t>() + rows.size(), leased,
                  [=](int32_t row) { return padded && row == kNoRow ? spare : row; });
   CheckIndices(leased, rows.size(), spare + padded, "A gradient's cache row");
-  *context.output<int32_t>(0, {}, DeviceCache(*table).BeginUpdate(context.step())) = 0;
+  *context.output<int32_t>(0, {}, DeviceCache(*table).BeginUpdate(context.batch(0))) = 0;
 }
 
 // `records` is empty unless the table is mirrored.

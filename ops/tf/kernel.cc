@@ -96,6 +96,17 @@ Tensor Context::input(int index) {
   return held_.emplace_back(tensor);
 }
 
+int64_t Context::handle(int index) {
+  const Tensor handle = input(index);
+  return handle.size() == 2 ? *handle.data<int64_t>() : handle.scalar<int64_t>();
+}
+
+// The sign bit keeps a run's batch apart from those of NewBatchId.
+BatchId Context::batch(int index) {
+  const Tensor handle = input(index);
+  return handle.size() == 2 ? handle.data<int64_t>()[1] : step() | INT64_MIN;
+}
+
 void Context::forward(int index, const Tensor& tensor) {
   const Status& status = ThreadStatus();
   Api().SetOutput(context_, index, tensor.get(), status.get());

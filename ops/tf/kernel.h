@@ -9,7 +9,7 @@
 
 #include "engine/base/error.h"
 #include "engine/math/expand.h"
-#include "engine/table/registry.h"
+#include "engine/table/resource.h"
 #include "tf/c_api.h"
 
 namespace mxrec::tf {
@@ -59,8 +59,11 @@ class Context {
   int64_t step() const;
 
   Tensor input(int index);
-  // The table that a handle input names.
-  std::shared_ptr<Table> table(int index) { return TableOf(input(index).scalar<int64_t>()); }
+  // A handle input is a table's handle number, alone or followed by a batch's id. With no id,
+  // the ops of one Session.run are one batch.
+  int64_t handle(int index);
+  std::shared_ptr<Table> table(int index) { return TableOf(handle(index)); }
+  BatchId batch(int index);
 
   // Sets an output, and returns its memory, not yet filled.
   template <typename T>

@@ -50,7 +50,8 @@ void Prepare(Context& context) {
       for (size_t i = 0; i < keys.size(); ++i) CountPositions(positions[i], keys[i].size(), counts);
     }
     if (settings.read_ahead_table_id == 0) continue;
-    if (const auto table = LatestTable(settings.read_ahead_table_id)) {
+    const auto resource = TableResource::Find(settings.read_ahead_table_id);
+    if (const auto table = resource ? resource->latest() : nullptr) {
       table->ReadAhead(dedup.keys(), unique);
     }
   }

@@ -35,7 +35,7 @@ void MirrorFetch(Context& context) {
     std::fill_n(groups[i].rows, lengths[i], kNoRow);
     groups[i].update_rows = FilledOutput<int32_t>(context, count + i, lengths[i], kNoRow);
   }
-  const auto lookups = MirroredCache(*table).Fetch(context.step(), groups, reading.get());
+  const auto lookups = MirroredCache(*table).Fetch(context.batch(0), groups, reading.get());
 
   for (int i = 0; i < count; ++i) {
     const std::vector<int32_t>& outdated = lookups[i].outdated;
@@ -61,7 +61,7 @@ void MirrorGather(Context& context) {
   CheckIndices(rows.data<int32_t>(), rows.size(), SpareRow(options) + 1, "A gathered cache row");
   float* values = context.output<float>(0, {static_cast<int64_t>(rows.size()), options.dim});
   std::fill_n(values, rows.size() * options.dim, kSpareValue);
-  MirroredCache(*table).Gather(context.step(), place, rows.data<int32_t>(), rows.size(), values);
+  MirroredCache(*table).Gather(context.batch(0), place, rows.data<int32_t>(), rows.size(), values);
 }
 
 void MirrorBegin(Context& context) {
@@ -91,7 +91,7 @@ void MirrorBegin(Context& context) {
   int32_t* leased = context.output<int32_t>(1, rows.shape());
   std::copy(update.rows.begin(), update.rows.end(), leased);
 
-  MirroredCache::Begun begun = MirroredCache(*table).Begin(context.step(), std::move(update));
+  MirroredCache::Begun begun = MirroredCache(*table).Begin(context.batch(0), std::move(update));
   *context.output<int64_t>(0, {}, std::move(begun.lease)) = begun.ticket;
   if (begun.is_done) std::fill_n(leased, rows.size(), spare);
   // One more, so that the card never scatters nothing.

@@ -8,9 +8,16 @@ namespace {
 
 void OpenTable(Context& context) {
   auto& handle = context.state<TableHandle>(
-      [&] { return std::make_shared<TableHandle>(OptionsToOpen(context.input(0).text())); });
+      [&] { return TableResource::OpenStored(context.input(0).text()); });
   handle.MarkUsed();
   *context.output<int64_t>(0, {}) = handle.number();
+}
+
+// It only allots the id. The batch begins with its first fetch.
+void NewBatch(Context& context) {
+  int64_t* batch = context.output<int64_t>(0, {2});
+  batch[0] = context.handle(0);
+  batch[1] = NewBatchId();
 }
 
 void Reset(Context& context) { context.table(0)->Reset(); }
@@ -54,6 +61,7 @@ void FailWith(Context& context) {
 
 const bool kTableOpsRegistered[] = {
     Register<OpenTable>({"MxRecTable", Effects::kStateful, {"options: uint8"}, {"handle: int64"}}),
+    Register<NewBatch>({"MxRecBatch", Effects::kStateful, {"handle: int64"}, {"batch: int64"}}),
     Register<Reset>({"MxRecReset", Effects::kStateful, {"handle: int64"}, {}}),
     Register<Allocate>({"MxRecAllocate", Effects::kStateful, {"shape: int64"}, {"zeros: float"}}),
     Register<Evict>({"MxRecEvict", Effects::kStateful, {"handle: int64"}, {"evicted: int64"}}),

@@ -1,7 +1,6 @@
 #include "engine/device/device_cache.h"
 
 #include <algorithm>
-#include <atomic>
 #include <numeric>
 
 #include "engine/base/error.h"
@@ -12,10 +11,6 @@
 
 namespace mxrec {
 namespace {
-
-constexpr DeviceCache::Ticket kNoSwap = 0;
-// One count for the process, so that a ticket from before a restore matches none after it.
-std::atomic<DeviceCache::Ticket> last_ticket{kNoSwap};
 
 // The keys of several groups, each once.
 class Union {
@@ -68,47 +63,45 @@ Planes HostPlanes(const TableOptions& options) {
 }
 
 struct DeviceCache::State {
-  Ticket ticket = kNoSwap;
-  SwapPlan plan;
-  bool exchanged = false;
-  std::vector<float> incoming;  // The only sure copy of these records, from Exchange to Confirm.
-
   size_t rows_ever_used = 0;
   bool mirrored = false;
   Planes copy;  // The mirror, or else what a save asked for.
 };
 
 DeviceCache::DeviceCache(Table& table)
-    : options_(table.options()), locked_(table), state_(locked_.attached<State>()) {}
+    : options_(table.options()),
+      locked_(table),
+      state_(locked_.attached<State>()),
+      swap_(locked_.batches().back().swap) {}
 
 void DeviceCache::Settle() {
-  if (state_.ticket == kNoSwap) return;
-  if (state_.exchanged) {
-    locked_.store().TakeBack(state_.plan, state_.incoming.data());
+  if (swap_.ticket == kNoTicket) return;
+  if (swap_.is_exchanged) {
+    locked_.store().TakeBack(swap_.plan, swap_.incoming.data());
   } else {
-    locked_.store().Cancel(state_.plan);
+    locked_.store().Cancel(swap_.plan);
   }
-  state_.ticket = kNoSwap;
+  swap_.ticket = kNoTicket;
 }
 
-DeviceCache::Swap DeviceCache::Plan(StepId step, const std::vector<DeviceFetch>& groups,
+DeviceCache::Swap DeviceCache::Plan(BatchId batch, const std::vector<DeviceFetch>& groups,
                                     bool mirrored) {
   StageTimer timer(Stage::kAcquire);
   RowStore& store = locked_.store();
   Settle();
-  for (const DeviceFetch& group : groups) locked_.EnterStep(step, group.keys, group.n);
+  for (const DeviceFetch& group : groups) locked_.EnterBatch(batch, group.keys, group.n);
   if (mirrored && !state_.mirrored) {
     if (state_.copy.data.empty()) state_.copy = HostPlanes(options_);
     store.Bind(state_.copy);
     state_.mirrored = true;
   }
   DropStaleCopy();
-  state_.plan = PlanGroups(locked_, groups);
-  state_.ticket = ++last_ticket;
-  state_.exchanged = false;
+  swap_.plan = PlanGroups(locked_, groups);
+  swap_.ticket = NewTicket();
+  swap_.is_exchanged = false;
 
-  Swap swap{state_.ticket, {}, {}};
-  for (const SwapPlan::Move& move : state_.plan.moves) {
+  Swap swap{swap_.ticket, {}, {}};
+  for (const SwapPlan::Move& move : swap_.plan.moves) {
     swap.rows.push_back(move.row);
     if (move.victim != kNoKey) swap.victim_rows.push_back(move.row);
     state_.rows_ever_used = std::max<size_t>(state_.rows_ever_used, move.row + 1);
@@ -117,7 +110,7 @@ DeviceCache::Swap DeviceCache::Plan(StepId step, const std::vector<DeviceFetch>&
 }
 
 void DeviceCache::CheckTicket(Ticket ticket, bool exchanged) const {
-  if (ticket != kNoSwap && ticket == state_.ticket && exchanged == state_.exchanged) return;
+  if (ticket != kNoTicket && ticket == swap_.ticket && exchanged == swap_.is_exchanged) return;
   Fail(Code::kFailedPrecondition, "Table '", options_.name,
        "' refused a step, because the table changed during its swap. Run one training step at a "
        "time, and initialize or restore only between steps.");
@@ -127,7 +120,7 @@ void DeviceCache::Exchange(Ticket ticket, const float* victims, size_t victim_ro
                            size_t incoming_room) {
   StageTimer timer(Stage::kSwap);
   CheckTicket(ticket, false);
-  const std::vector<SwapPlan::Move>& moves = state_.plan.moves;
+  const std::vector<SwapPlan::Move>& moves = swap_.plan.moves;
   const size_t floats = options_.record_floats();
   const size_t victim_count = std::count_if(
       moves.begin(), moves.end(), [](const SwapPlan::Move& move) { return move.victim != kNoKey; });
@@ -136,28 +129,28 @@ void DeviceCache::Exchange(Ticket ticket, const float* victims, size_t victim_ro
          " records out and ", moves.size(), " in, and has room for ", victim_room, " and ",
          incoming_room, ".");
   }
-  state_.incoming.resize(moves.size() * floats);
+  swap_.incoming.resize(moves.size() * floats);
   std::vector<int32_t> rows(moves.size());
   for (size_t i = 0; i < moves.size(); ++i) {
     rows[i] = moves[i].row;
     if (moves[i].victim == kNoKey) continue;
-    CopyRow(&state_.incoming[i * floats], victims, floats);
+    CopyRow(&swap_.incoming[i * floats], victims, floats);
     victims += floats;
   }
   const std::vector<int32_t> places = AllPlaces();
-  state_.ticket = kNoSwap;  // A throw cancels the plan.
-  locked_.store().SwapPacked(state_.plan, state_.incoming.data());
-  state_.ticket = ticket;
-  state_.exchanged = true;
+  swap_.ticket = kNoTicket;  // A throw cancels the plan.
+  locked_.store().SwapPacked(swap_.plan, swap_.incoming.data());
+  swap_.ticket = ticket;
+  swap_.is_exchanged = true;
 
-  if (state_.mirrored) Store(places, rows.data(), state_.incoming.data(), rows.size());
-  float* spare = std::copy(state_.incoming.begin(), state_.incoming.end(), incoming);
+  if (state_.mirrored) Store(places, rows.data(), swap_.incoming.data(), rows.size());
+  float* spare = std::copy(swap_.incoming.begin(), swap_.incoming.end(), incoming);
   std::fill(spare, incoming + incoming_room * floats, 0.0f);
 }
 
 void DeviceCache::Confirm(Ticket ticket) {
   CheckTicket(ticket, true);
-  state_.ticket = kNoSwap;
+  swap_.ticket = kNoTicket;
 }
 
 void DeviceCache::Read(const Key* keys, size_t n, float* values, bool* found,
@@ -171,10 +164,10 @@ void DeviceCache::Read(const Key* keys, size_t n, float* values, bool* found,
   std::fill_n(cached_rows, n, kNoRow);
 }
 
-std::shared_ptr<void> DeviceCache::BeginUpdate(StepId step) {
-  locked_.BeforeUpdate(step);
+std::shared_ptr<void> DeviceCache::BeginUpdate(BatchId batch) {
+  locked_.BeforeUpdate(batch);
   DropStaleCopy();
-  return locked_.steps().Lease();
+  return locked_.batches().Lease();
 }
 
 void DeviceCache::FinishUpdate(bool skipped, const std::vector<int32_t>& places,

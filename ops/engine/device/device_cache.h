@@ -8,7 +8,7 @@
 
 namespace mxrec {
 
-// One group's unique keys in a step, and where its results go.
+// One group's unique keys in a batch, and where its results go.
 struct DeviceFetch {
   const Key* keys;
   size_t n;
@@ -18,7 +18,7 @@ struct DeviceFetch {
   int32_t* update_rows;  // The same, but kNoRow for a padding key too.
 };
 
-// Counts, admits and places the keys of all the groups, once they have entered their step.
+// Counts, admits and places the keys of all the groups, once they have entered their batch.
 SwapPlan PlanGroups(Table::Locked& locked, const std::vector<DeviceFetch>& groups);
 // Room on the host for a copy of the cache.
 Planes HostPlanes(const TableOptions& options);
@@ -35,7 +35,6 @@ Planes HostPlanes(const TableOptions& options);
 // before they make one of those calls. If they do not, the swap's next call throws.
 class DeviceCache {
  public:
-  using Ticket = int64_t;
   struct Swap {
     Ticket ticket;
     std::vector<int32_t> victim_rows;  // For the device to gather.
@@ -46,7 +45,7 @@ class DeviceCache {
 
   // Counts, admits and places the keys of all the groups. With `mirrored` the host keeps a copy of
   // the cache from now on, so that Table::Read and a save work at any time, from any thread.
-  Swap Plan(StepId step, const std::vector<DeviceFetch>& groups, bool mirrored);
+  Swap Plan(BatchId batch, const std::vector<DeviceFetch>& groups, bool mirrored);
   // Takes the records of `victim_rows`, and fills `incoming` with those for `rows`. Each has room
   // for this many records, and what `incoming` has to spare is zeroed.
   void Exchange(Ticket ticket, const float* victims, size_t victim_room, float* incoming,
@@ -58,7 +57,7 @@ class DeviceCache {
   void Read(const Key* keys, size_t n, float* values, bool* found, int32_t* cached_rows);
 
   // As Table::LeaseRows.
-  std::shared_ptr<void> BeginUpdate(StepId step);
+  std::shared_ptr<void> BeginUpdate(BatchId batch);
   // Gives the mirror, if there is one, what the update wrote. `records` is [n, places.size() *
   // dim], and `places` says which planes those are. Rows beyond the cache are skipped.
   void FinishUpdate(bool skipped, const std::vector<int32_t>& places, const int32_t* rows,
@@ -83,6 +82,7 @@ class DeviceCache {
   const TableOptions& options_;
   Table::Locked locked_;
   State& state_;
+  PendingSwap& swap_;
 };
 
 }  // namespace mxrec

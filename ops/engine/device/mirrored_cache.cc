@@ -1,7 +1,6 @@
 #include "engine/device/mirrored_cache.h"
 
 #include <algorithm>
-#include <atomic>
 #include <unordered_set>
 
 #include "engine/base/error.h"
@@ -10,9 +9,6 @@
 
 namespace mxrec {
 namespace {
-
-// One count for the process, so that a ticket from before a restore matches none after it.
-std::atomic<MirroredCache::Ticket> last_update{0};
 
 // Those that are left. The others are forgotten.
 template <typename T>
@@ -29,7 +25,7 @@ std::vector<std::shared_ptr<T>> Alive(std::vector<std::weak_ptr<T>>& watched) {
 
 struct MirroredCache::Running {
   Ticket ticket;
-  StepId step;
+  BatchId batch;
   Update update;
   std::shared_ptr<void> lease;
   bool is_on_device = false;  // The device may be writing its rows.
@@ -39,7 +35,7 @@ struct MirroredCache::Running {
 struct MirroredCache::State {
   Planes mirror;
   std::vector<bool> is_current;  // For each row and plane: the device has what the mirror has.
-  std::vector<std::weak_ptr<StepId>> readers;
+  std::vector<std::weak_ptr<BatchId>> readers;
   std::vector<std::weak_ptr<Running>> updates;
 };
 
@@ -56,14 +52,14 @@ float* MirroredCache::At(int32_t place, int32_t row) const {
   return state_.mirror.data[place] + static_cast<size_t>(row) * options_.dim;
 }
 
-std::vector<MirroredCache::Lookup> MirroredCache::Fetch(StepId step,
+std::vector<MirroredCache::Lookup> MirroredCache::Fetch(BatchId batch,
                                                         const std::vector<DeviceFetch>& groups,
                                                         std::shared_ptr<void>* reading) {
   RowStore& store = locked_.store();
   SwapPlan plan;
   {
     StageTimer timer(Stage::kAcquire);
-    for (const DeviceFetch& group : groups) locked_.EnterStep(step, group.keys, group.n);
+    for (const DeviceFetch& group : groups) locked_.EnterBatch(batch, group.keys, group.n);
     plan = PlanGroups(locked_, groups);
   }
   {
@@ -84,29 +80,29 @@ std::vector<MirroredCache::Lookup> MirroredCache::Fetch(StepId step,
       lookup.values.insert(lookup.values.end(), At(0, row), At(0, row) + options_.dim);
     }
   }
-  const auto reader = std::make_shared<StepId>(step);
+  const auto reader = std::make_shared<BatchId>(batch);
   Alive(state_.readers);
   state_.readers.push_back(reader);
   *reading = reader;
   return lookups;
 }
 
-void MirroredCache::Gather(StepId step, int32_t place, const int32_t* rows, size_t n,
+void MirroredCache::Gather(BatchId batch, int32_t place, const int32_t* rows, size_t n,
                            float* values) {
   StageTimer timer(Stage::kGather);
-  locked_.steps().CheckCurrent(step);
+  locked_.batches().CheckCurrent(batch);
   for (size_t i = 0; i < n; ++i) {
     if (IsCached(rows[i])) CopyRow(values + i * options_.dim, At(place, rows[i]), options_.dim);
   }
 }
 
-MirroredCache::Begun MirroredCache::Begin(StepId step, Update update) {
+MirroredCache::Begun MirroredCache::Begin(BatchId batch, Update update) {
   StageTimer timer(Stage::kUpdate);
-  locked_.BeforeUpdate(step);
-  // An earlier step's rows may have gone to other keys, and it must still find its own there.
+  locked_.BeforeUpdate(batch);
+  // An earlier batch's rows may have gone to other keys, and it must still find its own there.
   const auto readers = Alive(state_.readers);
   const bool is_read = std::any_of(readers.begin(), readers.end(),
-                                   [=](const auto& reader) { return *reader != step; });
+                                   [=](const auto& reader) { return *reader != batch; });
   std::vector<std::shared_ptr<Running>> rivals;
   for (const std::shared_ptr<Running>& other : Alive(state_.updates)) {
     if (other->is_on_device && Overlap(other->update, update)) rivals.push_back(other);
@@ -121,7 +117,7 @@ MirroredCache::Begun MirroredCache::Begin(StepId step, Update update) {
   }
 
   const auto running = std::make_shared<Running>(
-      Running{++last_update, step, std::move(update), locked_.steps().Lease()});
+      Running{NewTicket(), batch, std::move(update), locked_.batches().Lease()});
   state_.updates.push_back(running);
   Begun begun{running->ticket, running, is_contested, {}, {}};
   if (is_contested) {
@@ -159,7 +155,7 @@ void MirroredCache::Finish(Ticket ticket, bool skipped, const float* records, si
     Fail(Code::kInvalidArgument, "An update of ", update.rows.size(), " rows of table '",
          options_.name, "' gave ", floats, " numbers.");
   }
-  locked_.BeforeUpdate(running.step);  // A save may have come since Begin.
+  locked_.BeforeUpdate(running.batch);  // A save may have come since Begin.
   locked_.store().counters().skipped_updates += skipped;
   running.is_on_device = false;
   if (std::exchange(running.is_done, true)) return;

@@ -21,8 +21,6 @@ namespace mxrec {
 // An update that never finishes has not happened. This holds the table's lock while it lives.
 class MirroredCache {
  public:
-  using Ticket = int64_t;
-
   struct Lookup {
     std::vector<int32_t> outdated;  // The places, among the keys, whose rows the device lacks.
     std::vector<float> values;      // Those rows.
@@ -48,12 +46,12 @@ class MirroredCache {
 
   // Counts, admits and swaps in the keys of all the groups. Until `reading` is dropped, the device
   // may be gathering their rows.
-  std::vector<Lookup> Fetch(StepId step, const std::vector<DeviceFetch>& groups,
+  std::vector<Lookup> Fetch(BatchId batch, const std::vector<DeviceFetch>& groups,
                             std::shared_ptr<void>* reading);
-  // Copies one plane of this step's rows to `values` [n, dim]. It passes over the padding.
-  void Gather(StepId step, int32_t place, const int32_t* rows, size_t n, float* values);
+  // Copies one plane of this batch's rows to `values` [n, dim]. It passes over the padding.
+  void Gather(BatchId batch, int32_t place, const int32_t* rows, size_t n, float* values);
   // Updates that would race on the device are made on the host. Throws if one has no rule.
-  Begun Begin(StepId step, Update update);
+  Begun Begin(BatchId batch, Update update);
   // `records` is [rows, places * dim].
   void Finish(Ticket ticket, bool skipped, const float* records, size_t floats);
 

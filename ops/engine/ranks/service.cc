@@ -1,19 +1,12 @@
 #include "engine/ranks/service.h"
 
 #include <algorithm>
-#include <atomic>
-#include <limits>
 
 #include "engine/base/error.h"
 #include "engine/math/expand.h"
 
 namespace mxrec {
 namespace {
-
-StepId NewStep() {
-  static std::atomic<StepId> next{std::numeric_limits<StepId>::min()};
-  return next++;
-}
 
 RowStore& BoundStore(const Table& table, Table::Locked& locked) {
   if (locked.store().planes().data.empty()) {
@@ -31,7 +24,7 @@ void WithRows(Table& table, Table::Locked& locked, const Key* keys, size_t n, co
   std::vector<int32_t> rows(std::min(n, most));
   for (size_t begin = 0; begin < n; begin += most) {
     const size_t count = std::min(most, n - begin);
-    RowStore& store = locked.EnterStep(NewStep(), keys + begin, count);
+    RowStore& store = locked.EnterBatch(NewBatchId(), keys + begin, count);
     --store.counters().steps;
     store.Swap(store.Plan(keys + begin, count, rows.data()));
     use(begin, count, rows.data());

@@ -34,7 +34,7 @@ void FreeToken(const Token* token) {
 
 }  // namespace
 
-std::shared_ptr<const Token> IssueToken(StepId run, int64_t watcher) {
+std::shared_ptr<const Token> IssueToken(int64_t run, int64_t watcher) {
   Tokens& tokens = TheTokens();
   std::unique_lock<ForkSafeMutex> lock(tokens.mutex);
   const int64_t serial = ++tokens.serials;

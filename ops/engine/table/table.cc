@@ -9,23 +9,23 @@
 
 namespace mxrec {
 
-Table::Table(TableOptions options) : options_(std::move(options)), steps_(options_.name) {}
+Table::Table(TableOptions options) : options_(std::move(options)), batches_(options_) {}
 
 void Table::Reset() {
   Locked(*this).Replace(std::make_unique<RowStore>(options_, options_.initializer.seed));
 }
 
-void Table::Observe(StepId step, const Key* keys, const int32_t* occurrences, size_t n,
+void Table::Observe(BatchId batch, const Key* keys, const int32_t* occurrences, size_t n,
                     int64_t time) {
   Locked locked(*this);
   StageTimer timer(Stage::kAcquire);
-  locked.EnterStep(step, nullptr, 0).Observe(keys, occurrences, n, time);
+  locked.EnterBatch(batch, nullptr, 0).Observe(keys, occurrences, n, time);
 }
 
-void Table::Fetch(StepId step, Planes planes, const Key* keys, size_t n, float* values,
+void Table::Fetch(BatchId batch, Planes planes, const Key* keys, size_t n, float* values,
                   int32_t* update_rows, bool* found) {
   Locked locked(*this);
-  RowStore& store = locked.EnterStep(step, keys, n);
+  RowStore& store = locked.EnterBatch(batch, keys, n);
   const Matrix cache{planes.data[0], static_cast<size_t>(options_.cache_rows),
                      static_cast<size_t>(options_.dim)};
   store.Bind(std::move(planes));
@@ -43,12 +43,12 @@ void Table::Fetch(StepId step, Planes planes, const Key* keys, size_t n, float* 
   locked.MaskPadding(keys, n, update_rows);
 }
 
-void Table::Update(StepId step, const UpdateRule& rule, const std::vector<float*>& planes,
+void Table::Update(BatchId batch, const UpdateRule& rule, const std::vector<float*>& planes,
                    const int32_t* rows, const float* gradients, size_t n) {
   CheckIndices(rows, n, options_.cache_rows, "A gradient's cache row");
   Locked locked(*this);
   StageTimer timer(Stage::kUpdate);
-  locked.BeforeUpdate(step);
+  locked.BeforeUpdate(batch);
   if (rule.skip_non_finite && !AllFinite(gradients, n * options_.dim)) {
     ++locked.store().counters().skipped_updates;
     return;
@@ -56,25 +56,26 @@ void Table::Update(StepId step, const UpdateRule& rule, const std::vector<float*
   ApplyUpdate(rule, planes, options_.dim, rows, gradients, n);
 }
 
-RowSums Table::Accumulate(StepId step, const int32_t* rows, const float* gradients, size_t n,
+RowSums Table::Accumulate(BatchId batch, const int32_t* rows, const float* gradients, size_t n,
                           int64_t place, int64_t batches) {
   Locked locked(*this);
-  locked.BeforeUpdate(step);
-  if (place == 0) accumulated_ = {};
-  if (place != accumulated_.batches()) {
+  locked.BeforeUpdate(batch);
+  RowSums& accumulated = batches_.back().accumulated;
+  if (place == 0) accumulated = {};
+  if (place != accumulated.batches()) {
     Fail(Code::kFailedPrecondition, "Table '", options_.name, "' holds the gradients of ",
-         accumulated_.batches(), " micro-batches, and its optimizer has counted ", place,
+         accumulated.batches(), " micro-batches, and its optimizer has counted ", place,
          ". After a restore or a failed step, run local_variables_initializer() to begin a new "
          "round.");
   }
-  accumulated_.Add(rows, gradients, n, options_.dim);
-  return place + 1 == batches ? std::exchange(accumulated_, {}) : RowSums();
+  accumulated.Add(rows, gradients, n, options_.dim);
+  return place + 1 == batches ? std::exchange(accumulated, {}) : RowSums();
 }
 
-std::shared_ptr<void> Table::LeaseRows(StepId step) {
+std::shared_ptr<void> Table::LeaseRows(BatchId batch) {
   Locked locked(*this);
-  locked.BeforeUpdate(step);
-  return steps_.Lease();
+  locked.BeforeUpdate(batch);
+  return batches_.Lease();
 }
 
 void Table::Read(const Key* keys, size_t n, float* values, bool* found) {
@@ -92,8 +93,8 @@ void Table::ReadAhead(const Key* keys, size_t n) {
 size_t Table::Evict() {
   Locked locked(*this);
   RowStore& store = locked.store();
-  steps_.End();
-  store.schedule().waits = accumulated_.batches() > 0;
+  batches_.End();
+  store.schedule().waits = batches_.back().accumulated.batches() > 0;
   return store.schedule().waits ? 0 : store.Evict();
 }
 
@@ -148,29 +149,9 @@ RowStore& Table::Locked::store() {
   return *table_.store_;
 }
 
-RowStore& Table::Locked::EnterStep(StepId step, const Key* keys, size_t n) {
-  RowStore& rows = store();
-  if (table_.steps_.Enter(step)) {
-    ++rows.counters().steps;
-    if (table_.accumulated_.batches() == 0) {
-      rows.UnpinAll();
-      table_.pinned_keys_.clear();
-      table_.saved_while_pinned_ = false;
-      if (rows.schedule().waits) rows.Evict();
-    }
-  }
-  if (table_.options_.max_increments > 0) {
-    table_.pinned_keys_.insert(table_.pinned_keys_.end(), keys, keys + n);
-  }
-  return rows;
-}
-
-void Table::Locked::BeforeUpdate(StepId step) {
-  RowStore& rows = store();
-  table_.steps_.CheckCurrent(step);
-  if (table_.saved_while_pinned_) {
-    rows.MarkChanged(table_.pinned_keys_.data(), table_.pinned_keys_.size());
-  }
+RowStore& Table::Locked::EnterBatch(BatchId batch, const Key* keys, size_t n) {
+  batches().Enter(batch, store(), keys, n);
+  return store();
 }
 
 void Table::Locked::MaskPadding(const Key* keys, size_t n, int32_t* rows) const {
@@ -183,11 +164,12 @@ void Table::Locked::MaskPadding(const Key* keys, size_t n, int32_t* rows) const 
 
 void Table::Locked::MarkSaved() {
   if (table_.store_ != nullptr) table_.store_->MarkSaved();
-  table_.saved_while_pinned_ = true;
+  batches().back().was_saved = true;
 }
 
 void Table::Locked::Replace(std::unique_ptr<Rows> rows) {
-  table_.steps_.End();
+  batches().End();
+  batches().back() = {};
   table_.attached_.clear();
   table_.rows_ = std::move(rows);
   table_.store_ = dynamic_cast<RowStore*>(table_.rows_.get());
@@ -195,9 +177,6 @@ void Table::Locked::Replace(std::unique_ptr<Rows> rows) {
     table_.store_->CountWith(table_.shared_counts_);
   }
   ++table_.replacements_;
-  table_.pinned_keys_.clear();
-  table_.accumulated_ = {};
-  table_.saved_while_pinned_ = false;
 }
 
 }  // namespace mxrec

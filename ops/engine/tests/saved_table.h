@@ -107,7 +107,7 @@ class LiveTable {
  private:
   std::shared_ptr<Table> table_;
   std::vector<float> cache_;
-  StepId step_ = 0;
+  BatchId step_ = 0;
 };
 
 inline TableOptions ReadOnly(TableOptions options) {

@@ -30,7 +30,7 @@ class Driver {
   };
 
   Fetched Fetch(const std::vector<Key>& keys) { return Fetch(++step, keys); }
-  Fetched Fetch(StepId id, const std::vector<Key>& keys) {
+  Fetched Fetch(BatchId id, const std::vector<Key>& keys) {
     Fetched out{std::vector<float>(keys.size() * table.options().dim),
                 std::vector<int32_t>(keys.size())};
     const auto found = std::make_unique<bool[]>(keys.size());
@@ -40,7 +40,7 @@ class Driver {
   }
 
   // Adagrad, with the same gradient in every column.
-  void Update(StepId id, int32_t row, float gradient) {
+  void Update(BatchId id, int32_t row, float gradient) {
     const std::vector<float> gradients(table.options().dim, gradient);
     const float rate = 0.5f;
     table.Update(id, UpdateRule::From(1, &rate, 1), planes_, &row, gradients.data(), 1);
@@ -52,7 +52,7 @@ class Driver {
   }
 
   Table table;
-  StepId step = 0;
+  BatchId step = 0;
 
  private:
   std::vector<std::vector<float>> memory_;
@@ -114,7 +114,7 @@ class Comparison {
     const std::vector<int32_t> twice(keys.size(), 2);
     const int64_t time = clock_ + static_cast<int64_t>(random_() % 4) - 1;
     clock_ = std::max(clock_, time);
-    const StepId step = ++driver_.step;
+    const BatchId step = ++driver_.step;
     driver_.table.Observe(step, keys.data(), twice.data(), keys.size(), std::max<int64_t>(time, 0));
     size_t needed = 0, fresh = 0;
     std::vector<bool> has_row;

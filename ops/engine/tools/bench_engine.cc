@@ -76,7 +76,7 @@ class EngineLoop {
   Pages weights_, accumulators_, values_, sums_;
   std::vector<int32_t> positions_, rows_, summed_rows_;
   std::unique_ptr<bool[]> found_;
-  StepId step_ = 0;
+  BatchId step_ = 0;
 };
 
 // Presized, with no checks, tiers or locks, on two threads that spin. Each row lies beside its

@@ -1,0 +1,54 @@
+#include "engine/table/batch.h"
+
+#include <algorithm>
+#include <atomic>
+
+#include "engine/base/error.h"
+
+namespace mxrec {
+
+BatchId NewBatchId() {
+  static std::atomic<BatchId> last{0};
+  return ++last;
+}
+
+void BatchQueue::Enter(BatchId id, RowStore& store, const Key* keys, size_t n) {
+  Batch& batch = *batch_;
+  if (batch.id != id) {
+    if (std::find(ended_.begin(), ended_.end(), id) != ended_.end()) RefuseOverlap();
+    End();
+    batch.id = id;
+    ++store.counters().steps;
+    if (batch.accumulated.batches() == 0) {
+      store.UnpinAll();
+      batch.pinned_keys.clear();
+      batch.was_saved = false;
+      if (store.schedule().waits) store.Evict();
+    }
+  }
+  if (options_.max_increments > 0)
+    batch.pinned_keys.insert(batch.pinned_keys.end(), keys, keys + n);
+}
+
+void BatchQueue::CheckCurrent(BatchId id) const {
+  if (batch_->id != id) RefuseOverlap();
+}
+
+void BatchQueue::BeforeUpdate(BatchId id, RowStore& store) {
+  CheckCurrent(id);
+  if (batch_->was_saved) store.MarkChanged(batch_->pinned_keys.data(), batch_->pinned_keys.size());
+}
+
+void BatchQueue::End() {
+  if (batch_.use_count() > 1) RefuseOverlap();
+  if (batch_->id) ended_[ends_++ % ended_.size()] = std::exchange(batch_->id, std::nullopt);
+}
+
+void BatchQueue::RefuseOverlap() const {
+  Fail(Code::kFailedPrecondition, "Table '", options_.name,
+       "' refused a step, because the cache rows now belong to another. Run one training step at a "
+       "time, with the lookup and its update in the same Session.run, and evict or restore only "
+       "between steps.");
+}
+
+}  // namespace mxrec
