@@ -222,7 +222,7 @@ def _check_rows(trainer: Trainer, keys: np.ndarray, passes: int, optimizer: str)
     counts = np.zeros((len(keys), sample.size))
     for row, batch in zip(counts, np.sort(keys.reshape(len(keys), -1))):
         row[:] = np.searchsorted(batch, sample, "right") - np.searchsorted(batch, sample)
-    rows = engine.initial_rows(table.options.text(), sample).astype(np.float64)
+    rows = engine.initial_rows(table.config.text(), sample).astype(np.float64)
     m, v = (
         np.zeros_like(rows),
         np.full_like(rows, contenders.ACCUMULATOR * (optimizer == "adagrad")),

@@ -134,14 +134,14 @@ class AcceleratorBackend(Backend):
 
     # Lookups and their gradients.
 
-    def expand(self, values: tf.Tensor, positions: tf.Tensor) -> tf.Tensor:
+    def expand(self, values: tf.Tensor, inverse_indices: tf.Tensor) -> tf.Tensor:
         with self.device_scope():
-            return tf.gather(tf.stop_gradient(values), positions)
+            return tf.gather(tf.stop_gradient(values), inverse_indices)
 
     def pool(
         self,
         values: tf.Tensor,
-        positions: tf.Tensor,
+        inverse_indices: tf.Tensor,
         bags: tf.Tensor,
         weights: tf.Tensor | None,
         bag_count: tf.Tensor,
@@ -152,7 +152,7 @@ class AcceleratorBackend(Backend):
             message = "In a pooled lookup, the bag of a key is outside the ids' dense_shape."
             check = tf.Assert(inside, [message])
         with self.device_scope(), tf.control_dependencies([check]):
-            rows = _weighted(self.expand(values, tf.reshape(positions, [-1])), weights)
+            rows = _weighted(self.expand(values, tf.reshape(inverse_indices, [-1])), weights)
             sums = tf.unsorted_segment_sum(rows, bags, bag_count)
         sums.set_shape([None, values.shape.as_list()[1]])
         return sums
@@ -163,10 +163,12 @@ class AcceleratorBackend(Backend):
         with self.device_scope():
             # Older releases infer a constant from a Size only if another op follows it.
             count = tf.identity(tf.size(rows))
-            positions = tf.concat([term.positions for term in terms], 0)
+            inverse_indices = tf.concat([term.inverse_indices for term in terms], 0)
             gradients = tf.concat([_of_each_key(term) for term in terms], 0)
-            sums = tf.unsorted_segment_sum(gradients, positions, count)
-            uses = tf.unsorted_segment_sum(tf.ones_like(positions, tf.float32), positions, count)
+            sums = tf.unsorted_segment_sum(gradients, inverse_indices, count)
+            uses = tf.unsorted_segment_sum(
+                tf.ones_like(inverse_indices, tf.float32), inverse_indices, count
+            )
             is_kept = tf.logical_and(uses > 0, rows >= 0)
             if self.static_shapes:
                 rows = tf.where_v2(is_kept, rows, NO_ROW)
@@ -182,10 +184,10 @@ class AcceleratorBackend(Backend):
         self, rows: tf.Tensor, gradients: tf.Tensor, dim: int
     ) -> tuple[tf.Tensor, tf.Tensor]:
         with self.host_scope():
-            distinct, positions = tf.unique(rows)
+            distinct, inverse_indices = tf.unique(rows)
             if self.static_shapes:
                 distinct = padding.padded(distinct, tf.size(rows), NO_ROW)
-        return self.sum_gradients(distinct, [LookupGradient(positions, gradients)], dim)
+        return self.sum_gradients(distinct, [LookupGradient(inverse_indices, gradients)], dim)
 
     def as_indices(self, cache: TableShard, rows: tf.Tensor) -> tf.Tensor:
         if not self.static_shapes:
@@ -195,8 +197,8 @@ class AcceleratorBackend(Backend):
 
     def only_if(self, condition: tf.Tensor, term: LookupGradient) -> LookupGradient:
         # A segment sum drops negative positions.
-        positions = tf.where_v2(condition, term.positions, NO_ROW)
-        return LookupGradient(positions, term.gradient, term.bags, term.weights)
+        inverse_indices = tf.where_v2(condition, term.inverse_indices, NO_ROW)
+        return LookupGradient(inverse_indices, term.gradient, term.bags, term.weights)
 
 
 def _weighted(rows: tf.Tensor, weights: tf.Tensor | None) -> tf.Tensor:

@@ -91,14 +91,14 @@ class Backend(abc.ABC):
         """Changes nothing. The cache may yet gain slots."""
 
     @abc.abstractmethod
-    def expand(self, values: tf.Tensor, positions: tf.Tensor) -> tf.Tensor:
+    def expand(self, values: tf.Tensor, inverse_indices: tf.Tensor) -> tf.Tensor:
         """`values[positions]`. It needs no gradient."""
 
     @abc.abstractmethod
     def pool(
         self,
         values: tf.Tensor,
-        positions: tf.Tensor,
+        inverse_indices: tf.Tensor,
         bags: tf.Tensor,
         weights: tf.Tensor | None,
         bag_count: tf.Tensor,
@@ -171,11 +171,13 @@ class Backend(abc.ABC):
 
     def only_if(self, condition: tf.Tensor, term: LookupGradient) -> LookupGradient:
         """`term`, or one that reaches no row."""
-        count = tf.size(term.positions) * tf.cast(condition, tf.int32)
+        count = tf.size(term.inverse_indices) * tf.cast(condition, tf.int32)
         if term.bags is None:
-            return LookupGradient(term.positions[:count], term.gradient[:count])
+            return LookupGradient(term.inverse_indices[:count], term.gradient[:count])
         weights = None if term.weights is None else term.weights[:count]
-        return LookupGradient(term.positions[:count], term.gradient, term.bags[:count], weights)
+        return LookupGradient(
+            term.inverse_indices[:count], term.gradient, term.bags[:count], weights
+        )
 
     def conditionally(
         self, condition: tf.Tensor, build: Callable[[], tf.Operation]

@@ -55,20 +55,20 @@ class CpuBackend(Backend):
         with self.host_scope():
             return Fetched(*ops.read(cache.handle, keys, cache.dim))
 
-    def expand(self, values: tf.Tensor, positions: tf.Tensor) -> tf.Tensor:
+    def expand(self, values: tf.Tensor, inverse_indices: tf.Tensor) -> tf.Tensor:
         with self.host_scope():
-            return ops.expand(values, positions)
+            return ops.expand(values, inverse_indices)
 
     def pool(
         self,
         values: tf.Tensor,
-        positions: tf.Tensor,
+        inverse_indices: tf.Tensor,
         bags: tf.Tensor,
         weights: tf.Tensor | None,
         bag_count: tf.Tensor,
     ) -> tf.Tensor:
         with self.host_scope():
-            return ops.pool(values, positions, bags, weights, bag_count)
+            return ops.pool(values, inverse_indices, bags, weights, bag_count)
 
     def sum_gradients(
         self, rows: tf.Tensor, terms: Sequence[ops.LookupGradient], dim: int
@@ -81,7 +81,7 @@ class CpuBackend(Backend):
     ) -> tuple[tf.Tensor, tf.Tensor]:
         with self.host_scope():
             (prepared,) = ops.prepare([ops.KeysToDeduplicate([tf.cast(rows, tf.int64)])])
-            term = ops.LookupGradient(prepared.positions[0], gradients)
+            term = ops.LookupGradient(prepared.inverse_indices[0], gradients)
             return ops.sum_gradients(tf.cast(prepared.unique, tf.int32), [term], dim)
 
     def update(self, rule: OptimizerSpec, requests: Sequence[UpdateRequest]) -> tf.Operation:

@@ -1,4 +1,4 @@
-"""One rank's share of one table, as the engine takes it. Mirrors ops/engine/table/options.h."""
+"""What one rank's share of a table is. The engine has the same types, in ops/engine/table."""
 
 from __future__ import annotations
 
@@ -6,14 +6,36 @@ import base64
 import enum
 import os
 import zlib
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
+from typing import Sequence
 from urllib.parse import quote
+
+import numpy as np
 
 OFF = -1
 MAX_DIM = 8192
 MAX_RAM_ROWS = 2**30
 
 _VERSION = 2
+_STORED_INTEGERS = [
+    "id",
+    "dim",
+    "cache_rows",
+    "ddr_rows",
+    "ssd_rows",
+    "unlimited",
+    "max_ram_bytes",
+    "access_threshold",
+    "eviction_threshold",
+    "count_per_occurrence",
+    "rec_sdk_admission",
+    "read_only",
+    "max_increments",
+    "rank",
+    "ranks",
+    "replicated",
+    "revision",
+]
 
 
 class Distribution(enum.IntEnum):
@@ -48,18 +70,50 @@ class InitializerConfig:
 
 
 @dataclass(frozen=True)
-class SlotOptions:
-    name: str
-    initial_value: float
+class Field:
+    """A part of a record: the weights, or one of an optimizer's slots."""
+
+    name: str  # As checkpoints know it.
+    width: int
+    initial_value: float = 0.0  # A slot's. The table's initializer gives the weights.
+    dtype: str = "float32"
+
+
+@dataclass(frozen=True)
+class RecordLayout:
+    """What is stored for each key, in every tier and file: its weights, and then its slots."""
+
+    fields: tuple[Field, ...]
+
+    @staticmethod
+    def of(dim: int, slots: Sequence[str] = ()) -> RecordLayout:
+        return RecordLayout(tuple(Field(name, dim) for name in ("weights", *slots)))
+
+    def with_slot(self, name: str, initial_value: float) -> RecordLayout:
+        return RecordLayout((*self.fields, Field(name, self.fields[0].width, initial_value)))
+
+    @property
+    def slots(self) -> tuple[Field, ...]:
+        return self.fields[1:]
+
+    @property
+    def widths(self) -> list[int]:
+        return [field.width for field in self.fields]
+
+    @property
+    def record_bytes(self) -> int:
+        return sum(field.width * np.dtype(field.dtype).itemsize for field in self.fields)
 
 
 @dataclass(frozen=True)
 class TableConfig:
+    """`create_table` documents most of these."""
+
     name: str
-    id: int
-    dim: int
+    id: int  # Names the table in this process, across the sessions that run its graph.
+    layout: RecordLayout
     initializer: InitializerConfig = InitializerConfig()
-    slots: tuple[SlotOptions, ...] = ()
+    key_dtype: str = "int64"
     padding_keys: tuple[int, ...] = ()
 
     cache_rows: int = 1
@@ -73,33 +127,45 @@ class TableConfig:
     eviction_threshold: int = OFF
     count_per_occurrence: int = 1
     rec_sdk_admission: bool = False
+    combines_counts: bool = False  # It shares each key's count with the other such tables.
 
-    read_only: bool = True
+    read_only: bool = True  # It has no training lookup.
+    is_save: bool = True
     max_increments: int = 0
+    enable_merge: bool = False
 
     rank: int = 0
     ranks: int = 1
     replicated: bool = False
+    averages_over_ranks: bool = False
 
-    revision: int = 0  # See `Table.rewire`.
+    revision: int = 0  # Counts the edits to its ops. A session that has missed one is refused.
+
+    @property
+    def dim(self) -> int:
+        return self.layout.fields[0].width
+
+    @property
+    def capacity(self) -> int:
+        """The keys that its tiers were sized for."""
+        return self.ddr_rows + self.ssd_rows or self.cache_rows
 
     @property
     def keeps_history(self) -> bool:
         return self.access_threshold != OFF or self.eviction_threshold != OFF
 
     def text(self) -> str:
-        """The `name=value` lines that the graph stores."""
-        values = ((field.name, getattr(self, field.name)) for field in fields(self))
+        """What the engine needs of it, as the `name=value` lines that a graph stores."""
         lines = [
             f"version={_VERSION}",
             f"name={quote(self.name)}",
-            *(f"{name}={int(value)}" for name, value in values if isinstance(value, int)),
+            *(f"{name}={int(getattr(self, name))}" for name in _STORED_INTEGERS),
             f"distribution={int(self.initializer.distribution)}",
             f"center={self.initializer.center!r}",
             f"spread={self.initializer.spread!r}",
             f"seed={self.initializer.seed}",
             *(f"constant={value!r}" for value in self.initializer.constant_row),
-            *(f"slot={quote(slot.name)} {slot.initial_value!r}" for slot in self.slots),
+            *(f"slot={quote(slot.name)} {slot.initial_value!r}" for slot in self.layout.slots),
             *(f"padding_key={key}" for key in self.padding_keys),
             *(f"ssd_directory={quote(os.fsencode(path))}" for path in self.ssd_directories),
         ]

@@ -46,15 +46,17 @@ class HcclTransport(Transport):
             ]
             totals = []
             for link, block in zip(links, self._all_to_all(links, blocks, to_owners=True)):
-                positions = self._positions(link)
-                reached = tf.unsorted_segment_sum(block[:, -1], positions, tf.size(link.rows)) > 0
+                inverse_indices = self._positions(link)
+                reached = (
+                    tf.unsorted_segment_sum(block[:, -1], inverse_indices, tf.size(link.rows)) > 0
+                )
                 rows = tf.where_v2(reached, link.rows, -1)
-                term = LookupGradient(positions, block[:, :-1])
+                term = LookupGradient(inverse_indices, block[:, :-1])
                 totals.append(Sums(*self._backend.sum_gradients(rows, [term], link.dim)))
             return totals
 
     def _positions(self, link: AllToAllSplits) -> tf.Tensor:
-        return tf.reshape(link.positions, [link.padded_to * self._ranks or -1])
+        return tf.reshape(link.inverse_indices, [link.padded_to * self._ranks or -1])
 
     def _all_to_all(
         self, links: Sequence[AllToAllSplits], blocks: Sequence[tf.Tensor], to_owners: bool

@@ -21,7 +21,9 @@ class AllToAllSplits:
 
     sent: tf.Tensor  # [ranks]: how many of this rank's keys went to each, in order.
     received: tf.Tensor  # [ranks]: how many came from each.
-    positions: tf.Tensor  # Of each received key, among the distinct ones that this rank fetched.
+    inverse_indices: (
+        tf.Tensor
+    )  # Of each received key, among the distinct ones that this rank fetched.
     rows: tf.Tensor  # The cache rows of those.
     dim: int
     is_replicated: bool  # Every rank got all of this rank's keys.
@@ -71,7 +73,7 @@ class MpiTransport(Transport):
                 rank_ops.sentinel(listener.id),
                 [fetched.values for fetched in owned],
                 [fetched.found for fetched in owned],
-                [link.positions for link in links],
+                [link.inverse_indices for link in links],
                 [link.received for link in links],
             )
             outputs = waiting.received(sent, purpose, listener, dtypes)
@@ -97,7 +99,7 @@ class MpiTransport(Transport):
                 [sums.rows for sums in own],
                 [sums.values for sums in own],
                 [None if link.is_replicated else link.sent for link in links],
-                [link.positions for link in links],
+                [link.inverse_indices for link in links],
                 [link.received for link in links],
                 [link.rows for link in links],
             )

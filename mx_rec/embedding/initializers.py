@@ -205,7 +205,7 @@ def _draw(initializer: Any, rows: int, use: Use, seed: int) -> np.ndarray:
     if is_stock and initializer.get_config().get("seed", 0) is None:
         # Keras picks a random seed as it makes an initializer.
         initializer = initializer.from_config({**initializer.get_config(), "seed": seed})
-    whole = use.table.ddr_rows + use.table.ssd_rows or use.table.cache_rows
+    whole = use.table.capacity
     errors = []
     for asked in [rows, whole] if whole * use.dim <= _MOST_MATRIX_VALUES else [rows]:
         try:

@@ -80,7 +80,7 @@ def _converting(what: str) -> Iterator[None]:
 
 
 def _as_int64(table: Table, ids: Any) -> tf.Tensor:
-    wants_text = table.traits.key_dtype == tf.string
+    wants_text = table.key_dtype == tf.string
     with _converting(f"ids of a lookup of table '{table.table_name}'"):
         if not tf.is_tensor(ids) and not tensors_in(ids):
             ids = np.asarray(ids)
@@ -90,7 +90,7 @@ def _as_int64(table: Table, ids: Any) -> tf.Tensor:
     if not (dtype == tf.string if wants_text else is_number(dtype)):
         hint = "create it with key_dtype=tf.string" if dtype == tf.string else "pass that dtype"
         raise TypeError(
-            f"Table '{table.table_name}' has key_dtype {table.traits.key_dtype.name}, and was looked "
+            f"Table '{table.table_name}' has key_dtype {table.key_dtype.name}, and was looked "
             f"up with {dtype.name}. Convert the ids, or {hint}."
         )
     return _fingerprints(ids) if wants_text else from_numbers(table.table_name, ids)

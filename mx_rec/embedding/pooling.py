@@ -13,7 +13,7 @@ from mx_rec.v1.table import Table
 def sums(table: Table, lookup: Lookup, keys: Keys, values: tf.Tensor, weights: Any) -> tf.Tensor:
     """[bags, width]: each bag's weighted sum of `values`, which has a row for each unique key."""
     bag_count = tf.reduce_prod(keys.bag_shape)
-    return table.backend.pool(values, lookup.positions, keys.bags, weights, bag_count)
+    return table.backend.pool(values, lookup.inverse_indices, keys.bags, weights, bag_count)
 
 
 def finish(

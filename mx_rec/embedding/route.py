@@ -37,8 +37,8 @@ class Route:
         bundles: dict[object, list[Group]] = {}
         for group in groups:
             table = group.table
-            slots = tuple(slot.name for slot in table.options.slots)
-            kind = (table.dim, slots) if table.traits.enable_merge else table
+            slots = tuple(slot.name for slot in table.config.layout.slots)
+            kind = (table.dim, slots) if table.config.enable_merge else table
             bundles.setdefault((kind, group.is_train, group.sources), []).append(group)
         return list(bundles.values())
 
@@ -49,8 +49,8 @@ class Route:
                 [
                     ops.KeysToDeduplicate(
                         [lookup.keys for lookup in group.lookups],
-                        with_counts=group.is_train and group.table.options.keeps_history,
-                        read_ahead_table_id=group.table.options.id if group.is_train else 0,
+                        with_counts=group.is_train and group.table.config.keeps_history,
+                        read_ahead_table_id=group.table.config.id if group.is_train else 0,
                     )
                     for group in bundle
                 ]

@@ -104,7 +104,9 @@ class Describer:
             prepare = [tensor.op for tensor in group.prepared.tensors]
             sources = tuple(sorted(names(group.sources)))
             # Keys that were prepared by hand come with the batch, wherever their check runs.
-            is_ahead = all(self._tracer.is_ahead(each.op) for each in group.prepared.positions)
+            is_ahead = all(
+                self._tracer.is_ahead(each.op) for each in group.prepared.inverse_indices
+            )
             for lookup in group.lookups:
                 own = prepare if lookup is group.lookups[0] else ()
                 found.append(

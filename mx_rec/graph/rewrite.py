@@ -131,7 +131,7 @@ class _Rewrite:
         for group in graph_model.of(self._graph).groups:
             for lookup in group.lookups:
                 fetched = lookup.fetched
-                for anchor in (lookup.positions, fetched.values, fetched.found, fetched.rows):
+                for anchor in (lookup.inverse_indices, fetched.values, fetched.found, fetched.rows):
                     if anchor is not None:
                         ends[anchor.op] = describe.ANOTHER_LOOKUP
         starts = [*(tensor.op for tensor in targets), *keys, *named]

@@ -55,7 +55,7 @@ class Watcher:
             gate = library.mx_rec_check_may_save(self.guard.id)
         for table in graph_model.of(self.graph).tables.values():
             graphs.add_control_input(table.variable.synced, gate)
-            self.guard.protect(table.options.id)
+            self.guard.protect(table.config.id)
         for op in self.graph.get_operations():
             if op.type == "SaveV2":
                 graphs.add_control_input(op, gate)

@@ -20,11 +20,11 @@ class Deduplicated:
 
     unique: tf.Tensor
     counts: tf.Tensor  # Of each unique key; empty unless they were asked for.
-    positions: Sequence[tf.Tensor]  # For each lookup, in its keys' shape: places in `unique`.
+    inverse_indices: Sequence[tf.Tensor]  # For each lookup, in its keys' shape: places in `unique`.
 
     @property
     def tensors(self) -> list[tf.Tensor]:
-        return [self.unique, self.counts, *self.positions]
+        return [self.unique, self.counts, *self.inverse_indices]
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +38,7 @@ class KeysToDeduplicate:
 class LookupGradient:
     """What one lookup adds to its group's gradient."""
 
-    positions: tf.Tensor  # [n]
+    inverse_indices: tf.Tensor  # [n]
     gradient: tf.Tensor  # [n, dim], or [bags, dim] if the lookup is pooled.
     bags: tf.Tensor | None = None
     weights: tf.Tensor | None = None
@@ -103,10 +103,10 @@ def fail(message: str | tf.Tensor, is_bad_argument: bool = False) -> tf.Operatio
 def prepare(groups: Sequence[KeysToDeduplicate]) -> list[Deduplicated]:
     settings = [[len(g.lookups), int(g.with_counts), g.read_ahead_table_id] for g in groups]
     keys = [lookup for group in groups for lookup in group.lookups]
-    unique, counts, positions = library.mx_rec_prepare(
+    unique, counts, inverse_indices = library.mx_rec_prepare(
         tf.constant(settings, tf.int64), keys, G=len(groups)
     )
-    remaining = (shaped(tensor, lookup.shape) for tensor, lookup in zip(positions, keys))
+    remaining = (shaped(tensor, lookup.shape) for tensor, lookup in zip(inverse_indices, keys))
     return [
         Deduplicated(
             shaped(unique[i], [None]),
@@ -123,29 +123,31 @@ def read(handle: tf.Tensor, keys: tf.Tensor, dim: int) -> tuple[tf.Tensor, tf.Te
     return shaped(values, [None, dim]), shaped(found, [None])
 
 
-def expand(values: tf.Tensor, positions: tf.Tensor) -> tf.Tensor:
-    shape = positions.shape.concatenate(values.shape[1:])
-    return shaped(library.mx_rec_expand(values, positions), shape)
+def expand(values: tf.Tensor, inverse_indices: tf.Tensor) -> tf.Tensor:
+    shape = inverse_indices.shape.concatenate(values.shape[1:])
+    return shaped(library.mx_rec_expand(values, inverse_indices), shape)
 
 
 def pool(
     values: tf.Tensor,
-    positions: tf.Tensor,
+    inverse_indices: tf.Tensor,
     bags: tf.Tensor,
     weights: tf.Tensor | None,
     bag_count: tf.Tensor,
 ) -> tf.Tensor:
     """Weighted sums [bag_count, dim]. Its gradient reaches `weights`, and not `values`."""
-    sums = library.mx_rec_pool(values, positions, bags, _or_empty(weights, tf.float32), bag_count)
+    sums = library.mx_rec_pool(
+        values, inverse_indices, bags, _or_empty(weights, tf.float32), bag_count
+    )
     return shaped(sums, [None, values.shape.as_list()[1]])
 
 
 @tf.RegisterGradient("MxRecPool")
 def _pool_gradient(op: tf.Operation, gradient: tf.Tensor) -> list[tf.Tensor | None]:
-    values, positions, bags, weights, _ = op.inputs
+    values, inverse_indices, bags, weights, _ = op.inputs
     if _is_absent(weights):
         return [None] * 5
-    result = library.mx_rec_pool_weight_gradient(values, positions, bags, weights, gradient)
+    result = library.mx_rec_pool_weight_gradient(values, inverse_indices, bags, weights, gradient)
     return [None, None, None, shaped(result, weights.shape), None]
 
 
@@ -153,8 +155,8 @@ def _pool_gradient(op: tf.Operation, gradient: tf.Tensor) -> list[tf.Tensor | No
 def _pool_weight_gradient_gradient(
     op: tf.Operation, of_weights: tf.Tensor
 ) -> list[tf.Tensor | None]:
-    values, positions, bags, _, gradient = op.inputs
-    return [None] * 4 + [pool(values, positions, bags, of_weights, tf.shape(gradient)[0])]
+    values, inverse_indices, bags, _, gradient = op.inputs
+    return [None] * 4 + [pool(values, inverse_indices, bags, of_weights, tf.shape(gradient)[0])]
 
 
 def sum_gradients(
@@ -165,7 +167,7 @@ def sum_gradients(
     summed_rows, sums = library.mx_rec_sum_gradients(
         rows,
         dim,
-        [term.positions for term in terms],
+        [term.inverse_indices for term in terms],
         [term.gradient for term in terms],
         [no_bags if term.bags is None else term.bags for term in terms],
         [no_weights if term.weights is None else term.weights for term in terms],
@@ -179,16 +181,16 @@ def _sum_gradients_gradient(
 ) -> list[tf.Tensor | None]:
     """For a loss that has a table's gradient in it."""
     (rows, dim, *lists), count = op.inputs, op.get_attr("N")
-    positions, gradients, bags, weights = (
+    inverse_indices, gradients, bags, weights = (
         lists[i : i + count] for i in range(0, len(lists), count)
     )
-    every = tf.concat(positions, 0)
+    every = tf.concat(inverse_indices, 0)
     uses = tf.unsorted_segment_sum(tf.ones_like(every), every, tf.size(rows))
     kept = tf.cast(tf.where_v2((uses > 0) & (rows >= 0)), tf.int32)
     of_unique = tf.scatter_nd(kept, tf.convert_to_tensor(of_sums), [tf.size(rows), dim])
     of_gradients, of_weights = [], []
-    for term in map(LookupGradient, positions, gradients, bags, weights):
-        of_keys, of_weight = tf.gather(of_unique, term.positions), None
+    for term in map(LookupGradient, inverse_indices, gradients, bags, weights):
+        of_keys, of_weight = tf.gather(of_unique, term.inverse_indices), None
         if not _is_absent(term.weights):
             of_weight = tf.reduce_sum(of_keys * tf.gather(term.gradient, term.bags), 1)
             of_keys *= tf.expand_dims(term.weights, 1)

@@ -23,13 +23,13 @@ class ByOwner(Deduplicated):
 
 def group_by_owner(prepared: Deduplicated, ranks: int, pad_to: int = 0) -> ByOwner:
     """With `pad_to`, each rank's keys are padded with -1 to that many."""
-    unique, counts, sizes, positions = library.mx_rec_group_by_owner(
-        [ranks, pad_to], prepared.unique, prepared.counts, list(prepared.positions)
+    unique, counts, sizes, inverse_indices = library.mx_rec_group_by_owner(
+        [ranks, pad_to], prepared.unique, prepared.counts, list(prepared.inverse_indices)
     )
     return ByOwner(
         shaped(unique, [None]),
         shaped(counts, [None]),
-        [shaped(new, old.shape) for new, old in zip(positions, prepared.positions)],
+        [shaped(new, old.shape) for new, old in zip(inverse_indices, prepared.inverse_indices)],
         shaped(sizes, [ranks]),
     )
 

@@ -139,7 +139,7 @@ class FusedOptimizer(tf.train.Optimizer, metaclass=abc.ABCMeta):
             rule = OptimizerSpec(self._algorithm, parameters, skips)
             bundles: dict[object, list[UpdateRequest]] = {}
             for table, request in share.items():
-                kind = table.dim if table.traits.enable_merge else table
+                kind = table.dim if table.config.enable_merge else table
                 bundles.setdefault(kind, []).append(request)
             with updates.by_backend(list(share)):
                 done += [table.route.update(rule, bundle) for bundle in bundles.values()]
@@ -148,7 +148,7 @@ class FusedOptimizer(tf.train.Optimizer, metaclass=abc.ABCMeta):
     def _count_update(self, requests: dict[Table, UpdateRequest], skips: bool) -> tf.Tensor:
         """The number of this update, from 1. One that is skipped leaves the count as it was."""
         # A counter is restored with the table that holds it.
-        holder = max(requests, key=lambda table: table.traits.is_save)
+        holder = max(requests, key=lambda table: table.config.is_save)
         name = f"steps/{holder.table_name}" if skips else "steps"
         counter = counter_of(self, name, holder.graph)
         if counter is None:

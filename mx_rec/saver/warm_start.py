@@ -75,7 +75,7 @@ class WarmStartHook(tf.train.SessionRunHook):
         claims = state.attached(_Claims).hooks
         chosen = {state.table_named(name): source for name, source in self._by_name.items()}
         if self._for_all is not None:
-            chosen = {t: self._for_all for t in state.tables.values() if t.traits.is_save}
+            chosen = {t: self._for_all for t in state.tables.values() if t.config.is_save}
             if not chosen:
                 raise ValueError("WarmStartHook found no saved table in the default graph.")
         chosen = {t: source for t, source in chosen.items() if claims.get(t.table_name) is not self}
@@ -113,7 +113,7 @@ def _check(table: Table, is_claimed: bool) -> None:
     table.state.check_editable(f"warm-start table '{name}'")
     if is_claimed:
         raise ValueError(f"Table '{name}' is in two WarmStartHooks. Name it in only one.")
-    if not table.traits.is_save:
+    if not table.config.is_save:
         raise ValueError(
             f"Table '{name}' has is_save=False, so the first restore would empty it again. Create it "
             "with is_save=True to warm-start it."

@@ -59,7 +59,7 @@ class GeoRoute(RelaxedRoute):
             fetched = Route.fetch(self, bundle, prepared, times)
         inputs = []
         for table, keys, time, rows in zip(tables, prepared, times, fetched):
-            counts = keys.counts if table.options.keeps_history else ops.empty(tf.int32)
+            counts = keys.counts if table.config.keeps_history else ops.empty(tf.int32)
             inputs += [table.handle, time, keys.unique, counts, rows.values, rows.found]
         with tf.control_dependencies(self.with_input(bundle, work, inputs, [tf.bool])):
             return [Fetched(*map(tf.identity, (f.values, f.found, f.rows))) for f in fetched]

@@ -41,7 +41,7 @@ def together(waiting: Sequence[Pending]) -> list[list[Pending]]:
     labels: dict[Pending, list[Hashable]] = {}
     for each in waiting:
         terms = [term for _, own in each.parts for term in own]
-        tensors = [tensor for term in terms for tensor in (term.positions, term.gradient)]
+        tensors = [tensor for term in terms for tensor in (term.inverse_indices, term.gradient)]
         sources = frozenset().union(*map(finder.of, tensors))
         labels[each] = [bundling.call_of(each.parts), sources]
     return bundling.joined(labels)

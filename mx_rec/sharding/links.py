@@ -17,7 +17,7 @@ class Links:
 
     def padding(self, group: Group) -> int:
         """The length of each owner's keys, or 0 if it varies."""
-        pads = self._pads and not group.table.options.replicated
+        pads = self._pads and not group.table.config.replicated
         return (group.most_keys or 0) if pads else 0
 
     def of(self, group: Group) -> AllToAllSplits:
@@ -27,7 +27,7 @@ class Links:
                 nothing = unbound(table).rows
                 sent = anchor(nothing, [self._ranks], "sent")
                 received = anchor(nothing, [self._ranks], "received")
-                positions = anchor(nothing, [None], "received_positions")
+                inverse_indices = anchor(nothing, [None], "received_positions")
                 with table.backend.device_scope():
                     rows = anchor(nothing, [None], "owned_rows")
             # A `send_count` is for each rank.
@@ -36,10 +36,10 @@ class Links:
             self._links[group] = AllToAllSplits(
                 sent,
                 received,
-                positions,
+                inverse_indices,
                 rows,
                 dim=table.dim,
-                is_replicated=table.options.replicated,
+                is_replicated=table.config.replicated,
                 most_asked=most_owned if is_per_rank or self.padding(group) else most,
                 most_owned=most_owned,
                 padded_to=self.padding(group),
@@ -48,7 +48,9 @@ class Links:
 
     def bind(self, group: Group, *tensors: tf.Tensor) -> None:
         link = self.of(group)
-        for anchored, tensor in zip((link.sent, link.received, link.positions, link.rows), tensors):
+        for anchored, tensor in zip(
+            (link.sent, link.received, link.inverse_indices, link.rows), tensors
+        ):
             bind(anchored, tensor)
 
     def arrange(self, group: Group, fetched: Fetched, places: tf.Tensor | None) -> Fetched:
@@ -72,6 +74,6 @@ def places_in(vector: tf.Tensor) -> tf.Tensor:
 
 def own_positions(link: AllToAllSplits, rank: int) -> tf.Tensor:
     """Where a replica finds this rank's keys, among those of all ranks."""
-    with tf.device(link.positions.device):
+    with tf.device(link.inverse_indices.device):
         start = tf.reduce_sum(link.received[:rank])
-        return link.positions[start : start + link.received[rank]]
+        return link.inverse_indices[start : start + link.received[rank]]

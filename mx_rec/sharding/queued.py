@@ -79,8 +79,8 @@ class AsyncRoute(RelaxedRoute):
                 known, places = engine.distinct(np.concatenate([earlier, keys]))
                 places = places[earlier.size :]
             self._keys[table.table_name] = known
-        if table.options.padding_keys:
-            found = found & ~np.isin(keys, table.options.padding_keys)
+        if table.config.padding_keys:
+            found = found & ~np.isin(keys, table.config.padding_keys)
         return np.where(found, places, np.int32(-1))
 
     def update(self, rule: OptimizerSpec, requests: Sequence[UpdateRequest]) -> tf.Operation:
@@ -113,7 +113,7 @@ class AsyncRoute(RelaxedRoute):
         return waiting.op(work, inputs, [tf.bool])[0]
 
     def finish(self, groups: Sequence[Group]) -> None:
-        for table in dict.fromkeys(g.table for g in groups if not g.table.options.replicated):
+        for table in dict.fromkeys(g.table for g in groups if not g.table.config.replicated):
             if any(op.type in ("MxRecLease", "MxRecAccumulate") for op in table.handle.consumers()):
                 raise ValueError(
                     f"With sync_mode={self.settings.sync_mode!r} the owners of table "

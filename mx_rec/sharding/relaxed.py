@@ -57,7 +57,7 @@ class RelaxedRoute(ShardedRoute, abc.ABC):
         return [
             alike
             for bundle in super().bundles(groups)
-            for alike in bundling.joined({g: [g.table.options.replicated] for g in bundle})
+            for alike in bundling.joined({g: [g.table.config.replicated] for g in bundle})
         ]
 
     def fetch(
@@ -66,7 +66,7 @@ class RelaxedRoute(ShardedRoute, abc.ABC):
         prepared: Sequence[ops.Deduplicated],
         times: Sequence[tf.Tensor],
     ) -> list[Fetched]:
-        if bundle[0].table.options.replicated:
+        if bundle[0].table.config.replicated:
             return super().fetch(bundle, prepared, times)
         with self.backend.host_scope():
             return self.fetch_relaxed(bundle, prepared, times)
@@ -113,7 +113,7 @@ class RelaxedRoute(ShardedRoute, abc.ABC):
         return self.shards[table.table_name].address(int(handle))
 
     def gradient(self, table: Table, parts: Sequence[GroupGradient]) -> tuple[tf.Tensor, tf.Tensor]:
-        if table.options.replicated:
+        if table.config.replicated:
             return super().gradient(table, parts)
         self.note_call(parts)
         rows, values = Route.gradient(self, table, parts)

@@ -44,7 +44,7 @@ class ShardWriter(saving.Writer):
         self._turns: dict[tf.Operation, _Turn] = {}
 
     def shards(self, table: Table, prefix: tf.Tensor) -> tf.Tensor:
-        if table.options.read_only and not any(group.is_train for group in table.state.groups):
+        if table.config.read_only and not any(group.is_train for group in table.state.groups):
             return super().shards(table, prefix)
         if prefix.op not in self._turns:
             self._turns[prefix.op] = _Turn(self._job)
@@ -56,7 +56,7 @@ class ShardWriter(saving.Writer):
                     yield from self._drain()
                 yield from turn.saves.lock()
                 turn.is_held = True
-            if table.options.ranks == 1:
+            if table.config.ranks == 1:
                 written = engine.write_shard(int(handle), path.tobytes(), engine.saves_in_full())
             else:
                 shard = self._shards[table.table_name]

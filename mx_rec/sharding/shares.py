@@ -6,7 +6,6 @@ or exports restores every key, and needs no other rank.
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from typing import TYPE_CHECKING, Any, Iterable
 
@@ -20,7 +19,12 @@ _SETTINGS = ("sync_mode", "sync_every_steps", "gradient_merge", "use_dynamic")
 _OPTIONS = (
     "dim",
     "initializer",
-    "slots",
+    "layout",
+    "key_dtype",
+    "is_save",
+    "averages_over_ranks",
+    "enable_merge",
+    "combines_counts",
     "padding_keys",
     "replicated",
     "access_threshold",
@@ -49,8 +53,7 @@ def description(settings: Settings, tables: Iterable[Table]) -> dict[str, Any]:
     tables = list(tables)
     described["The list of trained tables"] = sorted(table.table_name for table in tables)
     for table in tables:
-        values = {name: getattr(table.options, name) for name in _OPTIONS}
-        values.update(dataclasses.asdict(table.traits))
+        values = {name: getattr(table.config, name) for name in _OPTIONS}
         for name, value in values.items():
             described[f"the {name} of table '{table.table_name}'"] = str(value)
     return described

@@ -76,7 +76,7 @@ class ShardedRoute(Route):
         for alike in bundling.joined({group: [group.sources] for group in bundle}):
             prepared.update(zip(alike, super().prepare(alike)))
         for group in bundle:
-            if group.is_train and self.is_split(group.table.options):
+            if group.is_train and self.is_split(group.table.config):
                 prepared[group] = self._group_by_owner(group, prepared[group])
         return [prepared[group] for group in bundle]
 
@@ -95,7 +95,7 @@ class ShardedRoute(Route):
                 prepared.unique, prepared.counts, [links.places_in(prepared.unique)]
             )
         grouped = self._group_by_owner(group, own)
-        return grouped, grouped.positions[0]
+        return grouped, grouped.inverse_indices[0]
 
     def fetch(
         self,
@@ -105,7 +105,7 @@ class ShardedRoute(Route):
     ) -> list[Fetched]:
         outgoing, places = [], {}
         for group, keys, time in zip(bundle, prepared, times):
-            options, sizes = group.table.options, None
+            options, sizes = group.table.config, None
             if not options.replicated:
                 keys, places[group] = self.by_owner(group, keys)
                 sizes = keys.sizes
@@ -116,13 +116,13 @@ class ShardedRoute(Route):
         incoming = self._exchange_keys(purpose, bundle, outgoing)
         fetched = dict(zip(bundle, self._fetch_owned(bundle, outgoing, incoming)))
 
-        split = [group for group in bundle if not group.table.options.replicated]
+        split = [group for group in bundle if not group.table.config.replicated]
         if split:
             purpose = waiting.unique_key("rows", f"the row exchange of {_names(split)}")
             linked, owned = [self._links.of(g) for g in split], [fetched[g] for g in split]
             fetched.update(zip(split, self._for_shards.rows(purpose, linked, owned)))
         for group in bundle:
-            if group.table.options.replicated:
+            if group.table.config.replicated:
                 places[group] = links.own_positions(self._links.of(group), self.job.rank)
         return [self._links.arrange(group, fetched[group], places[group]) for group in bundle]
 
@@ -158,9 +158,9 @@ class ShardedRoute(Route):
             requests = []
             for group, arrived, keys in zip(bundle, incoming, distinct):
                 counts = arrived.counts
-                if group.table.options.keeps_history:
+                if group.table.config.keeps_history:
                     counts = tf.unsorted_segment_sum(
-                        counts, keys.positions[0], tf.size(keys.unique)
+                        counts, keys.inverse_indices[0], tf.size(keys.unique)
                     )
                 most = self._links.of(group).most_owned
                 cache = group.table.cache()
@@ -168,15 +168,15 @@ class ShardedRoute(Route):
         owned = self.backend.fetch(requests)
         for group, sent, arrived, keys, rows in zip(bundle, outgoing, incoming, distinct, owned):
             sizes = arrived.sizes if sent.sizes is None else sent.sizes
-            self._links.bind(group, sizes, arrived.sizes, keys.positions[0], rows.rows)
+            self._links.bind(group, sizes, arrived.sizes, keys.inverse_indices[0], rows.rows)
         return owned
 
     def read(
         self, table: Table, prepared: ops.Deduplicated, most_keys: int | None = None
     ) -> Fetched:
         # Lowering binds a top-level lookup again, once it is known whether the table is trained.
-        may_be_trained = not table.options.read_only or graphs.building_control_flow()
-        if not may_be_trained or not self.is_split(table.options):
+        may_be_trained = not table.config.read_only or graphs.building_control_flow()
+        if not may_be_trained or not self.is_split(table.config):
             return super().read(table, prepared, most_keys)
         shards = self.job.shards
 
@@ -198,7 +198,7 @@ class ShardedRoute(Route):
         gradient_kind.tag(
             pending.rows,
             gradient_kind.Kind.REPLICATED
-            if table.options.replicated
+            if table.config.replicated
             else gradient_kind.Kind.SHARDED,
         )
         if graphs.building_control_flow() or all(group.is_lowered for group, _ in parts):
@@ -213,7 +213,7 @@ class ShardedRoute(Route):
 
     def scaled(self, table: Table, gradients: tf.Tensor) -> tf.Tensor:
         with self.backend.device_scope():
-            return gradients / self.job.size if table.traits.averages_over_ranks else gradients
+            return gradients / self.job.size if table.config.averages_over_ranks else gradients
 
     def _exchange_gradients(self, together: Sequence[gradients.Pending]) -> None:
         by_transport: dict[
@@ -221,7 +221,7 @@ class ShardedRoute(Route):
         ] = {}
         for pending in together:
             table = pending.table
-            transport = self._over_mpi if table.options.replicated else self._for_shards
+            transport = self._over_mpi if table.config.replicated else self._for_shards
             for group, terms in pending.parts:
                 own = self.backend.sum_gradients(group.lookups[0].fetched.rows, terms, table.dim)
                 entry = (pending, group, self._links.of(group), Sums(*own))
@@ -246,14 +246,14 @@ class ShardedRoute(Route):
             return tf.identity(tf.constant(0, tf.int64))
 
     def finish(self, groups: Sequence[Group]) -> None:
-        self._read_whole.update(group.table for group in groups if group.table.options.read_only)
+        self._read_whole.update(group.table for group in groups if group.table.config.read_only)
         trained = dict.fromkeys(group.table for group in groups if group.is_train)
         self._publish([table for table in trained if table.table_name not in self.shards])
         pending, self._pending = self._pending, []
         for together in gradients.together(pending):
             self._exchange_gradients(together)
         for each in pending:
-            if not each.table.options.replicated:
+            if not each.table.config.replicated:
                 gradients.warn_of_stock_clipping(each.table, each.values)
 
     def _publish(self, tables: Sequence[Table]) -> None:
@@ -265,9 +265,9 @@ class ShardedRoute(Route):
                     f"Table '{table.table_name}' got a training lookup after the graph was rewritten "
                     "to only read it. On several ranks, build all its lookups before the rewrite."
                 )
-            if table.options.replicated or self.is_split(table.options):
+            if table.config.replicated or self.is_split(table.config):
                 shares.shard(table, self.job.rank, self.job.size)
-        ids = {table.table_name: table.options.id for table in tables}
+        ids = {table.table_name: table.config.id for table in tables}
         description = shares.description(self.settings, tables)
         self.shards.update(self.job.shards.publish(ids, self.state, description))
 
@@ -285,7 +285,7 @@ def _eviction_wish(table: Table, new: bool | None = None) -> tf.Tensor:
 
 
 def _evicts_together(table: Table) -> bool:
-    return table.options.replicated and table.options.eviction_threshold >= 0
+    return table.config.replicated and table.config.eviction_threshold >= 0
 
 
 def _names(groups: Sequence[Group]) -> str:

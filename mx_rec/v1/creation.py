@@ -12,13 +12,13 @@ import numpy as np
 from mx_rec import environment, mode
 from mx_rec.compat import tf
 from mx_rec.config import arguments, names, settings
-from mx_rec.config.table import MAX_DIM, MAX_RAM_ROWS, OFF, TableConfig
+from mx_rec.config.table import MAX_DIM, MAX_RAM_ROWS, OFF, RecordLayout, TableConfig
 from mx_rec.constants.constants import All2allGradientsOp
 from mx_rec.distributed.ranks import get_rank_size
 from mx_rec.embedding import initializers
 from mx_rec.v1 import contexts, graph_model
 from mx_rec.v1.saving import omissions
-from mx_rec.v1.table import Table, Traits
+from mx_rec.v1.table import Table
 
 # An unlimited table's cache has at least this many rows or bytes, whichever is less.
 _AUTOMATIC_CACHE_ROWS = 2**20
@@ -108,20 +108,14 @@ def create_table(
         getattr(all2all_gradients_op, "value", all2all_gradients_op),
         [member.value for member in All2allGradientsOp],
     )
-    traits = Traits(
-        key_dtype=_dtype(f"key_dtype {of}", key_dtype, [tf.int64, tf.int32, tf.string]),
-        is_save=arguments.flag(f"is_save {of}", is_save),
-        averages_over_ranks=reduction != All2allGradientsOp.SUM_GRADIENTS.value,
-        enable_merge=arguments.flag(f"enable_merge {of}", enable_merge),
-        combines_counts=environment.flag("USE_COMBINE_FAAE"),
-    )
-    width = _dim(f"dim {of}", dim)
+    key_dtype = _dtype(f"key_dtype {of}", key_dtype, [tf.int64, tf.int32, tf.string])
     scale = arguments.number(f"init_param {of}", init_param)
-    options = TableConfig(
+    config = TableConfig(
         name=name,
         id=1 + secrets.randbits(62),
-        dim=width,
-        padding_keys=_padding_keys(f"padding_keys {of}", padding_keys, traits.key_dtype),
+        layout=RecordLayout.of(_dim(f"dim {of}", dim)),
+        key_dtype=key_dtype.name,
+        padding_keys=_padding_keys(f"padding_keys {of}", padding_keys, key_dtype),
         unlimited=bool(settings.current().use_dynamic_expansion),
         max_ram_bytes=(
             OFF
@@ -131,12 +125,16 @@ def create_table(
         rec_sdk_admission=mode.is_rec_sdk(),
         max_increments=int(settings.current().incremental_saves),
         replicated=arguments.flag(f"is_dp {of}", is_dp),
+        is_save=arguments.flag(f"is_save {of}", is_save),
+        averages_over_ranks=reduction != All2allGradientsOp.SUM_GRADIENTS.value,
+        enable_merge=arguments.flag(f"enable_merge {of}", enable_merge),
+        combines_counts=environment.flag("USE_COMBINE_FAAE"),
     )
-    options = _with_tiers(
-        options, device_vocabulary_size, host_vocabulary_size, ssd_vocabulary_size, ssd_data_path
+    config = _with_tiers(
+        config, device_vocabulary_size, host_vocabulary_size, ssd_vocabulary_size, ssd_data_path
     )
-    start = initializers.describe(emb_initializer, initializers.Use(options, scale, graph.seed))
-    options = dataclasses.replace(options, initializer=start)
+    start = initializers.describe(emb_initializer, initializers.Use(config, scale, graph.seed))
+    config = dataclasses.replace(config, initializer=start)
     arguments.without_meaning(
         "create_table",
         {
@@ -148,7 +146,7 @@ def create_table(
             "optimizer_list": optimizer_list is not None,
         },
     )
-    table = Table(graph, options, traits)
+    table = Table(graph, config)
     omissions.watch(table)
     return table
 
@@ -183,30 +181,30 @@ def _padding_keys(what: str, keys: Any, key_dtype: tf.DType) -> tuple[int, ...]:
     return tuple(sorted({arguments.integer(f"Each of {what}", key, -(2**63)) for key in listed}))
 
 
-def _with_tiers(options: TableConfig, device: Any, host: Any, ssd: Any, paths: Any) -> TableConfig:
-    of = f"of table '{options.name}'"
-    ranks = 1 if options.replicated else get_rank_size()
+def _with_tiers(config: TableConfig, device: Any, host: Any, ssd: Any, paths: Any) -> TableConfig:
+    of = f"of table '{config.name}'"
+    ranks = 1 if config.replicated else get_rank_size()
     most = MAX_RAM_ROWS * ranks
     cache_rows = arguments.integer(
-        f"device_vocabulary_size {of}", device, int(not options.unlimited), most
+        f"device_vocabulary_size {of}", device, int(not config.unlimited), most
     )
     ddr_rows = arguments.integer(f"host_vocabulary_size {of}", host, 0, most)
     ssd_rows = arguments.integer(f"ssd_vocabulary_size {of}", ssd, 0, (2**31 - 1) * ranks)
-    if options.unlimited:
-        automatic = min(_AUTOMATIC_CACHE_ROWS, _AUTOMATIC_CACHE_BYTES // (4 * options.dim))
+    if config.unlimited:
+        automatic = min(_AUTOMATIC_CACHE_ROWS, _AUTOMATIC_CACHE_BYTES // config.layout.record_bytes)
         cache_rows = max(cache_rows, automatic * ranks)
         arguments.without_meaning(
             "With use_dynamic_expansion and no SSD, create_table",
             {"host_vocabulary_size": ddr_rows > 0 and ssd_rows == 0},
         )
-    if ssd_rows > 0 and ddr_rows == 0 and options.max_ram_bytes == OFF:
+    if ssd_rows > 0 and ddr_rows == 0 and config.max_ram_bytes == OFF:
         raise ValueError(
             f"ssd_vocabulary_size {of} is {ssd_rows}, but nothing says how much stays in RAM. Set "
             "host_vocabulary_size or max_ram_bytes as well."
         )
     directories = _directories(f"ssd_data_path {of}", paths) if ssd_rows > 0 else ()
     return dataclasses.replace(
-        options,
+        config,
         cache_rows=cache_rows,
         ddr_rows=ddr_rows,
         ssd_rows=ssd_rows,

@@ -90,7 +90,7 @@ class EvictHook(tf.train.SessionRunHook):
             )
         self._evictions, self._handle_tensors = {}, {}
         for name, table in graph_model.of().tables.items():
-            if table.options.eviction_threshold != OFF and not table.options.read_only:
+            if table.config.eviction_threshold != OFF and not table.config.read_only:
                 self._handle_tensors[name] = table.handle
                 with table.building():
                     self._evictions[name] = table.route.evict(table)

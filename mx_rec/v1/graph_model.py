@@ -50,7 +50,7 @@ class GraphModel:
         """A session does not see edits to the ops that it already has."""
         if self.graph.finalized:
             raise RuntimeError(f"Cannot {action}: the graph is finalized. Do it before that.")
-        is_live = any(engine.is_live(table.options.id) for table in self.tables.values())
+        is_live = any(engine.is_live(table.config.id) for table in self.tables.values())
         if is_live and graphs.has_open_session(self.graph):
             raise RuntimeError(
                 f"Cannot {action}: a session has already run this graph. Build the whole model, "

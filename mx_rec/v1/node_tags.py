@@ -33,7 +33,7 @@ def lookup(table: Table, marked: Lookup) -> None:
     """Its cutting point and its anchors. Names serve only as labels, as an export may change them."""
     group, own = marked.fetched.values.op.name, marked.keys.op.name
     _mark(marked.keys.op, "keys", lookup=own)
-    _mark(marked.positions.op, "positions", lookup=own, group=group)
+    _mark(marked.inverse_indices.op, "positions", lookup=own, group=group)
     _mark(marked.fetched.found.op, "found", group=group)
-    about = {"table": table.table_name, "dim": table.dim, "is_save": table.traits.is_save}
+    about = {"table": table.table_name, "dim": table.dim, "is_save": table.config.is_save}
     _mark(marked.fetched.values.op, "rows", group=group, **about)

@@ -5,13 +5,12 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import weakref
-from dataclasses import dataclass
 from typing import Any, Iterator, Sequence
 
 from mx_rec.backends.base import TableShard
 from mx_rec.compat import graphs, savers, tf
 from mx_rec.config import arguments, names, settings
-from mx_rec.config.table import SlotOptions, TableConfig
+from mx_rec.config.table import TableConfig
 from mx_rec.embedding import route
 from mx_rec.native import engine, ops
 from mx_rec.v1 import graph_model, node_tags
@@ -20,17 +19,6 @@ from mx_rec.v1.variable import CacheVariable, SlotVariable
 
 # More than any backend or route builds for a table, a slot or a lookup. See `graphs.counted_as`.
 OPS_COUNTED = 1000
-
-
-@dataclass(frozen=True)
-class Traits:
-    """What `create_table` was told that the engine need not know."""
-
-    key_dtype: tf.DType
-    is_save: bool
-    averages_over_ranks: bool
-    enable_merge: bool
-    combines_counts: bool
 
 
 class Table(savers.NotTracked):
@@ -51,14 +39,13 @@ class Table(savers.NotTracked):
         (3, 100, 3)
     """
 
-    def __init__(self, graph: tf.Graph, whole: TableConfig, traits: Traits) -> None:
+    def __init__(self, graph: tf.Graph, whole: TableConfig) -> None:
         self.graph = graph
         self.state = graph_model.of(graph)
         self.route = route.of(self.state)
         self.backend = self.route.backend
-        self.traits = traits
         self.whole_options = whole
-        self.options = self.route.share_of(whole)
+        self.config = self.route.share_of(whole)
         self.applied_gradients: list[tf.Tensor] = []  # Empty while nothing updates it.
         self.is_lowered = False  # A swap is built, and covers the slots that there are.
         self.known_writers: set[tf.Operation] = set()
@@ -66,20 +53,20 @@ class Table(savers.NotTracked):
         self._scope = graph.unique_name(f"mx_rec/{whole.name}") + "/"
         with self.building():
             with self.backend.host_scope():
-                self._options_text = tf.constant(self.options.text(), name="options")
+                self._options_text = tf.constant(self.config.text(), name="options")
                 self.handle = self._counting_together(ops.table(self._options_text))
             self.variable = CacheVariable(self, settings.assigned.table_collection)
             node_tags.plane(self.variable)
             self.gradient_tap = gradients.tap_table(self)
         self.state.tables[whole.name] = self
         engine.watch_table(whole.id)
-        engine.revise_options(whole.id, self.options.text())
+        engine.revise_options(whole.id, self.config.text())
         weakref.finalize(self, engine.forget_table, whole.id)
 
     def _counting_together(self, handle: tf.Tensor) -> tf.Tensor:
-        if not self.traits.combines_counts:
+        if not self.config.combines_counts:
             return handle
-        earlier = (t.handle for t in self.state.tables.values() if t.traits.combines_counts)
+        earlier = (t.handle for t in self.state.tables.values() if t.config.combines_counts)
         return ops.count_with(handle, next(earlier, handle))
 
     def __repr__(self) -> str:
@@ -87,11 +74,11 @@ class Table(savers.NotTracked):
 
     @property
     def table_name(self) -> str:
-        return self.options.name
+        return self.config.name
 
     @property
     def dim(self) -> int:
-        return self.options.dim
+        return self.config.dim
 
     @property
     def emb_size(self) -> int:
@@ -103,11 +90,11 @@ class Table(savers.NotTracked):
 
     @property
     def key_dtype(self) -> tf.DType:
-        return self.traits.key_dtype
+        return tf.as_dtype(self.config.key_dtype)
 
     @property
     def is_save(self) -> bool:
-        return self.traits.is_save
+        return self.config.is_save
 
     @property
     def is_dp(self) -> bool:
@@ -121,7 +108,7 @@ class Table(savers.NotTracked):
     @property
     def slice_device_vocabulary_size(self) -> int:
         """The rows of this rank's cache."""
-        return self.options.cache_rows
+        return self.config.cache_rows
 
     def size(self) -> int:
         """The keys held by this rank, in the session that used the table last."""
@@ -136,7 +123,7 @@ class Table(savers.NotTracked):
 
     def stats(self) -> dict[str, int]:
         """This rank's figures, in the session that used it last. See docs/monitoring.md#statistics."""
-        return dict(engine.stats_of(self.options.id) or [("keys", 0)])
+        return dict(engine.stats_of(self.config.id) or [("keys", 0)])
 
     @contextlib.contextmanager
     def building(self) -> Iterator[None]:
@@ -151,22 +138,22 @@ class Table(savers.NotTracked):
         planes = [self.variable, *(self.variable.slots if slots is None else slots)]
         record = [id(plane) for plane in (self.variable, *self.variable.slots)]
         places = [record.index(id(plane)) for plane in planes]
-        rows = self.options.cache_rows
+        rows = self.config.cache_rows
         return TableShard(self.table_name, rows, self.dim, self.handle, planes, places)
 
     def change_options(self, action: str, **changes: Any) -> None:
         """It holds even for a session that has run the graph, unless that has used the table."""
-        changed = dataclasses.replace(self.options, **changes)
-        if changed != self.options:
+        changed = dataclasses.replace(self.config, **changes)
+        if changed != self.config:
             self.state.check_editable(f"{action} table '{self.table_name}'")
             text = changed.text()
             graphs.replace_constant(self._options_text.op, text.encode())
             engine.revise_options(changed.id, text)
-            self.options = changed
+            self.config = changed
 
     def rewire(self, action: str, **changes: Any) -> None:
         """Before an edit to the table's ops. A session that has the old ones then refuses to run."""
-        self.change_options(action, revision=self.options.revision + 1, **changes)
+        self.change_options(action, revision=self.config.revision + 1, **changes)
 
     def add_slot(self, name: str, initial_value: float) -> SlotVariable:
         """A variable whose rows follow the table's through every tier and checkpoint."""
@@ -175,9 +162,10 @@ class Table(savers.NotTracked):
                 f"Table '{self.table_name}' got an optimizer's slot after its swap was built. Call "
                 "apply_gradients before modify_graph_and_start_emb_cache or start_asc_pipeline."
             )
-        name = names.unused(name, [slot.name for slot in self.options.slots])
-        slots = (*self.options.slots, SlotOptions(name, float(initial_value)))
-        self.rewire("add an optimizer to", slots=slots)
+        name = names.unused(name, [slot.name for slot in self.config.layout.slots])
+        self.rewire(
+            "add an optimizer to", layout=self.config.layout.with_slot(name, float(initial_value))
+        )
         with self.building():
             slot = self.variable.add_slot(name)
         node_tags.plane(slot)

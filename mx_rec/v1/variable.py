@@ -36,7 +36,7 @@ class Plane(consumers.WatchedVariable):
         misuse.watch(self)
 
     def _blank(self) -> tf.Tensor:
-        return self.table.backend.blank_plane(self.table.options.cache_rows, self.table.dim)
+        return self.table.backend.blank_plane(self.table.config.cache_rows, self.table.dim)
 
     def serve_gather(self, gather: tf.Operation) -> None:
         """For a program's own gather at a gradient's rows, outside any update."""

@@ -42,7 +42,7 @@ def test_a_flag_may_be_a_word(word, meaning, monkeypatch):
     monkeypatch.setenv("USE_COMBINE_FAAE", word)
     table = make_table(is_save=word)
     assert (
-        table.is_save is table.options.unlimited is environment.flag("USE_COMBINE_FAAE") is meaning
+        table.is_save is table.config.unlimited is environment.flag("USE_COMBINE_FAAE") is meaning
     )
 
 

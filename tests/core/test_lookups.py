@@ -45,7 +45,7 @@ def test_lookups_of_one_table_share_one_row_and_one_step(accelerator):
             used = np.r_[keys[0, 0], keys[1:].ravel()]
             indices, _ = session.run([gradient.indices, step], {ids: keys})
             if accelerator == "static":
-                indices = indices[indices != table.options.cache_rows]  # Padding names a spare row.
+                indices = indices[indices != table.config.cache_rows]  # Padding names a spare row.
             assert len(indices) == len(set(indices)) == len(set(used))
             reference.train(used)
         assert_allclose(session.run(rows), reference.read(ALL_KEYS), atol=1e-4)

@@ -112,8 +112,8 @@ def test_a_table_is_freed_with_its_graph():
             model = Model()
             with started_session() as session:
                 model.train(session, [[1]])
-                assert engine.is_live(model.table.options.id)
-        return weakref.ref(graph), model.table.options.id
+                assert engine.is_live(model.table.config.id)
+        return weakref.ref(graph), model.table.config.id
 
     graph, table_id = train()
     gc.collect()

@@ -131,7 +131,7 @@ def test_a_table_tells_how_it_was_made(tmp_path):
         [4, tf.TensorShape([4]), tf.int32, False, False, True, 1000],
         [3, tf.TensorShape([3]), tf.int64, True, True, False, 32],
     ]
-    assert tiered.options.ssd_directories == (str(tmp_path),)
+    assert tiered.config.ssd_directories == (str(tmp_path),)
 
 
 @pytest.mark.parametrize("wrapped", [False, True])

@@ -49,7 +49,7 @@ OPTIMIZERS = {
 def initial_rows(table, keys):
     """The rows that these keys start with."""
     keys = np.asarray(keys, np.int64)
-    return engine.initial_rows(table.options.text(), keys.ravel()).reshape(*keys.shape, table.dim)
+    return engine.initial_rows(table.config.text(), keys.ravel()).reshape(*keys.shape, table.dim)
 
 
 class ReferenceTable:

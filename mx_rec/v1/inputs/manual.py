@@ -33,7 +33,9 @@ def entries_for(table_name: str, features: Mapping[Any, tf.Tensor]) -> dict[str,
     (prepared,) = ops.prepare([ops.KeysToDeduplicate(keys, with_counts=True)])
     start = f"{_PREFIX}{table_name}/"
     entries = {start + "unique": prepared.unique, start + "counts": prepared.counts}
-    entries.update({f"{start}positions/{at}": p for at, p in zip(features, prepared.positions)})
+    entries.update(
+        {f"{start}positions/{at}": p for at, p in zip(features, prepared.inverse_indices)}
+    )
     return entries
 
 
@@ -63,10 +65,10 @@ def prepared_in(batch: Any, table: Table, ids: Any) -> HandPrepared | None:
         covered = [key for key in entries if str(key).startswith(start + "positions/")]
         places = [*entries.items(), *enumerate(batch if isinstance(batch, (tuple, list)) else ())]
         for place, feature in places:
-            positions = entries.get(f"{start}positions/{place}")
-            if feature is ids and positions is not None:
+            inverse_indices = entries.get(f"{start}positions/{place}")
+            if feature is ids and inverse_indices is not None:
                 unique, counts = entries[start + "unique"], entries[start + "counts"]
-                return HandPrepared(unique, counts, positions, len(covered))
+                return HandPrepared(unique, counts, inverse_indices, len(covered))
     return None
 
 
@@ -80,7 +82,7 @@ def prepared_for(group: Group) -> ops.Deduplicated | None:
         part.unique is not parts[0].unique for part in parts
     ):
         return None
-    if not len({part.positions.name for part in parts}) == len(parts) == parts[0].features:
+    if not len({part.inverse_indices.name for part in parts}) == len(parts) == parts[0].features:
         return None
     unique = parts[0].unique
     message = (
@@ -89,13 +91,13 @@ def prepared_for(group: Group) -> ops.Deduplicated | None:
     )
     with graphs.top_level(group.table.graph), group.table.backend.host_scope():
         checks = [
-            tf.Assert(_same(tf.gather(unique, part.positions), lookup.keys), [message])
+            tf.Assert(_same(tf.gather(unique, part.inverse_indices), lookup.keys), [message])
             for part, lookup in zip(parts, group.lookups)
         ]
         with tf.control_dependencies(checks):
             unique = tf.identity(unique)
         return weighted(
-            group, ops.Deduplicated(unique, parts[0].counts, [p.positions for p in parts])
+            group, ops.Deduplicated(unique, parts[0].counts, [p.inverse_indices for p in parts])
         )
 
 

@@ -53,9 +53,9 @@ def by_rows(table: Table, gradient: tf.IndexedSlices) -> tf.IndexedSlices:
             if same.intersection(_same_keys(lookup.keys)):
                 group.close()
                 with table.backend.device_scope():
-                    positions = tf.reshape(lookup.positions, [-1])
+                    inverse_indices = tf.reshape(lookup.inverse_indices, [-1])
                     values = tf.reshape(gradient.values, [-1, table.dim])
-                return gradients.summed(table, [(group, [LookupGradient(positions, values)])])
+                return gradients.summed(table, [(group, [LookupGradient(inverse_indices, values)])])
     return gradient
 
 

@@ -276,10 +276,10 @@ def _reached_by(group: Group, gradient: Any) -> tf.Tensor | None:
 
 def gathered(table: Table, lookup: Lookup, bags: Bags | None) -> tf.Tensor:
     """The lookup's rows, or its bags' sums, with no gradient to the table."""
-    values, positions = lookup.fetched.values, lookup.positions
+    values, inverse_indices = lookup.fetched.values, lookup.inverse_indices
     if bags is None:
-        return table.backend.expand(values, positions)
-    return table.backend.pool(values, positions, bags.of_keys, bags.weights, bags.count)
+        return table.backend.expand(values, inverse_indices)
+    return table.backend.pool(values, inverse_indices, bags.of_keys, bags.weights, bags.count)
 
 
 def tap_lookup(
@@ -320,11 +320,13 @@ def _lookup_gradient(op: tf.Operation, gradient: Any, visits: tf.Tensor) -> list
     table = tapped.group.table
     backend = table.backend
     with backend.device_scope():
-        positions = tf.reshape(tapped.lookup.positions, [-1])
+        inverse_indices = tf.reshape(tapped.lookup.inverse_indices, [-1])
         if tapped.bags is None:
-            term = LookupGradient(positions, tf.reshape(gradient, [-1, table.dim]))
+            term = LookupGradient(inverse_indices, tf.reshape(gradient, [-1, table.dim]))
         else:
-            term = LookupGradient(positions, gradient, tapped.bags.of_keys, tapped.bags.weights)
+            term = LookupGradient(
+                inverse_indices, gradient, tapped.bags.of_keys, tapped.bags.weights
+            )
         if tapped.is_hoisted:
             term = backend.only_if(visits > 0, term)
     if term.weights is None:
@@ -352,7 +354,7 @@ def _second_weights_gradient(op: tf.Operation, gradient: Any, *_: object) -> lis
     assert tapped.bags is not None
     bags = replace(tapped.bags, weights=tf.convert_to_tensor(gradient))
     term = LookupGradient(
-        tf.reshape(tapped.lookup.positions, [-1]), op.inputs[1], bags.of_keys, bags.weights
+        tf.reshape(tapped.lookup.inverse_indices, [-1]), op.inputs[1], bags.of_keys, bags.weights
     )
     of_upstream, _visits = tap_lookup(tapped.group, tapped.lookup, bags, False)
     return [None, of_upstream, _marker(tapped.order, term)]

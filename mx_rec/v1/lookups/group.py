@@ -35,7 +35,7 @@ class HandPrepared:
 
     unique: tf.Tensor
     counts: tf.Tensor
-    positions: tf.Tensor
+    inverse_indices: tf.Tensor
     features: int  # How many features `unique` covers.
 
 
@@ -46,7 +46,7 @@ class Lookup:
     is_grad: bool
     send_count: int | None
     hand_prepared: HandPrepared | None
-    positions: tf.Tensor = field(init=False)  # An anchor.
+    inverse_indices: tf.Tensor = field(init=False)  # An anchor.
     fetched: Fetched = field(init=False)  # Anchors. A training group's lookups share theirs.
     output: tf.Tensor = field(init=False)
 
@@ -87,13 +87,13 @@ class Group:
         self._bind_anchors([rows] * len(self.lookups), Fetched(values, found, rows))
 
     def bind(self, prepared: ops.Deduplicated, fetched: Fetched) -> None:
-        self._bind_anchors(prepared.positions, fetched)
+        self._bind_anchors(prepared.inverse_indices, fetched)
         self.is_lowered = True
         self.close()
 
-    def _bind_anchors(self, positions: Sequence[tf.Tensor], fetched: Fetched) -> None:
-        for lookup, own in zip(self.lookups, positions):
-            bind(lookup.positions, own)
+    def _bind_anchors(self, inverse_indices: Sequence[tf.Tensor], fetched: Fetched) -> None:
+        for lookup, own in zip(self.lookups, inverse_indices):
+            bind(lookup.inverse_indices, own)
         for anchors in dict.fromkeys(lookup.fetched for lookup in self.lookups):
             bind(anchors.values, fetched.values)
             bind(anchors.found, fetched.found)

@@ -71,11 +71,11 @@ def adopt(table: Table, rule: HistoryRule, keys: tf.Tensor, is_train: bool) -> N
             "every lookup the same two."
         )
     is_first = table not in rules.thresholds
-    if access != OFF and table.traits.combines_counts:
+    if access != OFF and table.config.combines_counts:
         _check_counted_alike(table)
     table.change_options("set thresholds on", access_threshold=access, eviction_threshold=eviction)
     rules.thresholds[table] = (access, eviction)
-    if is_train and table.options.keeps_history:
+    if is_train and table.config.keeps_history:
         _set_coefficient(table, keys, rule.faae_coefficient)
     if is_first:
         for threshold, done in rules.for_all_tables:
@@ -86,8 +86,8 @@ def adopt(table: Table, rule: HistoryRule, keys: tf.Tensor, is_train: bool) -> N
 def _check_counted_alike(table: Table) -> None:
     """A replica sees every rank's keys, and a shard only those that it owns."""
     for other in table.state.tables.values() if get_rank_size() > 1 else ():
-        is_counted = other.traits.combines_counts and other.options.access_threshold != OFF
-        if is_counted and other.options.replicated != table.options.replicated:
+        is_counted = other.config.combines_counts and other.config.access_threshold != OFF
+        if is_counted and other.config.replicated != table.config.replicated:
             raise ValueError(
                 f"With USE_COMBINE_FAAE, tables '{other.table_name}' and '{table.table_name}' count "
                 "their keys together, and only one of them has is_dp. Give it to both or to neither."
@@ -98,7 +98,7 @@ def _set_coefficient(table: Table, keys: tf.Tensor, coefficient: int) -> None:
     """The engine applies one that all lookups have. Different ones are applied by `weighted`."""
     known = table.state.attached(_Rules).coefficients.setdefault(table, {})
     common = coefficient if set(known.values()) <= {coefficient} else 1
-    if table.is_lowered and common != table.options.count_per_occurrence:
+    if table.is_lowered and common != table.config.count_per_occurrence:
         raise ValueError(
             f"Table '{table.table_name}' got a lookup with another faae_coefficient after its swap "
             "was built. Build all its training lookups before the rewrite."
@@ -113,7 +113,7 @@ def weighted(group: Group, prepared: ops.Deduplicated) -> ops.Deduplicated:
     if not group.is_train or len(set(known.values())) < 2:
         return prepared
     most = (2**31 - 1) // get_rank_size()  # The ranks' counts are added up as int32.
-    places = [tf.reshape(positions, [-1]) for positions in prepared.positions]
+    places = [tf.reshape(inverse_indices, [-1]) for inverse_indices in prepared.inverse_indices]
     weights = [
         tf.fill(tf.shape(own), tf.constant(min(known[lookup.keys], most), tf.int64))
         for lookup, own in zip(group.lookups, places)
@@ -136,7 +136,7 @@ def set_thresholds(state: GraphModel, threshold: tf.Tensor) -> tf.Tensor:
 
 
 def _add_to_change(table: Table, threshold: tf.Tensor, done: tf.Operation) -> None:
-    if table.options.access_threshold != OFF:
+    if table.config.access_threshold != OFF:
         with table.backend.host_scope():
             graphs.add_control_input(done, ops.set_threshold(table.handle, threshold).op)
 
@@ -144,7 +144,7 @@ def _add_to_change(table: Table, threshold: tf.Tensor, done: tf.Operation) -> No
 def timestamps_for(group: Group) -> list[tf.Tensor]:
     """The registered timestamps that belong to a training group's batch."""
     table = group.table
-    if table.options.eviction_threshold == OFF:
+    if table.config.eviction_threshold == OFF:
         return []
     state = table.state
     registered = table.graph.get_collection(ASCEND_TIMESTAMP)

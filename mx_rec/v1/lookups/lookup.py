@@ -135,7 +135,7 @@ def sparse_lookup(
             keys = key_parsing.parse(table, ids, combiner, weights)
             cutting_point = tf.identity(keys.values, name="keys")
         history.adopt(table, rule, cutting_point, is_train)
-        if is_train and table.options.read_only:
+        if is_train and table.config.read_only:
             # On several ranks, the reads so far must now ask the keys' owners.
             has_reads = get_rank_size() > 1 and any(g.table is table for g in table.state.groups)
             change = table.rewire if has_reads else table.change_options
@@ -155,7 +155,7 @@ def sparse_lookup(
         if combiner is not None:
             result = pooling.finish(table, lookup, keys, result, combiner, default)
         elif default is not None:
-            found = tf.gather(lookup.fetched.found, lookup.positions)
+            found = tf.gather(lookup.fetched.found, lookup.inverse_indices)
             shape, result = result.shape, tf.where_v2(found[..., None], result, default)
             result.set_shape(shape)
     lookup.output = result
@@ -209,17 +209,17 @@ def _join(
         (prepared,) = table.route.prepare([alone])
         with misuse.trusted(table.graph):
             lookup.fetched = anchors_for(table, table.route.read(table, prepared, alone.most_keys))
-        positions = table.backend.with_shape(prepared.positions[0])
+        inverse_indices = table.backend.with_shape(prepared.inverse_indices[0])
     elif group.lookups:
         lookup.fetched = group.lookups[0].fetched
-        positions = lookup.fetched.rows.op.inputs[0]
+        inverse_indices = lookup.fetched.rows.op.inputs[0]
     else:
         with graphs.top_level(table.graph):
             refusal = unbound(table)
             lookup.fetched = anchors_for(table, refusal)
-        positions = refusal.rows
+        inverse_indices = refusal.rows
     with table.backend.device_scope():
-        lookup.positions = anchor(positions, keys.shape, "positions")
+        lookup.inverse_indices = anchor(inverse_indices, keys.shape, "positions")
     node_tags.lookup(table, lookup)
     group.lookups.append(lookup)
     return group, lookup

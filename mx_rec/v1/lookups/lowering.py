@@ -115,7 +115,9 @@ def _build(
 
     fetched = order.in_turn(bundle, prepared, fetch)
     shaped = [
-        replace(keys, positions=[route.backend.with_shape(each) for each in keys.positions])
+        replace(
+            keys, inverse_indices=[route.backend.with_shape(each) for each in keys.inverse_indices]
+        )
         for keys in prepared
     ]
     return [_Binding(*parts) for parts in zip(bundle, shaped, fetched)]

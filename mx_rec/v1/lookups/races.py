@@ -26,7 +26,7 @@ class Order:
         queues: dict[object, list[Group]] = {}
         for group in groups:
             table = group.table
-            is_shared = table.traits.combines_counts and table.options.access_threshold != OFF
+            is_shared = table.config.combines_counts and table.config.access_threshold != OFF
             queues.setdefault(_COUNTING_TOGETHER if is_shared else table, []).append(group)
         self._queues = {
             group: name for name, members in queues.items() for group in _racing(members)
@@ -87,7 +87,7 @@ def _turn_of(group: Group) -> object:
 def _racing(groups: Sequence[Group]) -> list[Group]:
     trained = [group for group in groups if group.is_train]
     reads = [group for group in groups if trained and not group.is_train and _is_trained_on(group)]
-    is_counted = any(group.table.options.keeps_history for group in trained)
+    is_counted = any(group.table.config.keeps_history for group in trained)
     if not reads and not (is_counted and len(set(map(_turn_of, trained))) > 1):
         return []
     return trained + reads

@@ -43,7 +43,7 @@ def _on_read(state: GraphModel) -> list[tf.Variable]:
 
 def _check_saver(state: GraphModel, listed: dict[str, str]) -> None:
     seen = state.attached(_Savers)
-    tables = {name: table for name, table in state.tables.items() if table.traits.is_save}
+    tables = {name: table for name, table in state.tables.items() if table.config.is_save}
     has = {name for name, table in tables.items() if table.variable.name in listed}
     seen.saved |= has
     for name in sorted(has):
@@ -72,7 +72,7 @@ def _check_saver(state: GraphModel, listed: dict[str, str]) -> None:
 
 
 def _warn_of_earlier_saver(table: Table) -> None:
-    if table.traits.is_save and any(op.type == "SaveV2" for op in table.graph.get_operations()):
+    if table.config.is_save and any(op.type == "SaveV2" for op in table.graph.get_operations()):
         logger.warning(
             "A Saver was built before table '%s', and will neither save nor restore its rows. Build "
             "the Saver after create_table.",

@@ -120,7 +120,7 @@ class _Restores:
 
 def restore(table: Table, prefix: tf.Tensor) -> tf.Operation:
     """A table's part of a Saver's restore. If any table cannot be read, none of them changes."""
-    source = None if table.traits.is_save else empty_source(table)
+    source = None if table.config.is_save else empty_source(table)
     restores = table.state.attached(_Restores).by_prefix
     with table.building(), table.backend.host_scope():
         if prefix.op not in restores:
@@ -141,7 +141,7 @@ def restore(table: Table, prefix: tf.Tensor) -> tf.Operation:
 
 def _stage(table: Table, source: Source) -> tf.Tensor:
     prefix, manifest, contents = source
-    typed = checkpoint_ops.with_key_type(manifest, prefix, table.table_name, table.traits.key_dtype)
+    typed = checkpoint_ops.with_key_type(manifest, prefix, table.table_name, table.key_dtype)
     return checkpoint_ops.stage_restore(table.handle, prefix, typed, contents)
 
 

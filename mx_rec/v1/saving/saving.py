@@ -77,11 +77,11 @@ class Saves:
 
     def _write(self, table: Table, prefix: tf.Tensor, before: list[tf.Operation]) -> tf.Tensor:
         with tf.control_dependencies(before):
-            if not table.traits.is_save:
+            if not table.config.is_save:
                 return as_bytes(engine.unsaved_manifest(table.table_name, table.dim))
             shards = self.writer.shards(table, prefix)
             manifest = checkpoint_ops.commit_shards(prefix, shards, table.variable.counters.text)
-            name, dtype = table.table_name, table.traits.key_dtype
+            name, dtype = table.table_name, table.key_dtype
             return checkpoint_ops.with_key_type(manifest, prefix, name, dtype)
 
     def finish(self, table: Table, prefix: tf.Tensor) -> None:

@@ -98,7 +98,7 @@ def follow_call(state: GraphModel) -> list[tf.Variable]:
     renamed = [table for table in tables if request.renames_table(table)]
     _prepare_for_tensorflow(request, renamed)
     for table in tables:
-        is_wanted = table.traits.is_save and request.matches(table)
+        is_wanted = table.config.is_save and request.matches(table)
         if is_wanted and table not in renamed and not table.variable.is_warm_started:
             _follow_pattern(table, request)
     return [table.variable for table in renamed]
@@ -132,7 +132,7 @@ def _prepare_for_tensorflow(request: Request, tables: Sequence[Table]) -> None:
             renames.pop(name, None)
             renames[table.variable.name] = checkpoint_ops.entry_name(there)
         saved = find(request.prefix(), there)
-        if saved is None and table.traits.is_save:
+        if saved is None and table.config.is_save:
             raise ValueError(f"{_lacks(table, request)} {_remedy(table)}")
         is_shared = sources.setdefault(there, name) != name and tf.VERSION.startswith("1.")
         if is_shared or (saved is not None and saved.dim is None):
@@ -153,7 +153,7 @@ def start(table: Table, requests: Sequence[Request]) -> None:
     for request in matching:
         is_named = not isinstance(request.chosen, str)
         saved = find(request.prefix(), request.name_there(table))
-        if saved is not None and (table.traits.is_save or is_named):
+        if saved is not None and (table.config.is_save or is_named):
             _start_from(table, saved)
             return
         if saved is not None:
@@ -164,7 +164,7 @@ def start(table: Table, requests: Sequence[Request]) -> None:
         elif request.name_there(table) != table.table_name:
             fail_at_start(table, f"{_lacks(table, request)} Correct var_name_to_prev_var_name.")
             return
-    if not matching or not table.traits.is_save:
+    if not matching or not table.config.is_save:
         return
     if mode.follows_rec_sdk(
         "A warm start fails if it matches a table that its checkpoint lacks, unless a WarmStartHook "
@@ -245,7 +245,7 @@ def warn_of_left_out(tables: Sequence[Table]) -> None:
                 f"start of no variable's name, and no table's. The tables are {list(state.tables)}.",
             )
     cold = [
-        table for table in tables if table.traits.is_save and not table.variable.is_warm_started
+        table for table in tables if table.config.is_save and not table.variable.is_warm_started
     ]
     dense = graph.get_collection(tf.GraphKeys.TRAINABLE_VARIABLES) if cold else []
     for prefix in sorted(set(filter(None, map(warm_starts.source_of, dense)))):

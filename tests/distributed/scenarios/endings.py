@@ -118,7 +118,7 @@ def graphs_shards_and_threads_are_freed():
             with started_session() as session:
                 model.train(session, mine(zipf_batches(2)))
                 model.read(session)
-        return weakref.ref(graph), model.table.options.id
+        return weakref.ref(graph), model.table.config.id
 
     cycle()
     threads = threading.active_count()
