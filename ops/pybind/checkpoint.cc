@@ -9,7 +9,7 @@
 #include "engine/checkpoint/save.h"
 #include "engine/checkpoint/table_writer.h"
 #include "engine/checkpoint/wishes.h"
-#include "engine/table/registry.h"
+#include "engine/table/resource.h"
 #include "pybind/module.h"
 
 namespace mxrec::python {

@@ -4,7 +4,7 @@
 #include "engine/base/error.h"
 #include "engine/base/stages.h"
 #include "engine/monitor/guard.h"
-#include "engine/table/registry.h"
+#include "engine/table/resource.h"
 #include "pybind/module.h"
 
 namespace mxrec::python {

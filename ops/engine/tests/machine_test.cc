@@ -8,7 +8,7 @@
 
 #include "engine/base/cpus.h"
 #include "engine/monitor/guard.h"
-#include "engine/table/registry.h"
+#include "engine/table/resource.h"
 #include "engine/tests/checked_store.h"
 
 namespace mxrec {
@@ -76,11 +76,11 @@ TEST(Ssd, MakesItsDirectoryAgain) {
 
 TEST(Fork, AChildFindsNoLockHeld) {
   const auto guard = Guard::Make({0.99, 10, 1e6, 1e6, 100});
-  const TableHandle handle{TableOptions()};
-  TableOf(handle.number())->Reset();
+  const auto handle = TableResource::Create("version=1")->Open();
+  TableOf(handle->number())->Reset();
   const auto use = [&] {
     Guard::Find(guard->id())->Suspect("a test");
-    TableOf(handle.number())->stats();
+    TableOf(handle->number())->stats();
   };
   std::atomic<bool> is_done{false};
   std::thread busy([&] {
