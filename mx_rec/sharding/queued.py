@@ -84,7 +84,7 @@ class AsyncRoute(RelaxedRoute):
         return np.where(found, places, np.int32(-1))
 
     def update(self, rule: OptimizerSpec, requests: Sequence[UpdateRequest]) -> tf.Operation:
-        exact = [each for each in requests if self.state.tables[each.cache.name].options.replicated]
+        exact = [each for each in requests if self.state.tables[each.cache.name].config.replicated]
         done = [super().update(rule, exact)] if exact else []
         with self.backend.host_scope():
             return tf.group(
