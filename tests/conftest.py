@@ -1,7 +1,11 @@
 import contextlib
+import faulthandler
+import gc
 import os
+import sys
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its threads spin as each process starts.
 
 import pytest
 
@@ -11,6 +15,11 @@ from tests.support import card
 from tests.support.accelerator import SECOND_CPU, keep_tables_off_gpu, use_everywhere
 
 tf.logging.set_verbosity(tf.logging.ERROR)
+
+# The docs' examples are written for this release.
+collect_ignore = [] if tf.VERSION.startswith("2.15.") else ["docs"]
+TERMINAL = pytest.StashKey()
+GRACE_SECONDS = 30
 
 
 def pytest_addoption(parser):
@@ -33,8 +42,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "cpu_backend: skipped with --accelerator")
-    config.addinivalue_line("markers", "not_on_card(reason): skipped with --emulate")
+    config.stash[TERMINAL] = os.dup(sys.__stderr__.fileno())
     device, shapes = config.getoption("device"), config.getoption("accelerator")
     patch = pytest.MonkeyPatch()
     config.add_cleanup(patch.undo)
@@ -72,6 +80,25 @@ def _require_gpu(device):
             f"--device is {device}, and TensorFlow sees {', '.join(gpus) or 'no GPU'}. Name a GPU "
             f"that it sees, or leave the option out to use {SECOND_CPU}."
         )
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would walk all of TensorFlow.
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_timeout_set_timer(item, settings):
+    """The timeout is a signal, whose handler cannot run during a call of native code.
+
+    So a thread that needs no interpreter lock then prints every stack, and ends the run.
+    """
+    seconds = settings.timeout + GRACE_SECONDS
+    faulthandler.dump_traceback_later(seconds, exit=True, file=item.config.stash[TERMINAL])
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_timeout_cancel_timer():
+    faulthandler.cancel_dump_traceback_later()
 
 
 def pytest_runtest_setup(item):

@@ -4,7 +4,6 @@ import glob
 import os
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +16,7 @@ from mx_rec.core.embedding import sparse_lookup
 from mx_rec.saver.checkpoint import TableWriter, open_checkpoint
 from mx_rec.util.initialize import init
 from tests.checkpoint.helpers import Job, Reader, contents, files_of
+from tests.support import forks
 from tests.support.models import loss_of, make_table, started_session, zipf_batches
 from tests.support.reference import OPTIMIZERS
 
@@ -196,7 +196,7 @@ def test_saving_and_evaluating_take_fixed_buffers():
 
 @pytest.mark.one_release
 def test_kill_9_leaves_the_latest_checkpoint_whole():
-    command = [sys.executable, ROOT / "tools/crash_test.py", "--rounds", "4", "--directory", "."]
+    command = [*forks.python(), ROOT / "tools/crash_test.py", "--rounds", "4", "--directory", "."]
     result = subprocess.run(
         command, env={**os.environ, "PYTHONPATH": str(ROOT)}, capture_output=True, text=True
     )

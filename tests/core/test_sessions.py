@@ -2,7 +2,6 @@
 
 import gc
 import subprocess
-import sys
 import threading
 import weakref
 
@@ -16,6 +15,7 @@ from mx_rec.core.embedding import create_table, sparse_lookup
 from mx_rec.native import engine
 from mx_rec.optimizers import adagrad, gradient_descent
 from mx_rec.util.initialize import init
+from tests.support import forks
 from tests.support.models import (
     Model,
     ids_placeholder,
@@ -121,25 +121,36 @@ def test_a_table_is_freed_with_its_graph():
 
 
 IMPORT_EVERYTHING = """
-import importlib, pkgutil, sys, threading
+import importlib, pkgutil, sys, threading, types
 import tensorflow.compat.v1 as tf
 
-def callables():
-    modules = [m for name, m in list(sys.modules.items()) if name.startswith("tensorflow.python.")]
-    owners = modules + [c for m in modules for c in list(vars(m).values()) if type(c) is type]
-    places = {(id(o), name): value for o in owners for name, value in list(vars(o).items())}
-    return {place: value for place, value in places.items() if type(value) is type(callables)}
+def behaviour():
+    # Each function, class and descriptor, by the module or class of TensorFlow's that holds it.
+    modules = [m for name, m in list(sys.modules.items()) if name.startswith(("tensorflow", "keras"))]
+    classes = [c for m in modules for c in list(vars(m).values()) if issubclass(type(c), type)]
+    return {
+        (id(owner), name): value
+        for owner in {id(each): each for each in modules + classes}.values()
+        for name, value in list(vars(owner).items())
+        if callable(value) or hasattr(type(value), "__get__")
+    }
+
+def is_ours(value):
+    return type(value) is types.FunctionType and value.__code__.co_filename.startswith(home)
 
 if hasattr(tf, "estimator"):
     tf.estimator.Estimator  # The stand-ins for NPUEstimator load it, and it wraps TensorFlow's hooks.
-before, state = callables(), (tf.executing_eagerly(), threading.active_count())
+before, state = behaviour(), (tf.executing_eagerly(), threading.active_count())
 import mx_rec
+home = mx_rec.__path__[0]
 for module in pkgutil.walk_packages(mx_rec.__path__, "mx_rec."):
     if not module.name.endswith("__main__") and ".libmxrec" not in module.name:
         importlib.import_module(module.name)
 mx_rec.util.initialize.init()
-after = callables()
-assert [place for place, value in before.items() if after.get(place) is not value] == []
+after = behaviour()
+changed = [place[1] for place, value in before.items() if after.get(place) is not value]
+changed += [place[1] for place, value in after.items() if is_ours(value)]
+assert not changed, changed
 assert state == (tf.executing_eagerly(), threading.active_count())
 assert tf.get_default_graph().get_operations() == [] and "mpi4py.MPI" not in sys.modules
 """
@@ -148,7 +159,7 @@ assert tf.get_default_graph().get_operations() == [] and "mpi4py.MPI" not in sys
 @pytest.mark.not_on_card("the emulator patches sessions")
 def test_importing_changes_nothing(pytestconfig):
     subprocess.run(
-        [sys.executable, "-c", IMPORT_EVERYTHING], check=True, cwd=str(pytestconfig.rootpath)
+        [*forks.python(), "-c", IMPORT_EVERYTHING], check=True, cwd=str(pytestconfig.rootpath)
     )
 
 

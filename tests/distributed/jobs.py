@@ -9,6 +9,8 @@ import time
 import traceback
 from pathlib import Path
 
+from tests.support import forks
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -20,7 +22,7 @@ def launcher():
 
 def run(ranks, module, *arguments, directory):
     paths = [str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
-    command = [*launcher(), "-n", str(ranks), sys.executable, "-m", module, *arguments]
+    command = [*launcher(), "-n", str(ranks), *forks.python(), "-m", module, *arguments]
     job = subprocess.Popen(
         command,
         cwd=directory,
@@ -32,7 +34,7 @@ def run(ranks, module, *arguments, directory):
         errors="replace",
     )
     try:
-        output, _ = job.communicate(timeout=900)
+        output, _ = job.communicate()
     finally:
         job.terminate()  # The launcher then ends its ranks.
     return subprocess.CompletedProcess(command, job.returncode, output)

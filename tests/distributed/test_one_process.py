@@ -7,11 +7,12 @@ import pytest
 
 from mx_rec import distributed, util
 from mx_rec.compat import tf
-from mx_rec.distributed import gradient_queue, notices
+from mx_rec.distributed import gradient_queue, pubsub
 from mx_rec.util.initialize import init
 from mx_rec.util.tf_version_adapter import hccl_ops, npu_ops
 from rec_sdk_common.util import tf_adapter
-from tests.support.models import Model, initialized_session, started_session
+from tests.support.models import Model, initialized_session, started_session, zipf_batches
+from tests.support.reference import ReferenceTable
 
 
 def test_collectives_are_identities():
@@ -37,15 +38,20 @@ def test_the_dense_optimizer_is_its_inner_one(every):
         assert session.run(weight) == -0.5
 
 
-def test_a_relaxed_mode_trains_and_starts_no_mpi():
-    init(sync_mode="async")
-    model = Model()
+@pytest.mark.parametrize("mode", ["half_async", "async", "geo"])
+def test_alone_a_relaxed_mode_is_exact_and_needs_no_mpi(mode, monkeypatch):
+    """With no peer, nothing may wait in a queue. `scenarios.relaxed` has the modes at work."""
+    monkeypatch.setitem(sys.modules, "mpi4py", None)
+    init(sync_mode=mode, sync_every_steps=100)
+    model, batches = Model(optimizer="adam"), zipf_batches(5)
+    reference = ReferenceTable(model.table, "adam")
     with started_session() as session:
-        first, second = model.train(session, [[1, 2]] * 2)
+        losses = model.train(session, batches)
+        assert losses == pytest.approx([reference.train(keys) for keys in batches], rel=1e-5)
+        np.testing.assert_allclose(model.read(session), reference.read(range(300)), atol=1e-5)
     distributed.barrier()
-    notices.subscribe("topic", print)()
-    assert second < first and not any(distributed.traffic().values())
-    assert "mpi4py.MPI" not in sys.modules
+    pubsub.subscribe("topic", print)()
+    assert not any(distributed.traffic().values())
 
 
 @pytest.mark.parametrize(
@@ -57,7 +63,10 @@ def test_a_relaxed_mode_trains_and_starts_no_mpi():
         (lambda: hccl_ops.allgather([1.0], 8), "the job has 1 ranks"),
         (lambda: hccl_ops.broadcast([1.0], 1), "from 0 to 0"),
         (lambda: distributed.DistributedOptimizer("adam"), "wraps a tf"),
-        (lambda: distributed.DistributedOptimizer(tf.train.AdamOptimizer(), "max"), "'sum' or"),
+        (
+            lambda: distributed.DistributedOptimizer(tf.train.AdamOptimizer(), "max"),
+            "'sum'.+'mean'",
+        ),
         (lambda: distributed.DistributedOptimizer(tf.train.AdamOptimizer(), "sum", 0), "least 1"),
     ],
 )

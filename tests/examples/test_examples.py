@@ -1,6 +1,7 @@
 import collections
 import gzip
 import re
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +20,7 @@ def exact_auc(labels, scores):
 
 
 def test_the_quickstart_learns_with_more_keys_than_its_cache_holds():
-    done = run("quickstart.py")
+    done = run("quickstart.py", runner=[sys.executable])
     first, last, keys = re.fullmatch(r"loss (.+) -> (.+), (\d+) keys\n", done.stdout).groups()
     assert float(last) < float(first) / 2
     assert int(keys) == len(set(np.random.RandomState(0).zipf(1.2, 100_000) % 50_000))

@@ -141,11 +141,19 @@ def test_bad_dumps_are_errors_that_name_the_file(capsys):
     dump_values("b", y=[1.0, 2.0])
     assert "'x': only in A\n  tensor 'y': only in B" in compared(capsys, "a", "b")[1]
     path, whole = Path("b/step-1.rank-0.npz"), Path("a/step-1.rank-0.npz").read_bytes()
-    for place in range(0, len(whole), 23):
-        for damaged in (whole[:place], whole[:place] + b"\xa5" + whole[place + 1 :]):
-            path.write_bytes(damaged)
-            code, text = compared(capsys, "a", "b")
-            assert code == 0 or (code == 2 and f"{path} is damaged" in text)
+
+    def is_refused(damaged):
+        path.write_bytes(damaged)
+        code, text = compared(capsys, "a", "b")
+        assert code == 0 or (code == 2 and f"{path} is damaged" in text)
+        return code == 2
+
+    values = whole.index(np.float32([1, 2]).tobytes())
+    for place in [*range(0, len(whole), 23), values]:
+        assert is_refused(whole[:place])
+        # A byte of the archive's dates, say, may change: the file still says what it did.
+        if not is_refused(whole[:place] + b"\xa5" + whole[place + 1 :]):
+            assert {name: x.tolist() for name, x in loaded(path).items()} == {"x": [1, 2]}
 
     def with_manifest(version, values, names=("x",), **arrays):
         manifest = json.dumps({"format": "mx_rec dump", "version": version, "names": names})

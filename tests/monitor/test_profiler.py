@@ -3,6 +3,7 @@
 import json
 import logging
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -135,7 +136,25 @@ def test_the_queue_is_empty_behind_a_slow_reader():
     profile = profiled(slow_read())
     assert profile.steps == 4 and profile.queue_depth < 1
     assert profile.ahead["read"] >= 0.05
-    assert sum(profile.in_step.values()) == pytest.approx(profile.step_seconds, rel=0.01)
+
+
+def test_the_profile_is_the_mean_of_the_traced_steps():
+    init(backend="cpu")
+    profile = profiled(slow_model(), output_dir="out")
+    events = json.loads(Path("out/trace.rank-0.json").read_text())["traceEvents"]
+    spans = [event for event in events if event["ph"] == "X" and event["cat"] == "step"]
+
+    def mean_seconds(name):
+        return sum(span["dur"] for span in spans if span["name"] == name) / 4e6
+
+    stages = {span["name"] for span in spans} - {"step"}
+    assert stages >= {"acquire", "swap", "update"}
+    for stage in stages:
+        assert profile.in_step[stage] == pytest.approx(mean_seconds(stage)), stage
+    running = profile.step_seconds - profile.in_step["between"]
+    assert running == pytest.approx(mean_seconds("step"))
+    times = [profile.in_step["wait"], *map(mean_seconds, stages)]  # They may overlap.
+    assert running - sum(times) - 1e-9 <= profile.in_step["model"] <= running - max(times) + 1e-9
 
 
 def test_a_slow_loop_is_named_and_fills_the_queue():

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +11,7 @@ from mx_rec.cli.main import main
 from mx_rec.compat import tf
 from mx_rec.saver.checkpoint import TableWriter, open_checkpoint, write_checkpoint
 from tests.serving import stock_server
+from tests.support import forks
 
 LOWEST, HIGHEST = -(2**63), 2**63 - 1
 KEYS = np.array([7, LOWEST, 0, HIGHEST, -2, 1, HIGHEST - 1, 2**32, 3], np.int64)
@@ -76,7 +76,7 @@ def serve_without_mx_rec(jobs):
         files = {"inputs": f"inputs-{i}.npz", "results": f"results-{i}"}
         described.append({"model": str(model), "tags": tags, "signature": signature, **files})
     Path("jobs.json").write_text(json.dumps(described))
-    subprocess.run([sys.executable, stock_server.__file__, "jobs.json"], check=True)
+    subprocess.run([*forks.python(), stock_server.__file__, "jobs.json"], check=True)
     loaders = ["session"] if tf.VERSION.startswith("1.") else ["session", "eager"]
     return [
         [dict(np.load(f"{job['results']}-{name}.npz")) for name in loaders] for job in described

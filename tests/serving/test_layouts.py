@@ -198,7 +198,17 @@ def test_folders_that_are_not_whole_tables(capsys):
     assert "it has version 2" in refused()
 
 
-@pytest.mark.one_release
+def as_numpy_reads(layout):
+    """The keys, rows and FTRL accumulator in the folder `in`."""
+    if layout == "numpy":
+        return [np.load(f"in/items/{name}.npy") for name in ("keys", "rows", "slot-ftrl_accum")]
+    rows, slot = (
+        np.fromfile(f"in/items/{name}/slice.data", "<f4").reshape(ROWS.shape)
+        for name in ("embedding", "ftrl_accum")
+    )
+    return np.fromfile("in/items/key/slice.data", "<i8"), rows, slot
+
+
 @pytest.mark.parametrize("layout", ["numpy", "rec-sdk"])
 def test_damaged_files_are_refused_or_give_a_whole_checkpoint(layout, capsys):
     source = make_checkpoint("model", items=(KEYS, ROWS, {"ftrl_accum": ROWS}))
@@ -215,7 +225,10 @@ def test_damaged_files_are_refused_or_give_a_whole_checkpoint(layout, capsys):
         code, _, err = run(capsys, "checkpoint", "import", "in", "out")
         codes.append(code)
         if code == 0:
-            assert len(contents("out", "items")) == len(KEYS)
+            # These layouts have no checksums, so a changed number must arrive as it now stands.
+            keys, rows, slot = as_numpy_reads(layout)
+            assert len(keys) == len(KEYS) and contents("out", "items") == by_key(keys, rows)
+            assert contents("out", "items", "ftrl_accum") == by_key(keys, slot)
             shutil.rmtree("out")
         assert code == 0 or "'in" in err
         assert not list(Path().glob("*out*"))

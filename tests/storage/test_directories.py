@@ -1,9 +1,9 @@
 """The SSD tier's files: where they go, whose they are, and when they leave."""
 
 import os
+import signal
 import struct
 import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +11,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from mx_rec.compat import tf
+from tests.support import forks
 from tests.support.models import Model, make_table, started_session
 
 BATCHES = np.arange(960).reshape(-1, 32)
@@ -18,7 +19,7 @@ ROOT = Path(__file__).resolve().parents[2]
 
 # Trains, and then leaves its session open for good.
 JOB = """
-import ctypes, sys
+import ctypes, os, signal, sys
 from tests.storage.test_directories import BATCHES, ssd_model, started_session, tf
 tf.disable_eager_execution()
 model = ssd_model("shared")
@@ -26,7 +27,8 @@ session = started_session()
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
 model.train(session, BATCHES)
 print("trained", flush=True)
-sys.stdin.read()
+if sys.stdin.read() == "die":
+    os.kill(os.getpid(), signal.SIGKILL)
 """
 
 
@@ -98,7 +100,7 @@ def test_tables_of_one_name_share_a_directory():
 def test_only_a_dead_jobs_files_are_cleaned_up():
     def start():
         job = subprocess.Popen(
-            [sys.executable, "-c", JOB],
+            [*forks.python(), "-c", JOB],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env={**os.environ, "PYTHONPATH": str(ROOT)},
@@ -113,8 +115,8 @@ def test_only_a_dead_jobs_files_are_cleaned_up():
         with start() as survivor:
             kept = _names("shared") - orphans
             assert orphans and len(kept) > 1 and orphans < _names("shared")
-            killed.kill()
-            killed.wait()
+            killed.communicate(b"die")
+            assert killed.returncode == -signal.SIGKILL
             ssd_model("shared")
             started_session().close()
             assert _names("shared") == kept

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from mx_rec import distributed
 from mx_rec.compat import tf
 from mx_rec.core.embedding import sparse_lookup
-from mx_rec.distributed import notices
+from mx_rec.distributed import pubsub
 from mx_rec.log import logger
 from mx_rec.optimizers import AccumulatingOptimizer
 from mx_rec.util.tf_version_adapter import hccl_ops
@@ -219,10 +219,10 @@ def a_penalty_on_a_tables_gradient_is_refused():
 @scenario(ranks=(3,))
 def notices_reach_every_other_rank():
     heard = queue.Queue()
-    unsubscribe = notices.subscribe("topic", lambda *notice: heard.put(notice))
+    unsubscribe = pubsub.subscribe("topic", lambda *notice: heard.put(notice))
     distributed.barrier()
-    notices.post("other", b"")
-    notices.post("topic", bytes([RANK]))
+    pubsub.publish("other", b"")
+    pubsub.publish("topic", bytes([RANK]))
     others = {(rank, bytes([rank])) for rank in range(RANKS) if rank != RANK}
     assert {heard.get(timeout=60) for _ in others} == others
     unsubscribe()
