@@ -10,7 +10,7 @@ _MODULES = {
     "broadcast_variables": "dense",
     "clip_by_global_norm": "dense",
     "run_config": "estimator",
-    "traffic": "statistics",
+    "traffic": "job",
 }
 __all__ = list(_MODULES)
 __getattr__ = lazy.getter(__name__, _MODULES)

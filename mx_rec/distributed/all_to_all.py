@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from mx_rec.compat import tf
-from mx_rec.distributed import job as jobs
 from mx_rec.distributed import waiting
-from mx_rec.distributed.exchanges import Column
+from mx_rec.distributed.exchanges import CollectiveKey, Column
+from mx_rec.distributed.job import Job
 from mx_rec.distributed.ranks import get_rank_size
 from mx_rec.distributed.waits import Work
 from mx_rec.native.library import shaped
@@ -23,9 +23,8 @@ def op(vector: tf.Tensor, layout: tf.Tensor) -> tf.Tensor:
         )
     if ranks == 1:
         return tf.stop_gradient(_to_itself(vector, tf.reshape(layout, [4])))
-    job, key = jobs.current(), waiting.unique_key("all_to_all_v", "the all_to_all_v '{name}'")
 
-    def work(run: int, array: np.ndarray, entries: np.ndarray) -> Work:
+    def work(job: Job, key: CollectiveKey, array: np.ndarray, entries: np.ndarray) -> Work:
         sent, starts, wanted, places = entries.reshape(4, ranks).tolist()
         is_valid = entries.min() >= 0 and np.add(starts, sent).max() <= array.size
         # A rank that is wrong still takes part, so that no other waits for it.
@@ -36,7 +35,7 @@ def op(vector: tf.Tensor, layout: tf.Tensor) -> tf.Tensor:
         if not is_valid or came != wanted:
             raise ValueError(
                 f"In {key.what}, rank {job.rank} was to send {sent} of {array.size} elements "
-                f"from {starts}, and to receive {wanted} at {places}; {came} came. Each stretch "
+                f"from {starts}, and to receive {wanted} at {places}; {came} came. Each slice "
                 "must lie in the data, and each recv_count must be what that rank sends."
             )
         result = np.zeros(np.add(places, came).max(), array.dtype)
@@ -44,12 +43,12 @@ def op(vector: tf.Tensor, layout: tf.Tensor) -> tf.Tensor:
             result[place : place + len(part)] = part
         return [result]
 
-    (result,) = waiting.op(work, [vector, layout], [vector.dtype], job.runs.withdrawing(key))
+    (result,) = waiting.collective("all_to_all_v", work, [vector, layout], [vector.dtype])
     return tf.stop_gradient(shaped(result, [None]))
 
 
 def _to_itself(vector: tf.Tensor, layout: tf.Tensor) -> tf.Tensor:
     sent, start, wanted, place = tf.unstack(layout)
-    # The slice and the reshape fail for a stretch outside the data, or counts that differ.
+    # The slice and the reshape fail for a slice outside the data, or counts that differ.
     part = tf.reshape(tf.slice(vector, [start], [sent]), [wanted])
     return tf.concat([tf.zeros([place], vector.dtype), part], 0)

@@ -19,7 +19,15 @@ _changed: dict[str, tuple[str | None, str | None]] = {}
 
 
 def get_device_id() -> int:
-    """This rank's card. See "Which card" in docs/accelerators.md."""
+    """This rank's card: by default, its place on its host. See docs/accelerators.md#which-card.
+
+    Raises:
+        ValueError: A variable is malformed, or the rank table has no usable card for a rank.
+
+    Example:
+        >>> get_device_id()
+        0
+    """
     if _given("RANK_TABLE_FILE"):
         return _from_table(os.environ["RANK_TABLE_FILE"])
     local = ranks.local_rank()

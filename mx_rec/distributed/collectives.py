@@ -8,10 +8,11 @@ from typing import Any, Sequence
 import numpy as np
 
 from mx_rec.compat import graphs, tf
+from mx_rec.config import arguments
 from mx_rec.distributed import all_to_all, gradient_kind, reductions, waiting
 from mx_rec.distributed import fusion as buckets
-from mx_rec.distributed import job as jobs
-from mx_rec.distributed.exchanges import Column
+from mx_rec.distributed.exchanges import CollectiveKey, Column
+from mx_rec.distributed.job import Job
 from mx_rec.distributed.ranks import get_rank_id, get_rank_size
 from mx_rec.distributed.waits import Work
 from mx_rec.log import logger
@@ -34,15 +35,28 @@ _BY_ID = 2  # The `fusion` under which `fusion_id` counts.
 def allreduce(
     tensor: Any, reduction: str = "sum", fusion: int = 1, fusion_id: int = -1, group: str = WORLD
 ) -> tf.Tensor:
-    """The "sum", "prod", "min" or "max" over the ranks.
+    """Reduces a tensor over the ranks. Each gets the same bits, and only a sum has a gradient.
 
-    With `fusion=0` it shares no exchange, and with 2 only that of tensors with its `fusion_id`.
+    Args:
+        tensor: Numbers, of the same shape on every rank.
+        reduction: `"sum"`, `"prod"`, `"min"` or `"max"`.
+        fusion, fusion_id: With `fusion=1`, up to 64 tensors of known shape and at most 1 MiB each
+            share an exchange, if they depend on the same inputs. With 2 they must also have the
+            same `fusion_id`. With 0 the tensor shares none.
+        group: Off Ascend there is only `"hccl_world_group"`.
+
+    Returns:
+        A tensor of the same shape.
+
+    Raises:
+        ValueError: `tensor` is a table or its gradient, or another argument is out of range.
+
+    Example:
+        >>> tf.Session().run(allreduce([1, 2], "sum")).tolist()
+        [1, 2]
     """
     _check_fusion("allreduce", fusion, fusion_id)
-    if not isinstance(reduction, str) or reduction not in reductions.UFUNCS:
-        raise ValueError(
-            f"allreduce's reduction must be one of {tuple(reductions.UFUNCS)}, not {reduction!r}."
-        )
+    arguments.choice("allreduce's reduction", reduction, tuple(reductions.UFUNCS))
     if gradient_kind.of(tensor) is not None:
         raise ValueError(
             "allreduce got a table's gradient, which already counts every rank's batch. Reduce only "
@@ -71,7 +85,19 @@ def reduce(
     fusion_id: int = -1,
     group: str = WORLD,
 ) -> tf.Tensor:
-    """`allreduce` on the root. The other ranks get their own tensor back."""
+    """Reduces a tensor for one rank. It has no gradient.
+
+    Args:
+        tensor, reduction, fusion, fusion_id, group: As for `allreduce`.
+        root_rank: The rank that gets the result.
+
+    Returns:
+        The result on the root, and `tensor` on the other ranks.
+
+    Example:
+        >>> tf.Session().run(reduce([1, 2], "max", root_rank=0)).tolist()
+        [1, 2]
+    """
     _check_root("reduce", root_rank)
     reduced = allreduce(tensor, reduction, fusion, fusion_id, group)
     with tf.control_dependencies([reduced]):
@@ -86,7 +112,19 @@ def reduce_scatter(
     fusion: int = 0,
     fusion_id: int = -1,
 ) -> tf.Tensor:
-    """This rank's part of `allreduce`, whose first axis the ranks must divide."""
+    """Reduces a tensor, and gives each rank an equal part of its first axis.
+
+    Args:
+        tensor, reduction, group, fusion, fusion_id: As for `allreduce`.
+        rank_size: `get_rank_size()`, which must divide the first axis.
+
+    Returns:
+        This rank's part.
+
+    Example:
+        >>> tf.Session().run(reduce_scatter([1, 2], "sum", rank_size=1)).tolist()
+        [1, 2]
+    """
     _check_size("reduce_scatter", rank_size)
     reduced = allreduce(tensor, reduction, fusion, fusion_id, group)
     return tf.split(reduced, get_rank_size())[get_rank_id()]
@@ -99,7 +137,20 @@ def allgather(
     fusion: int = 0,
     fusion_id: int = -1,
 ) -> tf.Tensor:
-    """The ranks' tensors, joined along the first axis, whose lengths may differ."""
+    """Gives every rank all the ranks' tensors. It has a gradient.
+
+    Args:
+        tensor: Numbers. The length of the first axis may differ by rank.
+        rank_size: If given, it must be `get_rank_size()`.
+        group, fusion, fusion_id: As for `allreduce`, but off Ascend each call is one exchange.
+
+    Returns:
+        The tensors, joined along the first axis in the order of the ranks.
+
+    Example:
+        >>> tf.Session().run(allgather(7)).tolist()
+        [7]
+    """
     _check_size("allgather", rank_size)
     _check_unfused("allgather", fusion, fusion_id)
     tensor = _numbers("allgather", tensor, group)
@@ -107,13 +158,12 @@ def allgather(
         tensor = tensor[None]
     if get_rank_size() == 1:
         return tf.identity(tensor)
-    job, key = jobs.current(), waiting.unique_key("allgather", "the allgather '{name}'")
 
-    def work(run: int, array: np.ndarray) -> Work:
+    def work(job: Job, key: CollectiveKey, array: np.ndarray) -> Work:
         gathered = yield job.exchange(key, [Column(np.array(array, ndmin=1))])
         return gathered.arrays[0], np.int32(sum(gathered.sizes[0][: job.rank]))
 
-    joined, start = waiting.op(work, [tensor], [tensor.dtype, tf.int32], job.runs.withdrawing(key))
+    joined, start = waiting.collective("allgather", work, [tensor], [tensor.dtype, tf.int32])
     joined.set_shape(tf.TensorShape([None]).concatenate(tensor.shape[1:]))
     return _with_gradient("MxRecAllgather", joined, tensor, shaped(start, []))
 
@@ -121,7 +171,20 @@ def allgather(
 def broadcast(
     tensor: Any, root_rank: int = 0, fusion: int = 2, fusion_id: int = 0, group: str = WORLD
 ) -> Any:
-    """The root's value of a tensor, or in one exchange of a list of them. It has no gradient."""
+    """Gives every rank the root's value. It has no gradient.
+
+    Args:
+        tensor: A tensor, or a list of them, which takes one exchange.
+        root_rank: The rank whose value is sent.
+        fusion, fusion_id, group: As for `allgather`.
+
+    Returns:
+        A tensor, or a list for a list.
+
+    Example:
+        >>> tf.Session().run(broadcast(tf.constant([1, 2]), root_rank=0)).tolist()
+        [1, 2]
+    """
     _check_root("broadcast", root_rank)
     _check_unfused("broadcast", fusion, fusion_id, default=(_BY_ID, 0))
     is_list = isinstance(tensor, (list, tuple))
@@ -133,14 +196,12 @@ def broadcast(
 
 
 def _from_root(tensors: Sequence[tf.Tensor], root: int) -> list[tf.Tensor]:
-    job, key = jobs.current(), waiting.unique_key("broadcast", "the broadcast '{name}'")
-
-    def work(run: int, *arrays: np.ndarray) -> Work:
+    def work(job: Job, key: CollectiveKey, *arrays: np.ndarray) -> Work:
         columns = [Column(array[None][: get_rank_id() == root]) for array in map(np.array, arrays)]
         gathered = yield job.exchange(key, columns, signature=f"root {root}")
         return [array[0] for array in gathered.arrays]
 
-    outputs = waiting.op(work, tensors, [each.dtype for each in tensors], job.runs.withdrawing(key))
+    outputs = waiting.collective("broadcast", work, tensors, [each.dtype for each in tensors])
     return [shaped(output, each.shape) for output, each in zip(outputs, tensors)]
 
 
@@ -152,9 +213,20 @@ def all_to_all_v(
     recv_displacements: Any,
     group: str = WORLD,
 ) -> tf.Tensor:
-    """Sends each rank a stretch of the flattened data, and gives a vector of those that came.
+    """Sends each rank a slice of the flattened data, as `MPI_Alltoallv` does. It has no gradient.
 
-    The counts and displacements have one entry for each rank, in elements. There is no gradient.
+    Args:
+        send_data: Numbers, of any shape.
+        send_counts, send_displacements: The length and start of each rank's slice, in elements.
+        recv_counts, recv_displacements: The same for what each rank sends to this one.
+        group: As for `allreduce`.
+
+    Returns:
+        A vector of the slices that came, with zeros between them.
+
+    Example:
+        >>> tf.Session().run(all_to_all_v([5, 6, 7], [2], [1], [2], [0])).tolist()
+        [6, 7]
     """
     data = _numbers("all_to_all_v", send_data, group)
     layout = [send_counts, send_displacements, recv_counts, recv_displacements]
@@ -169,7 +241,21 @@ def all_to_all_v_c(
     fusion_id: int = -1,
     group: str = WORLD,
 ) -> tf.Tensor:
-    """`all_to_all_v` of stretches without gaps. Rank i sends `send_count_matrix[i][j]` to rank j."""
+    """`all_to_all_v` of slices with no gaps between them.
+
+    Args:
+        send_data: Numbers, of any shape.
+        send_count_matrix: Rank i sends `send_count_matrix[i][j]` elements to rank j.
+        rank: `get_rank_id()`.
+        fusion, fusion_id, group: As for `allgather`.
+
+    Returns:
+        A vector of the slices that came, in the order of the ranks.
+
+    Example:
+        >>> tf.Session().run(all_to_all_v_c([5, 6], [[2]], rank=0)).tolist()
+        [5, 6]
+    """
     _check_unfused("all_to_all_v_c", fusion, fusion_id)
     if rank != get_rank_id():
         raise ValueError(

@@ -2,24 +2,31 @@
 
 from __future__ import annotations
 
-import numbers
 from typing import Any, Iterable, Sequence
 
 from mx_rec.backends import npu
 from mx_rec.compat import graphs, tf
 from mx_rec.compat.optimizers import WrappingOptimizer
+from mx_rec.config import arguments
 from mx_rec.distributed import averaging, collectives, gradient_kind, gradient_origin
 from mx_rec.distributed.ranks import get_rank_size
-
-
-def _hccl_ops() -> Any:
-    return npu.hccl_ops() or collectives
 
 
 def broadcast_variables(
     var_list: Iterable[tf.Variable] | None = None, root_rank: int = 0
 ) -> tf.Operation:
-    """Gives every rank the root's values, by default of all global variables but the tables."""
+    """Gives every rank the root's values of the dense variables.
+
+    Args:
+        var_list: By default, the global variables. Tables are always left out.
+        root_rank: The rank whose values are sent.
+
+    Returns:
+        An op, which every rank must run.
+
+    Example:
+        >>> tf.Session().run(broadcast_variables())
+    """
     listed = tf.global_variables() if var_list is None else var_list
     variables = [
         v for v in listed if not gradient_kind.is_table(v) and collectives.is_supported(v.dtype)
@@ -32,7 +39,16 @@ def broadcast_variables(
 
 
 class BroadcastHook(tf.train.SessionRunHook):
-    """Runs `broadcast_variables` in each new session."""
+    """Runs `broadcast_variables` in each new session, so that the ranks start alike.
+
+    Args:
+        root_rank: The rank whose values are sent.
+
+    Example:
+        >>> weight = tf.Variable(3)
+        >>> tf.train.MonitoredSession(hooks=[BroadcastHook()]).run(weight).item()
+        3
+    """
 
     def __init__(self, root_rank: int = 0) -> None:
         self._root_rank = root_rank
@@ -53,7 +69,20 @@ def clip_by_global_norm(
 ) -> tuple[list[Any], tf.Tensor]:
     """`tf.clip_by_global_norm`, with every rank's shard of the tables' gradients in the norm.
 
-    The dense gradients must be reduced already.
+    A rank's gradient of a table covers only its own shard, so TensorFlow's call would clip each rank
+    differently. It logs a warning if it gets such a gradient.
+
+    Args:
+        t_list: Gradients. The dense ones must be reduced already.
+        clip_norm: The largest global norm.
+        name: A name scope for the ops.
+
+    Returns:
+        The clipped gradients, and the global norm.
+
+    Example:
+        >>> tf.Session().run(clip_by_global_norm([tf.constant([3.0, 4.0])], 2.5)[0][0]).tolist()
+        [1.5, 2.0]
     """
     t_list = list(t_list)
     shards = [t for t in t_list if gradient_kind.of(t) is gradient_kind.Kind.SHARDED]
@@ -71,10 +100,27 @@ def clip_by_global_norm(
 
 
 class DistributedOptimizer(WrappingOptimizer):
-    """Reduces the dense gradients over the ranks, by their "sum" or "mean", for `optimizer`.
+    """Reduces each dense gradient over the ranks, once. Tables' gradients pass through as they are.
 
-    With `average_every_steps`, each rank applies its own gradients, and the variables are averaged
-    that often. Tables' gradients pass through as they are.
+    That happens in `compute_gradients`, so clipping sees reduced gradients. `apply_gradients` reduces
+    those that are not made from its results. A fed gradient counts as reduced if its variable went
+    through `compute_gradients`.
+
+    Args:
+        optimizer: It applies the gradients.
+        reduction: `"sum"` or `"mean"`.
+        average_every_steps: If given, each rank applies its own gradients, times the number of ranks
+            for `"sum"`, and the variables are averaged this often.
+
+    Raises:
+        ValueError: An argument is out of range, or a gradient adds a reduced one to an unreduced one.
+
+    Example:
+        >>> weight = tf.Variable(1.0)
+        >>> train = DistributedOptimizer(tf.train.GradientDescentOptimizer(0.25)).minimize(weight * 2)
+        >>> with tf.train.MonitoredSession(hooks=[BroadcastHook()]) as session:
+        ...     session.run(train), session.run(weight).item()
+        (None, 0.5)
     """
 
     def __init__(
@@ -84,14 +130,9 @@ class DistributedOptimizer(WrappingOptimizer):
         average_every_steps: int | None = None,
     ) -> None:
         super().__init__(optimizer, "Distributed")
-        if not isinstance(reduction, str) or reduction not in ("sum", "mean"):
-            raise ValueError(f"reduction must be 'sum' or 'mean', not {reduction!r}.")
+        self._reduction = arguments.choice("reduction", reduction, ("sum", "mean"))
         every = average_every_steps
-        if every is not None and (
-            isinstance(every, bool) or not isinstance(every, numbers.Integral) or every < 1
-        ):
-            raise ValueError(f"average_every_steps must be None or at least 1, not {every!r}.")
-        self._reduction, self._every = reduction, every
+        self._every = None if every is None else arguments.integer("average_every_steps", every, 1)
         self._computed: set[tf.Operation] = set()  # Variables that went through compute_gradients.
 
     def compute_gradients(self, *args: Any, **kwargs: Any) -> list[tuple[Any, Any]]:
@@ -154,7 +195,7 @@ class DistributedOptimizer(WrappingOptimizer):
 
 
 def _allreduce(values: tf.Tensor) -> tf.Tensor:
-    return _hccl_ops().allreduce(values, "sum")
+    return (npu.hccl_ops() or collectives).allreduce(values, "sum")
 
 
 def _is_dense(variable: object) -> bool:
@@ -163,7 +204,17 @@ def _is_dense(variable: object) -> bool:
 
 
 def average_variables(var_list: Iterable[tf.Variable] | None = None) -> tf.Operation:
-    """Gives every rank the mean of the ranks' values, by default of the trainable variables."""
+    """Gives every rank the mean of the ranks' values.
+
+    Args:
+        var_list: Dense variables; by default, the trainable ones.
+
+    Returns:
+        An op, which every rank must run.
+
+    Example:
+        >>> tf.Session().run(average_variables())
+    """
     variables = list(tf.trainable_variables() if var_list is None else var_list)
     if get_rank_size() == 1:
         return tf.no_op(name="average_variables")

@@ -9,7 +9,22 @@ from mx_rec.distributed.ranks import get_rank_id, get_rank_size
 
 
 def run_config(config: Any = None, **arguments: Any) -> Any:
-    """`RunConfig(**arguments)`, or `config` with them, in which only rank 0 saves and summarizes."""
+    """An Estimator's `RunConfig` in which only rank 0 saves checkpoints and writes summaries.
+
+    Args:
+        config: A `RunConfig` to start from.
+        **arguments: Those of `RunConfig`. They replace `config`'s.
+
+    Returns:
+        This rank's `RunConfig`.
+
+    Raises:
+        ValueError: There are several ranks, and no `model_dir`.
+
+    Example:
+        >>> run_config(model_dir="model", save_checkpoints_steps=100).save_checkpoints_steps
+        100
+    """
     config = tf.estimator.RunConfig(**arguments) if config is None else config.replace(**arguments)
     if get_rank_size() > 1 and config.model_dir is None:
         raise ValueError("run_config needs a model_dir that every rank can reach.")

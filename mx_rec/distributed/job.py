@@ -92,10 +92,6 @@ def set_timeout(seconds: float) -> None:
         _job.comm.timeout_seconds = _timeout_seconds
 
 
-def started() -> Job | None:
-    return _job
-
-
 def current() -> Job:
     """The job. The first call starts MPI, and so waits for the other ranks."""
     global _job
@@ -105,6 +101,25 @@ def current() -> Job:
             sys.excepthook = functools.partial(_report_crash, _job.comm, sys.excepthook)
             atexit.register(_job.comm.finalize)
         return _job
+
+
+def traffic() -> dict[str, float]:
+    """What this rank has exchanged since the process started.
+
+    Returns:
+        `bytes_sent` and `bytes_received` through MPI, `exchanges`, and `seconds_waited` in them.
+
+    Example:
+        >>> traffic()["bytes_sent"]
+        0
+    """
+    exchanged, sent, received = (0, 0, 0) if _job is None else engine.wire_totals()
+    return {
+        "bytes_sent": sent,
+        "bytes_received": received,
+        "exchanges": exchanged,
+        "seconds_waited": engine.stage_nanoseconds()["exchange"] / 1e9,
+    }
 
 
 def _report_crash(

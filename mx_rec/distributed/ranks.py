@@ -60,6 +60,15 @@ def launcher() -> str | None:
 
 
 def get_rank_id() -> int:
+    """This process's rank, counted from 0. It starts no MPI, and is 0 without a launcher.
+
+    Raises:
+        ValueError: The launcher's variables are malformed, or do not tell the ranks apart.
+
+    Example:
+        >>> list(range(6))[get_rank_id() :: get_rank_size()]  # This rank's share of the input.
+        [0, 1, 2, 3, 4, 5]
+    """
     size = get_rank_size()
     rank = _first_of(*_RANK, *(("PMIX_RANK",) if _is_by_srun() else ())) or 0
     if rank >= size:
@@ -71,6 +80,12 @@ def get_rank_id() -> int:
 
 
 def get_rank_size() -> int:
+    """How many ranks the job has: 1 without a launcher. It raises as `get_rank_id` does.
+
+    Example:
+        >>> get_rank_size()
+        1
+    """
     size = _first_of(*_SIZE, least=1)
     if size is None and _is_by_srun():
         if _first_of("PMIX_RANK") is None:
@@ -102,6 +117,12 @@ def local_rank() -> int | None:
 
 
 def get_local_rank_size() -> int:
+    """How many ranks run on this host: 1 without a launcher. It raises as `get_rank_id` does.
+
+    Example:
+        >>> get_local_rank_size()
+        1
+    """
     if get_rank_size() == 1 or not _is_by_srun():
         return _first_of(*_LOCAL_SIZE, least=1) or 1
     # "4(x2),3" is four tasks on each of two nodes, and three on the last.

@@ -5,7 +5,6 @@ from __future__ import annotations
 import numpy as np
 
 from mx_rec.compat import tf
-from mx_rec.distributed import job as jobs
 from mx_rec.distributed import waiting
 from mx_rec.distributed.exchanges import CollectiveKey, Column
 from mx_rec.distributed.job import Job
@@ -40,11 +39,10 @@ def reduce(job: Job, key: CollectiveKey, vector: np.ndarray, reduction: str) -> 
 
 
 def op(vector: tf.Tensor, reduction: str) -> tf.Tensor:
-    job, key = jobs.current(), waiting.unique_key("allreduce", "the allreduce '{name}'")
 
-    def work(run: int, array: np.ndarray) -> Work:
+    def work(job: Job, key: CollectiveKey, array: np.ndarray) -> Work:
         # It may be a variable's own memory, which could change while it is still being sent.
         return [(yield from reduce(job, key, array.copy(), reduction))]
 
-    (result,) = waiting.op(work, [vector], [vector.dtype], job.runs.withdrawing(key))
+    (result,) = waiting.collective("allreduce", work, [vector], [vector.dtype])
     return shaped(result, [None])

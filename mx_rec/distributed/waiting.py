@@ -86,6 +86,12 @@ def barrier() -> None:
     """Waits for every rank to call it, and for every gradient so far to be applied.
 
     A rank that is still training gets an `OutOfRangeError`, as if the input had ended.
+
+    Raises:
+        RuntimeError: Another rank has failed or finished, or is silent for `peer_timeout_seconds`.
+
+    Example:
+        >>> barrier()
     """
     if get_rank_size() > 1:
         complete(jobs.current().barrier())
@@ -143,6 +149,14 @@ def op(
                 lambda parked: threads.on_own_thread(resume, parked),
             )
         return tf.numpy_function(finish, [request], list(dtypes), name="finish")
+
+
+def collective(
+    name: str, work: Callable[..., Work], inputs: Sequence[tf.Tensor], dtypes: Sequence[tf.DType]
+) -> list[tf.Tensor]:
+    """The outputs of `work(job, key, *inputs)`. A run that does not get to it withdraws from it."""
+    job, key = jobs.current(), unique_key(name, f"the {name} '{{name}}'")
+    return op(lambda _, *arrays: work(job, key, *arrays), inputs, dtypes, job.runs.withdrawing(key))
 
 
 def received(
