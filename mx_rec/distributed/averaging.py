@@ -29,8 +29,8 @@ class _Schedule:
         self.listener = self._job.runs.listen(self._on_run_end)
 
     def work(self, run: int, *arrays: np.ndarray) -> Work:
-        if self._barriers != self._job.comm.barriers:
-            self._count, self._barriers = 0, self._job.comm.barriers
+        if self._barriers != engine.barriers():
+            self._count, self._barriers = 0, engine.barriers()
         self._count += 1
         if (self._count - 1) % self._every != 0:
             return np.bool_(False), np.empty(0, arrays[0].dtype)

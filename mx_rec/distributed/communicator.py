@@ -41,7 +41,6 @@ class Communicator:
         self.finished: set[int] = set()  # Ranks whose programs have ended. They still answer.
         self.last_request = [0.0] * self.size  # When each rank last asked this one for something.
         self.messages_delivered = 0
-        self.barriers = 0
         self.longest_pause = _LONGEST_PAUSE
         self._pid = os.getpid()
         self._closing: set[int] = set()  # Ranks that will send nothing more.

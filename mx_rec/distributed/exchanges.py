@@ -59,7 +59,7 @@ class Exchange(Wait):
     def missing(self) -> Collection[int]:
         state = self._started.state()
         # Messages that were sent before it count first: they may say why it failed.
-        if state.letters_before > self._comm.messages_delivered:
+        if state.messages_before > self._comm.messages_delivered:
             self.needs_trainers = False
             return self._comm.peers
         self._raise_failure(state)
@@ -89,8 +89,9 @@ class Exchange(Wait):
             )
         if state.differing_rank >= 0:
             raise PeerError(
-                f"The ranks disagree in {self.what}: rank 0 has {state.first_form}, and rank "
-                f"{state.differing_rank} has {state.differing_form}. Give every rank the same model."
+                f"The ranks disagree in {self.what}: rank 0 has {state.first_signature}, and rank "
+                f"{state.differing_rank} has {state.differing_signature}. Give every rank the same "
+                "model."
             )
 
     def hint(self) -> str:

@@ -60,7 +60,6 @@ class Job:
         self.geo.close_windows()
         yield self.exchange(CollectiveKey(BARRIER, "a barrier"), [])
         with self.comm.lock:
-            self.comm.barriers += 1
             engine.restart_exchanges()
             self.runs.steps_done = 0
         self.geo.apply_received()

@@ -70,17 +70,17 @@ class RunTracker:
 
     def consume(self, sentinel: np.ndarray) -> int:
         """Records that the sentinel reached its op, and gives the number of the run."""
-        engine.claim_token(int(sentinel[0]))
+        engine.consume_sentinel(int(sentinel[0]))
         self.catch_up()
         return int(sentinel[1])
 
     def catch_up(self) -> None:
         """Acts on the runs that have ended. A run's sentinels are freed before it returns."""
         with self._lock:
-            for run, listener_id, is_consumed, is_freed in engine.take_token_events():
+            for run, listener_id, is_consumed, is_freed in engine.take_sentinel_events():
                 listener = self._listeners.get(listener_id)
                 if listener is not None and is_freed:
                     listener.on_freed(run, is_consumed)
                 elif listener is not None:
                     listener.on_consumed(run)
-            engine.settle_token_events()
+            engine.settle_sentinel_events()

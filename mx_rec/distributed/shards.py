@@ -37,12 +37,12 @@ class Replaced(PeerError):
 class Shard:
     table: str
     graph: int
-    id: int
+    resource: Any  # The engine's. It keeps each session's table until `drop_kept`.
     owner: weakref.ref[Any]  # Once it is gone, no session can open the table again.
     closed: dict[int, set[int]] = field(default_factory=dict)  # The ranks done with each session.
 
     def address(self, handle: int) -> Address:
-        handles = [kept for kept, _ in engine.kept_tables(self.id)]
+        handles = [kept for kept, _ in self.resource.kept_tables()]
         replacements = engine.replacements(int(handle))
         if replacements == 0:
             engine.read_rows(int(handle), np.empty(0, np.int64))  # Raises: it is not initialized.
@@ -72,21 +72,21 @@ class ShardDirectory:
         with self._comm.lock:
             graph = self._graphs
             self._graphs += 1
-            shards = {name: Shard(name, graph, ids[name], weakref.ref(owner)) for name in ids}
-            for name, shard in shards.items():
-                engine.keep_tables(shard.id)
-                self._shards[name, graph] = shard
+            for name, table_id in ids.items():
+                resource = engine.TableResource.find(table_id)
+                resource.keep_tables()
+                self._shards[name, graph] = Shard(name, graph, resource, weakref.ref(owner))
             early, self._closed_early = self._closed_early, []
             for message in early:
                 self._on_closed(message)
             self._comm.send_to_peers("graph", (graph, description))
             self._on_graph(Message(self._comm.rank, "graph", (graph, description), []))
-        return shards
+            return {name: self._shards[name, graph] for name in ids}
 
     def progress(self) -> tuple[int, int]:
         """How far this rank has trained, for `resolve`."""
         self._runs.catch_up()
-        return self._comm.barriers, self._runs.steps_done
+        return engine.barriers(), self._runs.steps_done
 
     def resolve(
         self, address: Address, progress: tuple[int, int] = (0, 0)
@@ -96,11 +96,11 @@ class ShardDirectory:
         while address.graph >= self._graphs:
             yield f"has not built the graph that trains {name}"
         shard = self._shards.get((address.table, address.graph))
-        while shard is not None and len(engine.kept_tables(shard.id)) <= address.session:
+        while shard is not None and len(shard.resource.kept_tables()) <= address.session:
             if shard.owner() is None:
                 raise Replaced(f"it has dropped the graph of {name}, and never ran that session.")
             yield f"has not started that session of {name}"
-        handle = 0 if shard is None else engine.kept_tables(shard.id)[address.session][0]
+        handle = 0 if shard is None else shard.resource.kept_tables()[address.session][0]
         while handle and engine.replacements(handle) < address.replacements:
             yield f"has not initialized or restored {name} as often"
         if not handle or engine.replacements(handle) > address.replacements:
@@ -176,9 +176,8 @@ class ShardDirectory:
             return
         self._last_release = time.monotonic()
         for key, shard in list(self._shards.items()):
-            kept = engine.kept_tables(shard.id)
+            kept = shard.resource.kept_tables()
             if shard.owner() is None and not any(handle for handle, _ in kept):
-                engine.stop_keeping(shard.id)
                 del self._shards[key]
             for session, (handle, is_open) in enumerate(kept):
                 if is_open or not handle:
@@ -189,4 +188,4 @@ class ShardDirectory:
                     comm.send_to_peers("closed", (*key, session))
                 if len(closed) == comm.size:
                     del shard.closed[session]
-                    engine.drop_kept(shard.id, session)
+                    shard.resource.drop_kept(session)

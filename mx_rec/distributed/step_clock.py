@@ -13,6 +13,7 @@ from mx_rec.distributed.exchanges import InputEnded
 from mx_rec.distributed.runs import RunListener, RunTracker
 from mx_rec.distributed.waits import PeerError, Until, Work
 from mx_rec.distributed.wire import Message
+from mx_rec.native import engine
 
 
 class Position(NamedTuple):
@@ -33,8 +34,8 @@ class StepClock:
 
     @property
     def position(self) -> Position:
-        if self._position.barriers != self._comm.barriers:
-            return Position(self._comm.barriers, 0, 0)
+        if self._position.barriers != engine.barriers():
+            return Position(engine.barriers(), 0, 0)
         return self._position
 
     def step_listener(self) -> RunListener:

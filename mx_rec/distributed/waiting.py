@@ -27,8 +27,6 @@ from mx_rec.native import engine, rank_ops
 from mx_rec.native.library import shaped
 from mx_rec.native.rank_ops import Request
 
-_PATIENCE_SECONDS = 0.005
-
 
 class _Task:
     """Drives a `Work`. One thread may begin it, and another finish it."""
@@ -41,9 +39,8 @@ class _Task:
         self._outputs: Any = None
         self._error: Exception | None = None
 
-    def advance(self, is_brief: bool = False) -> bool:
+    def advance(self, until: float | None = None) -> bool:
         """Whether it is done, with outputs or an error."""
-        until = time.monotonic() + _PATIENCE_SECONDS if is_brief else None
         try:
             if self._wait is None:
                 self._wait, self._since = next(self._work), time.monotonic()
@@ -59,6 +56,15 @@ class _Task:
         self._work.close()
         if self._error is not None and self._run is not None:
             self._job.runs.last_cut_short = self._run
+        return True
+
+    def advance_briefly(self) -> bool:
+        """As `advance`, for as long as the engine lets its own ops keep their threads."""
+        waits = 1
+        while not self.advance(time.monotonic() + engine.PATIENCE_SECONDS):
+            if not engine.may_wait_again(waits):
+                return False
+            waits += 1
         return True
 
     def result(self) -> Any:
@@ -127,7 +133,9 @@ def op(
             task = _Task(job, work(run, *arrays[1:]), run)
         request = next(ids)
         tasks[request] = task
-        return np.int64(request), np.bool_(not task.advance(is_brief=can_park))
+        return np.int64(request), np.bool_(
+            not (task.advance_briefly() if can_park else task.advance())
+        )
 
     def resume(request: np.ndarray) -> np.ndarray:
         tasks[int(request)].advance()
@@ -171,7 +179,7 @@ def received(
 
     def work(number: int) -> Work:
         listener.runs.catch_up()
-        yield Exchange(job.comm, key, engine.exchange_of_errand(number))
+        yield Exchange(job.comm, key, engine.pending_exchange(number))
 
     def resume(given: np.ndarray) -> np.ndarray:
         number, run = given.tolist()

@@ -72,7 +72,7 @@ class Wire:
     def send(self, peer: int, kind: str, body: Any, arrays: Sequence[np.ndarray]) -> None:
         """The caller must not change `arrays` afterwards."""
         layouts = [(array.shape, array.dtype.str) for array in arrays]
-        engine.send_letter(
+        engine.send_message(
             peer, pickle.dumps((kind, body, layouts), 4), list(map(bytes_of, arrays))
         )
 

@@ -35,7 +35,7 @@ def group_by_owner(prepared: Deduplicated, ranks: int, pad_to: int = 0) -> ByOwn
 
 
 def sentinel(listener: int, until_run_ends: bool = False) -> tf.Tensor:
-    """A serial number and the run's. `engine.take_token_events` tells when the tensor is freed.
+    """A serial number and the run's. `engine.take_sentinel_events` tells when the tensor is freed.
 
     It has no input, so it is issued even in a run whose iterator has ended.
     """

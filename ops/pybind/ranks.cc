@@ -11,9 +11,9 @@
 #include "engine/math/dedup.h"
 #include "engine/math/gradient_sum.h"
 #include "engine/ranks/owners.h"
+#include "engine/ranks/sentinels.h"
 #include "engine/ranks/service.h"
-#include "engine/ranks/tokens.h"
-#include "engine/table/registry.h"
+#include "engine/table/resource.h"
 #include "pybind/module.h"
 
 namespace mxrec::python {
@@ -85,28 +85,28 @@ void AddToRows(int64_t handle, const Array<Key>& keys, const Array<int32_t>& cou
 // The distinct keys in the order that they first occur, and each key's place among them.
 py::tuple Distinct(const Array<Key>& keys) {
   thread_local Dedup dedup;
-  Array<int32_t> positions(keys.size());
-  int32_t* out = positions.mutable_data();
+  Array<int32_t> inverse(keys.size());
+  int32_t* out = inverse.mutable_data();
   {
     py::gil_scoped_release released;
     dedup.Begin(keys.size());
     dedup.Add(keys.data(), keys.size(), out);
   }
-  return py::make_tuple(Array<Key>(dedup.size(), dedup.keys()), positions);
+  return py::make_tuple(Array<Key>(dedup.size(), dedup.keys()), inverse);
 }
 
-// Adds up the rows of `parts`, taken as one array, at their `positions`. Each position is used.
-Array<float> SumAt(const Array<int32_t>& positions, size_t size,
+// Adds up the rows of `parts`, taken as one array, at their `inverse` indices. Each index is used.
+Array<float> SumAt(const Array<int32_t>& inverse, size_t size,
                    const std::vector<Array<float>>& parts, size_t dim) {
-  CheckIndices(positions.data(), positions.size(), size, "A key's position");
+  CheckIndices(inverse.data(), inverse.size(), size, "A key's position");
   std::vector<GradientTerm> terms;
   size_t next = 0;
   for (const Array<float>& part : parts) {
     const size_t n = part.size() / std::max<size_t>(dim, 1);
-    terms.push_back({{n, positions.data() + next}, part.data()});
+    terms.push_back({{n, inverse.data() + next}, part.data()});
     next += n;
   }
-  ExpectSize(positions, next);
+  ExpectSize(inverse, next);
   std::vector<int32_t> rows(size), summed(size);
   const GradientSum sum(rows.data(), size, terms);
   if (sum.size() != size) Fail(Code::kInvalidArgument, "Some keys have no gradient.");
@@ -151,14 +151,10 @@ class Watchdog {
 
 const bool kRanksBound = AddBindings([](py::module_& module) {
   const py::call_guard<py::gil_scoped_release> without_gil;
-  module.def("keep_tables", KeepTables);
   module.def("kept_tables", [](uint64_t id) {
-    std::vector<std::pair<int64_t, bool>> tables;
-    for (const KeptTable& table : KeptTables(id)) tables.emplace_back(table.handle, table.is_open);
-    return tables;
+    const auto resource = TableResource::Find(id);
+    return resource ? resource->kept().size() : 0;
   });
-  module.def("drop_kept", DropKept, without_gil);
-  module.def("stop_keeping", StopKeeping, without_gil);
   module.def("replacements", [](int64_t handle) { return TableOf(handle)->replacements(); });
   module.def("stats_at", [](int64_t handle) { return TableOf(handle)->stats(); }, without_gil);
   module.def("is_bound", [](int64_t handle) { return IsBound(*TableOf(handle)); }, without_gil);
@@ -169,12 +165,12 @@ const bool kRanksBound = AddBindings([](py::module_& module) {
   module.def("distinct", Distinct);
   module.def("sum_at", SumAt);
   module.def("order_by_owner", OrderByOwner);
-  module.def("claim_token", ClaimToken);
-  module.def("settle_token_events", SettleTokenEvents);
-  module.def("take_token_events", [] {
+  module.def("consume_sentinel", ConsumeSentinel);
+  module.def("settle_sentinel_events", SettleSentinelEvents);
+  module.def("take_sentinel_events", [] {
     std::vector<std::tuple<int64_t, int64_t, bool, bool>> events;
-    for (const Token& token : TakeTokenEvents()) {
-      events.emplace_back(token.run, token.watcher, token.is_claimed, token.is_freed);
+    for (const Sentinel& sentinel : TakeSentinelEvents()) {
+      events.emplace_back(sentinel.run, sentinel.listener, sentinel.is_consumed, sentinel.is_freed);
     }
     return events;
   });

@@ -1,6 +1,6 @@
-// Letters and exchanges between ranks. Arrays cross as flat bytes, with no copy.
+// Messages and exchanges between ranks. Arrays cross as flat bytes, with no copy.
 
-#include "engine/ranks/errands.h"
+#include "engine/ranks/pending_exchange.h"
 #include "pybind/module.h"
 
 namespace mxrec::python {
@@ -39,29 +39,29 @@ Array<uint8_t> ArrayOf(const Bytes& bytes) {
   return Array<uint8_t>(bytes.size, bytes.as<uint8_t>(), owner);
 }
 
-void SendLetter(int peer, const std::string& body, const std::vector<Array<uint8_t>>& arrays) {
+void SendMessage(int peer, const std::string& body, const std::vector<Array<uint8_t>>& arrays) {
   std::vector<Bytes> pieces;
   for (const Array<uint8_t>& array : arrays) pieces.push_back(Lend(array));
   py::gil_scoped_release released;
-  TheExchanges().SendLetter(peer, body, pieces);
+  TheExchanges().SendMessage(peer, body, pieces);
 }
 
-// The letters, and whether an exchange has changed.
+// The messages, and whether an exchange has changed.
 py::tuple PollWire() {
-  Exchanges::News news;
+  Exchanges::Events events;
   {
     py::gil_scoped_release released;
-    news = TheExchanges().Poll();
+    events = TheExchanges().Poll();
   }
   ReleaseReturned();
-  if (!news.error.empty()) Fail(Code::kInternal, news.error);
-  py::list letters;
-  for (const Message& letter : news.letters) {
+  if (!events.error.empty()) Fail(Code::kInternal, events.error);
+  py::list messages;
+  for (const Message& message : events.messages) {
     py::list arrays;
-    for (const Message::Piece& piece : letter.pieces) arrays.append(ArrayOf(piece.bytes));
-    letters.append(py::make_tuple(letter.sender, py::bytes(letter.body), arrays));
+    for (const Message::Piece& piece : message.pieces) arrays.append(ArrayOf(piece.bytes));
+    messages.append(py::make_tuple(message.sender, py::bytes(message.body), arrays));
   }
-  return py::make_tuple(letters, news.exchanges_changed);
+  return py::make_tuple(messages, events.exchanges_changed);
 }
 
 // The bytes, the bytes in a row, the rows, and how many go to each rank, if not all to all.
@@ -72,7 +72,7 @@ struct Started {
   std::shared_ptr<Exchange> exchange;
 };
 
-Started StartExchange(const std::string& name, const std::string& form,
+Started StartExchange(const std::string& name, const std::string& signature,
                       const std::vector<GivenColumn>& given) {
   const size_t ranks = TheExchanges().ranks();
   std::vector<Column> columns;
@@ -86,7 +86,7 @@ Started StartExchange(const std::string& name, const std::string& form,
     }
   }
   py::gil_scoped_release released;
-  return {TheExchanges().Start(name, form, std::move(columns))};
+  return {TheExchanges().Start(name, signature, std::move(columns))};
 }
 
 // For each column, the ranks' bytes joined, and the rows from each.
@@ -113,7 +113,7 @@ const bool kWireBound = AddBindings([](py::module_& module) {
     auto network = ConnectToMpi({path, communicator, byte_type, any_source, request, status});
     SetTheExchanges(std::make_unique<Exchanges>(std::move(network), rank, ranks));
   });
-  module.def("send_letter", SendLetter);
+  module.def("send_message", SendMessage);
   module.def("poll_wire", PollWire);
   module.def("wire_is_busy", [] { return TheExchanges().is_busy(); }, without_gil);
   module.def("abandon_wire", [] { TheExchanges().Abandon(); }, without_gil);
@@ -128,21 +128,25 @@ const bool kWireBound = AddBindings([](py::module_& module) {
       .def_readonly("withdrawn_by", &ExchangeState::withdrawn_by)
       .def_readonly("input_ended", &ExchangeState::input_ended)
       .def_readonly("differing_rank", &ExchangeState::differing_rank)
-      .def_readonly("first_form", &ExchangeState::first_form)
-      .def_readonly("differing_form", &ExchangeState::differing_form)
+      .def_readonly("first_signature", &ExchangeState::first_signature)
+      .def_readonly("differing_signature", &ExchangeState::differing_signature)
       .def_readonly("is_done", &ExchangeState::is_done)
-      .def_readonly("letters_before", &ExchangeState::letters_before);
+      .def_readonly("messages_before", &ExchangeState::messages_before);
   py::class_<Started>(module, "Exchange")
       .def("state", [](const Started& it) { return TheExchanges().StateOf(*it.exchange); })
       .def("result", ResultOf);
   module.def("start_exchange", StartExchange);
   module.def(
-      "exchange_of_errand",
-      [](int64_t number) { return Started{Errand::Find(number)->exchange()}; }, without_gil);
+      "pending_exchange",
+      [](int64_t number) { return Started{PendingExchange::Find(number)->exchange()}; },
+      without_gil);
   module.def("withdraw", [](const std::string& name, bool input_ended) {
     TheExchanges().Withdraw(name, input_ended);
   });
   module.def("started_elsewhere", [] { return TheExchanges().StartedElsewhere(); });
+  module.def("may_wait_again", MayWaitAgain, without_gil);
+  module.attr("PATIENCE_SECONDS") = std::chrono::duration<double>(kPatience).count();
+  module.def("barriers", [] { return TheExchanges().barriers(); });
   module.def("restart_exchanges", [] { TheExchanges().Restart(); });
 });
 

@@ -1,12 +1,11 @@
 // The three exchanges of a step on several ranks. Each is an op that sends, and MxRecReceive.
 //
-// Those that send begin with the same inputs and outputs: the exchange's name and a token; a
-// ticket, which is the errand's number and the run's, and whether Python must see the errand
-// through first.
+// Those that send begin with the same inputs and outputs: the exchange's name and a sentinel; the
+// request's id, which is its number and the run's, and whether Python must see it through first.
 
 #include "engine/base/stages.h"
-#include "engine/ranks/errands.h"
-#include "engine/ranks/routing.h"
+#include "engine/ranks/all_to_all.h"
+#include "engine/ranks/pending_exchange.h"
 #include "tf/kernel.h"
 
 namespace mxrec::tf {
@@ -48,8 +47,8 @@ Column ColumnOf(const Tensor& values, const std::vector<int32_t>& sizes) {
   return Column::Split(BytesIn<T>(values), sizeof(T), sizes.data(), ranks);
 }
 
-Asked AskedOf(const Tensor& positions, const Tensor& received, size_t fetched) {
-  return {positions.data<int32_t>(), positions.size(), SizesIn(received, false), fetched};
+RequestedKeys RequestedKeysOf(const Tensor& inverse, const Tensor& received, size_t fetched) {
+  return {inverse.data<int32_t>(), inverse.size(), SizesIn(received, false), fetched};
 }
 
 template <typename T>
@@ -57,47 +56,55 @@ void Output(Context& context, int index, const Bytes& bytes, Shape shape) {
   context.adopt(index, shape, bytes.as<T>(), bytes.data);
 }
 
-void Send(Context& context, std::string form, std::vector<Column> columns, Receiver receiver) {
-  const Tensor token = context.input(1);
-  token.ExpectSize(2, "a token");
-  const auto errand = Errand::Make(context.input(0).text(), std::move(form), std::move(columns),
-                                   token.data<int64_t>()[0]);
-  // With the token, so that it is not freed before the errand can claim it.
-  errand->attached = std::make_shared<Receiver>(
-      [token, receiver = std::move(receiver)](Context& out, const std::vector<Gathered>& got) {
-        receiver(out, got);
-      });
-  int64_t* ticket = context.output<int64_t>(0, {2}, errand);
-  ticket[0] = errand->number();
-  ticket[1] = context.step();
-  *context.output<bool>(1, {}) = !errand->Try();
+struct Request : PendingExchange {
+  Request(std::string name, std::string signature, std::vector<Column> columns,
+          const Tensor& sentinel, Receiver receiver)
+      : PendingExchange(std::move(name), std::move(signature), std::move(columns),
+                        sentinel.data<int64_t>()[0]),
+        sentinel(sentinel),
+        receiver(std::move(receiver)) {}
+
+  const Tensor sentinel;  // So that it is not freed before the exchange can consume it.
+  Receiver receiver;
+};
+
+void Send(Context& context, std::string signature, std::vector<Column> columns, Receiver receiver) {
+  const Tensor sentinel = context.input(1);
+  sentinel.ExpectSize(2, "a sentinel");
+  const auto request = std::make_shared<Request>(context.input(0).text(), std::move(signature),
+                                                 std::move(columns), sentinel, std::move(receiver));
+  int64_t* id = context.output<int64_t>(0, {2}, request);
+  id[0] = PendingExchange::Register(request);
+  id[1] = context.step();
+  *context.output<bool>(1, {}) = !request->Try();
 }
 
 // For each group it receives keys, counts, each rank's time and the keys from each rank. Last,
-// which `wishes` any rank has. A group's `counts` are empty on all ranks or on none that has keys.
+// the votes, ORed over the ranks. A group's `counts` are empty on all ranks or none with keys.
 void SendKeys(Context& context) {
   enum { kKeys, kCounts, kSizes, kTimes, kLists };
   const Groups groups(context, 3, kLists);
-  const Tensor wishes = context.input(2);
-  const size_t ranks = TheExchanges().ranks(), noted = groups.size() + wishes.size();
-  const Bytes notes = Bytes::Allocate(noted * sizeof(int64_t));
-  std::copy_n(wishes.data<bool>(), wishes.size(), notes.as<int64_t>() + groups.size());
+  const Tensor votes = context.input(2);
+  const size_t ranks = TheExchanges().ranks(), scalar_count = groups.size() + votes.size();
+  // Every rank gets each group's time, and then the votes.
+  const Bytes scalars = Bytes::Allocate(scalar_count * sizeof(int64_t));
+  std::copy_n(votes.data<bool>(), votes.size(), scalars.as<int64_t>() + groups.size());
   std::vector<Column> columns;
   for (int g = 0; g < groups.size(); ++g) {
     const Tensor &counts = groups.at(kCounts, g), &times = groups.at(kTimes, g);
     const std::vector<int32_t> sizes = SizesIn(groups.at(kSizes, g), true);
     columns.push_back(ColumnOf<Key>(groups.at(kKeys, g), sizes));
     columns.push_back(ColumnOf<int32_t>(counts, counts.size() ? sizes : std::vector<int32_t>()));
-    notes.as<int64_t>()[g] = TimeOf(times.data<int64_t>(), times.size());
+    scalars.as<int64_t>()[g] = TimeOf(times.data<int64_t>(), times.size());
   }
-  columns.push_back(Column::ToAll(notes, notes.size, 1, ranks));
+  columns.push_back(Column::ToAll(scalars, scalars.size, 1, ranks));
   const int count = groups.size();
-  const std::string form =
-      "keys of " + std::to_string(count) + " groups, with " + std::to_string(noted) + " notes";
-  Send(context, form, std::move(columns), [=](Context& out, const std::vector<Gathered>& got) {
-    const int64_t* all_notes = got.back().Join().as<int64_t>();
-    const auto of_each_rank = [&](size_t note, int64_t* values) {
-      for (size_t r = 0; r < ranks; ++r) values[r] = all_notes[r * noted + note];
+  const std::string signature = "keys of " + std::to_string(count) + " groups, with " +
+                                std::to_string(votes.size()) + " votes";
+  Send(context, signature, std::move(columns), [=](Context& out, const std::vector<Gathered>& got) {
+    const int64_t* all_scalars = got.back().Join().as<int64_t>();
+    const auto of_each_rank = [&](size_t scalar, int64_t* values) {
+      for (size_t r = 0; r < ranks; ++r) values[r] = all_scalars[r * scalar_count + scalar];
     };
     for (int g = 0; g < count; ++g) {
       const Gathered &keys = got[2 * g], &counts = got[2 * g + 1];
@@ -107,36 +114,38 @@ void SendKeys(Context& context) {
       int32_t* sizes = out.output<int32_t>(4 * g + 3, {static_cast<int64_t>(ranks)});
       for (size_t r = 0; r < ranks; ++r) sizes[r] = static_cast<int32_t>(keys.pieces[r].rows);
     }
-    bool* wished = out.output<bool>(4 * count, {static_cast<int64_t>(noted - count)});
-    std::vector<int64_t> votes(ranks);
-    for (size_t i = count; i < noted; ++i) {
-      of_each_rank(i, votes.data());
-      wished[i - count] = std::count(votes.begin(), votes.end(), 1) != 0;
+    bool* any_voted = out.output<bool>(4 * count, {static_cast<int64_t>(scalar_count - count)});
+    std::vector<int64_t> by_rank(ranks);
+    for (size_t i = count; i < scalar_count; ++i) {
+      of_each_rank(i, by_rank.data());
+      any_voted[i - count] = std::count(by_rank.begin(), by_rank.end(), 1) != 0;
     }
   });
 }
 
 // For each group it receives the rows of the keys that this rank sent, and which were found.
 void SendRows(Context& context) {
-  enum { kValues, kFound, kPositions, kReceived, kLists };
+  enum { kValues, kFound, kInverse, kReceived, kLists };
   const Groups groups(context, 2, kLists);
-  std::string form = "rows of dim";
+  std::string signature = "rows of dim";
   std::vector<Column> columns;
-  std::vector<Asked> asked;
+  std::vector<RequestedKeys> requested;
   for (int g = 0; g < groups.size(); ++g) {
     const Matrix values = groups.at(kValues, g).matrix();
     const Tensor& found = groups.at(kFound, g);
     found.ExpectSize(values.rows, "the flags of fetched rows");
-    asked.push_back(AskedOf(groups.at(kPositions, g), groups.at(kReceived, g), values.rows));
-    for (Column& column : RowColumns(asked[g], values, found.data<bool>(), TheExchanges().rank())) {
+    requested.push_back(
+        RequestedKeysOf(groups.at(kInverse, g), groups.at(kReceived, g), values.rows));
+    for (Column& column :
+         RowColumns(requested[g], values, found.data<bool>(), TheExchanges().rank())) {
       columns.push_back(std::move(column));
     }
-    form += " " + std::to_string(values.dim);
+    signature += " " + std::to_string(values.dim);
   }
-  Send(context, form, std::move(columns), [=](Context& out, const std::vector<Gathered>& got) {
+  Send(context, signature, std::move(columns), [=](Context& out, const std::vector<Gathered>& got) {
     for (int g = 0; g < groups.size(); ++g) {
       const Matrix values = groups.at(kValues, g).matrix();
-      FillOwnRows(asked[g], values, groups.at(kFound, g).data<bool>(), &got[2 * g]);
+      FillOwnRows(requested[g], values, groups.at(kFound, g).data<bool>(), &got[2 * g]);
       const auto n = static_cast<int64_t>(got[2 * g].rows());
       Output<float>(out, 2 * g, got[2 * g].bytes, {n, static_cast<int64_t>(values.dim)});
       Output<bool>(out, 2 * g + 1, got[2 * g + 1].bytes, {n});
@@ -146,29 +155,29 @@ void SendRows(Context& context) {
 
 // For each group it receives cache rows and their sums over the ranks, as from MxRecSumGradients.
 void SendGradients(Context& context) {
-  enum { kPlaces, kSums, kSent, kPositions, kReceived, kRows, kLists };
+  enum { kPlaces, kSums, kSent, kInverse, kReceived, kRows, kLists };
   const Groups groups(context, 2, kLists);
-  std::string form = "gradients of dim";
+  std::string signature = "gradients of dim";
   std::vector<Column> columns;
-  std::vector<Asked> asked;
+  std::vector<RequestedKeys> requested;
   for (int g = 0; g < groups.size(); ++g) {
     const Tensor &places = groups.at(kPlaces, g), &sums = groups.at(kSums, g);
     const size_t dim = sums.matrix().dim;
     places.ExpectSize(sums.matrix().rows, "a gradient's places");
-    asked.push_back(
-        AskedOf(groups.at(kPositions, g), groups.at(kReceived, g), groups.at(kRows, g).size()));
+    requested.push_back(RequestedKeysOf(groups.at(kInverse, g), groups.at(kReceived, g),
+                                        groups.at(kRows, g).size()));
     for (Column& column :
          GradientColumns(places.data<int32_t>(), places.size(), BytesIn<float>(sums), dim,
                          SizesIn(groups.at(kSent, g), true), TheExchanges().ranks())) {
       columns.push_back(std::move(column));
     }
-    form += " " + std::to_string(dim);
+    signature += " " + std::to_string(dim);
   }
-  Send(context, form, std::move(columns), [=](Context& out, const std::vector<Gathered>& got) {
+  Send(context, signature, std::move(columns), [=](Context& out, const std::vector<Gathered>& got) {
     StageTimer timer(Stage::kSum);
     for (int g = 0; g < groups.size(); ++g) {
-      std::vector<int32_t> positions;
-      const std::vector<GradientTerm> terms = GradientTerms(asked[g], &got[2 * g], &positions);
+      std::vector<int32_t> inverse;
+      const std::vector<GradientTerm> terms = GradientTerms(requested[g], &got[2 * g], &inverse);
       const Tensor& rows = groups.at(kRows, g);
       const GradientSum sum(rows.data<int32_t>(), rows.size(), terms);
       const auto size = static_cast<int64_t>(sum.size());
@@ -180,12 +189,13 @@ void SendGradients(Context& context) {
 }
 
 void Receive(Context& context) {
-  const Tensor ticket = context.input(0);
-  ticket.ExpectSize(2, "a ticket");
-  const auto errand = Errand::Find(ticket.data<int64_t>()[0]);
-  const auto receiver = std::static_pointer_cast<Receiver>(std::exchange(errand->attached, {}));
+  const Tensor id = context.input(0);
+  id.ExpectSize(2, "a request's id");
+  const auto request =
+      std::static_pointer_cast<Request>(PendingExchange::Find(id.data<int64_t>()[0]));
+  const Receiver receiver = std::exchange(request->receiver, nullptr);
   if (!receiver) Fail(Code::kFailedPrecondition, "An exchange can be received only once.");
-  (*receiver)(context, errand->TakeResult());
+  receiver(context, request->TakeResult());
 }
 
 const bool kExchangeOpsRegistered[] = {

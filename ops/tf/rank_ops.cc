@@ -3,7 +3,7 @@
 #include "engine/base/stages.h"
 #include "engine/math/expand.h"
 #include "engine/ranks/owners.h"
-#include "engine/ranks/tokens.h"
+#include "engine/ranks/sentinels.h"
 #include "tf/kernel.h"
 
 namespace mxrec::tf {
@@ -27,20 +27,20 @@ void GroupByOwner(Context& context) {
   }
   std::copy_n(order.sizes.data(), ranks, context.output<int32_t>(2, {ranks}));
   for (int lookup = 3; lookup < context.inputs(); ++lookup) {
-    const Tensor positions = context.input(lookup);
-    const int32_t* before = positions.data<int32_t>();
-    const size_t n = positions.size();
+    const Tensor inverse = context.input(lookup);
+    const int32_t* before = inverse.data<int32_t>();
+    const size_t n = inverse.size();
     CheckIndices(before, n, keys.size(), "A key's position");
-    int32_t* after = context.output<int32_t>(lookup, positions.shape());
+    int32_t* after = context.output<int32_t>(lookup, inverse.shape());
     for (size_t i = 0; i < n; ++i) after[i] = order.places[before[i]];
   }
 }
 
-void NewToken(Context& context) {
-  const auto token = IssueToken(context.step(), context.input(0).scalar<int64_t>());
-  int64_t* out = context.output<int64_t>(0, {2}, std::const_pointer_cast<Token>(token));
-  out[0] = token->serial;
-  out[1] = token->run;
+void NewSentinel(Context& context) {
+  const auto sentinel = IssueSentinel(context.step(), context.input(0).scalar<int64_t>());
+  int64_t* out = context.output<int64_t>(0, {2}, std::const_pointer_cast<Sentinel>(sentinel));
+  out[0] = sentinel->serial;
+  out[1] = sentinel->run;
 }
 
 // Shows the engine a cache that other ranks will use before this one has fetched anything.
@@ -66,7 +66,7 @@ const bool kRankOpsRegistered[] = {
          {"grouped_keys: int64", "grouped_counts: int32", "sizes: int32",
           "grouped_positions: N * int32"},
          {"N: int >= 1"}}),
-    Register<NewToken>({"MxRecToken", Effects::kStateful, {"watcher: int64"}, {"token: int64"}}),
+    Register<NewSentinel>({"MxRecToken", Effects::kStateful, {"watcher: int64"}, {"token: int64"}}),
     Register<Bind>({"MxRecBind",
                     Effects::kStateful,
                     {"handle: int64", "planes: P * float"},

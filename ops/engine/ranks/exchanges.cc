@@ -1,6 +1,5 @@
 #include "engine/ranks/exchanges.h"
 
-#include <atomic>
 #include <thread>
 #include <utility>
 
@@ -10,7 +9,7 @@ namespace mxrec {
 
 struct Exchange {
   struct Part {
-    std::string form;
+    std::string signature;
     std::vector<size_t> rows;  // Of each piece.
     std::vector<Message::Piece> pieces;
   };
@@ -45,31 +44,32 @@ void Exchanges::UseNetwork(Work work) {
   try {
     work();
   } catch (const std::exception& error) {
-    if (!std::exchange(is_abandoned_, true)) news_.error = error.what();
+    if (!std::exchange(is_abandoned_, true)) events_.error = error.what();
   }
 }
 
-std::shared_ptr<Exchange> Exchanges::Start(const std::string& name, const std::string& form,
+std::shared_ptr<Exchange> Exchanges::Start(const std::string& name, const std::string& signature,
                                            std::vector<Column> columns) {
-  return Take(name, kStarts, form, std::move(columns));
+  return Post(name, kStarts, signature, std::move(columns));
 }
 
 void Exchanges::Withdraw(const std::string& name, bool input_ended) {
-  Take(name, input_ended ? kInputEnded : kStepFailed, "", {});
+  Post(name, input_ended ? kInputEnded : kStepFailed, "", {});
 }
 
-std::shared_ptr<Exchange> Exchanges::Take(const std::string& name, int64_t kind,
-                                          const std::string& form, std::vector<Column> columns) {
+std::shared_ptr<Exchange> Exchanges::Post(const std::string& name, int64_t kind,
+                                          const std::string& signature,
+                                          std::vector<Column> columns) {
   std::lock_guard<std::mutex> lock(mutex_);
-  const int64_t number = turns_[name]++;
-  const std::shared_ptr<Exchange> exchange = Find({barriers_, name, number});
+  const int64_t number = sequence_numbers_[name]++;
+  const std::shared_ptr<Exchange> exchange = Find({barriers(), name, number});
   exchange->is_started = true;
   exchange->sent = std::move(columns);
   started_ += kind == kStarts;
   std::string front;
-  for (const int64_t field : {barriers_, number, kind}) Pack(front, field);
+  for (const int64_t field : {barriers(), number, kind}) Pack(front, field);
   Pack(front, name);
-  Pack(front, form);
+  Pack(front, signature);
   UseNetwork([&] {
     // Each rank begins with another peer, so that no peer is everyone's first.
     for (int i = 1; i <= ranks_; ++i) {
@@ -87,8 +87,8 @@ std::shared_ptr<Exchange> Exchanges::Take(const std::string& name, int64_t kind,
   return exchange;
 }
 
-std::shared_ptr<Exchange> Exchanges::Find(const Turn& turn) {
-  std::shared_ptr<Exchange>& exchange = open_[turn];
+std::shared_ptr<Exchange> Exchanges::Find(const Id& id) {
+  std::shared_ptr<Exchange>& exchange = open_[id];
   if (!exchange) exchange = std::make_shared<Exchange>();
   return exchange;
 }
@@ -96,32 +96,32 @@ std::shared_ptr<Exchange> Exchanges::Find(const Turn& turn) {
 void Exchanges::Add(Message message) {
   Unpacker fields(message.body);
   const int64_t barriers = fields.Number(), number = fields.Number(), kind = fields.Number();
-  const Turn turn{barriers, fields.Text(), number};
-  const std::shared_ptr<Exchange> exchange = Find(turn);
+  const Id id{barriers, fields.Text(), number};
+  const std::shared_ptr<Exchange> exchange = Find(id);
   Exchange::Part& part = exchange->parts[message.sender];
   part = {fields.Text(), {}, std::move(message.pieces)};
   while (!fields.is_empty()) part.rows.push_back(fields.Number());
 
   ExchangeState& state = exchange->state;
-  news_.exchanges_changed = true;
-  state.letters_before = letters_;
+  events_.exchanges_changed = true;
+  state.messages_before = messages_;
   if (kind != kStarts && state.withdrawn_by < 0) {
     state.withdrawn_by = message.sender;
     state.input_ended = kind == kInputEnded;
   }
   if (exchange->parts.size() < static_cast<size_t>(ranks_)) return;
-  open_.erase(turn);
+  open_.erase(id);
   const Exchange::Part& first = exchange->parts[0];
   for (const auto& [rank, other] : exchange->parts) {
-    if (exchange->has_failed() || other.form == first.form) continue;
+    if (exchange->has_failed() || other.signature == first.signature) continue;
     state.differing_rank = rank;
-    state.first_form = first.form;
-    state.differing_form = other.form;
+    state.first_signature = first.signature;
+    state.differing_signature = other.signature;
   }
-  exchange->has_failed() ? Discard(*exchange) : Land(*exchange);
+  exchange->has_failed() ? Discard(*exchange) : ReceiveParts(*exchange);
 }
 
-void Exchanges::Land(Exchange& exchange) {
+void Exchanges::ReceiveParts(Exchange& exchange) {
   for (size_t c = 0; c < exchange.sent.size(); ++c) {
     const Column& sent = exchange.sent[c];
     std::vector<size_t> sizes;
@@ -132,7 +132,7 @@ void Exchanges::Land(Exchange& exchange) {
     for (const auto& [rank, part] : exchange.parts) {
       if (rank == rank_) continue;
       if (part.pieces.at(c).bytes.size != gathered.piece(rank).size) {
-        Fail(Code::kInternal, "Rank ", rank, " sent rows of another size than its form says.");
+        Fail(Code::kInternal, "Rank ", rank, " sent rows of another size than its signature says.");
       }
       wire_.Collect(rank, part.pieces[c], gathered.piece(rank), exchange.hold);
     }
@@ -140,10 +140,10 @@ void Exchanges::Land(Exchange& exchange) {
   }
   exchange.sent.clear();
   exchange.hold = nullptr;
-  landing_.push_back(exchange.transfers);
+  receiving_.push_back(exchange.transfers);
 }
 
-// Takes the parcels, so that their senders are rid of them.
+// Takes the payloads, so that their senders are rid of them.
 void Exchanges::Discard(Exchange& exchange) {
   for (auto& [rank, part] : exchange.parts) {
     for (const Message::Piece& piece : std::exchange(part.pieces, {})) {
@@ -159,16 +159,16 @@ void Exchanges::Progress() {
       if (message.on_demand) {
         Add(std::move(message));
       } else {
-        if (news_.letters.empty()) first_letter_time_ = std::chrono::steady_clock::now();
-        news_.letters.push_back(std::move(message));
-        ++letters_;
+        if (events_.messages.empty()) first_message_time_ = std::chrono::steady_clock::now();
+        events_.messages.push_back(std::move(message));
+        ++messages_;
       }
     }
   });
-  const auto landed = std::remove_if(landing_.begin(), landing_.end(),
-                                     [](const auto& transfers) { return transfers.expired(); });
-  news_.exchanges_changed |= landed != landing_.end();
-  landing_.erase(landed, landing_.end());
+  const auto received = std::remove_if(receiving_.begin(), receiving_.end(),
+                                       [](const auto& transfers) { return transfers.expired(); });
+  events_.exchanges_changed |= received != receiving_.end();
+  receiving_.erase(received, receiving_.end());
 }
 
 bool Exchanges::Await(const Exchange& exchange, std::chrono::microseconds patience) {
@@ -176,7 +176,7 @@ bool Exchanges::Await(const Exchange& exchange, std::chrono::microseconds patien
   for (const auto end = std::chrono::steady_clock::now() + patience;; std::this_thread::yield()) {
     std::lock_guard<std::mutex> lock(mutex_);
     Progress();
-    // A landing that has just begun often needs only one more call.
+    // A receive that has just begun often needs only one more call.
     if (!exchange.hold && !exchange.is_done()) Progress();
     if (is_abandoned_ || exchange.has_failed()) return false;
     if (exchange.is_done()) return true;
@@ -203,9 +203,9 @@ std::vector<Gathered> Exchanges::TakeResult(Exchange& exchange) {
 std::map<std::string, std::vector<int>> Exchanges::StartedElsewhere() {
   std::lock_guard<std::mutex> lock(mutex_);
   std::map<std::string, std::vector<int>> found;
-  for (const auto& [turn, exchange] : open_) {
-    if (exchange->is_started || std::get<0>(turn) != barriers_) continue;
-    for (const auto& [rank, part] : exchange->parts) found[std::get<1>(turn)].push_back(rank);
+  for (const auto& [id, exchange] : open_) {
+    if (exchange->is_started || std::get<0>(id) != barriers_) continue;
+    for (const auto& [rank, part] : exchange->parts) found[std::get<1>(id)].push_back(rank);
   }
   return found;
 }
@@ -213,22 +213,22 @@ std::map<std::string, std::vector<int>> Exchanges::StartedElsewhere() {
 void Exchanges::Restart() {
   std::lock_guard<std::mutex> lock(mutex_);
   ++barriers_;
-  turns_.clear();
+  sequence_numbers_.clear();
   while (!open_.empty() && std::get<0>(open_.begin()->first) < barriers_) {
     UseNetwork([&] { Discard(*open_.begin()->second); });
     open_.erase(open_.begin());
   }
 }
 
-void Exchanges::SendLetter(int peer, const std::string& body, const std::vector<Bytes>& pieces) {
+void Exchanges::SendMessage(int peer, const std::string& body, const std::vector<Bytes>& pieces) {
   std::lock_guard<std::mutex> lock(mutex_);
   UseNetwork([&] { wire_.Send(peer, false, body, pieces); });
 }
 
-Exchanges::News Exchanges::Poll() {
+Exchanges::Events Exchanges::Poll() {
   std::lock_guard<std::mutex> lock(mutex_);
   Progress();
-  return std::exchange(news_, {});
+  return std::exchange(events_, {});
 }
 
 bool Exchanges::is_busy() {
@@ -236,9 +236,9 @@ bool Exchanges::is_busy() {
   return wire_.is_busy();
 }
 
-bool Exchanges::HasLetterOlderThan(std::chrono::microseconds age) {
+bool Exchanges::HasMessageOlderThan(std::chrono::microseconds age) {
   std::lock_guard<std::mutex> lock(mutex_);
-  return !news_.letters.empty() && std::chrono::steady_clock::now() - first_letter_time_ >= age;
+  return !events_.messages.empty() && std::chrono::steady_clock::now() - first_message_time_ >= age;
 }
 
 void Exchanges::Abandon() {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <map>
 #include <mutex>
@@ -18,27 +19,29 @@ struct ExchangeState {
   std::vector<int> absent;   // The ranks that have neither started it nor withdrawn.
   int withdrawn_by = -1;     // The first rank to withdraw.
   bool input_ended = false;  // Its reason.
-  int differing_rank = -1;   // One whose form is not that of rank 0.
-  std::string first_form, differing_form;
+  int differing_rank = -1;   // One whose signature is not that of rank 0.
+  std::string first_signature, differing_signature;
   bool is_done = false;
-  int64_t letters_before = 0;  // How many letters had arrived when the last rank's part did.
+  int64_t messages_before = 0;  // How many messages had arrived when the last rank's part did.
 };
 
-// All of one rank's traffic: exchanges, and letters, whose meaning is the caller's. Each sender's
+// All of one rank's traffic: exchanges, and messages, whose meaning is the caller's. Each sender's
 // stay in one order. Any thread may call any method, and only Await blocks.
 //
 // An exchange is known by its name and by how many of that name came before it, so the order in
 // which a rank starts different ones does not matter. A rank that cannot start one withdraws from
-// it. That takes the same turn, so the ranks stay in step and can carry on.
+// it. That takes the same sequence number, so the ranks stay in step and can carry on.
 class Exchanges {
  public:
   Exchanges(std::unique_ptr<Network> network, int rank, int ranks);
 
   int rank() const { return rank_; }
   int ranks() const { return ranks_; }
+  // How often Restart has been called. It never waits for the network.
+  int64_t barriers() const { return barriers_; }
 
-  // `form` describes the columns, and must be the same on all ranks.
-  std::shared_ptr<Exchange> Start(const std::string& name, const std::string& form,
+  // `signature` describes the columns, and must be the same on all ranks.
+  std::shared_ptr<Exchange> Start(const std::string& name, const std::string& signature,
                                   std::vector<Column> columns);
   void Withdraw(const std::string& name, bool input_ended);
   // Polls until it is done, and says so; or until it has failed, or the time is up.
@@ -52,18 +55,18 @@ class Exchanges {
   // After a barrier. Whatever some ranks started and others did not is forgotten.
   void Restart();
 
-  void SendLetter(int peer, const std::string& body, const std::vector<Bytes>& pieces);
+  void SendMessage(int peer, const std::string& body, const std::vector<Bytes>& pieces);
 
-  struct News {
-    std::vector<Message> letters;
+  struct Events {
+    std::vector<Message> messages;
     bool exchanges_changed = false;
     std::string error;  // Of the network, once.
   };
   // Moves the transfers on, and gives what has happened since the last call.
-  News Poll();
+  Events Poll();
   bool is_busy();
-  // Whether a letter has waited this long for Poll.
-  bool HasLetterOlderThan(std::chrono::microseconds age);
+  // Whether a message has waited this long for Poll.
+  bool HasMessageOlderThan(std::chrono::microseconds age);
 
   // The job has failed: Await gives up at once.
   void Abandon();
@@ -77,27 +80,28 @@ class Exchanges {
 
  private:
   // How many barriers came before, the name, and how many of that name.
-  using Turn = std::tuple<int64_t, std::string, int64_t>;
+  using Id = std::tuple<int64_t, std::string, int64_t>;
 
   template <typename Work>
   void UseNetwork(Work work);
-  std::shared_ptr<Exchange> Take(const std::string& name, int64_t kind, const std::string& form,
-                                 std::vector<Column> columns);
-  std::shared_ptr<Exchange> Find(const Turn& turn);
+  std::shared_ptr<Exchange> Post(const std::string& name, int64_t kind,
+                                 const std::string& signature, std::vector<Column> columns);
+  std::shared_ptr<Exchange> Find(const Id& id);
   void Progress();
   void Add(Message message);
-  void Land(Exchange& exchange);
+  void ReceiveParts(Exchange& exchange);
   void Discard(Exchange& exchange);
 
   const int rank_, ranks_;
   std::mutex mutex_;
   Wire wire_;
-  std::map<Turn, std::shared_ptr<Exchange>> open_;  // Some rank has started them, and not yet all.
-  std::map<std::string, int64_t> turns_;
-  std::vector<std::weak_ptr<void>> landing_;
-  int64_t barriers_ = 0, started_ = 0, letters_ = 0;
-  News news_;
-  std::chrono::steady_clock::time_point first_letter_time_;
+  std::map<Id, std::shared_ptr<Exchange>> open_;     // Some rank has started them, and not yet all.
+  std::map<std::string, int64_t> sequence_numbers_;  // The next for each name.
+  std::vector<std::weak_ptr<void>> receiving_;
+  std::atomic<int64_t> barriers_{0};
+  int64_t started_ = 0, messages_ = 0;
+  Events events_;
+  std::chrono::steady_clock::time_point first_message_time_;
   bool is_abandoned_ = false, is_closed_ = false;
 };
 

@@ -40,7 +40,7 @@ class MpiFunction {
 
 class Mpi final : public Network {
  public:
-  Mpi(const MpiFacts& facts, void* library) : facts_(facts), library_(library) {}
+  Mpi(const MpiAbi& abi, void* library) : abi_(abi), library_(library) {}
 
   void Send(const Bytes& bytes, int peer, int tag, const Hold& hold) override {
     Begin(isend_, bytes, peer, tag, hold);
@@ -53,18 +53,18 @@ class Mpi final : public Network {
   std::optional<Bytes> ReceiveAny(int tag, const Hold& hold) override {
     int found = 0, size = 0;
     Handle message = 0, request = 0;
-    improbe_(facts_.any_source, tag, facts_.communicator, &found, &message, Statuses(1));
+    improbe_(abi_.any_source, tag, abi_.communicator, &found, &message, Statuses(1));
     if (!found) return std::nullopt;
-    get_count_(Statuses(1), facts_.byte_type, &size);
+    get_count_(Statuses(1), abi_.byte_type, &size);
     const Bytes into = Bytes::Allocate(size);
-    imrecv_(into.data.get(), size, facts_.byte_type, &message, &request);
+    imrecv_(into.data.get(), size, abi_.byte_type, &message, &request);
     Keep(request, into, hold);
     return into;
   }
 
   void Progress() override {
     if (transfers_.empty()) return;
-    const size_t width = facts_.request_bytes;
+    const size_t width = abi_.request_bytes;
     int count = 0;
     complete_.resize(transfers_.size());
     testsome_(static_cast<int>(transfers_.size()), requests_.data(), &count, complete_.data(),
@@ -88,24 +88,23 @@ class Mpi final : public Network {
     for (size_t done = 0; done < bytes.size; done += kMostBytesAtOnce) {
       const auto size = static_cast<int>(std::min(bytes.size - done, kMostBytesAtOnce));
       Handle request = 0;
-      start(bytes.data.get() + done, size, facts_.byte_type, peer, tag, facts_.communicator,
-            &request);
+      start(bytes.data.get() + done, size, abi_.byte_type, peer, tag, abi_.communicator, &request);
       Keep(request, bytes, hold);
     }
   }
 
   void Keep(Handle request, const Bytes& bytes, const Hold& hold) {
     const auto* front = reinterpret_cast<const char*>(&request);
-    requests_.insert(requests_.end(), front, front + facts_.request_bytes);
+    requests_.insert(requests_.end(), front, front + abi_.request_bytes);
     transfers_.emplace_back(bytes, hold);
   }
 
   void* Statuses(size_t n) {
-    statuses_.resize(std::max(statuses_.size(), n * facts_.status_bytes));
+    statuses_.resize(std::max(statuses_.size(), n * abi_.status_bytes));
     return statuses_.data();
   }
 
-  const MpiFacts facts_;
+  const MpiAbi abi_;
   void* const library_;
   const Start isend_{library_, "MPI_Isend"}, irecv_{library_, "MPI_Irecv"};
   const MpiFunction<int, int, Handle, int*, Handle*, void*> improbe_{library_, "MPI_Improbe"};
@@ -120,13 +119,13 @@ class Mpi final : public Network {
 
 }  // namespace
 
-std::unique_ptr<Network> ConnectToMpi(const MpiFacts& facts) {
-  void* library = dlopen(facts.module_path.c_str(), RTLD_NOW | RTLD_NOLOAD);
-  if (library == nullptr || facts.request_bytes > sizeof(Handle)) {
-    Fail(Code::kFailedPrecondition, "Cannot call the MPI library through '", facts.module_path,
+std::unique_ptr<Network> ConnectToMpi(const MpiAbi& abi) {
+  void* library = dlopen(abi.module_path.c_str(), RTLD_NOW | RTLD_NOLOAD);
+  if (library == nullptr || abi.request_bytes > sizeof(Handle)) {
+    Fail(Code::kFailedPrecondition, "Cannot call the MPI library through '", abi.module_path,
          "'. Use mpi4py with MPICH, Open MPI or a library derived from one.");
   }
-  return std::make_unique<Mpi>(facts, library);
+  return std::make_unique<Mpi>(abi, library);
 }
 
 }  // namespace mxrec

@@ -29,7 +29,7 @@ class Network {
 };
 
 // What differs between MPI libraries, as mpi4py knows it.
-struct MpiFacts {
+struct MpiAbi {
   std::string module_path;  // Of a loaded shared object that is linked to the library.
   uintptr_t communicator;
   uintptr_t byte_type;
@@ -39,6 +39,6 @@ struct MpiFacts {
 };
 
 // Calls the MPI library that the process has initialized, with none of its headers.
-std::unique_ptr<Network> ConnectToMpi(const MpiFacts& facts);
+std::unique_ptr<Network> ConnectToMpi(const MpiAbi& abi);
 
 }  // namespace mxrec

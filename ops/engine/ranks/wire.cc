@@ -8,7 +8,7 @@ namespace mxrec {
 namespace {
 
 constexpr int kHeaderTag = 0;
-constexpr int kParcelTags = 32767;  // The least that MPI promises.
+constexpr int kPayloadTags = 32767;  // The least that MPI promises.
 constexpr size_t kMostInlineBytes = 1024;
 
 Bytes CopyOf(std::string_view text) {
@@ -25,7 +25,7 @@ Wire::Wire(std::unique_ptr<Network> network, int rank, int ranks)
 void Wire::Send(int peer, bool on_demand, const std::string& body, const std::vector<Bytes>& pieces,
                 const Network::Hold& hold) {
   std::string header;
-  std::vector<Message::Piece> parcels;
+  std::vector<Message::Piece> payloads;
   Pack(header, 2 * rank_ + on_demand);
   Pack(header, body);
   for (const Bytes& piece : pieces) {
@@ -35,14 +35,14 @@ void Wire::Send(int peer, bool on_demand, const std::string& body, const std::ve
       continue;
     }
     int& tag = last_tags_.at(peer);
-    parcels.push_back({piece, tag = tag % kParcelTags + 1});
+    payloads.push_back({piece, tag = tag % kPayloadTags + 1});
     Pack(header, tag);
   }
   network_->Send(CopyOf(header), peer, kHeaderTag, hold);
   bytes_sent_ += header.size();
-  for (const Message::Piece& parcel : parcels) {
-    network_->Send(parcel.bytes, peer, parcel.tag, hold);
-    bytes_sent_ += parcel.bytes.size;
+  for (const Message::Piece& payload : payloads) {
+    network_->Send(payload.bytes, peer, payload.tag, hold);
+    bytes_sent_ += payload.bytes.size;
   }
 }
 

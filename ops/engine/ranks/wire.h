@@ -11,12 +11,12 @@ namespace mxrec {
 
 struct Message {
   struct Piece {
-    Bytes bytes;  // Has only a size while the piece is a parcel.
-    int tag = 0;  // Not 0 for a parcel: a piece that waits at its sender, until it is collected.
+    Bytes bytes;  // Has only a size until the piece is collected.
+    int tag = 0;  // Not 0 for a rendezvous payload: one that waits at its sender to be collected.
   };
 
   int sender = 0;
-  bool on_demand = false;  // Its large pieces come as parcels.
+  bool on_demand = false;  // Its large pieces are left for Collect.
   std::string body;
   std::vector<Piece> pieces;
 };
@@ -31,7 +31,7 @@ class Wire {
   // `hold` is released once the peer has all of it, or the network has a copy.
   void Send(int peer, bool on_demand, const std::string& body, const std::vector<Bytes>& pieces,
             const Network::Hold& hold = nullptr);
-  // Fills `into` from a piece of that size. Every parcel must be collected, once.
+  // Fills `into` from a piece of that size. Every rendezvous payload must be collected, once.
   void Collect(int sender, const Message::Piece& piece, const Bytes& into,
                const Network::Hold& hold);
   // Moves the transfers on, and gives the messages that have arrived.
@@ -52,7 +52,7 @@ class Wire {
 
   std::unique_ptr<Network> network_;
   int rank_;
-  std::vector<int> last_tags_;  // Of the parcels to each rank.
+  std::vector<int> last_tags_;  // Of the rendezvous payloads to each rank.
   std::deque<Arriving<Bytes>> headers_;
   std::map<int, std::deque<Arriving<Message>>> messages_;  // By sender.
   int64_t bytes_sent_ = 0, bytes_received_ = 0;

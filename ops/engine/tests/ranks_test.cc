@@ -6,14 +6,14 @@
 #include <thread>
 
 #include "engine/base/error.h"
+#include "engine/ranks/all_to_all.h"
 #include "engine/ranks/exchanges.h"
-#include "engine/ranks/routing.h"
 
 namespace mxrec {
 namespace {
 
 // What the ranks of one test have sent, and no rank has matched yet.
-struct Ether {
+struct Fabric {
   struct Sent {
     int from, to, tag;
     Bytes bytes;
@@ -27,13 +27,13 @@ struct Ether {
 // order.
 class LazyNetwork final : public Network {
  public:
-  LazyNetwork(Ether& ether, int rank) : ether_(ether), rank_(rank), random_(rank) {}
+  LazyNetwork(Fabric& fabric, int rank) : fabric_(fabric), rank_(rank), random_(rank) {}
 
   void Send(const Bytes& bytes, int peer, int tag, const Hold& hold) override {
     if (is_broken) Fail(Code::kInternal, "The cable is cut.");
-    std::lock_guard<std::mutex> lock(ether_.mutex);
-    ether_.sent.push_back({rank_, peer, tag, bytes, std::make_shared<char>()});
-    sending_.emplace_back(ether_.sent.back().hold, hold);
+    std::lock_guard<std::mutex> lock(fabric_.mutex);
+    fabric_.sent.push_back({rank_, peer, tag, bytes, std::make_shared<char>()});
+    sending_.emplace_back(fabric_.sent.back().hold, hold);
   }
 
   void Receive(const Bytes& into, int peer, int tag, const Hold& hold) override {
@@ -41,7 +41,7 @@ class LazyNetwork final : public Network {
   }
 
   std::optional<Bytes> ReceiveAny(int tag, const Hold& hold) override {
-    std::optional<Ether::Sent> sent = Match(-1, tag);
+    std::optional<Fabric::Sent> sent = Match(-1, tag);
     if (!sent) return std::nullopt;
     receiving_.push_back({Bytes::Allocate(sent->bytes.size), sent->from, tag, hold, sent});
     return receiving_.back().into;
@@ -53,11 +53,11 @@ class LazyNetwork final : public Network {
       if (!it.sent || random_() % 2) return false;
       EXPECT_EQ(it.sent->bytes.size, it.into.size);
       std::copy_n(it.sent->bytes.data.get(), it.into.size, it.into.data.get());
-      std::lock_guard<std::mutex> lock(ether_.mutex);
+      std::lock_guard<std::mutex> lock(fabric_.mutex);
       it.sent.reset();
       return true;
     });
-    std::lock_guard<std::mutex> lock(ether_.mutex);
+    std::lock_guard<std::mutex> lock(fabric_.mutex);
     sending_.remove_if([](const auto& it) { return it.first.expired(); });
   }
 
@@ -70,21 +70,21 @@ class LazyNetwork final : public Network {
     Bytes into;
     int peer, tag;
     Hold hold;
-    std::optional<Ether::Sent> sent;
+    std::optional<Fabric::Sent> sent;
   };
 
-  std::optional<Ether::Sent> Match(int peer, int tag) {
-    std::lock_guard<std::mutex> lock(ether_.mutex);
-    for (auto it = ether_.sent.begin(); it != ether_.sent.end(); ++it) {
+  std::optional<Fabric::Sent> Match(int peer, int tag) {
+    std::lock_guard<std::mutex> lock(fabric_.mutex);
+    for (auto it = fabric_.sent.begin(); it != fabric_.sent.end(); ++it) {
       if (it->to != rank_ || it->tag != tag || (peer >= 0 && it->from != peer)) continue;
-      const Ether::Sent sent = *it;
-      ether_.sent.erase(it);
+      const Fabric::Sent sent = *it;
+      fabric_.sent.erase(it);
       return sent;
     }
     return std::nullopt;
   }
 
-  Ether& ether_;
+  Fabric& fabric_;
   int rank_;
   std::mt19937 random_;
   std::list<std::pair<std::weak_ptr<void>, Hold>> sending_;
@@ -109,20 +109,21 @@ class ExchangesTest : public testing::Test {
 
   ExchangesTest() {
     for (int rank = 0; rank < kRanks; ++rank) {
-      auto network = std::make_unique<LazyNetwork>(ether_, rank);
+      auto network = std::make_unique<LazyNetwork>(fabric_, rank);
       networks_.push_back(network.get());
       ranks_.push_back(std::make_unique<Exchanges>(std::move(network), rank, kRanks));
     }
   }
 
-  // Empty, inline or a parcel, by the ranks and the round.
+  // Empty, inline or by rendezvous, by the ranks and the round.
   static std::vector<int32_t> PieceOf(int from, int to, int round) {
     std::vector<int32_t> values((from + to + round) % 3 * 200);
     std::iota(values.begin(), values.end(), 1000 * (from + kRanks * (to + kRanks * round)));
     return values;
   }
 
-  std::shared_ptr<Exchange> Start(int rank, const char* name, int round, const char* form = "") {
+  std::shared_ptr<Exchange> Start(int rank, const char* name, int round,
+                                  const char* signature = "") {
     std::vector<int32_t> all;
     std::vector<size_t> sizes;
     for (int to = 0; to < kRanks; ++to) {
@@ -130,7 +131,7 @@ class ExchangesTest : public testing::Test {
       all.insert(all.end(), piece.begin(), piece.end());
       sizes.push_back(piece.size());
     }
-    return ranks_[rank]->Start(name, form,
+    return ranks_[rank]->Start(name, signature,
                                {Column::Split(BytesWith(all), 4, sizes.data(), kRanks)});
   }
 
@@ -142,22 +143,22 @@ class ExchangesTest : public testing::Test {
     EXPECT_EQ(ValuesIn<int32_t>(ranks_[rank]->TakeResult(exchange).at(0).Join()), expected);
   }
 
-  // Gives rank 0's letters.
+  // Gives rank 0's messages.
   std::vector<Message> Settle() {
-    std::vector<Message> letters;
-    for (int turn = 0; turn < 200; ++turn) {
-      for (Message& letter : ranks_[0]->Poll().letters) letters.push_back(std::move(letter));
+    std::vector<Message> messages;
+    for (int poll = 0; poll < 200; ++poll) {
+      for (Message& message : ranks_[0]->Poll().messages) messages.push_back(std::move(message));
       for (int rank = 1; rank < kRanks; ++rank) ranks_[rank]->Poll();
     }
-    return letters;
+    return messages;
   }
 
   void ExpectNothingLeft() {
     for (const auto& rank : ranks_) EXPECT_FALSE(rank->is_busy());
-    EXPECT_TRUE(ether_.sent.empty());
+    EXPECT_TRUE(fabric_.sent.empty());
   }
 
-  Ether ether_;
+  Fabric fabric_;
   std::vector<LazyNetwork*> networks_;
   std::vector<std::unique_ptr<Exchanges>> ranks_;
 };
@@ -177,7 +178,7 @@ TEST_F(ExchangesTest, ThreadsOfEachRankRunTheirExchangesInAnyOrder) {
   ExpectNothingLeft();
 }
 
-TEST_F(ExchangesTest, AWithdrawalFailsOneTurnAndLeavesNoParcel) {
+TEST_F(ExchangesTest, AWithdrawalFailsOneExchangeAndLeavesNothingInFlight) {
   const auto failed = Start(0, "keys", 1);
   Start(2, "keys", 1);
   Settle();
@@ -193,13 +194,13 @@ TEST_F(ExchangesTest, AWithdrawalFailsOneTurnAndLeavesNoParcel) {
   ExpectNothingLeft();
 }
 
-TEST_F(ExchangesTest, FormsThatDifferAreNamedOnEveryRank) {
+TEST_F(ExchangesTest, SignaturesThatDifferAreNamedOnEveryRank) {
   const std::shared_ptr<Exchange> started[] = {
       Start(0, "rows", 0, "dim 4"), Start(1, "rows", 0, "dim 4"), Start(2, "rows", 0, "dim 8")};
   Settle();
   for (int rank = 0; rank < kRanks; ++rank) {
     const ExchangeState state = ranks_[rank]->StateOf(*started[rank]);
-    EXPECT_EQ(std::tie(state.differing_rank, state.first_form, state.differing_form),
+    EXPECT_EQ(std::tie(state.differing_rank, state.first_signature, state.differing_signature),
               std::make_tuple(2, "dim 4", "dim 8"));
   }
   ExpectNothingLeft();
@@ -218,19 +219,19 @@ TEST_F(ExchangesTest, ARestartForgetsWhatOnlySomeRanksStarted) {
   ExpectNothingLeft();
 }
 
-TEST_F(ExchangesTest, LettersAndExchangesOfOneSenderKeepTheirOrder) {
+TEST_F(ExchangesTest, MessagesAndExchangesOfOneSenderKeepTheirOrder) {
   for (int i = 0; i < 20; ++i) {
-    ranks_[1]->SendLetter(0, std::to_string(i), {BytesWith(PieceOf(1, 0, i))});
+    ranks_[1]->SendMessage(0, std::to_string(i), {BytesWith(PieceOf(1, 0, i))});
   }
   const auto exchange = Start(0, "barrier", 0);
   for (int rank = 1; rank < kRanks; ++rank) Start(rank, "barrier", 0);
-  const std::vector<Message> letters = Settle();
-  ASSERT_EQ(letters.size(), 20u);
+  const std::vector<Message> messages = Settle();
+  ASSERT_EQ(messages.size(), 20u);
   for (int i = 0; i < 20; ++i) {
-    EXPECT_EQ(letters[i].body, std::to_string(i));
-    EXPECT_EQ(ValuesIn<int32_t>(letters[i].pieces.at(0).bytes), PieceOf(1, 0, i));
+    EXPECT_EQ(messages[i].body, std::to_string(i));
+    EXPECT_EQ(ValuesIn<int32_t>(messages[i].pieces.at(0).bytes), PieceOf(1, 0, i));
   }
-  EXPECT_EQ(ranks_[0]->StateOf(*exchange).letters_before, 20);
+  EXPECT_EQ(ranks_[0]->StateOf(*exchange).messages_before, 20);
 }
 
 TEST_F(ExchangesTest, AnErrorOfTheNetworkIsReportedAndEndsTheWait) {
@@ -239,7 +240,7 @@ TEST_F(ExchangesTest, AnErrorOfTheNetworkIsReportedAndEndsTheWait) {
   EXPECT_EQ(ranks_[0]->Poll().error, "The cable is cut.");
 }
 
-TEST(RoutingTest, PaddedAndUnorderedGradientsGoToTheirOwners) {
+TEST(AllToAllTest, PaddedAndUnorderedGradientsGoToTheirOwners) {
   const int32_t places[] = {4, -1, 0, 2, -1};
   const Bytes sums = BytesWith<float>({4, 9, 0, 2, 9});
   const std::vector<Column> columns = GradientColumns(places, 5, sums, 1, {2, 0, 3}, 3);

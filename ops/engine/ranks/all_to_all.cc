@@ -1,4 +1,4 @@
-#include "engine/ranks/routing.h"
+#include "engine/ranks/all_to_all.h"
 
 #include <numeric>
 #include <utility>
@@ -8,11 +8,11 @@
 namespace mxrec {
 namespace {
 
-void GatherPiece(const int32_t* positions, size_t n, Matrix values, const bool* found,
+void GatherPiece(const int32_t* inverse, size_t n, Matrix values, const bool* found,
                  const Bytes& rows, const Bytes& flags) {
-  GatherRows(values, positions, n, rows.as<float>());
+  GatherRows(values, inverse, n, rows.as<float>());
   bool* out = flags.as<bool>();
-  for (size_t i = 0; i < n; ++i) out[i] = found[positions[i]];
+  for (size_t i = 0; i < n; ++i) out[i] = found[inverse[i]];
 }
 
 }  // namespace
@@ -24,32 +24,36 @@ void CheckSizes(const std::vector<int32_t>& sizes, size_t n) {
   }
 }
 
-Asked::Asked(const int32_t* positions, size_t n, std::vector<int32_t> sizes, size_t fetched)
-    : positions(positions), sizes(std::move(sizes)), n(n) {
+RequestedKeys::RequestedKeys(const int32_t* inverse, size_t n, std::vector<int32_t> sizes,
+                             size_t fetched)
+    : inverse(inverse), sizes(std::move(sizes)), n(n) {
   CheckSizes(this->sizes, n);
-  CheckIndices(positions, n, fetched, "A key's position");
+  CheckIndices(inverse, n, fetched, "A key's position");
 }
 
-std::vector<Column> RowColumns(const Asked& asked, Matrix values, const bool* found, size_t rank) {
+std::vector<Column> RowColumns(const RequestedKeys& requested, Matrix values, const bool* found,
+                               size_t rank) {
   std::vector<Column> columns;
   for (const size_t row_bytes : {values.dim * sizeof(float), sizeof(bool)}) {
-    columns.push_back(Column::Split(Bytes::Allocate(asked.n * row_bytes), row_bytes,
-                                    asked.sizes.data(), asked.sizes.size()));
+    columns.push_back(Column::Split(Bytes::Allocate(requested.n * row_bytes), row_bytes,
+                                    requested.sizes.data(), requested.sizes.size()));
   }
   const Column::Piece own = columns[0].pieces[rank];
   const size_t after = own.first + own.rows;
-  for (const Column::Piece others : {Column::Piece{0, own.first}, {after, asked.n - after}}) {
-    GatherPiece(asked.positions + others.first, others.rows, values, found,
+  for (const Column::Piece others : {Column::Piece{0, own.first}, {after, requested.n - after}}) {
+    GatherPiece(requested.inverse + others.first, others.rows, values, found,
                 columns[0].bytes_of(others), columns[1].bytes_of(others));
   }
   return columns;
 }
 
-void FillOwnRows(const Asked& asked, Matrix values, const bool* found, const Gathered* columns) {
+void FillOwnRows(const RequestedKeys& requested, Matrix values, const bool* found,
+                 const Gathered* columns) {
   const size_t rank = columns[0].own_rank;
-  const size_t first = std::accumulate(asked.sizes.begin(), asked.sizes.begin() + rank, size_t{0});
-  GatherPiece(asked.positions + first, asked.sizes[rank], values, found, columns[0].piece(rank),
-              columns[1].piece(rank));
+  const size_t first =
+      std::accumulate(requested.sizes.begin(), requested.sizes.begin() + rank, size_t{0});
+  GatherPiece(requested.inverse + first, requested.sizes[rank], values, found,
+              columns[0].piece(rank), columns[1].piece(rank));
 }
 
 std::vector<Column> GradientColumns(const int32_t* places, size_t n, Bytes sums, size_t dim,
@@ -86,16 +90,17 @@ std::vector<Column> GradientColumns(const int32_t* places, size_t n, Bytes sums,
           Column::Split(sums, row_bytes, sizes.data(), ranks)};
 }
 
-std::vector<GradientTerm> GradientTerms(const Asked& asked, const Gathered* columns,
-                                        std::vector<int32_t>* positions) {
+std::vector<GradientTerm> GradientTerms(const RequestedKeys& requested, const Gathered* columns,
+                                        std::vector<int32_t>* inverse) {
   std::vector<GradientTerm> terms;
-  positions->resize(columns[0].rows());
-  for (size_t rank = 0, start = 0; rank < asked.sizes.size(); start += asked.sizes[rank++]) {
+  inverse->resize(columns[0].rows());
+  for (size_t rank = 0, start = 0; rank < requested.sizes.size();
+       start += requested.sizes[rank++]) {
     const Column::Piece piece = columns[0].pieces[rank];
     const int32_t* places = columns[0].from(rank).as<int32_t>();
-    CheckIndices(places, piece.rows, asked.sizes[rank], "Among another rank's keys, the place");
-    int32_t* out = positions->data() + piece.first;
-    for (size_t i = 0; i < piece.rows; ++i) out[i] = asked.positions[start + places[i]];
+    CheckIndices(places, piece.rows, requested.sizes[rank], "Among another rank's keys, the place");
+    int32_t* out = inverse->data() + piece.first;
+    for (size_t i = 0; i < piece.rows; ++i) out[i] = requested.inverse[start + places[i]];
     terms.push_back({{piece.rows, out}, columns[1].from(rank).as<float>()});
   }
   return terms;

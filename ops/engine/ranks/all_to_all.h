@@ -5,13 +5,13 @@
 
 namespace mxrec {
 
-// The keys of one group that the ranks asked this one for, in the order of the ranks.
-struct Asked {
+// The keys of one group that the ranks requested from this one, in the order of the ranks.
+struct RequestedKeys {
   // `sizes` has one entry for each rank. Throws unless they add up to `n`, and each of the
-  // `positions` is under `fetched`.
-  Asked(const int32_t* positions, size_t n, std::vector<int32_t> sizes, size_t fetched);
+  // `inverse` indices is under `fetched`.
+  RequestedKeys(const int32_t* inverse, size_t n, std::vector<int32_t> sizes, size_t fetched);
 
-  const int32_t* positions;  // Among the distinct keys that this rank fetched.
+  const int32_t* inverse;  // Among the distinct keys that this rank fetched.
   std::vector<int32_t> sizes;
   size_t n;
 };
@@ -19,10 +19,12 @@ struct Asked {
 // Throws unless `sizes` divide `n` keys among the ranks.
 void CheckSizes(const std::vector<int32_t>& sizes, size_t n);
 
-// Two columns: the rows that each rank asked for, and whether each was found. This rank's own
+// Two columns: the rows that each rank requested, and whether each was found. This rank's own
 // pieces are not filled, since FillOwnRows puts them straight into the result.
-std::vector<Column> RowColumns(const Asked& asked, Matrix values, const bool* found, size_t rank);
-void FillOwnRows(const Asked& asked, Matrix values, const bool* found, const Gathered* columns);
+std::vector<Column> RowColumns(const RequestedKeys& requested, Matrix values, const bool* found,
+                               size_t rank);
+void FillOwnRows(const RequestedKeys& requested, Matrix values, const bool* found,
+                 const Gathered* columns);
 
 // Two columns: places among the keys that each rank got from this one, and their `sums` [n, dim].
 // `places` are distinct, and count through all the `sent` keys. Negative ones are padding. With no
@@ -30,8 +32,8 @@ void FillOwnRows(const Asked& asked, Matrix values, const bool* found, const Gat
 std::vector<Column> GradientColumns(const int32_t* places, size_t n, Bytes sums, size_t dim,
                                     const std::vector<int32_t>& sent, size_t ranks);
 // What those two columns add to the fetched keys: a term for each rank, which points into them and
-// into `positions`.
-std::vector<GradientTerm> GradientTerms(const Asked& asked, const Gathered* columns,
-                                        std::vector<int32_t>* positions);
+// into `inverse`.
+std::vector<GradientTerm> GradientTerms(const RequestedKeys& requested, const Gathered* columns,
+                                        std::vector<int32_t>* inverse);
 
 }  // namespace mxrec
