@@ -1,6 +1,6 @@
 """Recommender embedding tables for TensorFlow that outgrow the accelerator."""
 
-from mx_rec import lazy, mode
+from mx_rec import lazy
 
 __version__ = "0.1.0"
 __all__ = ["version"]
@@ -8,10 +8,13 @@ __getattr__ = lazy.getter(__name__)
 
 
 def version() -> str:
+    """The release of mx_rec.
+
+    Returns:
+        Its number, as pip shows it.
+
+    Example:
+        >>> version().count(".")
+        2
+    """
     return __version__
-
-
-if mode.is_rec_sdk() or mode.is_emulated():
-    from mx_rec import runner
-
-    runner.activate()

@@ -12,6 +12,7 @@ import sys
 from typing import Sequence
 
 import mx_rec
+from mx_rec import runner
 from mx_rec.cli import commands, reports
 from mx_rec.cli.commands import run
 from mx_rec.native import engine
@@ -31,6 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A name may hold what the locale cannot encode.
         sys.stdout.reconfigure(errors="backslashreplace")
+    runner.activate()
     own, for_python = run.split(list(sys.argv[1:] if argv is None else argv))
     arguments = _parser().parse_args(own, argparse.Namespace(for_python=for_python))
     if arguments.run is not run.run:

@@ -1,5 +1,9 @@
 """Every use of TensorFlow's private API, and every difference between its releases."""
 
+from mx_rec import mode
+
+mode.check_activated()
+
 try:
     import tensorflow as _tensorflow
 except ModuleNotFoundError as error:

@@ -12,11 +12,14 @@ import sys
 from mx_rec import mode
 from mx_rec.runner import stand_ins, watch
 
-_SITE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "site")
+SITE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "site")
 
 
 def activate() -> None:
     """Puts into effect what the environment has switched on, here and in Python children."""
+    if not (mode.is_rec_sdk() or mode.is_emulated()):
+        return
+    mode.is_activated = True
     pass_on()
     if stand_ins.FINDER not in sys.meta_path:
         sys.meta_path.insert(0, stand_ins.FINDER)
@@ -26,7 +29,7 @@ def activate() -> None:
 def pass_on() -> None:
     """Makes each Python that gets this environment call `activate` as it starts."""
     paths = os.environ["PYTHONPATH"].split(os.pathsep) if os.environ.get("PYTHONPATH") else []
-    os.environ["PYTHONPATH"] = os.pathsep.join([_SITE, *(path for path in paths if path != _SITE)])
+    os.environ["PYTHONPATH"] = os.pathsep.join([SITE, *(path for path in paths if path != SITE)])
 
 
 def _patch() -> None:
@@ -35,7 +38,9 @@ def _patch() -> None:
     from mx_rec.runner import patches, sessions
 
     if mode.is_emulated():
-        importlib.import_module("mx_rec.emulator").install()
+        from mx_rec import emulator
+
+        emulator.install()
     sessions.install()
     if mode.is_rec_sdk():
         for module in pkgutil.iter_modules(patches.__path__):

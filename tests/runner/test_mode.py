@@ -10,6 +10,12 @@ from tests.distributed.jobs import ROOT, launcher
 from tests.runner.support import RUN, environment, finished
 
 HERE = Path(__file__).parent
+ACTIVATING = [
+    sys.executable,
+    "-c",
+    "import runpy, sys; from mx_rec import runner; runner.activate(); "
+    "runpy.run_path(sys.argv[1], run_name='__main__')",
+]
 
 
 def test_in_the_mode():
@@ -28,8 +34,16 @@ def test_on_two_ranks(flags):
 
 @pytest.mark.one_release
 @pytest.mark.parametrize(
-    "start, variables", [([*RUN, "--emulate"], {}), ([sys.executable], {"MXREC_EMULATE": "1"})]
+    "start, variables", [([*RUN, "--emulate"], {}), (ACTIVATING, {"MXREC_EMULATE": "1"})]
 )
 def test_on_the_emulated_card(start, variables):
     done = finished([*start, HERE / "emulated.py"], env=environment(**variables))
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("name", ["MXREC_REC_SDK_MODE", "MXREC_EMULATE"])
+def test_a_switch_that_nothing_acted_on_is_refused(name):
+    done = finished(
+        [sys.executable, "-c", "import mx_rec.core.embedding"], env=environment(**{name: "1"})
+    )
+    assert f"ImportError: {name} is set" in done.stderr and "mx-rec run" in done.stderr

@@ -1,12 +1,13 @@
 """Runs tests on the emulated Ascend card."""
 
 import contextlib
+import os
 import sys
 
 import pytest
 from tensorflow.python.client.session import BaseSession
 
-from mx_rec import emulator, mode
+from mx_rec import emulator, mode, runner
 from mx_rec.backends import ascend
 from mx_rec.compat import sessions
 from mx_rec.runner import stand_ins
@@ -26,6 +27,9 @@ def emulated_card():
     was_emulated = mode.is_emulated()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv(mode.EMULATE_VARIABLE, "1")
+        # Children inherit the variable, and so need the sitecustomize that acts on it.
+        patch.setenv("PYTHONPATH", os.environ.get("PYTHONPATH", ""))
+        runner.pass_on()
         if stand_ins.FINDER not in sys.meta_path:
             patch.setattr(sys, "meta_path", [stand_ins.FINDER, *sys.meta_path])
         emulator.install()

@@ -115,6 +115,10 @@ def _become(files, numbers, directory, environment, words):
     is_script = words[0] not in ("-m", "-c")
     home = os.path.dirname(os.path.abspath(words[0])) if is_script else directory
     sys.path[:0] = [home, *filter(None, environment.get("PYTHONPATH", "").split(os.pathsep))]
+    if environment.keys() & {"MXREC_EMULATE", "MXREC_REC_SDK_MODE"}:
+        from mx_rec import runner
+
+        runner.activate()  # In place of the sitecustomize, which a fork does not run.
     sys.argv = words if is_script else [words[0], *words[2:]]
     if is_script:
         runpy.run_path(words[0], run_name="__main__")

@@ -20,7 +20,7 @@ def _start():
         sys.modules["sitecustomize"] = own
     finally:
         if _has_mx_rec():
-            __import__("mx_rec")
+            __import__("mx_rec.runner").runner.activate()
 
 
 def _has_mx_rec():
