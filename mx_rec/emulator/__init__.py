@@ -28,6 +28,18 @@ def install() -> None:
 
     Raises:
         ValueError: The list of ops cannot be read, or `MXREC_EMULATE_REPORT` is neither 0 nor 1.
+
+    Example:
+        >>> install()
+        >>> config = tf.ConfigProto()
+        >>> entry = config.graph_options.rewrite_options.custom_optimizers.add(name="NpuOptimizer")
+        >>> fed = tf.placeholder(tf.float32, [2])
+        >>> with tf.Session(config=config) as session, recording() as runs:
+        ...     session.run(tf.square(fed), {fed: [2, 3]}).tolist()
+        [4.0, 9.0]
+        >>> runs[0].launches, runs[0].bytes_to_card
+        (1, 8)
+        >>> uninstall()
     """
     if _undo:
         return
@@ -46,11 +58,22 @@ def install() -> None:
 
 
 def uninstall() -> None:
-    """Undoes `install` for later sessions. One that has a card keeps it."""
+    """Undoes `install` for later sessions. One that has a card keeps it.
+
+    Example:
+        >>> uninstall()
+        >>> is_installed()
+        False
+    """
     while _undo:
         _undo.pop()()
 
 
 def is_installed() -> bool:
-    """Whether a new session would get an emulated card."""
+    """Gives whether a new session would get an emulated card.
+
+    Example:
+        >>> is_installed()
+        False
+    """
     return bool(_undo)

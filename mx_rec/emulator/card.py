@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import itertools
 import threading
 from typing import Any, Mapping, Sequence
 
-from mx_rec.compat import sessions, tf
+from mx_rec.compat import plugin, sessions, tf
+from mx_rec.compat.graph_defs import library_of
 from mx_rec.emulator import mutexes, nodes, program, pruning, report
 from mx_rec.emulator.partitioning import Partition, partition
-from mx_rec.emulator.settings import OPTIMIZER, Settings
+from mx_rec.emulator.settings import Settings
 
 _VARIANT = tf.variant.as_datatype_enum
 
@@ -109,7 +111,7 @@ class Card(sessions.Runner):
         parts = partition(graph_def, self._settings)
         waits = mutexes.waits_of(parts)
         made = program.Program(parts, number, self._share(parts, feeds))
-        self._add(made.graph_def, nodes.library_of(graph_def), made.shared_inputs)
+        self._add(made.graph_def, library_of(graph_def), made.shared_inputs)
         names = {node.name: made.name_of(node) for node in parts.graph}
         fed = {tensor: self._snapshot.fed_as(tensor) for tensor in feeds}
         readings = [n for m in made.meters for n in (m.launched, *m.to_card, *m.to_host)]
@@ -150,17 +152,17 @@ class Card(sessions.Runner):
 
 
 def _without_plug_in(config: tf.ConfigProto) -> tf.ConfigProto:
-    result = tf.ConfigProto.FromString(config.SerializeToString())
+    result = copy.deepcopy(config)
     entries = result.graph_options.rewrite_options.custom_optimizers
     for index in reversed(range(len(entries))):
-        if entries[index].name == OPTIMIZER:
+        if entries[index].name == plugin.ENTRY:
             del entries[index]
     return result
 
 
 def _without_optimizers(config: tf.ConfigProto) -> tf.ConfigProto:
     """An optimizer would move ops past the gates. Placing one run at a time keeps growth cheap."""
-    result = tf.ConfigProto.FromString(config.SerializeToString())
+    result = copy.deepcopy(config)
     options = result.graph_options
     options.rewrite_options.disable_meta_optimizer = True
     options.optimizer_options.CopyFrom(tf.OptimizerOptions(opt_level=tf.OptimizerOptions.L0))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Collection, Sequence
 
+from mx_rec.compat.walks import reach
 from mx_rec.emulator.nodes import Node
 
 
@@ -101,13 +102,7 @@ def _related(groups: Sequence[_Group]) -> dict[_Group, set[_Group]]:
     """For each group, itself and those with a path to or from it."""
     related = {group: {group} for group in groups}
     for group in groups:
-        seen: set[_Group] = set()
-        pending = [group]
-        while pending:
-            following = pending.pop().after - seen
-            seen |= following
-            pending += following
-        for later in seen.intersection(related):
+        for later in related.keys() & reach(group.after, lambda each: each.after):
             related[group].add(later)
             related[later].add(group)
     return related

@@ -5,13 +5,11 @@ from __future__ import annotations
 from typing import Any, Mapping, Sequence
 
 from mx_rec.compat import tf
+from mx_rec.compat.plugin import CARD_OP, STAYS_ON_HOST
 from mx_rec.emulator import nodes
 from mx_rec.emulator.nodes import Edge, Node
 from mx_rec.emulator.settings import Settings
 
-STAYS_ON_HOST = "_without_npu_compile"
-# On the ops that stand for one of the card's own, such as a collective.
-CARD_OP = "_mx_rec_card_op"
 ITERATORS = ("Iterator", "IteratorV2")
 
 _GET_NEXT = "IteratorGetNext"

@@ -1,7 +1,7 @@
 """Finding the deadlocks that clusters make of TensorFlow's mutexes, before they happen.
 
-A cluster waits for all its inputs. So a turn at a mutex that has an op in a cluster cannot end until
-every other turn with an op there has its lock.
+A cluster waits for all its inputs. So a critical section that has an op in a cluster cannot end
+until every other section with an op there has its lock.
 """
 
 from __future__ import annotations
@@ -12,15 +12,16 @@ import threading
 from typing import Callable, Iterable, Iterator, Sequence, TypeVar
 
 from mx_rec.compat import tf
+from mx_rec.compat.walks import reach
 from mx_rec.emulator.nodes import Node
 from mx_rec.emulator.partitioning import Cluster, Partition
 
 _T = TypeVar("_T")
-_REMEDY = "Add a control dependency from the end of one turn to the other's MutexLock."
+_REMEDY = "Add a control dependency from the end of one section to the other's MutexLock."
 
 
 @dataclasses.dataclass(eq=False, repr=False)
-class _Turn:
+class _Section:
     lock: Node
     mutex: str
     # What is done, of the locks and their releases, when this lock is asked for and let go.
@@ -28,7 +29,7 @@ class _Turn:
     before_end: frozenset[Node]
     ends: list[Node]
 
-    def can_overlap(self, other: _Turn) -> bool:
+    def can_overlap(self, other: _Section) -> bool:
         is_ordered = not (
             self.before_lock.isdisjoint(other.ends) and other.before_lock.isdisjoint(self.ends)
         )
@@ -40,7 +41,7 @@ class _Turn:
 
 @dataclasses.dataclass(frozen=True)
 class Wait:
-    """While `holder` has its mutex, its turn cannot end until `waiter` gets another."""
+    """While `holder` has its mutex, its section cannot end until `waiter` gets another."""
 
     holder: str
     held: str
@@ -50,35 +51,37 @@ class Wait:
 
 def waits_of(partition: Partition) -> list[Wait]:
     """Raises if the run can deadlock by itself."""
-    turns = _turns(partition)
-    needs = {
-        turn: [
-            u for u in turns if u.lock in turn.before_end - turn.before_lock and turn.can_overlap(u)
-        ]
-        for turn in turns
-    }
+    sections = _sections(partition)
 
-    def blockers(turn: _Turn) -> Iterator[_Turn]:
-        for needed in needs[turn]:
-            for other in turns:
+    def needed_by(section: _Section) -> list[_Section]:
+        taken_within = section.before_end - section.before_lock
+        return [
+            each for each in sections if each.lock in taken_within and section.can_overlap(each)
+        ]
+
+    needs = {section: needed_by(section) for section in sections}
+
+    def blockers(section: _Section) -> Iterator[_Section]:
+        for needed in needs[section]:
+            for other in sections:
                 if (
                     other.mutex == needed.mutex
                     and other.can_overlap(needed)
                     and needed.lock not in other.before_lock
-                    and (other is turn or other.can_overlap(turn))
+                    and (other is section or other.can_overlap(section))
                 ):
                     yield other
 
     waits = {
-        turn: [Wait(turn.lock.name, turn.mutex, u.lock.name, u.mutex) for u in needs[turn]]
-        for turn in turns
+        one: [Wait(one.lock.name, one.mutex, other.lock.name, other.mutex) for other in needed]
+        for one, needed in needs.items()
     }
-    stuck = _on_cycles(turns, blockers)
+    stuck = _on_cycles(sections, blockers)
     if stuck:
-        wanted = {turn.mutex for turn in stuck}
-        found = [wait for turn in stuck for wait in waits[turn] if wait.wanted in wanted]
+        wanted = {section.mutex for section in stuck}
+        found = [wait for section in stuck for wait in waits[section] if wait.wanted in wanted]
         raise _deadlock("This run", found)
-    return [wait for turn in turns for wait in waits[turn]]
+    return [wait for section in sections for wait in waits[section]]
 
 
 class Overlaps:
@@ -109,31 +112,28 @@ class Overlaps:
             raise _deadlock("This run and one on another thread", [wait for _, wait in stuck])
 
 
-def _turns(partition: Partition) -> list[_Turn]:
+def _sections(partition: Partition) -> list[_Section]:
     ends = {node: _releases(node) for node in partition.graph if node.op == "MutexLock"}
     if len(ends) < 2:
         return []
-    marks = {*ends, *(end for each in ends.values() for end in each)}
+    events = {*ends, *(end for each in ends.values() for end in each)}
     done: dict[Node | Cluster, frozenset[Node]] = {}
     for unit, earlier in partition.waits.items():
         members = unit.members if isinstance(unit, Cluster) else [unit]
-        done[unit] = frozenset(marks.intersection(members)).union(*(done[e] for e in earlier))
+        done[unit] = frozenset(events.intersection(members)).union(*(done[e] for e in earlier))
 
     def done_by(found: Iterable[Node]) -> frozenset[Node]:
         return frozenset().union(*(done[partition.unit_of(node)] for node in found))
 
     return [
-        _Turn(lock, _mutex_of(lock), done_by([lock]), done_by(releases), releases)
+        _Section(lock, _mutex_of(lock), done_by([lock]), done_by(releases), releases)
         for lock, releases in ends.items()
     ]
 
 
 def _releases(lock: Node) -> list[Node]:
-    holders = [lock]
-    for node in holders:
-        for edge in node.outputs:
-            if edge.dtype == tf.variant.as_datatype_enum and edge.target not in holders:
-                holders.append(edge.target)
+    variant = tf.variant.as_datatype_enum
+    holders = reach([lock], lambda node: [e.target for e in node.outputs if e.dtype == variant])
     return [node for node in holders if node.op == "ConsumeMutexLock"]
 
 
@@ -160,7 +160,7 @@ def _deadlock(who: str, waits: Sequence[Wait]) -> Exception:
         for wait in dict.fromkeys(waits)
     ]
     cause = (
-        f"{who} can deadlock on the card. Turns at a mutex share a cluster, which starts only when "
-        f"all its inputs exist:"
+        f"{who} can deadlock on the card. Critical sections share a cluster, which starts only "
+        f"when all its inputs exist:"
     )
     return tf.errors.FailedPreconditionError(None, None, "\n".join([cause, *lines[:4], _REMEDY]))

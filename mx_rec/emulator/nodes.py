@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import heapq
-from typing import Any, FrozenSet, Iterable, Iterator, Mapping, Sequence, Tuple
+from typing import Any, FrozenSet, Iterable, Mapping, Sequence, Tuple
 
 from mx_rec.compat import sessions, tf
+from mx_rec.compat.graph_defs import functions_used, library_of
+from mx_rec.compat.walks import reach
 
 CONTROL = -1
 FETCH = "_Retval"
@@ -109,29 +111,14 @@ def split(tensor: str) -> tuple[str, int]:
     return name, int(port or 0)
 
 
-def functions_of(definition: tf.NodeDef) -> Iterator[str]:
-    for attribute in definition.attr.values():
-        if attribute.HasField("func"):
-            yield attribute.func.name
-        elif attribute.HasField("list"):
-            yield from (function.name for function in attribute.list.func)
-
-
 def called_from(definitions: Iterable[tf.NodeDef], library: Mapping[str, Any]) -> list[Any]:
     """The FunctionDefs that these nodes reach."""
-    found: dict[str, Any] = {}
-    pending = list(definitions) if library else []
-    while pending:
-        definition = pending.pop()
-        for name in (definition.op, *functions_of(definition)):
-            if name in library and name not in found:
-                found[name] = library[name]
-                pending.extend(library[name].node_def)
-    return list(found.values())
 
+    def used(body: Iterable[tf.NodeDef]) -> list[str]:
+        return [name for definition in body for name in functions_used(definition, library)]
 
-def library_of(graph_def: tf.GraphDef) -> dict[str, Any]:
-    return {function.signature.name: function for function in graph_def.library.function}
+    found = reach(used(definitions) if library else (), lambda name: used(library[name].node_def))
+    return [library[name] for name in found]
 
 
 def signature_of(op: str, library: Mapping[str, Any]) -> sessions.OpDef:

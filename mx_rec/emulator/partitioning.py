@@ -6,7 +6,10 @@ import collections
 import dataclasses
 
 from mx_rec.compat import tf
+from mx_rec.compat.graph_defs import library_of
+from mx_rec.compat.plugin import CARD_OP
 from mx_rec.compat.session_runs import LOOP_OP
+from mx_rec.compat.walks import reach
 from mx_rec.emulator import clustering, eligibility, nodes
 from mx_rec.emulator.nodes import Edge, Node, invalid
 from mx_rec.emulator.settings import Settings
@@ -48,7 +51,7 @@ def partition(graph_def: tf.GraphDef, settings: Settings) -> Partition:
     """`graph_def` is pruned, and has a `_Retval` for each fetch. Raises what the plug-in raises."""
     graph = nodes.parse(graph_def)
     _check_whole_step(graph, settings)
-    eligible = eligibility.eligible(graph, nodes.library_of(graph_def), settings)
+    eligible = eligibility.eligible(graph, library_of(graph_def), settings)
     groups = clustering.clusters(graph, eligible, settings.is_mixed)
     clusters = [Cluster(f"GeOp_{number}", members) for number, members in enumerate(groups)]
     result = Partition(graph, clusters, {node: c for c in clusters for node in c.members})
@@ -82,12 +85,8 @@ def _check_whole_step(graph: list[Node], settings: Settings) -> None:
 
 def _warn_of_repeats(result: Partition) -> None:
     """The runner repeats the whole run, and a card only one cluster."""
-    pending = [node for node in result.graph if node.name == LOOP_OP]
-    step = set(pending)
-    while pending:
-        sources = {edge.source for edge in pending.pop().inputs} - step
-        step |= sources
-        pending += sources
+    ends = [node for node in result.graph if node.name == LOOP_OP]
+    step = reach(ends, lambda node: [edge.source for edge in node.inputs])
     on_host = sorted(
         node.name
         for node in step
@@ -145,7 +144,7 @@ def _cut(result: Partition) -> None:
 
 
 def _stand_for_one_op(edge: Edge) -> bool:
-    return all(node.has_flag(eligibility.CARD_OP) for node in (edge.source, edge.target))
+    return all(node.has_flag(CARD_OP) for node in (edge.source, edge.target))
 
 
 def _check_names(result: Partition) -> None:
@@ -208,9 +207,7 @@ def _check_loops(cluster: Cluster) -> None:
 
 def _check_card_ops(result: Partition) -> None:
     for node in result.graph:
-        is_cards = node.op in _ONLY_ON_CARD or (
-            node.is_stateful and node.has_flag(eligibility.CARD_OP)
-        )
+        is_cards = node.op in _ONLY_ON_CARD or (node.is_stateful and node.has_flag(CARD_OP))
         if is_cards and node not in result.cluster_of:
             raise invalid(
                 f"'{node.name}' works only on the card, and this run leaves it on the host, where "

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any, Collection, Sequence
 
 from mx_rec.compat import sessions, tf
+from mx_rec.compat.graph_defs import library_of, node_of
+from mx_rec.compat.walks import reach
 from mx_rec.emulator import nodes
 
 _PLACEHOLDERS = ("Placeholder", "PlaceholderV2")
@@ -31,10 +34,9 @@ class Snapshot:
         for definition in graph_def.node:
             if definition.name not in self._nodes:
                 self._nodes[definition.name] = _plain(definition)
-        for function in graph_def.library.function:
-            if function.signature.name not in self.library:
-                self.library[function.signature.name] = kept = type(function)()
-                kept.CopyFrom(function)
+        for name, function in library_of(graph_def).items():
+            if name not in self.library:
+                self.library[name] = copy.deepcopy(function)
 
     def clear(self) -> None:
         self._nodes.clear()
@@ -51,7 +53,7 @@ class Snapshot:
         """With a Placeholder for each feed that is used, and a `_Retval` for each fetch."""
         fed = {nodes.split(tensor): self.fed_as(tensor) for tensor in feeds}
         fetched = [fed.get(nodes.split(tensor), tensor) for tensor in fetches]
-        roots = [*(nodes.split(tensor)[0] for tensor in fetched), *targets]
+        roots = [*map(node_of, fetched), *targets]
         graph_def = self._pruned(roots, fed)
         if not config.graph_options.rewrite_options.disable_meta_optimizer:
             graph_def = _without_unused(sessions.optimized(graph_def, roots, config, label), roots)
@@ -68,7 +70,7 @@ class Snapshot:
 
     def fixed_inputs(self, name: str, feeds: Collection[str]) -> list[tf.NodeDef] | None:
         """The op and all before it, if those are a few ops that give the same in every run."""
-        fed = {nodes.split(tensor)[0] for tensor in feeds}
+        fed = set(map(node_of, feeds))
         found: dict[str, tf.NodeDef] = {}
         pending = [name] if name in self._nodes else []
         while pending and len(found) <= _MOST_FIXED_NODES:
@@ -81,30 +83,27 @@ class Snapshot:
                 return None
             if definition.name not in found:
                 found[definition.name] = definition
-                pending += [nodes.split(tensor)[0] for tensor in definition.input]
+                pending += map(node_of, definition.input)
         return list(found.values()) if found and not pending else None
 
     def _pruned(self, roots: Sequence[str], fed: dict[tuple[str, int], str]) -> tf.GraphDef:
         graph_def = tf.GraphDef(versions=self.versions)
         placeholders = {name: tensor for tensor, name in fed.items()}
-        needed, pending = set(roots), list(roots)
-        while pending:
-            name = pending.pop()
-            for tensor in () if name in placeholders else self._nodes[name].input:
-                source = nodes.split(tensor)
-                source_name = fed.get(source, source[0])
-                if source_name not in needed:
-                    needed.add(source_name)
-                    pending.append(source_name)
+
+        def before(name: str) -> list[str]:
+            inputs = () if name in placeholders else self._nodes[name].input
+            return [fed.get(source, source[0]) for source in map(nodes.split, inputs)]
+
+        needed = reach(roots, before).keys()
         for name in sorted(needed & placeholders.keys()):
             placeholder = graph_def.node.add(name=name, op="Placeholder", device=sessions.HOST)
             placeholder.attr["dtype"].type = self._dtype(*placeholders[name])
             placeholder.attr["shape"].shape.unknown_rank = True
         for name, definition in self._nodes.items():
             if name in needed and name not in placeholders:
-                copy = graph_def.node.add()
-                copy.CopyFrom(definition)
-                copy.input[:] = [fed.get(nodes.split(each), each) for each in definition.input]
+                kept = graph_def.node.add()
+                kept.CopyFrom(definition)
+                kept.input[:] = [fed.get(nodes.split(each), each) for each in definition.input]
         graph_def.library.function.extend(nodes.called_from(graph_def.node, self.library))
         return graph_def
 
@@ -118,8 +117,7 @@ def fetched_as(tensor: str, index: int) -> str:
 
 
 def _plain(definition: tf.NodeDef) -> tf.NodeDef:
-    plain = tf.NodeDef()
-    plain.CopyFrom(definition)
+    plain = copy.deepcopy(definition)
     plain.device = sessions.HOST
     for name in _DROPPED:
         if name in plain.attr:
@@ -129,10 +127,6 @@ def _plain(definition: tf.NodeDef) -> tf.NodeDef:
 
 def _without_unused(graph_def: tf.GraphDef, roots: Sequence[str]) -> tf.GraphDef:
     inputs = {definition.name: definition.input for definition in graph_def.node}
-    needed, pending = set(roots), list(roots)
-    while pending:
-        sources = {nodes.split(tensor)[0] for tensor in inputs[pending.pop()]} - needed
-        needed |= sources
-        pending += sources
+    needed = reach(roots, lambda name: map(node_of, inputs[name]))
     used = [definition for definition in graph_def.node if definition.name in needed]
     return tf.GraphDef(node=used, library=graph_def.library, versions=graph_def.versions)

@@ -32,12 +32,20 @@ class Run:
 
     @property
     def card_ops(self) -> dict[str, str]:
+        """The ops of all the clusters."""
         return {name: op for cluster in self.clusters for name, op in cluster.items()}
 
 
 @contextlib.contextmanager
 def recording() -> Iterator[list[Run]]:
-    """Gives a list, which gets a `Run` for each run on an emulated card that succeeds meanwhile."""
+    """Gives a list, which gets a `Run` for each run on an emulated card that succeeds meanwhile.
+
+    Example:
+        >>> with recording() as runs:  # `install` has an example with a card.
+        ...     tf.Session().run(tf.no_op())
+        >>> runs
+        []
+    """
     key = object()
     _recordings[key] = []
     try:

@@ -5,10 +5,8 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from mx_rec.compat import session_runs, tf
+from mx_rec.compat import plugin, session_runs, tf
 from mx_rec.emulator.supported import SupportedOps
-
-OPTIMIZER = "NpuOptimizer"
 
 # The settings that would change the partition in ways that are not emulated: field and default.
 _FIXED = {
@@ -30,14 +28,12 @@ class Settings:
 
 def read(config: tf.ConfigProto, supported: SupportedOps, target: bytes | None) -> Settings | None:
     """None if the plug-in would leave this session alone."""
-    optimizers = config.graph_options.rewrite_options.custom_optimizers
-    entries = [entry.parameter_map for entry in optimizers if entry.name == OPTIMIZER]
-    given = {name: entry[name] for entry in entries for name in entry}
+    given = plugin.parameters(config)
 
     def value(name: str, field: str, default: object) -> Any:
-        return getattr(given[name], field) if name in given else default
+        return getattr(given[name], field) if given and name in given else default
 
-    if not entries or not value("use_off_line", "b", True):
+    if given is None or not value("use_off_line", "b", True):
         return None
     if target:
         raise ValueError(
@@ -48,7 +44,7 @@ def read(config: tf.ConfigProto, supported: SupportedOps, target: bytes | None) 
         if value(name, field, default) != default:
             raise ValueError(
                 f"The emulated card cannot honour {name}={value(name, field, default)!r}. Leave it "
-                f"out of the {OPTIMIZER} entry, or set it to {default!r}."
+                f"out of the {plugin.ENTRY} entry, or set it to {default!r}."
             )
     count = value("iterations_per_loop", "i", 1)
     if count < 1:

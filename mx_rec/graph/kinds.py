@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from typing import AbstractSet, Any, NamedTuple, Sequence
 
 from mx_rec.compat import edges, functions, tf, walks
+from mx_rec.compat.graph_defs import functions_called
 
 VOCABULARY = "HashTableV2"
 NOT_NAMED = ", and no LookupSubgraphSlicerHook names that type"
@@ -32,7 +34,7 @@ class Kinds:
     def __init__(self, graph: tf.Graph, named_types: AbstractSet[str]) -> None:
         self._graph = graph
         self._named_types = named_types
-        self._types: dict[str, tuple[Kind, list[str]]] = {}
+        self._types: dict[str, tuple[Kind, bool]] = {}
         self._functions: dict[str, Kind] = {}
 
     def of(self, op: tf.Operation) -> Kind:
@@ -41,8 +43,8 @@ class Kinds:
             map(edges.has_context, [op, *op.outputs[0].consumers()])
         ):
             return Kind("is control flow that was imported, or built by hand")
-        kind, attributes = self._of_type(op_type)
-        return self._with_calls(kind, attributes, op.node_def) if attributes else kind
+        kind, calls = self._of_type(op_type)
+        return self._of_node(op.node_def) if calls else kind
 
     def before(self, op: tf.Operation) -> list[tf.Operation]:
         return walks.before(op)
@@ -63,14 +65,14 @@ class Kinds:
     def _op_def(self, op_type: str) -> Any:
         return functions.op_def(self._graph, op_type)
 
-    def _of_type(self, op_type: str) -> tuple[Kind, list[str]]:
-        """Also gives the attributes that name functions."""
+    def _of_type(self, op_type: str) -> tuple[Kind, bool]:
+        """Also gives whether it has an attribute that names a function."""
         if op_type not in self._types:
             if self._body(op_type) is not None:
-                self._types[op_type] = self._of_function(op_type), []
+                self._types[op_type] = self._of_function(op_type), False
             else:
                 definition = self._op_def(op_type)
-                calls = [a.name for a in definition.attr if a.type in ("func", "list(func)")]
+                calls = any(a.type in ("func", "list(func)") for a in definition.attr)
                 self._types[op_type] = self._of_definition(definition), calls
         return self._types[op_type]
 
@@ -94,21 +96,17 @@ class Kinds:
         what = "calls Python" if "PyFunc" in name else "is random or stateful"
         return Kind(f"{what} ({name}){NOT_NAMED}")
 
-    def _with_calls(self, kind: Kind, attributes: list[str], node: Any) -> Kind:
-        for attribute in attributes:
-            value = node.attr[attribute]
-            for called in [value.func] if value.func.name else value.list.func:
-                kind = _both(kind, self._of_function(called.name))
-        return kind
+    def _of_node(self, node: tf.NodeDef) -> Kind:
+        kind, calls = self._of_type(node.op)
+        called = functions_called(node) if calls else ()
+        return functools.reduce(_both, map(self._of_function, called), kind)
 
     def _of_function(self, name: str) -> Kind:
         if name not in self._functions:
             self._functions[name] = kind = Kind("calls a function that cannot be inspected")
             nodes = self._body(name)
             if nodes is not None:
-                kind = _PURE
-                for node in nodes:
-                    kind = _both(kind, self._with_calls(*self._of_type(node.op), node))
+                kind = functools.reduce(_both, map(self._of_node, nodes), _PURE)
                 if kind.stays_because and not kind.stays_because.startswith("calls a function"):
                     kind = Kind(f"calls a function with an op that {kind.stays_because}")
             self._functions[name] = kind

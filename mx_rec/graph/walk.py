@@ -80,14 +80,13 @@ class Walk:
 
     def _follow_readers(self) -> dict[Op, str]:
         """Gives the ops where two iterators meet."""
+
+        def onwards(op: Op) -> list[Op]:
+            return [] if op in self.reader else self._movable_after(op)
+
         mixed = {}
         for reader in self.readers:
-            self.reader[reader], queue = reader, [reader]
-            for op in queue:
-                for later in self._movable_after(op):
-                    if later not in self.reader:
-                        self.reader[later] = reader
-                        queue.append(later)
-                    elif self.reader[later] is not reader:
-                        mixed[later] = "mixes the batches of two iterators"
+            for op in reach([reader], onwards):
+                if self.reader.setdefault(op, reader) is not reader:
+                    mixed[op] = "mixes the batches of two iterators"
         return mixed

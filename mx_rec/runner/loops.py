@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import Any, Callable, Collection, NamedTuple
 
 from mx_rec import mode
-from mx_rec.compat import session_runs, tf, walks
+from mx_rec.compat import plugin, session_runs, tf, walks
 from mx_rec.compat.session_runs import LOOP_OP
 from mx_rec.log import logger
 from mx_rec.v1.inputs import iterations
 
 _ATTRIBUTE = "_mx_rec_loop"
-_MARK = "_mx_rec_repeats"
+_REPEATS = "_mx_rec_repeats"
 _HOST_OPS = ("PyFunc", "EagerPyFunc", "Print", "Save", "Write", "Flush", "MergeSummary")
 _UPDATES = ("Apply", "Scatter", "AssignAdd", "AssignSub")
 _REMEMBERED_RUNS = 256
@@ -25,7 +25,7 @@ class _Plan(NamedTuple):
 def repeating(train_op: tf.Operation) -> tf.Operation:
     """`IterationOp`. TensorFlow gives it another name in a name scope, or if that one is taken."""
     op = tf.group(train_op, name=LOOP_OP)
-    setattr(op, _MARK, True)
+    setattr(op, _REPEATS, True)
     return op
 
 
@@ -82,7 +82,7 @@ class Loop:
         count = self._loaded or self._settings.count
         ops = {each: getattr(each, "op", each) for each in fetched if each not in fed}
         reached = walks.reach(ops.values(), before)
-        found = [op for op in reached if op.name == LOOP_OP or hasattr(op, _MARK)]
+        found = [op for op in reached if op.name == LOOP_OP or hasattr(op, _REPEATS)]
         if not found:
             if count > 1 and _trains(graph, reached):
                 self._warn(
@@ -133,7 +133,7 @@ class Loop:
 
 
 def _is_host_op(op: tf.Operation) -> bool:
-    return op.type.startswith(_HOST_OPS) or "_without_npu_compile" in op.node_def.attr
+    return op.type.startswith(_HOST_OPS) or plugin.STAYS_ON_HOST in op.node_def.attr
 
 
 def _trains(graph: tf.Graph, reached: Collection[tf.Operation]) -> bool:

@@ -5,26 +5,18 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Any, Iterator, Sequence
+from typing import Any, Sequence
 
-from mx_rec.compat import tf
+from mx_rec.compat.graph_defs import functions_used, node_of
 from mx_rec.compat.walks import reach
-from mx_rec.graph.view.nodes import (
-    GET_NEXT_TYPES,
-    Graph,
-    Input,
-    Node,
-    feeders,
-    is_input_op,
-    mark_of,
-)
-from mx_rec.v1.inputs.iterators import ONE_SHOT
+from mx_rec.graph.view.nodes import Graph, Input, Node, feeders, is_input_op, tag_of
+from mx_rec.v1.inputs.iterators import GET_NEXT, ONE_SHOT
 
 DONE = "mx_rec_done"  # In a cut's function, it waits for the ops that give the step no value.
 _CUT = "mx_rec_cut"  # The start of that function's name.
 _SCOPE = re.compile(r"(.*/)?mx_rec/pipeline(_\d+)?/").match
 FAILS = ("MxRecFail", "MxRecRefuse")  # A retired iterator waits for one.
-_GIVES_BATCH = GET_NEXT_TYPES | {"OptionalGetValue"}
+_GIVES_BATCH = {*GET_NEXT, "OptionalGetValue"}
 # What the rewrite, or TensorFlow as it makes an iterator, puts after a program's dataset.
 _IS_ADDED = re.compile(r"(.*/)?mx_rec/").match
 _IS_WRAPPER = re.compile(r"(Optimize|Model|Finalize|Options)Dataset").match
@@ -74,8 +66,8 @@ class _Finder:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._called = {node: self._functions_of(node) for node in filter(is_input_op, graph.nodes)}
-        self._batches = [node for node in graph.nodes if mark_of(node).get("role") == "batch"]
-        # These have no mark. The rewrite took them in order of name.
+        self._batches = [node for node in graph.nodes if tag_of(node).get("role") == "batch"]
+        # These have no tag. The rewrite took them in order of name.
         self._optionals = sorted(
             (
                 node
@@ -95,10 +87,10 @@ class _Finder:
             for name in self._called.get(node, ())
             if name.startswith(_CUT)
         }
-        readers = [node for node in members if node.type in GET_NEXT_TYPES]
+        readers = [node for node in members if node.type in GET_NEXT]
         batch = next((node for node in self._batches if inside.intersection(feeders(node))), None)
         if batch:
-            old = graph.named.get(prefix + str(mark_of(batch).get("replaces")))
+            old = graph.named.get(prefix + str(tag_of(batch).get("replaces")))
         else:
             old = self._optionals.pop(0) if held and readers and self._optionals else None
         if not (held and old):
@@ -146,7 +138,7 @@ class _Finder:
         results = [
             awaited if name == DONE else [cut.originals.get(name, cut.get_next)]
             for output in function.signature.output_arg
-            for name in [function.ret.get(output.name, "").partition(":")[0]]
+            for name in [node_of(function.ret.get(output.name, ""))]
         ]
         users = {user for node in cut.members for user in node.consumers} - inside
         for read in {read for user in users for read in user.inputs if read.node in inside}:
@@ -188,15 +180,11 @@ class _Finder:
         """All that it calls, but for those that only a cut calls."""
         functions = self._graph.functions
 
-        def called(definition: tf.NodeDef) -> Iterator[str]:
-            names = [definition.op, *(value.func.name for value in definition.attr.values())]
-            return (name for name in names if name in functions)
-
         def inner(name: str) -> list[str]:
             body = () if name.startswith(_CUT) else functions[name].node_def
-            return [other for node in body for other in called(node)]
+            return [other for node in body for other in functions_used(node, functions)]
 
-        return set(reach(called(start.definition), inner))
+        return set(reach(functions_used(start.definition, functions), inner))
 
 
 def is_retired(node: Node) -> bool:

@@ -44,9 +44,9 @@ function wayOf(lookup, graph, lookups) {
   add(graph.named.get(lookup.output));
   for (const op of found) {
     add(graph.named.get(keysOf.get(op.name)));
-    // A tap has a second input that only routes gradients.
-    const isTap = op.type === "IdentityN" && op.stage.id === "lookup";
-    for (const input of isTap ? op.inputs.slice(0, 1) : op.inputs) {
+    // A gradient hook has a second input that only carries its gradient token.
+    const isHook = op.type === "IdentityN" && op.stage.id === "lookup";
+    for (const input of isHook ? op.inputs.slice(0, 1) : op.inputs) {
       const isOthers = (source) => op.type === "MxRecPrepare" && allKeys.has(source.name);
       if (!isOthers(input.op) && !(op.stage.id === "queue" && isMoved(input.op))) add(input.op);
       for (const origin of input.origins) if (!isOthers(origin)) add(origin);

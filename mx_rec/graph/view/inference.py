@@ -1,4 +1,4 @@
-"""Works out a report from a graph alone, by the marks on its lookups and the ops in its pipelines."""
+"""Works out a report from a graph alone, by the tags on its lookups and the ops in its pipelines."""
 
 from __future__ import annotations
 
@@ -6,26 +6,27 @@ import re
 from collections import defaultdict
 from typing import Iterator, NamedTuple, Sequence
 
+from mx_rec.compat.sources import is_source
 from mx_rec.compat.walks import reach
 from mx_rec.graph.describe import ANOTHER_LOOKUP, NOT_REWRITTEN, Tracer, names
 from mx_rec.graph.report import LookupReport, PipelineReport, Report
 from mx_rec.graph.view.cuts import Cut
 from mx_rec.graph.view.kinds import NodeKinds
-from mx_rec.graph.view.nodes import GET_NEXT_TYPES, Graph, Node, feeders, mark_of, scope_of
+from mx_rec.graph.view.nodes import Graph, Node, feeders, scope_of, tag_of
 from mx_rec.graph.walk import Walk
-from mx_rec.v1.lookups.sources import is_source
+from mx_rec.v1.inputs.iterators import GET_NEXT
 
-_GIVES_POSITIONS = GET_NEXT_TYPES | {"MxRecPrepare", "MxRecGroupByOwner", "MxRecRefuse"}
+_GIVES_INDICES = {*GET_NEXT, "MxRecPrepare", "MxRecGroupByOwner", "MxRecRefuse"}
 _NO_SWAP = frozenset({"MxRecRefuse", "MxRecTable", "VariableV2", "VarHandleOp", "Const"})
 _RESULT_SCOPE = re.compile(r".*?_result(_\d+)?/").match
 _UNEXPLAINED = "stayed for a reason that only report.json holds"
 
 
-class _Marked(NamedTuple):
+class _Tagged(NamedTuple):
     keys: Node
-    positions: Node
+    indices: Node  # The inverse indices.
     rows: Node
-    prepare: Node  # What gives the positions.
+    prepare: Node  # What gives the indices.
 
 
 def infer(graph: Graph, cuts: Sequence[Cut]) -> Report:
@@ -45,42 +46,42 @@ class _Inference:
         self._groups = list(groups.values())
         self._all = [lookup for group in self._groups for lookup in group]
         # Where a walk back from later keys ends, each with the op that stands for it as a source.
-        self._anchors = {
+        self._deferred = {
             node: lookup.rows
             for lookup in self._all
-            for node in (lookup.rows, lookup.positions, *self._beside(lookup.rows))
+            for node in (lookup.rows, lookup.indices, *self._beside(lookup.rows))
         }
 
     def _beside(self, rows: Node) -> list[Node]:
         found = (f"{scope_of(rows)}/{name}" for name in ("found", "cache_rows"))
         return [self._graph.named[name] for name in found if name in self._graph.named]
 
-    def _lookups(self) -> Iterator[_Marked]:
+    def _lookups(self) -> Iterator[_Tagged]:
         labelled: dict[tuple[str, str], list[Node]] = defaultdict(list)
         for node in self._graph.nodes:
-            mark = mark_of(node)
-            role = str(mark.get("role"))
-            labelled[role, str(mark.get("group" if role == "rows" else "lookup"))].append(node)
+            tag = tag_of(node)
+            role = str(tag.get("role"))
+            labelled[role, str(tag.get("group" if role == "rows" else "lookup"))].append(node)
 
         def earlier(node: Node) -> list[Node]:
-            return [] if node.type in _GIVES_POSITIONS else self._kinds.before(node)
+            return [] if node.type in _GIVES_INDICES else self._kinds.before(node)
 
         for (role, label), copies in list(labelled.items()):
             # A graph that was imported twice has each label twice.
-            for index, positions in enumerate(copies if role == "positions" else ()):
-                rows = labelled["rows", str(mark_of(positions).get("group"))][index:]
-                behind = (n for n in reach([positions], earlier) if n.type in _GIVES_POSITIONS)
-                prepare = next(behind, positions)
+            for index, indices in enumerate(copies if role == "positions" else ()):
+                rows = labelled["rows", str(tag_of(indices).get("group"))][index:]
+                behind = (n for n in reach([indices], earlier) if n.type in _GIVES_INDICES)
+                prepare = next(behind, indices)
                 # A tool that prunes a graph drops the keys that moved.
                 keys = [*labelled["keys", label][index:], prepare]
                 if rows:
-                    yield _Marked(keys[0], positions, rows[0], prepare)
+                    yield _Tagged(keys[0], indices, rows[0], prepare)
 
     def report(self) -> Report:
         sources = [self._sources(group[0].keys) for group in self._groups]
         fed = {node for nodes in sources for node in nodes}
         left = fed - {cut.get_next for cut in self._cuts}
-        left = {node for node in left if node.type in GET_NEXT_TYPES}
+        left = {node for node in left if node.type in GET_NEXT}
         moved = {node for nodes in self._moved.values() for node in nodes}
         walk = self._walk(left, moved)
         tracer = Tracer(walk, moved, fed)
@@ -91,14 +92,14 @@ class _Inference:
             swap_ops = names(self._swap_ops(first.rows, key_ops))
             lookups += [
                 LookupReport(
-                    table=str(mark_of(first.rows).get("table")),
+                    table=str(tag_of(first.rows).get("table")),
                     is_train=f"{scope_of(first.rows)}/cache_rows" in self._graph.named,
-                    output=self._output(lookup.positions).name,
+                    output=self._output(lookup.indices).name,
                     sources=tuple(sorted(names(own_sources))),
                     prepare="" if is_unbound else first.prepare.name,
                     is_prepared_ahead=tracer.is_ahead(first.prepare),
                     swap_ops=swap_ops,
-                    **tracer.trace(scope_of(lookup.positions), lookup.keys, ()),
+                    **tracer.trace(scope_of(lookup.indices), lookup.keys, ()),
                 )
                 for lookup in group
             ]
@@ -111,18 +112,18 @@ class _Inference:
 
     def _sources(self, keys: Node) -> set[Node]:
         def earlier(node: Node) -> list[Node]:
-            ends = node in self._anchors or is_source(node)
+            ends = node in self._deferred or is_source(node)
             return (
                 [] if ends and node.type != "PlaceholderWithDefault" else self._kinds.before(node)
             )
 
         found = reach([keys], earlier)
-        return {self._anchors.get(n, n) for n in found if n in self._anchors or is_source(n)}
+        return {self._deferred.get(n, n) for n in found if n in self._deferred or is_source(n)}
 
     def _walk(self, left: set[Node], moved: set[Node]) -> Walk:
         ends = {
             **dict.fromkeys(left, NOT_REWRITTEN),
-            **dict.fromkeys(self._anchors, ANOTHER_LOOKUP),
+            **dict.fromkeys(self._deferred, ANOTHER_LOOKUP),
         }
         starts = [*(each.prepare for each in self._all), *(each.keys for each in self._all)]
         walk = Walk(starts, [cut.get_next for cut in self._cuts], ends, self._kinds)
@@ -131,19 +132,19 @@ class _Inference:
         walk.hold({op: _UNEXPLAINED for op in first if op in unexplained})
         return walk
 
-    def _output(self, positions: Node) -> Node:
-        """The last op that the positions lead to in the lookup's scope, or in its result's."""
-        scopes = [f"{scope_of(positions)}/"]
+    def _output(self, indices: Node) -> Node:
+        """The last op that the indices lead to in the lookup's scope, or in its result's."""
+        scopes = [f"{scope_of(indices)}/"]
 
         def onwards(node: Node) -> Iterator[Node]:
             for later in sorted(node.consumers, key=self._order.__getitem__):
                 match = _RESULT_SCOPE(later.name)
                 if match and len(scopes) == 1 and not later.name.startswith(scopes[0]):
                     scopes.append(match.group())
-                if later.name.startswith(tuple(scopes)) and mark_of(later).get("role") != "keys":
+                if later.name.startswith(tuple(scopes)) and tag_of(later).get("role") != "keys":
                     yield later
 
-        return max(reach([positions], onwards), key=self._order.__getitem__)
+        return max(reach([indices], onwards), key=self._order.__getitem__)
 
     def _swap_ops(self, rows: Node, key_ops: set[Node]) -> list[Node]:
         def is_end(node: Node) -> bool:

@@ -9,7 +9,7 @@ from mx_rec.compat import functions, tf
 from mx_rec.compat.walks import reach
 from mx_rec.graph.kinds import NOT_NAMED, OPAQUE, VOCABULARY, Kind, Kinds
 from mx_rec.graph.view.cuts import Cut
-from mx_rec.graph.view.nodes import Graph, Node, feeders, mark_of
+from mx_rec.graph.view.nodes import Graph, Node, feeders, tag_of
 from mx_rec.graph.walk import Walk
 
 
@@ -34,7 +34,7 @@ class NodeKinds(Kinds):
         self._guarded = reach((n for n in graph.nodes if n.type in ("Switch", "Enter")), within)
 
     def of(self, op: Node) -> Kind:
-        reason = self._with_calls(*self._of_type(op.type), op.definition).stays_because
+        reason = self._of_node(op.definition).stays_because
         if op in self._in_cuts:
             return Kind(has_effects=bool(reason))
         # A graph does not say which types a slicer hook named.
@@ -53,7 +53,7 @@ class NodeKinds(Kinds):
         ops = list(cut.originals.values())
         walk = Walk(ops, [cut.get_next], {}, self)
         # Keys that no batch feeds are in a cut only if a slicer hook moved them.
-        keys = [node for node in ops if mark_of(node).get("role") == "keys"]
+        keys = [node for node in ops if tag_of(node).get("role") == "keys"]
         varying = {*walk.reader, *walk.after([*walk.with_effects, *keys])}
         return [node for node in ops if node in varying]
 

@@ -8,11 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple, Sequence
 
 from mx_rec.compat import tf
+from mx_rec.compat.graph_defs import library_of
 from mx_rec.v1 import node_tags
-from mx_rec.v1.inputs.iterators import GET_NEXT
 
-GET_NEXT_TYPES = frozenset(GET_NEXT)
-SOURCE_TYPES = GET_NEXT_TYPES | {"Placeholder", "PlaceholderV2"}
 IMPLIED = ""  # The output of an edge that is only drawn: the graph does not have it.
 
 
@@ -43,7 +41,7 @@ class Graph:
         self.definition = definition
         self.named = self.link(definition.node, {})
         self.nodes = list(self.named.values())
-        self.functions = {each.signature.name: each for each in definition.library.function}
+        self.functions = library_of(definition)
 
     def link(
         self, definitions: Sequence[tf.NodeDef], given: dict[str, Node | None]
@@ -67,18 +65,15 @@ class Graph:
         return named
 
 
-def mark_of(node: Node) -> dict[str, Any]:
-    """Empty unless the op has a mark that this release can read."""
-    attributes = node.definition.attr
+def tag_of(node: Node) -> dict[str, Any]:
+    """Empty unless the op has a tag that this release can read."""
+    if node_tags.ATTRIBUTE not in node.definition.attr:
+        return {}
     try:
-        mark = (
-            json.loads(attributes[node_tags.ATTRIBUTE].s)
-            if node_tags.ATTRIBUTE in attributes
-            else None
-        )
+        tag = json.loads(node.definition.attr[node_tags.ATTRIBUTE].s)
     except (ValueError, RecursionError):
         return {}
-    return mark if isinstance(mark, dict) and mark.get("version") == node_tags.VERSION else {}
+    return tag if isinstance(tag, dict) and tag.get("version") == node_tags.VERSION else {}
 
 
 def is_input_op(node: Node) -> bool:

@@ -11,16 +11,8 @@ from mx_rec.graph.inputs import TO_HANDLE
 from mx_rec.graph.report import Report
 from mx_rec.graph.view.cuts import DONE, FAILS, Cut, is_retired
 from mx_rec.graph.view.kinds import NodeKinds
-from mx_rec.graph.view.nodes import (
-    GET_NEXT_TYPES,
-    IMPLIED,
-    Graph,
-    Input,
-    Node,
-    feeders,
-    mark_of,
-)
-from mx_rec.v1.inputs.iterators import FROM_HANDLE, ONE_SHOT
+from mx_rec.graph.view.nodes import IMPLIED, Graph, Input, Node, feeders, tag_of
+from mx_rec.v1.inputs.iterators import FROM_HANDLE, GET_NEXT, ONE_SHOT
 
 _IS_STAGE = re.compile(r"(.*/)?mx_rec/(pipeline|step_cap)(_\d+)?/").match
 # An old GetNext starts an iterator of its own over the new batch, if a program fetches it.
@@ -94,9 +86,9 @@ def _join(cut: Cut) -> list[Node]:
     one_shots = [holder for holder in cut.holders if holder.type == ONE_SHOT]
     for holder, source in zip(one_shots, (n for n in cut.sources if n.type == ONE_SHOT)):
         holder.add_input(source, IMPLIED)
-    if cut.new_get_next.type not in GET_NEXT_TYPES:
+    if cut.new_get_next.type not in GET_NEXT:
         for node in cut.members:
-            if node.type in GET_NEXT_TYPES or node.type in ("If", "StatelessIf"):
+            if node.type in GET_NEXT or node.type in ("If", "StatelessIf"):
                 for start in [*starts, *one_shots]:
                     node.add_input(start, IMPLIED)
     return starts
@@ -113,20 +105,20 @@ def _is_scaffolding(node: Node) -> bool:
 def _add_implied_edges(graph: Graph, report: Report) -> None:
     """From an initializer to its GetNext, and from keys to a lookup that does not yet read them."""
     for node in graph.nodes:
-        if node.type in GET_NEXT_TYPES:
+        if node.type in GET_NEXT:
             for iterator in feeders(node)[:1]:
                 for initializer in [n for n in iterator.consumers if n.type == "MakeIterator"]:
                     node.add_input(initializer, IMPLIED)
     for lookup in report.lookups:
-        keys, positions = graph.named[lookup.keys], graph.named.get(f"{lookup.name}/positions")
-        if positions and any(node.type == "MxRecRefuse" for node in feeders(positions)):
-            positions.add_input(keys, IMPLIED)
+        keys, indices = graph.named[lookup.keys], graph.named.get(f"{lookup.name}/positions")
+        if indices and any(node.type == "MxRecRefuse" for node in feeders(indices)):
+            indices.add_input(keys, IMPLIED)
 
 
 def _bypassed(graph: Graph) -> list[Node]:
     """What a rewritten graph keeps that no step runs, apart from the moved ops."""
-    anchors = [n for n in graph.nodes if mark_of(n).get("role") in ("positions", "rows")]
-    needed = reach(anchors, feeders)
+    deferred = [n for n in graph.nodes if tag_of(n).get("role") in ("positions", "rows")]
+    needed = reach(deferred, feeders)
     stale = [
         n for n in graph.nodes if n.type in ("MxRecPrepare", "MxRecRefuse") and n not in needed
     ]
@@ -138,4 +130,4 @@ def _bypassed(graph: Graph) -> list[Node]:
     retired += [source for node in old for source, _ in node.inputs if source.type in FAILS]
     retired += [user for node in old for user in node.consumers if user.type == TO_HANDLE]
     retired += [node for node in graph.nodes if node.type in FROM_HANDLE and not node.consumers]
-    return [*unbound, *replaying, *retired] if anchors else []
+    return [*unbound, *replaying, *retired] if deferred else []

@@ -8,8 +8,9 @@ from typing import Iterable
 
 from mx_rec.compat.walks import reach
 from mx_rec.graph.report import Report
-from mx_rec.graph.view.nodes import SOURCE_TYPES, Graph, Node, feeders, is_input_op, mark_of
+from mx_rec.graph.view.nodes import Graph, Node, feeders, is_input_op, scope_of, tag_of
 from mx_rec.graph.view.pipelines import Unfolded
+from mx_rec.v1.inputs.iterators import GET_NEXT
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ STAGES = (INPUT, MOVED, QUEUE, STAYED, SWAP, LOOKUP, MODEL, GRADIENT, UPDATE, SE
 
 _IS_GRADIENT = re.compile(r"(^|/)(gradients|gradient_tape)(_\d+)?/").search
 _IS_UPDATE = re.compile(r"^(Resource)?(Sparse)?Apply|^MxRecUpdate$").search
+_SOURCE_TYPES = frozenset({*GET_NEXT, "Placeholder", "PlaceholderV2"})
 _SWAP_TYPES = frozenset(
     {"MxRecTable", "MxRecPrepare", "MxRecFetch", "MxRecMirrorFetch", "MxRecRead", "MxRecRefuse"}
 )
@@ -63,8 +65,8 @@ class _Sorter:
         self.stages: dict[Node, Stage] = {}
         self._outputs = self._named(lookup.output for lookup in report.lookups)
         self._scopes = {lookup.name for lookup in report.lookups}
-        self._scopes |= {node.name.rpartition("/")[0] for node in self._outputs} - {""}
-        self._roles = {node: mark_of(node).get("role") for node in graph.nodes}
+        self._scopes |= {scope_of(node) for node in self._outputs} - {""}
+        self._roles = {node: tag_of(node).get("role") for node in graph.nodes}
 
     def _put(self, stage: Stage, members: Iterable[Node]) -> None:
         for node in members:
@@ -73,11 +75,11 @@ class _Sorter:
     def _named(self, names: Iterable[str | None]) -> list[Node]:
         return [self._graph.named[name] for name in names if name in self._graph.named]
 
-    def _marked(self, *roles: str) -> list[Node]:
+    def _tagged(self, *roles: str) -> list[Node]:
         return [node for node, role in self._roles.items() if role in roles]
 
     def _is_in_lookup(self, node: Node) -> bool:
-        return node.name.rpartition("/")[0] in self._scopes
+        return scope_of(node) in self._scopes
 
     def put_inputs(self, unfolded: Unfolded) -> None:
         graph = self._graph
@@ -88,7 +90,7 @@ class _Sorter:
         self._put(
             MOVED, self._named(name for each in self._report.pipelines for name in each.moved)
         )
-        self._put(INPUT, (node for node in graph.nodes if node.type in SOURCE_TYPES))
+        self._put(INPUT, (node for node in graph.nodes if node.type in _SOURCE_TYPES))
         self._put(INPUT, filter(is_input_op, graph.nodes))
 
     def put_keys_and_tables(self) -> None:
@@ -105,23 +107,23 @@ class _Sorter:
         lookups = self._report.lookups
         self._put(SWAP, self._named(name for lookup in lookups for name in lookup.swap_ops))
         self._put(SWAP, (node for node in self._graph.nodes if node.type in _SWAP_TYPES))
-        self._put(SWAP, reach(self._marked("plane"), passing_on))
-        self._put(LOOKUP, reach(self._marked("positions", "rows", "found"), within_lookup))
+        self._put(SWAP, reach(self._tagged("plane"), passing_on))
+        self._put(LOOKUP, reach(self._tagged("positions", "rows", "found"), within_lookup))
         self._put(STAYED, self._named(stay.op for lookup in lookups for stay in lookup.stayed))
 
     def put_live(self) -> None:
         """The ops that depend on a batch or on a lookup."""
-        sources = [node for node in self._graph.nodes if node.type in SOURCE_TYPES]
-        # Until a training lookup is bound, all its anchors read the op that its positions do.
-        anchors = [
-            anchor
-            for positions in self._marked("positions")
-            for source in feeders(positions)
+        sources = [node for node in self._graph.nodes if node.type in _SOURCE_TYPES]
+        # Until a training lookup is bound, all its deferred tensors read one op, which fails.
+        deferred = [
+            node
+            for inverse_indices in self._tagged("positions")
+            for source in feeders(inverse_indices)
             if source.type == "MxRecRefuse"
-            for anchor in source.consumers
+            for node in source.consumers
         ]
         live = reach(
-            [*sources, *anchors, *self._outputs],
+            [*sources, *deferred, *self._outputs],
             lambda node: [] if self.stages.get(node) is UNUSED else node.consumers,
         )
         gradients = [node for node in live if _IS_GRADIENT(node.name)]

@@ -5,14 +5,7 @@ from __future__ import annotations
 import json
 from typing import Iterable, Iterator, NamedTuple, Sequence, Tuple, Union
 
-from mx_rec.graph.report import (
-    Edge,
-    LookupReport,
-    PipelineReport,
-    Stay,
-    held_back,
-    stay_of_keys,
-)
+from mx_rec.graph.report import Edge, LookupReport, PipelineReport, Stay, held_back, stay_of_keys
 from mx_rec.graph.view import cuts
 from mx_rec.graph.view.dump import Dump
 

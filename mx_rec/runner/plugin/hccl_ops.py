@@ -6,20 +6,20 @@ import functools
 from typing import Any, Callable
 
 from mx_rec import mode
-from mx_rec.compat import devices, tf
+from mx_rec.compat import devices, plugin, tf
 from mx_rec.distributed import collectives
 from mx_rec.distributed.ranks import get_rank_size
 from mx_rec.runner.plugin.absent import NeedsCard
 
 
 def on_card(collective: Callable[..., Any]) -> Callable[..., Any]:
-    """The emulated card takes ops with this mark for its own, and refuses to run them on the host."""
+    """The emulated card takes the flagged ops for its own, and refuses to run them on the host."""
 
     @functools.wraps(collective)
-    def marked(*args: Any, **kwargs: Any) -> Any:
+    def flagged(*args: Any, **kwargs: Any) -> Any:
         if not mode.is_emulated():
             return collective(*args, **kwargs)
-        with devices.flagged("_mx_rec_card_op"):
+        with devices.flagged(plugin.CARD_OP):
             if get_rank_size() > 1:
                 return collective(*args, **kwargs)
             # On one rank it is an identity, which Grappler would drop. An op with state stays.
@@ -27,7 +27,7 @@ def on_card(collective: Callable[..., Any]) -> Callable[..., Any]:
             with tf.control_dependencies([kept]):
                 return collective(*args, **kwargs)
 
-    return marked
+    return flagged
 
 
 all_to_all_v = on_card(collectives.all_to_all_v)

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from mx_rec.compat import tf
 from mx_rec.config import arguments
 from mx_rec.runner.plugin.absent import for_the_card, from_estimator
-from mx_rec.v1.inputs.iterations import ENTRY
+from mx_rec.runner.plugin.npu_device import SessionConfigBuilder
 
 _RunConfig: Any = from_estimator("RunConfig")
 
@@ -197,17 +197,14 @@ def _flattened(given: dict[str, Any]) -> dict[str, Any]:
 
 def with_entry(config: NPURunConfig) -> NPURunConfig:
     """A copy whose session's config has the card's settings in an `NpuOptimizer` entry."""
-    session = copy.deepcopy(config.session_config) or tf.ConfigProto(allow_soft_placement=True)
-    options = session.graph_options.rewrite_options
-    # The real one lists the optimizers that may run, and leaves this one out.
-    options.remapping = options.OFF
-    entry = options.custom_optimizers.add(name=ENTRY)
+    # That turns remapping off, which the real one leaves out of its list of optimizers.
+    builder = SessionConfigBuilder(copy.deepcopy(config.session_config))
     own = ("iterations_per_loop", "mix_compile_mode", "enable_data_pre_proc", "variable_placement")
     for name, value in {**config.for_card, **{name: getattr(config, name) for name in own}}.items():
         if isinstance(value, bool):
-            entry.parameter_map[name].b = value
+            builder.parameter_map[name].b = value
         elif isinstance(value, int):
-            entry.parameter_map[name].i = value
+            builder.parameter_map[name].i = value
         elif isinstance(value, (str, bytes)):
-            entry.parameter_map[name].s = tf.compat.as_bytes(value)
-    return config.replace(session_config=session)
+            builder.parameter_map[name].s = tf.compat.as_bytes(value)
+    return config.replace(session_config=builder.session_config)

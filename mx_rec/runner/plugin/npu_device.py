@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from mx_rec.compat import tf
+from mx_rec.compat.plugin import ENTRY
 from mx_rec.runner.plugin.absent import NeedsCard
 from mx_rec.runner.plugin.npu_plugin import is_inf_nan_enabled, set_device_sat_mode
-from mx_rec.v1.inputs.iterations import ENTRY
 
 __all__ = [
     "SessionConfigBuilder",

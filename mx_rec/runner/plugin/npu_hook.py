@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, Callable, Mapping
 
 from mx_rec.compat import tf
-from mx_rec.distributed import collectives, dense, marks
+from mx_rec.distributed import collectives, dense, gradient_kind
 from mx_rec.distributed.ranks import get_rank_size
 from mx_rec.runner.plugin import hccl_ops, util
 from mx_rec.saver import schedule
@@ -24,7 +24,7 @@ class NPUBroadcastGlobalVariablesHook(dense.BroadcastHook):
 def broadcast_global_variables(root_rank: int, index: int | None = None) -> tf.Operation:
     if get_rank_size() == 1:
         return dense.broadcast_variables([], root_rank)
-    variables = [each for each in tf.trainable_variables() if not marks.is_table(each)]
+    variables = [each for each in tf.trainable_variables() if not gradient_kind.is_table(each)]
     return tf.group(*map(tf.assign, variables, hccl_ops.broadcast(variables, root_rank)))
 
 

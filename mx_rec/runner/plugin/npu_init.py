@@ -8,6 +8,7 @@ from typing import Any
 
 import tensorflow
 
+from mx_rec.compat import plugin as _plugin
 from mx_rec.compat import tf as _tf
 from mx_rec.compat.internals import (
     RewriterConfig,
@@ -57,7 +58,6 @@ from mx_rec.runner.plugin.npu_optimizer import (
 )
 from mx_rec.runner.plugin.npu_unary_ops import npu_unary_ops
 from mx_rec.util import stock_npu_ops as npu_ops
-from mx_rec.v1.inputs.iterations import ENTRY as _ENTRY
 
 # A star import replaces the program's `tf`, and programs count on getting version 1's names.
 tf = tensorflow if _tf.VERSION.startswith("1.") else _tf
@@ -104,8 +104,8 @@ def npu_config_proto(config_proto: Any = None) -> Any:
     """The config itself, with an `NpuOptimizer` entry, and without what the card cannot run."""
     config = _tf.ConfigProto() if config_proto is None else config_proto
     options = config.graph_options.rewrite_options
-    if all(entry.name != _ENTRY for entry in options.custom_optimizers):
-        options.custom_optimizers.add(name=_ENTRY)
+    if _plugin.parameters(config) is None:
+        options.custom_optimizers.add(name=_plugin.ENTRY)
         options.memory_optimization = options.NO_MEM_OPT
     config.allow_soft_placement, options.remapping = True, options.OFF
     npu_graph_options(config.graph_options)

@@ -8,7 +8,7 @@ from typing import Any, Iterable
 from mx_rec.backends.padding import NO_ROW
 from mx_rec.compat import graphs, tf
 from mx_rec.compat.optimizers import WrappingOptimizer
-from mx_rec.distributed import marks
+from mx_rec.distributed import gradient_kind
 from mx_rec.distributed.collectives import WORLD
 from mx_rec.distributed.dense import DistributedOptimizer
 from mx_rec.distributed.ranks import get_rank_size
@@ -28,7 +28,7 @@ def npu_allreduce(
         return [npu_allreduce(each, reduction, fusion, fusion_id, group) for each in values]
     if reduction == "mean":
         return _divided(npu_allreduce(values, "sum", fusion, fusion_id, group), get_rank_size())
-    if isinstance(values, tf.IndexedSlices) and reduction == "sum" and not marks.kind_of(values):
+    if isinstance(values, tf.IndexedSlices) and reduction == "sum" and not gradient_kind.of(values):
         parts = [hccl_ops.allgather(part, group=group) for part in (values.values, values.indices)]
         return tf.IndexedSlices(*parts, values.dense_shape)
     return hccl_ops.allreduce(values, reduction, fusion, fusion_id, group)

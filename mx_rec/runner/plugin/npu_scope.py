@@ -1,16 +1,16 @@
-"""`npu_scope`: marks on the ops that are built inside."""
+"""`npu_scope`: attributes of the ops that are built inside."""
 
 from __future__ import annotations
 
 import contextlib
 from typing import Any, ContextManager
 
-from mx_rec.compat import devices
+from mx_rec.compat import devices, plugin
 from mx_rec.runner.plugin.absent import for_the_card
 
 
 def without_npu_compile_scope() -> ContextManager[object]:
-    return devices.flagged("_without_npu_compile")
+    return devices.flagged(plugin.STAYS_ON_HOST)
 
 
 def keep_dtype_scope() -> ContextManager[object]:
