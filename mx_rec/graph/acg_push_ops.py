@@ -10,7 +10,16 @@ __all__ = ["ACGPushOpsToDatasetHook"]
 
 
 class ACGPushOpsToDatasetHook(LookupSubgraphSlicerHook):
-    """Moves the parsing of numbers into the dataset, also where it feeds no lookup."""
+    """Moves the parsing of numbers into the dataset, also where it feeds no lookup.
+
+    It is `LookupSubgraphSlicerHook(["StringToNumber"])`.
+
+    Args:
+        dump_graph: Whether the rewrite writes `./export_graph`.
+
+    Example:
+        >>> hooks = [ACGPushOpsToDatasetHook(), GraphModifierHook()]
+    """
 
     def __init__(self, dump_graph: bool = False) -> None:
         super().__init__(["StringToNumber"])

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import re
 from pathlib import Path
-from typing import Sequence
+from typing import Iterable
 
 from mx_rec.compat import functions, tf
+from mx_rec.files import atomic_write
 from mx_rec.graph.pipeline import Pipeline
 from mx_rec.graph.report import Report
 
@@ -16,11 +16,13 @@ _FOLDER = "export_graph"
 
 
 class Dump:
-    """Make it before the rewrite, so that a folder that cannot be written stops it early."""
-
-    def __init__(self, graph: tf.Graph, old_graph: tf.GraphDef) -> None:
+    def __init__(self, graph: tf.Graph) -> None:
         self._graph, self._folder = graph, Path(_FOLDER).absolute()
         self.cut_files: dict[str, str] = {}
+        self._old_graph = graph.as_graph_def()
+
+    def start(self) -> None:
+        """Call it while planning, so that a folder that cannot be written stops the rewrite."""
         try:
             self._folder.mkdir(exist_ok=True)
             # What an earlier graph left would not match this one.
@@ -28,14 +30,14 @@ class Dump:
                 for stale in self._folder.glob(pattern):
                     with contextlib.suppress(FileNotFoundError):  # Another rank was first.
                         stale.unlink()
-            self._write("old_graph.pbtxt", str(old_graph))
+            self._write("old_graph.pbtxt", str(self._old_graph))
         except OSError as error:
             raise OSError(
                 f"dump_graph=True cannot write to {self._folder}: {error}. Run the program in a "
                 "directory where it can, or pass dump_graph=False."
             ) from error
 
-    def write_cuts(self, pipelines: Sequence[Pipeline]) -> None:
+    def write_cuts(self, pipelines: Iterable[Pipeline]) -> None:
         for pipeline in pipelines:
             name = pipeline.source.get_next.name
             stem = "cut_graph_" + re.sub(r"[^A-Za-z0-9_.-]", "_", name)[-150:]
@@ -49,6 +51,5 @@ class Dump:
         self._write("report.json", report.to_json())
 
     def _write(self, name: str, text: str) -> None:
-        partial = self._folder / f".{name}.{os.getpid()}"
-        partial.write_text(text, encoding="utf-8")
-        partial.replace(self._folder / name)
+        with atomic_write(self._folder / name) as file:
+            file.write(text.encode())

@@ -32,7 +32,26 @@ class _SlicerHook(tf.train.SessionRunHook, metaclass=abc.ABCMeta):
 
 
 class LookupSubgraphSlicerHook(_SlicerHook):
-    """Moves ops of these types into the dataset, even if they are stateful or feed no lookup."""
+    """Moves ops of these types into the dataset, even if they are stateful or feed no lookup.
+
+    List it before `GraphModifierHook`. With a plain `Session`, call `begin()` before the rewrite.
+
+    Args:
+        op_types: TensorFlow's names for them, such as `["PyFunc"]`.
+
+    Raises:
+        TypeError: `op_types` is not a list of names.
+        RuntimeError: From `begin`, if the graph is already rewritten.
+
+    Example:
+        >>> batch = tf.data.make_one_shot_iterator(tf.data.Dataset.range(6).batch(3)).get_next()
+        >>> table, loss, train = small_model()
+        >>> rows = sparse_lookup(table, tf.random_shuffle(batch), is_train=False)
+        >>> hooks = [LookupSubgraphSlicerHook(["RandomShuffle"]), GraphModifierHook()]
+        >>> tf.train.MonitoredTrainingSession(hooks=hooks).close()
+        >>> "RandomShuffle" in hooks[1].report.lookups[1].moved
+        True
+    """
 
     def __init__(self, op_types: Iterable[str]) -> None:
         is_list = isinstance(op_types, Iterable) and not isinstance(op_types, str)
@@ -48,7 +67,18 @@ class LookupSubgraphSlicerHook(_SlicerHook):
 
 
 class OrphanLookupKeySlicerHook(_SlicerHook):
-    """Moves keys that come from no dataset into the dataset of the other lookups of their mode."""
+    """Moves keys that come from no dataset into the dataset of the other lookups of their mode.
+
+    Fetching such a lookup then consumes a batch. Use it as `LookupSubgraphSlicerHook` is used.
+
+    Example:
+        >>> table, loss, train = small_model()
+        >>> rows = sparse_lookup(table, tf.range(4, dtype=tf.int64), is_grad=False)
+        >>> hooks = [OrphanLookupKeySlicerHook(), GraphModifierHook()]
+        >>> tf.train.MonitoredTrainingSession(hooks=hooks).close()
+        >>> hooks[1].report.lookups[1].is_prepared_ahead
+        True
+    """
 
     def _ask(self, request: SlicerRequest) -> SlicerRequest:
         return request._replace(adopts_orphans=True)

@@ -16,7 +16,27 @@ __all__ = ["GraphModifierHook", "modify_graph_and_start_emb_cache"]
 def modify_graph_and_start_emb_cache(
     full_graph: tf.Graph | None = None, dump_graph: bool = False
 ) -> Report:
-    """Rewrites a graph whose model is complete, before its first run. See docs/rewrite.md."""
+    """Rewrites a graph whose model is complete, before its first run. See docs/rewrite.md.
+
+    Call it once the optimizers are built. A second call changes nothing, unless lookups were added.
+
+    Args:
+        full_graph: The graph, or None for the default one. If it has no lookup, there is a warning.
+        dump_graph: Whether to write `./export_graph`, which `mx-rec graph` shows.
+
+    Returns:
+        What moved into the input pipeline, what stayed in the step, and why.
+
+    Raises:
+        ValueError: No optimizer updates a table that is looked up for training.
+        RuntimeError: The graph is finalized, or a session has run it.
+        OSError: The dump cannot be written.
+
+    Example:
+        >>> table, loss, train = small_model()
+        >>> print(modify_graph_and_start_emb_cache())
+        1 of 1 lookups are prepared in the input pipeline. ... ops moved there.
+    """
     if full_graph is not None and not isinstance(full_graph, tf.Graph):
         raise TypeError(f"full_graph must be a tf.Graph, or None, not {full_graph!r}.")
     graph = tf.get_default_graph() if full_graph is None else full_graph
@@ -25,7 +45,26 @@ def modify_graph_and_start_emb_cache(
 
 
 class GraphModifierHook(tf.train.SessionRunHook):
-    """Rewrites each graph that it is used with, and holds none. `report` is on the latest."""
+    """Rewrites each graph that it is used with, and holds none. See docs/rewrite.md.
+
+    It also initializes each iterator of the lookups that has one initializer, needs no feed, and
+    was not yet started or restored. Its `report` is the `Report` on the latest graph.
+
+    Args:
+        dump_graph: Whether to write `./export_graph`, which `mx-rec graph` shows.
+        modify_graph: With False it moves nothing, and does what `start_asc_pipeline` does.
+
+    Raises:
+        ValueError: As the session is made, if no optimizer updates a table that is trained.
+
+    Example:
+        >>> table, loss, train = small_model()
+        >>> hook = GraphModifierHook()
+        >>> with tf.train.MonitoredTrainingSession(hooks=[hook]) as session:
+        ...     session.run(train)
+        >>> hook.report.lookups[0].is_prepared_ahead
+        True
+    """
 
     def __init__(self, dump_graph: bool = False, modify_graph: bool = True) -> None:
         self._dump_graph = arguments.flag("dump_graph", dump_graph)

@@ -11,9 +11,9 @@ from mx_rec.compat.datasets import Specs, described
 from mx_rec.config import settings
 from mx_rec.graph.cuts import Cut
 from mx_rec.graph.inputs import Input
-from mx_rec.native.library import library
+from mx_rec.native import ops
 from mx_rec.v1 import graph_model
-from mx_rec.v1.inputs import iterators
+from mx_rec.v1.inputs import caps, iterators
 from mx_rec.v1.inputs.state import Probe, Tensors
 
 
@@ -26,8 +26,8 @@ class Replacement:
 class Pipeline:
     """Its batches hold the old GetNext's outputs, then the exports, then a token for the awaited."""
 
-    def __init__(self, source: Input, cut: Cut) -> None:
-        self.source, self.cut = source, cut
+    def __init__(self, source: Input, cut: Cut, capped: caps.Plan) -> None:
+        self.source, self.cut, self._capped = source, cut, capped
         old = source.get_next
         self._name = old.name
         self._settings = settings.current()
@@ -35,7 +35,7 @@ class Pipeline:
         self._old_specs = datasets.specs_of(old)
         self._specs = self._new_specs()
         # A string handle holds its op's name, and so tells a new iterator from any other.
-        self._mark = "" if source.handle is None else f"mx_rec_{uuid.uuid4().hex}"
+        self._label = "" if source.handle is None else f"mx_rec_{uuid.uuid4().hex}"
 
         self.function = functions.define(
             "mx_rec_cut",
@@ -109,7 +109,7 @@ class Pipeline:
     def _pinned(self, tensors: Tensors) -> Tensors:
         if not self._settings.pipeline_cpus:
             return tensors
-        with tf.control_dependencies([library.mx_rec_pin_thread(self._settings.pipeline_cpus)]):
+        with tf.control_dependencies([ops.pin_thread(self._settings.pipeline_cpus)]):
             return list(tf.identity_n(tensors))
 
     def _pin_reader(self, dataset: tf.Tensor, specs: Specs) -> tf.Tensor:
@@ -127,14 +127,15 @@ class Pipeline:
 
     def _replace(self, old: tf.Operation) -> Replacement:
         common = {"shared_name": "", "container": "", **described(self._specs)}
-        common["name"] = self._mark or "iterator"
+        common["name"] = self._label or "iterator"
         with tf.device(old.device):
             if old.type == iterators.ONE_SHOT:
-                factory = iterators.factory_of(self._assemble(iterators.one_shot_dataset(old)))
+                factory = iterators.factory_of(self._assemble(self._capped.dataset_of(old)))
                 return Replacement(
                     tf.raw_ops.OneShotIterator(dataset_factory=factory, **common), {}
                 )
-            made = {op: self._assemble(op.inputs[0]) for op in iterators.initializers(old)}
+            starts = iterators.initializers(old)
+            made = {op: self._assemble(self._capped.dataset_of(op)) for op in starts}
             return Replacement(tf.raw_ops.IteratorV2(**common), made)
 
     def _read(self) -> Tensors:
@@ -158,7 +159,7 @@ class Pipeline:
             named = tf.raw_ops.IteratorFromStringHandleV2(string_handle=handle, **described(specs))
             return _get_next(named, specs)
 
-        parts = tf.raw_ops.StringSplitV2(input=tf.reshape(handle, [1]), sep=self._mark).values
+        parts = tf.raw_ops.StringSplitV2(input=tf.reshape(handle, [1]), sep=self._label).values
         outputs = tf.cond(
             tf.size(parts) > 1,
             lambda: read(self._specs),

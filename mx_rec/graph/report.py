@@ -70,6 +70,13 @@ class PipelineReport:
 
 @dataclass(frozen=True)
 class Report:
+    """What a rewrite did. `str` gives a summary, with the first reasons why something stayed.
+
+    Attributes:
+        lookups: For each lookup, the names of the ops that moved and of those that stayed.
+        pipelines: For each GetNext op that feeds lookups, what replaced it, or why nothing did.
+    """
+
     lookups: Tuple[LookupReport, ...] = ()  # noqa: UP006
     pipelines: Tuple[PipelineReport, ...] = ()  # noqa: UP006
 
@@ -101,12 +108,20 @@ class Report:
         return "\n".join(lines + notes)
 
     def to_json(self) -> str:
+        """The text of `report.json`."""
         fields = {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}
         return json.dumps(fields, indent=1)
 
     @staticmethod
     def from_json(text: str | bytes) -> Report:
-        """Raises ValueError unless `text` is a report that this release can read."""
+        """The report that `to_json` wrote.
+
+        Args:
+            text: The JSON.
+
+        Raises:
+            ValueError: It is not a report that this release can read.
+        """
         try:
             fields = json.loads(text.lstrip("\ufeff") if isinstance(text, str) else text)
         except (ValueError, RecursionError) as error:

@@ -1,46 +1,54 @@
-"""The initializers and batches that Rec SDK programs ask for, and that the hook runs."""
+"""The pass that finds the initializers and batches that Rec SDK programs ask for, and the hook runs."""
 
 from __future__ import annotations
 
 import functools
-from typing import Mapping, Sequence
+from typing import Any, Callable
 
 from mx_rec.compat import datasets, graphs, tf, walks
 from mx_rec.constants.constants import ASCEND_CUTTING_POINT_INITIALIZER
+from mx_rec.embedding import route
+from mx_rec.graph.passes import Context, Pass
 from mx_rec.graph.walk import Op
 from mx_rec.v1 import graph_model
-from mx_rec.v1.inputs import iterators
+from mx_rec.v1.inputs import caps, iterators
 
 
-def sole_initializers(behind: Sequence[Op]) -> dict[Op, Op]:
-    """By iterator. Among several initializers, only the program can choose."""
-    found = {iterator: iterators.initializers(iterator) for iterator in behind}
-    return {iterator: ops[0] for iterator, ops in found.items() if len(ops) == 1}
+class Start(Pass):
+    def __init__(self, context: Context) -> None:
+        self._model = graph_model.of(context.graph)
+        self._initializers: list[tuple[Op, Op, set[bool]]] = []  # With its iterator and modes.
+        self._batches: dict[bool, Callable[[], Any]] = {}
+        readers = caps.readers_of(context.lowered.groups) if context.moves else {}
+        self._modes = sorted(set().union(*readers.values()))
+        known = iterators.Iterators(context.graph)
+        for old, modes in readers.items():
+            for iterator in [] if old in self._model.inputs.rewritten else known.behind(old):
+                found = iterators.initializers(iterator)
+                if len(found) == 1:  # Among several, only the program can choose.
+                    self._initializers.append((found[0], iterator, modes))
+            if old.type != "IteratorGetNextAsOptional":
+                batch = context.pipelines[old].batch if old in context.pipelines else old.outputs
+                nested = functools.partial(datasets.nested_batch, old.inputs[0], old.outputs, batch)
+                self._batches = {**dict.fromkeys(modes, nested), **self._batches}
 
+    def __str__(self) -> str:
+        return f"publish the initializers {[op.name for op, _, _ in self._initializers]}"
 
-def publish(
-    graph: tf.Graph, modes: Mapping[Op, set[bool]], initializers: Mapping[Op, Mapping[Op, Op]]
-) -> None:
-    """Both mappings are by GetNext op."""
-    state = graph_model.of(graph).inputs
-    for get_next, fed in modes.items():
-        for iterator, initializer in initializers[get_next].items():
-            if initializer not in graph.get_collection(ASCEND_CUTTING_POINT_INITIALIZER):
-                graph.add_to_collection(ASCEND_CUTTING_POINT_INITIALIZER, initializer)
-                if not _needs_feeding(initializer):
-                    state.has_started[initializer] = _watch(iterator, initializer)
-            for is_train in fed:
-                state.make_iterators.setdefault(is_train, []).append(initializer)
-    for is_train in sorted(set().union(*modes.values())):
-        made = state.make_iterators.get(is_train, [])
-        state.initializers[is_train] = tf.group(*made, name="initializer")
-
-
-def publish_batch(fed: set[bool], get_next: Op, batch: Sequence[tf.Tensor]) -> None:
-    """Call it while `get_next` still reads the program's iterator."""
-    nested = functools.partial(datasets.nested_batch, get_next.inputs[0], get_next.outputs, batch)
-    for is_train in fed:
-        graph_model.of(get_next.graph).inputs.target_batches.setdefault(is_train, nested)
+    def apply(self) -> None:
+        graph, state = self._model.graph, self._model.inputs
+        state.target_batches = {**self._batches, **state.target_batches}
+        with route.of(self._model).backend.host_scope():
+            for initializer, iterator, modes in self._initializers:
+                if initializer not in graph.get_collection(ASCEND_CUTTING_POINT_INITIALIZER):
+                    graph.add_to_collection(ASCEND_CUTTING_POINT_INITIALIZER, initializer)
+                    if not _needs_feeding(initializer):
+                        state.has_started[initializer] = _watch(iterator, initializer)
+                for is_train in modes:
+                    state.make_iterators.setdefault(is_train, []).append(initializer)
+            for is_train in self._modes:
+                made = state.make_iterators.get(is_train, [])
+                state.initializers[is_train] = tf.group(*made, name="initializer")
 
 
 def start_iterators(session: tf.Session) -> None:

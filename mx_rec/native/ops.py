@@ -218,3 +218,8 @@ def lease(handle: tf.Tensor, rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
 
 def release(held: tf.Tensor) -> tf.Operation:
     return library.mx_rec_release(held)
+
+
+def pin_thread(cpus: Sequence[int]) -> tf.Operation:
+    """Keeps the thread that runs it on these CPUs."""
+    return library.mx_rec_pin_thread(cpus)

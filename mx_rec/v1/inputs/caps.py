@@ -2,13 +2,39 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field
 from typing import Sequence
 
 from mx_rec.compat import datasets, functions, graphs, tf
 from mx_rec.config import settings
 from mx_rec.log import logger
+from mx_rec.v1 import graph_model
 from mx_rec.v1.inputs import iterators
 from mx_rec.v1.lookups.group import Group
+
+
+@dataclass
+class Plan:
+    """Capped datasets that are built, and that no iterator reads until `apply`."""
+
+    steps: dict[tf.Operation, int] = field(default_factory=dict)  # By GetNext op.
+    uncapped: list[tf.Operation] = field(default_factory=list)  # The iterators that get theirs.
+    datasets: dict[tf.Operation, tf.Tensor] = field(default_factory=dict)  # By initializer.
+    factories: dict[tf.Operation, functions.Function] = field(default_factory=dict)  # By one-shot.
+
+    def dataset_of(self, op: tf.Operation) -> tf.Tensor:
+        """What an initializer, or a one-shot iterator, will read."""
+        if op.type == iterators.ONE_SHOT:
+            return iterators.one_shot_dataset(op, self.factories.get(op))
+        return self.datasets.get(op, op.inputs[0])
+
+    def apply(self) -> None:
+        for iterator, factory in self.factories.items():
+            functions.set_attribute(iterator, "dataset_factory", factory)
+        for initializer, dataset in self.datasets.items():
+            graphs.replace_input(initializer, 0, dataset)
+        for iterator in self.uncapped:
+            graph_model.of(iterator.graph).inputs.capped.add(iterator)
 
 
 def readers_of(groups: Sequence[Group]) -> dict[tf.Operation, set[bool]]:
@@ -21,12 +47,11 @@ def readers_of(groups: Sequence[Group]) -> dict[tf.Operation, set[bool]]:
     return dict(sorted(modes.items(), key=lambda item: item[0].name))
 
 
-def apply(groups: Sequence[Group]) -> dict[tf.Operation, int]:
-    """Gives the cap of each GetNext op that now has one."""
-    current = settings.current()
+def plan(groups: Sequence[Group]) -> Plan:
+    current, made = settings.current(), Plan()
     by_mode = {True: current.max_steps, False: current.eval_steps}
     if not groups or set(by_mode.values()) == {settings.NO_CAP}:
-        return {}
+        return made
     state = groups[0].table.state
     known, done = iterators.Iterators(state.graph), state.inputs.capped
     behind = {}
@@ -39,13 +64,13 @@ def apply(groups: Sequence[Group]) -> dict[tf.Operation, int]:
     _warn_of_unused(by_mode, {group.is_train for group in groups}, modes)
     for iterator, cap in caps.items():
         if cap != settings.NO_CAP and iterator not in done:
-            done.add(iterator)
-            _cap(iterator, cap)
-    return {
+            _build(made, iterator, cap)
+    made.steps = {
         get_next: caps[found[0]]
         for get_next, found in behind.items()
         if found and caps[found[0]] != settings.NO_CAP
     }
+    return made
 
 
 def _warn_of_unused(
@@ -60,15 +85,16 @@ def _warn_of_unused(
             )
 
 
-def _cap(iterator: tf.Operation, cap: int) -> None:
+def _build(made: Plan, iterator: tf.Operation, cap: int) -> None:
     def capped(dataset: tf.Tensor) -> tf.Tensor:
         described = datasets.described(datasets.specs_of(iterator))
         return tf.raw_ops.TakeDataset(input_dataset=dataset, count=cap, **described)
 
+    made.uncapped.append(iterator)
     with graphs.top_level(iterator.graph), tf.name_scope("mx_rec/"), tf.name_scope("step_cap"):
         with tf.device(None), tf.device(iterator.device):
             if iterator.type == iterators.ONE_SHOT:
-                factory = iterators.factory_of(capped(iterators.one_shot_dataset(iterator)))
-                functions.set_attribute(iterator, "dataset_factory", factory)
+                dataset = capped(iterators.one_shot_dataset(iterator))
+                made.factories[iterator] = iterators.factory_of(dataset)
             for initializer in iterators.initializers(iterator):
-                graphs.replace_input(initializer, 0, capped(initializer.inputs[0]))
+                made.datasets[initializer] = capped(initializer.inputs[0])

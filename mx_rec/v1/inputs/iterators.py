@@ -54,8 +54,9 @@ def initializers(iterator: tf.Operation) -> list[tf.Operation]:
     return users(iterator, "MakeIterator")
 
 
-def one_shot_dataset(iterator: tf.Operation) -> tf.Tensor:
-    factory = functions.attribute(iterator, "dataset_factory")
+def one_shot_dataset(iterator: tf.Operation, factory: functions.Function = None) -> tf.Tensor:
+    """What its own factory makes, or one that is to replace that."""
+    factory = factory or functions.attribute(iterator, "dataset_factory")
     return tf.raw_ops.StatefulPartitionedCall(args=[], Tout=[tf.variant], f=factory)[0]
 
 

@@ -45,7 +45,7 @@ def _start(state: graph_model.GraphModel) -> None:
     if not waiting:
         with graphs.top_level(state.graph), tf.device(None):
             plan = lowering.plan(state.graph)
-            caps.apply(plan.groups)
+            caps.plan(plan.groups).apply()
             plan.apply()
         return
     state.check_editable("start the pipeline")
