@@ -70,16 +70,16 @@ def partition(graph_def: tf.GraphDef, settings: Settings) -> Partition:
 
 def _check_whole_step(graph: list[Node], settings: Settings) -> None:
     kinds = {node.op for node in graph}
-    if settings.iterations > 1 and "OneShotIterator" in kinds:
-        raise invalid(
-            "iterator_per_loop only support 1 when using OneShotIterator\nThe plug-in would abort "
-            "the process. Use an initializable iterator."
-        )
     has_channel = settings.sends_batches_to_card and not kinds.isdisjoint(eligibility.ITERATORS)
     if "MxRecTable" in kinds and (has_channel or settings.iterations > 1):
         raise ValueError(
             "Tables cannot be used on Ascend with enable_data_pre_proc=True, or iterations_per_loop "
             "above 1. Create the session with config=mx_rec.backends.ascend.session_config()."
+        )
+    if settings.iterations > 1 and "OneShotIterator" in kinds:
+        raise invalid(
+            "iterator_per_loop only support 1 when using OneShotIterator\nThe plug-in would abort "
+            "the process. Use an initializable iterator."
         )
 
 
