@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from mx_rec.compat import devices, graphs, inspection, tf
 from mx_rec.log import logger
 from mx_rec.monitor.watching import Watcher
-from mx_rec.native.library import library, shaped
+from mx_rec.native import monitor_ops
 
 _BATCHED = ("adj_x", "adj_y")
 _TRANSPOSES = {
@@ -19,8 +19,7 @@ _TRANSPOSES = {
 }
 
 
-@dataclass(frozen=True)
-class _Format:
+class _Format(NamedTuple):
     epsilon: float
     smallest: float  # Of the normal numbers.
     largest: float
@@ -47,7 +46,7 @@ def verify_products(watcher: Watcher, tolerance: float | None) -> None:
             "SilentFaultHook has no checksum to verify: the graph has no matrix product."
         )
     with graphs.top_level(graph), watcher.name_scope(), watcher.backend.host_scope():
-        is_on = shaped(library.mx_rec_is_verifying(watcher.guard.id), [])
+        is_on = monitor_ops.is_verifying(watcher.guard.id)
     for op in products:
         result = op.outputs[0]
         users = result.consumers()
@@ -85,7 +84,7 @@ def _check(
         if is_always_computed:
             error = tf.raw_ops.Switch(data=error, pred=is_on)[1]
         channel = watcher.new_channel("checksum", op.name)
-        return graphs.only_if(is_on, lambda: library.mx_rec_report_checksum(channel, error))
+        return graphs.only_if(is_on, lambda: monitor_ops.report_checksum(channel, error))
 
 
 def _is_on_cpu(watcher: Watcher, op: tf.Operation) -> bool:
@@ -118,9 +117,8 @@ def _error(
     inner, columns = tf.cast(tf.shape(a)[a_axis], dtype), tf.cast(tf.shape(c)[-1], dtype)
     summing = 8 * summed.epsilon * tf.sqrt(inner + columns)
     allowed = (tolerance + summing) * mass + (inner + 1) * (columns + 1) * stored.smallest
-    errors = tf.where_v2(
-        tf.is_nan(discrepancy), tf.constant(math.inf, dtype), discrepancy / allowed
-    )
+    infinity = tf.constant(math.inf, dtype)
+    errors = tf.where_v2(tf.is_nan(discrepancy), infinity, discrepancy / allowed)
     # A row that may overflow, or whose inputs are not finite, says nothing of the hardware.
     errors = tf.where_v2(mass < stored.largest, errors, tf.zeros([], dtype))
     return tf.cast(tf.maximum(tf.reduce_max(errors), 0), tf.float32)

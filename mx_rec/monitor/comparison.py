@@ -57,8 +57,8 @@ def _between(a: Sequence[Entry], b: Sequence[Entry], rtol: float, atol: float) -
 def _by_key(entry: Entry) -> Entry:
     if entry.keys is None:
         return entry
-    keys, places = np.unique(entry.keys, return_index=True)
-    return Entry(entry.name, entry.values[places], keys)
+    keys, firsts = np.unique(entry.keys, return_index=True)
+    return Entry(entry.name, entry.values[firsts], keys)
 
 
 def _difference(a: Entry, b: Entry, rtol: float, atol: float) -> str | None:
@@ -74,10 +74,9 @@ def _difference(a: Entry, b: Entry, rtol: float, atol: float) -> str | None:
             return None
         largest = f", by up to {np.abs(x[differs] - y[differs]).max():.3g}" if is_float else ""
     first = tuple(int(i) for i in np.unravel_index(differs.argmax(), differs.shape or (1,)))
-    place = str(list(first)) if a.keys is None else f"key {a.keys[first[0]]}, column {first[1]}"
+    where = str(list(first)) if a.keys is None else f"key {a.keys[first[0]]}, column {first[1]}"
     values = f"{x[differs][0]!s} in A, {y[differs][0]!s} in B"
     if not x.shape:
         return values
-    return (
-        f"{differs.sum():,} of {differs.size:,} values differ{largest}; first at {place}: {values}"
-    )
+    share = f"{differs.sum():,} of {differs.size:,}"
+    return f"{share} values differ{largest}; first at {where}: {values}"

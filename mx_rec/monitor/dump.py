@@ -21,8 +21,22 @@ from mx_rec.v1.table import Table, table_of
 class DumpHook(MonitorHook):
     """Writes `tensors` as each of `steps` computed them, and variables and `rows` as it left them.
 
-    `tensors` is a list of tensors, variables or their names, or a dict from a label to one. `rows`
-    is a dict from a table or its name to keys. `mx-rec compare` reads the files.
+    Args:
+        output_dir: Gets a file for each step and rank. `mx-rec compare` reads two such directories.
+        steps: A list or a range of global steps, from 1. Runs that do not train are not steps.
+        tensors: A list of tensors, variables or their names, or a dict from a label to one.
+        rows: A dict from a table or its name to keys. A key with no row gives zeros.
+
+    Raises:
+        ValueError: There is nothing to dump, or a tensor is a table's cache or cannot be fetched.
+
+    Example:
+        >>> table, loss, train = small_model()
+        >>> hook = DumpHook("dump", steps=[1], tensors={"loss": loss}, rows={"items": [1, 9]})
+        >>> with tf.train.MonitoredSession(hooks=[hook, GraphModifierHook()]) as session:
+        ...     session.run(train)
+        >>> np.load("dump/step-1.rank-0.npz")["values_1"].tolist()
+        [[0.75, 0.75], [0.0, 0.0]]
     """
 
     def __init__(

@@ -16,7 +16,13 @@ _TOPIC = "silent_fault"
 
 @dataclass(frozen=True)
 class FaultEvent:
-    """`kind` is "gradient" or "checksum". See docs/monitoring.md."""
+    """A suspected silent fault.
+
+    Attributes:
+        step, rank, tensor: Where it was seen. `tensor` names a table, a variable or a matrix product.
+        kind, value: "gradient" and its largest magnitude squared, or "checksum" and its error in
+            units of what rounding explains.
+    """
 
     step: int
     rank: int

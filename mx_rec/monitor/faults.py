@@ -12,7 +12,7 @@ from mx_rec.log import logger
 from mx_rec.monitor import checksums
 from mx_rec.monitor.events import FaultEvent, Peers
 from mx_rec.monitor.hook import MonitorHook
-from mx_rec.monitor.strikes import StrikeRule, Strikes
+from mx_rec.monitor.strikes import Strikes
 from mx_rec.monitor.watching import Watcher
 from mx_rec.native import engine
 from mx_rec.v1 import graph_model
@@ -26,9 +26,39 @@ class SilentFaultError(RuntimeError):
 
 
 class SilentFaultHook(MonitorHook):
-    """Watches gradients for values that no healthy step gives. See docs/monitoring.md.
+    """Watches gradients for values that no healthy step gives: the sign of faulty hardware.
 
-    `events`, `strikes`, `watched` and `is_verifying` tell what it has found and is doing.
+    A sample is a gradient's largest magnitude, squared. See docs/monitoring.md#the-silent-fault-guard.
+
+    Args:
+        action: "log" only logs an event. "refuse_checkpoint" also makes saves fail after one. "stop"
+            does that too, and raises `SilentFaultError` after the step.
+        sample_interval: It watches every table, and every n-th dense variable.
+        loss_scale, skipping: A scale that gradients still carry when they are applied, and whether a
+            loss scaler skips this step by other means than a `cond`. Each may be a tensor, a
+            variable, or a function that gives one. TensorFlow's own loss scaler needs neither.
+        decay: Of each gradient's bias-corrected moving average. Zeros are not samples.
+        warmup_samples: Until then only a NaN or an infinity is an event, and all join the average.
+        threshold, jump_threshold: A sample is an event when it, and its distance from the last, pass
+            these multiples of the average.
+        outlier_ratio: A sample above this multiple stays out of the average.
+        strike_minutes: Events this soon after a strike's first belong to it. The log shows ten.
+        strike_limit, strike_window_minutes: So many strikes in so long, over all ranks, start checksums.
+        checksums: Builds the ops that verify matrix products.
+        checksum_minutes, checksum_cooldown_minutes: How long they run, and the least time between starts.
+        checksum_tolerance: The relative error of one multiplication. By default twice the type's
+            epsilon, or float16's for a float32 product that may run on an accelerator.
+        clock: Gives seconds.
+
+    Attributes:
+        events: The `FaultEvent`s of all ranks: the first and the last 5,000.
+
+    Example:
+        >>> (table, loss, train), hook = small_model(), SilentFaultHook("stop")
+        >>> with tf.train.MonitoredSession(hooks=[hook, GraphModifierHook()]) as session:
+        ...     session.run(train)
+        >>> hook.watched, hook.events
+        (['items'], [])
     """
 
     def __init__(
@@ -69,13 +99,13 @@ class SilentFaultHook(MonitorHook):
             arguments.number("jump_threshold", jump_threshold, 0),
             arguments.number("outlier_ratio", outlier_ratio, 1),
         )
-        self._strike_rule = StrikeRule(
+        cooldown = arguments.number("checksum_cooldown_minutes", checksum_cooldown_minutes, 0)
+        self._strikes = Strikes(
             merge=60 * arguments.number("strike_minutes", strike_minutes, 0),
             limit=arguments.integer("strike_limit", strike_limit, 1, 2**20),
             window=60 * arguments.positive("strike_window_minutes", strike_window_minutes),
             verify=60 * arguments.positive("checksum_minutes", checksum_minutes),
-            cooldown=60
-            * arguments.number("checksum_cooldown_minutes", checksum_cooldown_minutes, 0),
+            cooldown=60 * cooldown,
         )
         self._has_checksums = arguments.flag("checksums", checksums)
         if checksum_tolerance is not None:
@@ -86,7 +116,6 @@ class SilentFaultHook(MonitorHook):
         self._clock = clock
 
         self.events: list[FaultEvent] = []
-        self._strikes = Strikes(self._strike_rule)
         self._events_in_strike = 0
         self._is_verifying = False
         self._guard: Any = None
@@ -108,12 +137,16 @@ class SilentFaultHook(MonitorHook):
         return self._is_verifying
 
     def clear(self) -> None:
-        """Accepts the present state, so that it can be saved, and starts the averages afresh."""
+        """Accepts this rank's state, so that it can be saved, and restarts the averages."""
         if self._guard is not None:
             self._guard.clear()
 
     def check(self, session: tf.Session) -> None:
-        """Acts on what the last run found. With a plain Session, call it after each step."""
+        """Acts on what the last run found. Call it after each step of a plain `Session`.
+
+        Args:
+            session: One that was made after this hook's `begin()`.
+        """
         if self._guard is None:
             raise RuntimeError("Call SilentFaultHook.begin() first, before the session is made.")
         self._runs += 1
@@ -177,7 +210,7 @@ class SilentFaultHook(MonitorHook):
         if self._events_in_strike <= _MOST_LOGGED_IN_A_STRIKE:
             logger.warning("Suspected silent fault, strike %d: %s.", self.strikes, event)
         if escalates:
-            rule = self._strike_rule
+            rule = self._strikes
             logger.error(
                 "%d strikes within %g minutes. %s",
                 rule.limit,

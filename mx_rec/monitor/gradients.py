@@ -25,7 +25,7 @@ _KEEPS_A_FAULT = _FORWARDS | {
 
 
 class Kind(enum.IntEnum):
-    """How a gradient was found. For one variable, a lower kind is the better witness."""
+    """How a gradient was found. For one variable, a lower kind is preferred."""
 
     TABLE = 0
     APPLY = 1
@@ -45,7 +45,7 @@ class Gradient:
 def find(graph: tf.Graph) -> tuple[list[Gradient], list[list[Gradient]]]:
     """The tables' gradients, and those of each dense variable in the order of their updates."""
     tables = graph_model.of(graph).tables.values()
-    planes = {plane.op.name for table in tables for plane in table.cache().planes}
+    caches = {field.op.name for table in tables for field in table.cache().planes}
     trainable = {v.op.name for v in graph.get_collection(tf.GraphKeys.TRAINABLE_VARIABLES)}
     of_tables, by_variable = [], collections.defaultdict(list)
     for gradient in _in_graph(graph):
@@ -54,12 +54,12 @@ def find(graph: tf.Graph) -> tuple[list[Gradient], list[list[Gradient]]]:
             continue
         written = _source(gradient.owner).op.name
         name = written if gradient.kind == Kind.APPLY else _trained(written, trainable)
-        if name is not None and written not in planes:
+        if name is not None and written not in caches:
             by_variable[name].append(dataclasses.replace(gradient, owner=name))
-    return of_tables, [_witnesses(found) for found in by_variable.values()]
+    return of_tables, [_one_per_update(found) for found in by_variable.values()]
 
 
-def _witnesses(found: list[Gradient]) -> list[Gradient]:
+def _one_per_update(found: list[Gradient]) -> list[Gradient]:
     """Each Apply op is one update. An optimizer without one writes several times for each."""
     applied = [gradient for gradient in found if gradient.kind == Kind.APPLY]
     return applied or [min(found, key=lambda gradient: (gradient.values is None, gradient.kind))]

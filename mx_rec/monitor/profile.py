@@ -33,24 +33,30 @@ _ADVICE = {
 
 @dataclass(frozen=True)
 class Profile:
-    """Means over `steps` steps. Times are seconds for each step. See docs/monitoring.md."""
+    """Where a step's time goes, on average. docs/monitoring.md#the-profiler lists the stages.
+
+    Attributes:
+        steps, step_seconds: How many steps were profiled, and the mean time of one.
+        in_step, ahead: Each stage's seconds a step, in the step and in the input pipeline.
+        queue_depth: The batches that were ready when a step asked. None with no rewritten pipeline.
+        bottleneck: The longest stage or, if that is `wait`, the slowest ahead. None before any step.
+    """
 
     steps: int
     step_seconds: float
     in_step: Mapping[str, float]
     ahead: Mapping[str, float]
-    queue_depth: float | None  # None with no rewritten pipeline.
-    bottleneck: str | None  # None before any step.
+    queue_depth: float | None
+    bottleneck: str | None
 
     def bottleneck_line(self) -> str:
+        """The bottleneck, its share of the step, and what to do about it."""
         if self.bottleneck is None:
             return "No step has been profiled."
         slowest = max(self.in_step, key=self.in_step.__getitem__)
         share = f"{self.in_step[slowest] / self.step_seconds:.0%} of the step"
-        cost = (
-            f"It takes {share}" if slowest == self.bottleneck else f"Waiting for it takes {share}"
-        )
-        return f"Bottleneck: {self.bottleneck}. {cost}. {_ADVICE[self.bottleneck]}"
+        what = "It" if slowest == self.bottleneck else "Waiting for it"
+        return f"Bottleneck: {self.bottleneck}. {what} takes {share}. {_ADVICE[self.bottleneck]}"
 
     def __str__(self) -> str:
         if self.bottleneck is None:

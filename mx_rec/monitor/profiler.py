@@ -12,21 +12,32 @@ import numpy as np
 from mx_rec.compat import tf
 from mx_rec.config import arguments, settings
 from mx_rec.distributed import ranks
-from mx_rec.graph import probes
 from mx_rec.log import logger
 from mx_rec.monitor import profile
-from mx_rec.monitor.hook import MonitorHook, directory, summary_writer
-from mx_rec.monitor.marks import Marks
+from mx_rec.monitor.hook import PeriodicHook
+from mx_rec.monitor.timing_ops import TimingOps
 from mx_rec.native import engine
 from mx_rec.v1 import graph_model
 
 _STEPS_SUMMED_AT_ONCE = 64
 
 
-class ProfilerHook(MonitorHook):
-    """Logs where the time goes, and names the bottleneck. List it before `GraphModifierHook`.
+class ProfilerHook(PeriodicHook):
+    """Logs where a step's time goes, and names the bottleneck. List it before `GraphModifierHook`.
 
-    With `output_dir` it also writes a Chrome trace of `trace_steps` steps, and TensorBoard summaries.
+    Args:
+        every_n_steps: The steps between two reports. A session's end brings one more.
+        output_dir: Where to write summaries for TensorBoard, under `mx_rec_profile/`, and the
+            Chrome trace `trace.rank-<n>.json`.
+        skip_steps: How many of each session's first steps to leave out.
+        trace_steps: How many steps the trace holds.
+
+    Example:
+        >>> (table, loss, train), hook = small_model(), ProfilerHook(skip_steps=0)
+        >>> with tf.train.MonitoredSession(hooks=[hook, GraphModifierHook()]) as session:
+        ...     session.run(train)
+        >>> hook.profile().bottleneck_line()
+        'Bottleneck: ...'
     """
 
     def __init__(
@@ -37,39 +48,35 @@ class ProfilerHook(MonitorHook):
         skip_steps: int = 3,
         trace_steps: int = 50,
     ) -> None:
-        super().__init__()
-        self._interval = arguments.integer("every_n_steps", every_n_steps, 1)
-        self._output_dir = None if output_dir is None else directory("output_dir", output_dir)
+        super().__init__(every_n_steps, output_dir)
         self._skip_steps = arguments.integer("skip_steps", skip_steps, 0)
         self._trace_steps = arguments.integer("trace_steps", trace_steps, 0)
-        self._writer: Any = None
         self._reader: Any = None
         self._prepare_threads = 1
         self._whole, self._recent = profile.Totals(), profile.Totals()
-        self._unreported_steps = self._steps_to_skip = 0
-        self._started = self._last_end = self._between = 0
+        self._steps_to_skip = self._started = self._last_end = self._between = 0
         self._unsummed: list[tuple[np.ndarray, int, int]] = []  # A step's spans, start and end.
         self._traced: list[tuple[np.ndarray, int, int]] = []
 
     def profile(self) -> profile.Profile:
-        """Of all the steps so far."""
+        """The `Profile` of all the steps so far, but for the skipped ones."""
         self._sum()
         return self._whole.profile(self._prepare_threads)
 
     def _install(self, graph: tf.Graph) -> None:
         self._prepare_threads = settings.current().prepare_threads
-        timed = graph_model.of(graph).attached(_Timed)
-        if not timed.has_marks:
-            timed.has_marks = probes.add(graph, Marks())
-        if not timed.has_marks:
+        inputs = graph_model.of(graph).inputs
+        if inputs.probe is None and inputs.rewritten:
             logger.warning(
                 "ProfilerHook came after the rewrite, so waiting for input will count as 'model'. "
                 "List it before GraphModifierHook, or call its begin() before "
                 "modify_graph_and_start_emb_cache."
             )
+        elif inputs.probe is None:  # Profilers share one, or each would count every batch twice.
+            inputs.probe = TimingOps()
         if self._output_dir is not None:
             os.makedirs(self._output_dir, exist_ok=True)
-            self._writer = summary_writer(self._output_dir)
+        super()._install(graph)
 
     def after_create_session(self, session: tf.Session, coord: tf.train.Coordinator) -> None:
         self._reader = engine.SpanReader()
@@ -88,25 +95,20 @@ class ProfilerHook(MonitorHook):
             return
         self._between += self._started - self._last_end if self._last_end else 0
         self._unsummed.append(step)
-        self._unreported_steps += 1
         if self._output_dir is not None and len(self._traced) < self._trace_steps:
             self._traced.append(step)
             if len(self._traced) == self._trace_steps:
                 self._write_trace(self._output_dir)
-        if self._unreported_steps == self._interval:
-            self._report(run_context.session)
-        elif len(self._unsummed) == _STEPS_SUMMED_AT_ONCE:
+        self._count_step(run_context.session)
+        if len(self._unsummed) == _STEPS_SUMMED_AT_ONCE:
             self._sum()
         self._last_end = time.monotonic_ns()
 
     def end(self, session: tf.Session) -> None:
         self._reader = None
-        if self._unreported_steps:
-            self._report(session)
-        if self._output_dir is not None:
-            self._writer.flush()
-            if 0 < len(self._traced) < self._trace_steps:
-                self._write_trace(self._output_dir)
+        super().end(session)
+        if self._output_dir is not None and 0 < len(self._traced) < self._trace_steps:
+            self._write_trace(self._output_dir)
 
     def _sum(self) -> None:
         if self._unsummed:
@@ -115,23 +117,16 @@ class ProfilerHook(MonitorHook):
                 totals.add(spans, runs, self._between)
             self._unsummed, self._between = [], 0
 
-    def _report(self, session: tf.Session) -> None:
+    def _log(self, graph: tf.Graph, step: int) -> dict[str, float]:
         self._sum()
-        recent, step = self._recent.profile(self._prepare_threads), self._step(session)
-        self._recent, self._unreported_steps = profile.Totals(), 0
+        recent, self._recent = self._recent.profile(self._prepare_threads), profile.Totals()
         logger.info("Step %d: %s", step, recent)
-        if self._writer is None:
-            return
-        figures = {f"in_step/{name}_ms": 1e3 * seconds for name, seconds in recent.in_step.items()}
-        figures.update(
-            {f"ahead/{name}_ms": 1e3 * seconds for name, seconds in recent.ahead.items()}
-        )
+        figures = {}
+        for when, stages in (("in_step", recent.in_step), ("ahead", recent.ahead)):
+            figures.update({f"{when}/{name}_ms": 1e3 * seconds for name, seconds in stages.items()})
         if recent.queue_depth is not None:
             figures["queue_depth"] = recent.queue_depth
-        summary = tf.Summary()
-        for name, value in figures.items():
-            summary.value.add(tag=f"mx_rec_profile/{name}", simple_value=value)
-        self._writer.add_summary(summary, step)
+        return {f"mx_rec_profile/{name}": value for name, value in figures.items()}
 
     def _write_trace(self, folder: str) -> None:
         rank = ranks.get_rank_id()
@@ -139,12 +134,6 @@ class ProfilerHook(MonitorHook):
         with open(path, "w") as file:
             json.dump(profile.chrome_trace(*_joined(self._traced), rank), file)
         logger.info("Wrote a trace of %d steps to %s.", len(self._traced), path)
-
-
-class _Timed:
-    """Profilers of one graph share its marks, or each would count every batch twice."""
-
-    has_marks = False
 
 
 def _joined(steps: list[tuple[np.ndarray, int, int]]) -> tuple[np.ndarray, np.ndarray]:

@@ -5,9 +5,8 @@ from __future__ import annotations
 from typing import Any, Mapping
 
 from mx_rec.compat import tf
-from mx_rec.config import arguments
 from mx_rec.log import logger
-from mx_rec.monitor.hook import MonitorHook, directory, summary_writer
+from mx_rec.monitor.hook import PeriodicHook
 from mx_rec.v1 import graph_model
 
 _TIERS = {"cache": "cache", "ddr": "DDR", "ssd": "SSD"}
@@ -15,54 +14,49 @@ _OUTCOMES = ("cache_hits", "ddr_hits", "ssd_hits", "admitted", "rejected")
 _COUNTERS = ("steps", *_OUTCOMES, "swapped_out", "evicted", "skipped_updates")
 
 
-class StatisticsHook(MonitorHook):
-    """Logs a line for each table every `every_n_steps`. With `output_dir`, writes summaries too."""
+class StatisticsHook(PeriodicHook):
+    """Logs a line for each table: its size, and its hit rates and counts since the last line.
+
+    Args:
+        every_n_steps: The steps between two reports. A session's end brings one more.
+        output_dir: Where to write each figure of `table.stats()` and each tier's hit rate for
+            TensorBoard, as `mx_rec/<table>/<figure>`. Ranks above 0 write to `rank-<n>` in it.
+
+    Example:
+        >>> table, loss, train = small_model()
+        >>> hooks = [StatisticsHook(10, "logs"), GraphModifierHook()]
+        >>> with tf.train.MonitoredSession(hooks=hooks) as session:
+        ...     session.run(train)  # Step 1, table 'items': 3 keys; cache 3 ...
+    """
 
     def __init__(self, every_n_steps: int = 100, output_dir: Any = None) -> None:
-        super().__init__()
-        self._interval = arguments.integer("every_n_steps", every_n_steps, 1)
-        self._output_dir = None if output_dir is None else directory("output_dir", output_dir)
-        self._writer: Any = None
+        super().__init__(every_n_steps, output_dir)
         self._before: dict[str, dict[str, int]] = {}
-        self._unreported_runs = 0
 
     def _install(self, graph: tf.Graph) -> None:
         if not graph_model.of(graph).tables:
             logger.warning("StatisticsHook has nothing to report: this graph has no table.")
-        if self._output_dir is not None:
-            self._writer = summary_writer(self._output_dir)
+        super()._install(graph)
 
     def after_create_session(self, session: tf.Session, coord: tf.train.Coordinator) -> None:
-        self._before, self._unreported_runs = {}, 0
+        self._before, self._unreported_steps = {}, 0
 
     def after_run(
         self, run_context: tf.train.SessionRunContext, run_values: tf.train.SessionRunValues
     ) -> None:
         self._runs += 1
-        self._unreported_runs += 1
-        if self._unreported_runs == self._interval:
-            self._report(run_context.session)
+        self._count_step(run_context.session)
 
-    def end(self, session: tf.Session) -> None:
-        if self._unreported_runs:
-            self._report(session)
-        if self._writer is not None:
-            self._writer.flush()
-
-    def _report(self, session: tf.Session) -> None:
-        self._unreported_runs = 0
-        step, summary = self._step(session), tf.Summary()
-        for name, table in graph_model.of(session.graph).tables.items():
+    def _log(self, graph: tf.Graph, step: int) -> dict[str, float]:
+        figures = {}
+        for name, table in graph_model.of(graph).tables.items():
             stats = table.stats()
             recent = _since(self._before.get(name, {}), stats)
             self._before[name] = stats
             rates = _hit_rates(recent)
             logger.info("Step %d, table '%s': %s", step, name, _described(stats, recent, rates))
-            if self._writer is not None:
-                for figure, value in {**stats, **rates}.items():
-                    summary.value.add(tag=f"mx_rec/{name}/{figure}", simple_value=value)
-        if self._writer is not None:
-            self._writer.add_summary(summary, step)
+            figures.update({f"mx_rec/{name}/{what}": v for what, v in {**stats, **rates}.items()})
+        return figures
 
 
 def _since(before: Mapping[str, int], stats: Mapping[str, int]) -> dict[str, int]:

@@ -7,8 +7,8 @@ import math
 from dataclasses import dataclass
 
 
-@dataclass(frozen=True)
-class StrikeRule:
+@dataclass
+class Strikes:
     """Times are in seconds. See `SilentFaultHook`."""
 
     merge: float
@@ -17,25 +17,22 @@ class StrikeRule:
     verify: float
     cooldown: float
 
-
-class Strikes:
-    def __init__(self, rule: StrikeRule) -> None:
-        self._rule = rule
-        self._times: collections.deque[float] = collections.deque(maxlen=rule.limit)
+    def __post_init__(self) -> None:
+        self._times: collections.deque[float] = collections.deque(maxlen=self.limit)
         self._last_escalation = -math.inf
         self.total = 0
 
     def add_event(self, now: float) -> bool:
         """Whether this event is the one that calls for verification."""
-        rule, times = self._rule, self._times
-        if not times or now - times[-1] > rule.merge:
+        times = self._times
+        if not times or now - times[-1] > self.merge:
             times.append(now)
             self.total += 1
-        has_enough = len(times) == rule.limit and now - times[0] <= rule.window
-        if not has_enough or now - self._last_escalation < rule.cooldown:
+        has_enough = len(times) == self.limit and now - times[0] <= self.window
+        if not has_enough or now - self._last_escalation < self.cooldown:
             return False
         self._last_escalation = now
         return True
 
     def calls_for_verification(self, now: float) -> bool:
-        return now - self._last_escalation < self._rule.verify
+        return now - self._last_escalation < self.verify

@@ -14,7 +14,7 @@ from mx_rec.compat import graphs, inspection, tf
 from mx_rec.embedding import route
 from mx_rec.log import logger
 from mx_rec.monitor import gradients
-from mx_rec.native.library import library
+from mx_rec.native import monitor_ops
 from mx_rec.v1 import graph_model
 
 
@@ -52,7 +52,7 @@ class Watcher:
     def gate_saves(self) -> None:
         """A Saver that is built later is held up by the tables that it saves."""
         with graphs.top_level(self.graph), self.name_scope(), self.backend.host_scope():
-            gate = library.mx_rec_check_may_save(self.guard.id)
+            gate = monitor_ops.check_may_save(self.guard.id)
         for table in graph_model.of(self.graph).tables.values():
             graphs.add_control_input(table.variable.synced, gate)
             self.guard.protect(table.config.id)
@@ -67,9 +67,8 @@ class Watcher:
                 f"SilentFaultHook's {name} is a tensor of another graph. Pass a function that gives "
                 "the tensor, or make the hook where the model is built."
             )
-        if not tensor.shape.is_compatible_with([]) or (tensor.dtype == tf.bool) != (
-            dtype == tf.bool
-        ):
+        is_of_kind = (tensor.dtype == tf.bool) == (dtype == tf.bool)
+        if not tensor.shape.is_compatible_with([]) or not is_of_kind:
             raise ValueError(f"SilentFaultHook's {name} must be one {dtype.name}, not {tensor!r}.")
         return tf.cast(tensor, dtype)
 
@@ -85,8 +84,8 @@ class Watcher:
                 if self.backend.name != "cpu":
                     values = _largest_magnitude(values)
             with self.backend.host_scope():
-                target = self.new_channel("gradient", gradient.owner)
-                return library.mx_rec_watch_gradient(target, values, scale, is_applied)
+                channel = self.new_channel("gradient", gradient.owner)
+                return monitor_ops.watch_gradient(channel, values, scale, is_applied)
 
     @staticmethod
     def _warn_of_gaps(chosen: Sequence[gradients.Gradient], has_dense: bool) -> None:

@@ -7,13 +7,13 @@ import itertools
 from typing import Any, Callable, Sequence
 
 from mx_rec.compat import tf
-from mx_rec.graph import probes
-from mx_rec.native.library import library, shaped
+from mx_rec.native import monitor_ops
+from mx_rec.v1.inputs.state import Probe
 
 _pipeline_numbers = itertools.count()
 
 
-class Marks(probes.Probe):
+class TimingOps(Probe):
     def __init__(self) -> None:
         self._numbers: dict[str, int] = collections.defaultdict(lambda: next(_pipeline_numbers))
         self._cut_began: dict[str, tf.Tensor] = {}
@@ -21,10 +21,10 @@ class Marks(probes.Probe):
     def source(self, name: str, dataset: Any) -> Any:
         # A zip takes a tick and then a batch. These are scans because tf.data runs a pure map ahead.
         def begin(batch: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            return batch + 1, shaped(library.mx_rec_begin_read(self._numbers[name], batch), [])
+            return batch + 1, monitor_ops.begin_read(self._numbers[name], batch)
 
         def end(_: tf.Tensor, ticked: tuple[tf.Tensor, Any]) -> tuple[tf.Tensor, Any]:
-            return shaped(library.mx_rec_end_read(ticked[0]), []), ticked[1]
+            return monitor_ops.end_read(ticked[0]), ticked[1]
 
         zero = tf.constant(0, tf.int64)
         ticks = tf.data.Dataset.from_tensors(zero).repeat()
@@ -32,25 +32,25 @@ class Marks(probes.Probe):
         return tf.data.Dataset.zip((ticks, dataset)).apply(tf.data.experimental.scan(zero, end))
 
     def before_cut(self, name: str, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        self._cut_began[name] = library.mx_rec_begin_cut(list(tensors))
+        self._cut_began[name] = monitor_ops.begin_cut(tensors)
         return _after(self._cut_began[name], tensors)
 
     def after_cut(self, name: str, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         began = self._cut_began.pop(name)
-        ended = library.mx_rec_end_cut(self._numbers[name], began, list(tensors))
+        ended = monitor_ops.end_cut(self._numbers[name], began, tensors)
         # Grappler drops a pure op whose result nothing reads. An assert is the one stateful op that
         # leaves an iterator saveable.
         return _after(tf.raw_ops.Assert(condition=ended >= began, data=[ended]), tensors)
 
     def in_step(self, name: str, get_next: Callable[[], Sequence[tf.Tensor]]) -> list[tf.Tensor]:
-        began = library.mx_rec_begin_wait(self._numbers[name])
+        began = monitor_ops.begin_wait(self._numbers[name])
         with tf.control_dependencies([began]):
             tensors = get_next()
         with tf.control_dependencies(list(tensors)):
-            ended = library.mx_rec_end_wait(self._numbers[name], began)
+            ended = monitor_ops.end_wait(self._numbers[name], began)
         return _after(ended, tensors)
 
 
-def _after(mark: tf.Tensor | tf.Operation, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    with tf.control_dependencies([mark]):
+def _after(first: tf.Tensor | tf.Operation, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    with tf.control_dependencies([first]):
         return [tf.identity(tensor) for tensor in tensors]
