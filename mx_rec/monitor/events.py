@@ -9,7 +9,7 @@ import weakref
 from dataclasses import dataclass
 from typing import Any, Sequence
 
-from mx_rec.distributed import notices
+from mx_rec.distributed import pubsub
 
 _TOPIC = "silent_fault"
 
@@ -51,11 +51,11 @@ class Peers:
             arrived.extend(events)
 
         self._arrived = arrived
-        weakref.finalize(self, notices.subscribe(_TOPIC, receive))
+        weakref.finalize(self, pubsub.subscribe(_TOPIC, receive))
 
     @staticmethod
     def tell(events: Sequence[FaultEvent]) -> None:
-        notices.post(_TOPIC, json.dumps([dataclasses.asdict(event) for event in events]).encode())
+        pubsub.publish(_TOPIC, json.dumps([dataclasses.asdict(event) for event in events]).encode())
 
     def take(self) -> list[FaultEvent]:
         return [self._arrived.popleft() for _ in range(len(self._arrived))]

@@ -45,7 +45,7 @@ class SilentFaultHook(MonitorHook):
         strike_minutes: Events this soon after a strike's first belong to it. The log shows ten.
         strike_limit, strike_window_minutes: So many strikes in so long, over all ranks, start checksums.
         checksums: Builds the ops that verify matrix products.
-        checksum_minutes, checksum_cooldown_minutes: How long they run, and the least time between starts.
+        checksum_minutes, checksum_cooldown_minutes: How long they run; the least time between starts.
         checksum_tolerance: The relative error of one multiplication. By default twice the type's
             epsilon, or float16's for a float32 product that may run on an accelerator.
         clock: Gives seconds.

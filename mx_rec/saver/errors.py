@@ -1,4 +1,4 @@
-"""The error that reading or writing a checkpoint raises."""
+"""The errors that reading or writing a checkpoint raises."""
 
 from __future__ import annotations
 

@@ -33,7 +33,23 @@ def freeze(
     overwrite: bool = False,
     progress: bool = False,
 ) -> list[FrozenTable]:
-    """Writes the directory `out`, whole or not at all, and describes the tables in it."""
+    """Gives a `FrozenTable` for each table of a SavedModel, which it rewrites to stock ops.
+
+    Args:
+        saved_model: The directory that holds `saved_model.pb` or `saved_model.pbtxt`.
+        out: The directory to create. It appears whole or not at all: docs/cli.md#output-directories.
+        float16: Stores rows as float16, up to 65504 in magnitude. Lookups still give float32.
+        overwrite: Replaces earlier output of the same kind at `out`.
+        progress: Shows a bar if stderr is a terminal.
+
+    Raises:
+        ValueError: No signature looks a table up, or one needs an op that cannot be frozen.
+        CheckpointError: A table's files are damaged.
+
+    Example:
+        >>> [(table.name, table.keys) for table in freeze("export", "serving/1", float16=True)]
+        [('items', 3)]
+    """
     is_half = arguments.flag("freeze's float16", float16)
     source = _export_in(output.local_path(saved_model))
     if source.resolve() in output.local_path(out).resolve().parents:

@@ -41,9 +41,25 @@ def import_tables(
     overwrite: bool = False,
     progress: bool = False,
 ) -> Imported:
-    """Makes `out` a model directory with one checkpoint. `dense` is a checkpoint to copy from.
+    """Makes a model directory with one checkpoint, as `mx-rec checkpoint import` does.
 
-    `ssd_data_path` lists where Rec SDK kept rows on SSD, if that was not the working directory.
+    Args:
+        source, tables: A directory of tables or a Rec SDK checkpoint, and the names if not all.
+        out, overwrite, progress: As for `freeze`.
+        dense: A checkpoint whose ordinary variables are copied.
+        ssd_data_path: Where Rec SDK kept rows on SSD, if that was not the working directory.
+
+    Returns:
+        The `prefix`, its `tables`, its number of `dense_variables`, and `notes` on what was left out.
+
+    Raises:
+        ValueError, CheckpointError: The files do not make a table. See docs/serving.md#importing-tables.
+
+    Example:
+        >>> tf.io.gfile.makedirs("vectors/items")
+        >>> np.save("vectors/items/keys", [7, 8]); np.save("vectors/items/rows", np.ones((2, 4)))
+        >>> import_tables("vectors", "start", dense="run").prefix
+        'start/model.ckpt-1'
     """
     directory, own_dense = _locate(output.local_path(source))
     notes: list[str] = []

@@ -13,15 +13,12 @@ import numpy as np
 
 from mx_rec.distributed import job as jobs
 from mx_rec.distributed import waiting
-from mx_rec.distributed.draining import barrier
-from mx_rec.distributed.exchanges import CollectiveKey, Column, Exchanges
+from mx_rec.distributed.exchanges import CollectiveKey, Column
 from mx_rec.distributed.ranks import get_rank_id, get_rank_size
-from mx_rec.distributed.waiting import Work
+from mx_rec.distributed.waits import Work
 from mx_rec.saver import output
 
-_PURPOSE = CollectiveKey(
-    "export", "export_saved_model, which every rank must call under `mx-rec run`"
-)
+_KEY = CollectiveKey("export", "export_saved_model, which every rank must call under `mx-rec run`")
 _REPORT_SECONDS = 0.5
 
 
@@ -35,7 +32,7 @@ def export(directory: Any, export_into: Callable[[str], bytes]) -> bytes:
         _write(target, export_into)
         return os.fsencode(directory)
     # Programs clear the directory on every rank just before, so no rank writes until all are here.
-    barrier()
+    waiting.barrier()
     is_writer = _gathered(str(target)).index(str(target)) == get_rank_id()
     is_done = Event()
     failures: list[str] = []
@@ -78,6 +75,6 @@ def _report_until_all_done(is_done: Event, failures: list[str]) -> list[str]:
 def _gathered(value: Any) -> list[Any]:
     def work() -> Work:
         own = np.frombuffer(f"{json.dumps(value)}\n".encode(), np.uint8).copy()
-        return (yield jobs.current().part(Exchanges).start(_PURPOSE, [Column(own)]))
+        return (yield jobs.current().exchange(_KEY, [Column(own)]))
 
     return list(map(json.loads, waiting.complete(work()).arrays[0].tobytes().splitlines()))

@@ -34,11 +34,20 @@ def save(
     is_incremental_checkpoint: bool = False,
     save_delta: bool = False,
 ) -> str | None:
-    """Saves as the Saver `self` does, with its arguments, result and errors.
+    """Gives the prefix of a new checkpoint, which restores by itself even if it is a delta.
 
-    With `save_delta`, the tables write only what has changed since their last save. That needs
-    `init(is_incremental_checkpoint=True)`, under which every other save is a full one, as is a save
-    with `is_incremental_checkpoint` alone. Either kind restores by itself.
+    Args:
+        self, sess, save_path, global_step, latest_filename, meta_graph_suffix, write_meta_graph,
+            write_state, strip_default_attrs, save_debug_info: A Saver, and the arguments of its `save`.
+        is_incremental_checkpoint: Makes the save a full one, unless `save_delta` is given.
+        save_delta: The tables write only what has changed since their last save. That needs
+            `init(is_incremental_checkpoint=True)`, under which every other save is a full one.
+
+    Example:
+        >>> (table, loss, train), saver = small_model(), tf.train.Saver()
+        >>> with tf.train.SingularMonitoredSession([GraphModifierHook()]) as session:
+        ...     save(saver, session.raw_session(), "run/model", 2)
+        'run/model-2'
     """
     current = settings.current()
     is_delta = arguments.flag("save's save_delta", save_delta or False)
@@ -47,19 +56,10 @@ def save(
     if is_delta and not current.incremental_saves:
         _warn_of_full_delta()
     engine.set_saves_in_full((chooses or current.is_incremental_checkpoint) and not is_delta)
+    names = (save_path, global_step, latest_filename, meta_graph_suffix)
+    contents = (write_meta_graph, write_state, strip_default_attrs, save_debug_info)
     try:
-        path = _STOCK_SAVE(
-            self,
-            sess,
-            save_path,
-            global_step,
-            latest_filename,
-            meta_graph_suffix,
-            write_meta_graph,
-            write_state,
-            strip_default_attrs,
-            save_debug_info,
-        )
+        path = _STOCK_SAVE(self, sess, *names, *contents)
     finally:
         engine.set_saves_in_full(False)
     if path is not None and os.path.isdir(f"{path}.sparse"):
@@ -70,7 +70,15 @@ def save(
 
 
 def restore(self: tf.train.Saver, sess: tf.Session, save_path: str) -> None:
-    """Restores as the Saver `self` does, which reads Rec SDK's checkpoints too."""
+    """Restores as the Saver `self` does, which reads Rec SDK's checkpoints too.
+
+    Args:
+        self, sess, save_path: A Saver, and the arguments of its `restore`.
+
+    Example:
+        >>> table = create_table(tf.int64, 2, "items", tf.ones_initializer(), 100)
+        >>> restore(tf.train.Saver(), tf.Session(), "run/model-1")
+    """
     _STOCK_RESTORE(self, sess, save_path)
 
 

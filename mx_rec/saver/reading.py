@@ -4,27 +4,37 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from mx_rec.native import engine
 from mx_rec.saver.errors import CheckpointError, OtherFormatError, reported
+from mx_rec.saver.output import PathLike
 
 NO_TIME = -(2**63)  # The stamp of a key that has never been seen with a timestamp.
 
 
 @dataclass(frozen=True, eq=False)
 class Chunk:
-    keys: np.ndarray  # int64 [n]
-    rows: np.ndarray  # float32 [n, dim]
-    slots: Mapping[str, np.ndarray]  # Each like `rows`.
+    """Some records of a table.
+
+    Attributes:
+        keys, rows, slots: int64 `[n]`, float32 `[n, dim]`, and a dict of arrays like `rows`.
+    """
+
+    keys: np.ndarray
+    rows: np.ndarray
+    slots: Mapping[str, np.ndarray]
 
 
 @dataclass(frozen=True, eq=False)
 class History:
-    """What admission and eviction know of some keys, which may have no row. Each is int64 [n]."""
+    """What admission and eviction know of some keys, which may have no row.
+
+    Attributes:
+        keys, counts, stamps: Each is int64 `[n]`. A key with no stamp has `NO_TIME`.
+    """
 
     keys: np.ndarray
     counts: np.ndarray
@@ -33,44 +43,57 @@ class History:
 
 @dataclass(frozen=True, eq=False)
 class SavedTable:
-    """One table of a checkpoint. Its methods merge all shards and increments, and check checksums."""
+    """One table of a checkpoint. Its methods merge all shards and increments, and check checksums.
+
+    Attributes:
+        prefix, name, dim, size: Its checkpoint, its name, the width of a row, and its number of rows.
+        slots, counters: The optimizer's: its slots' names, and counts such as LazyAdam's steps.
+        has_history, clock: Whether it has counts or stamps, and eviction's time.
+        seed, key_type: Of new rows; and "integer", or "string" for fingerprints. Either may be None.
+        shards, increments: The ranks' parts, and the most increments that any has after its full save.
+        files, version: The bytes of each path, and their format's version.
+        manifest, state: Its entry in the checkpoint, and the largest value in any shard of each of its
+            figures for admission and eviction. See docs/formats.md#table-manifest.
+    """
 
     prefix: str
     name: str
     dim: int
-    size: int  # Keys that have a row.
+    size: int
     slots: tuple[str, ...]
-    counters: Mapping[str, int]  # An optimizer's, such as LazyAdam's steps.
+    counters: Mapping[str, int]
     has_history: bool
     seed: int | None
     clock: int | None
     shards: int
-    increments: int  # The most that any shard has after its full save.
-    files: Mapping[str, int]  # The bytes of each path.
+    increments: int
+    files: Mapping[str, int]
     version: int
-    manifest: bytes = field(repr=False)  # Its entry in the TensorFlow checkpoint.
-    key_type: str | None = None  # "integer", or "string" for keys that are fingerprints.
-    # Of admission and eviction: each name's largest value in any shard.
+    manifest: bytes = field(repr=False)
+    key_type: str | None = None
     state: Mapping[str, int] = field(default_factory=dict)
 
     def chunks(self) -> Iterator[Chunk]:
-        """Every key once, in no particular order, at most a megabyte at a time."""
+        """Yields every key once, in no particular order, at most a megabyte at a time."""
         yield from chunks_from(self._reader(), self.dim, self.slots)
 
     def history(self) -> Iterator[History]:
+        """Yields the keys that have a count or a stamp."""
         yield from history_from(self._reader())
 
     def index(self) -> TableIndex:
-        """Reads the table through once, and keeps about 22 bytes of RAM for each key."""
+        """Gives a `TableIndex` of it."""
         return TableIndex(self)
 
     def verify(self, progress: Callable[[int], object] | None = None) -> None:
-        """Raises CheckpointError unless every file is whole. `progress` gets each count of bytes
-        read, which sum to those of `files`."""
+        """Reads every byte, and raises `CheckpointError` unless every file is whole.
+
+        Args:
+            progress: Gets each count of bytes read. They sum to those of `files`.
+        """
+        report = progress or (lambda _: None)
         with reported():
-            engine.verify_checkpoint(
-                os.fsencode(self.prefix), self.manifest, progress or (lambda _: None)
-            )
+            engine.verify_checkpoint(os.fsencode(self.prefix), self.manifest, report)
 
     def _reader(self) -> Any:
         with reported():
@@ -95,7 +118,16 @@ def _chunk_of(keys: np.ndarray, records: np.ndarray, dim: int, slots: Sequence[s
 
 
 class TableIndex:
-    """Finds keys in a saved table. It keeps working if the checkpoint is deleted."""
+    """Finds keys in a saved table. It keeps working if the checkpoint is deleted.
+
+    Args:
+        table: It is read through once. The index takes about 22 bytes of RAM for each key.
+
+    Example:
+        >>> chunk, found = open_checkpoint("run").table("items").index().lookup([1, 9])
+        >>> chunk.rows.tolist(), found.tolist()
+        ([[0.75, 0.75], [0.0, 0.0]], [True, False])
+    """
 
     def __init__(self, table: SavedTable) -> None:
         self._table = table
@@ -103,7 +135,11 @@ class TableIndex:
             self._rows = engine.CheckpointRows(os.fsencode(table.prefix), table.manifest)
 
     def lookup(self, keys: Any) -> tuple[Chunk, np.ndarray]:
-        """The keys' rows and slots, and whether each key is there. A missing one gives zeros."""
+        """Gives the keys' `Chunk`, and whether each key is there. A missing one has zeros.
+
+        Args:
+            keys: A list of int64.
+        """
         keys = integers("keys", keys)
         with reported():
             records, found = self._rows.lookup(keys)
@@ -112,10 +148,21 @@ class TableIndex:
 
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
+    """The tables of one checkpoint.
+
+    Attributes:
+        prefix, tables: Its path, and each `SavedTable` by name. Those with `is_save=False` are left out.
+    """
+
     prefix: str
-    tables: Mapping[str, SavedTable]  # By name, sorted. Those with is_save=False are left out.
+    tables: Mapping[str, SavedTable]
 
     def table(self, name: str) -> SavedTable:
+        """Gives one of `tables`.
+
+        Args:
+            name: Its name. One that is not there raises `CheckpointError`.
+        """
         if name not in self.tables:
             known = ", ".join(map(repr, self.tables)) or "none"
             raise CheckpointError(
@@ -124,8 +171,20 @@ class Checkpoint:
         return self.tables[name]
 
 
-def open_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
-    """`path` is a prefix, one of its files, a directory (its latest checkpoint) or a SavedModel."""
+def open_checkpoint(path: PathLike) -> Checkpoint:
+    """Gives a `Checkpoint` to read, with no model.
+
+    Args:
+        path: A prefix, one of its files, a directory (its latest checkpoint) or a SavedModel.
+
+    Raises:
+        CheckpointError: It is missing or damaged, or is Rec SDK's or a frozen model's.
+
+    Example:
+        >>> items = open_checkpoint("run").table("items")
+        >>> items.size, items.dim, items.slots
+        (3, 2, ('Adagrad_accumulator',))
+    """
     from mx_rec.saver import bundle
 
     prefix = prefix_of(path)
@@ -141,13 +200,13 @@ def open_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
     return Checkpoint(prefix, {table.name: table for table in tables if table is not None})
 
 
-def local(path: str | os.PathLike[str]) -> str:
+def local(path: PathLike) -> str:
     """With no `file://` or `~`. A path on a remote file system is a CheckpointError."""
     with reported():
         return os.path.expanduser(os.fsdecode(engine.local_path(os.fsencode(path))))
 
 
-def prefix_of(path: str | os.PathLike[str]) -> str:
+def prefix_of(path: PathLike) -> str:
     from mx_rec.saver import bundle
 
     with bundle.reported(local(path)):
@@ -160,7 +219,7 @@ def rec_sdk_folder(prefix: str) -> str | None:
     return None if folder is None else os.fsdecode(folder)
 
 
-def rec_sdk_tables(folder: str | Path) -> list[str]:
+def rec_sdk_tables(folder: PathLike) -> list[str]:
     """With those that only the base of a delta has."""
     with reported():
         return list(map(os.fsdecode, engine.rec_sdk_tables(os.fsencode(folder))))

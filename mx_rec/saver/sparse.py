@@ -21,9 +21,17 @@ __all__ = ["export"]
 def export(
     table_list: Sequence[str] | None = None, *, checkpoint: output.PathLike | None = None
 ) -> dict[str, str]:
-    """Writes `sparse-<checkpoint>/<table>/key-emb.npy` beside the checkpoint, and gives the paths.
+    """Gives the path of each table's `key-emb.npy`, which it writes as Rec SDK's `export` does.
 
-    Each file is a pickled dict from key to row, so the table has to fit in RAM.
+    The file is a pickled dict from key to row, so the table must fit in RAM. `max_to_keep` leaves it.
+
+    Args:
+        table_list: The tables' names. By default, all.
+        checkpoint: By default, the last that this process saved. With none, it is a `RuntimeError`.
+
+    Example:
+        >>> export(checkpoint="run")
+        {'items': 'run/sparse-model-1/items/key-emb.npy'}
     """
     is_list = isinstance(table_list, (list, tuple)) and all(isinstance(n, str) for n in table_list)
     if table_list is not None and not is_list:
@@ -40,9 +48,7 @@ def export(
 
 
 def _write(table: SavedTable, folder: Path) -> str:
-    rows = {
-        key: row for chunk in table.chunks() for key, row in zip(chunk.keys.tolist(), chunk.rows)
-    }
+    rows = {key: row for part in table.chunks() for key, row in zip(part.keys.tolist(), part.rows)}
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / "key-emb.npy"
     with atomic_write(path) as file:

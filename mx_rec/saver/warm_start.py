@@ -29,7 +29,16 @@ _NEVER_BEGUN = (
 
 @dataclass(frozen=True)
 class Source:
-    """Where a table starts from. `table` is its name there, if that is another one."""
+    """Where a table starts from.
+
+    Args:
+        checkpoint: A prefix, a model directory (its latest checkpoint) or a SavedModel.
+        table: Its name there, if that is another one.
+        with_slots: Also takes the slots of the same names, and the optimizer's step count.
+
+    Example:
+        >>> users = Source("run", table="items", with_slots=True)
+    """
 
     checkpoint: PathLike
     table: str | None = None
@@ -52,8 +61,20 @@ class _Claims:
 class WarmStartHook(tf.train.SessionRunHook):
     """Fills tables when the model is initialized, or restored from a checkpoint that lacks them.
 
-    `sources` is a path or a Source for every table, or a dict from table names to those. None in it
-    starts a table empty. With a plain Session, call `begin()` once the model is built.
+    With a plain `Session`, call `begin()` once the model is built. See docs/serving.md#warm-start.
+
+    Args:
+        sources: A path or a `Source` for every saved table, or a dict from table names to those.
+            None in it starts a table empty.
+
+    Raises:
+        ValueError: From `begin()`, if a source lacks the table or has another dim.
+
+    Example:
+        >>> table, loss, train = small_model()
+        >>> with tf.train.MonitoredSession(hooks=[WarmStartHook("run"), GraphModifierHook()]):
+        ...     table.size()
+        3
     """
 
     def __init__(self, sources: PathLike | Source | Mapping[str, PathLike | Source | None]) -> None:

@@ -10,15 +10,8 @@ import numpy as np
 from mx_rec.native import engine
 from mx_rec.saver import reading
 from mx_rec.saver.errors import reported
-from mx_rec.saver.reading import (
-    NO_TIME,
-    Checkpoint,
-    History,
-    SavedTable,
-    integers,
-    open_checkpoint,
-    saved_table,
-)
+from mx_rec.saver.output import PathLike
+from mx_rec.saver.reading import NO_TIME, Checkpoint, SavedTable, integers
 
 _HAS_STRINGS = {"integer": False, "string": True, None: None}
 
@@ -26,14 +19,23 @@ _HAS_STRINGS = {"integer": False, "string": True, None: None}
 class TableWriter:
     """Writes one table's files under `prefix`. They count once `write_checkpoint` has listed them.
 
-    With no `seed`, a table that restores them keeps its own. `key_type` and `state` are as in
-    SavedTable. Use it in a `with` block, which removes an unclosed file after an error. It keeps about
-    22 bytes of RAM for each key, to refuse repeats.
+    Use it in a `with` block, which removes an unclosed file after an error. It keeps about 22 bytes of
+    RAM for each key, to refuse repeats.
+
+    Args:
+        prefix, name, dim, slots, counters, key_type, state: As in `SavedTable`.
+        seed: Of new rows. With None, a table that restores the files keeps its own.
+
+    Example:
+        >>> with TableWriter("start/model", "items", dim=2) as writer:
+        ...     writer.add([7, 8], np.ones((2, 2)))
+        ...     write_checkpoint("start/model", [writer.close()]).table("items").size
+        2
     """
 
     def __init__(
         self,
-        prefix: str | os.PathLike[str],
+        prefix: PathLike,
         name: str,
         dim: int,
         slots: Sequence[str] = (),
@@ -66,43 +68,61 @@ class TableWriter:
             self._writer.abandon()
 
     def add(self, keys: Any, rows: Any, slots: Mapping[str, Any] | None = None) -> None:
-        """Key -1, or a key that was added before, is a CheckpointError."""
+        """Adds records.
+
+        Args:
+            keys, rows, slots: As in `Chunk`. Key -1, or a key added before, raises `CheckpointError`.
+        """
         keys, slots = integers("keys", keys), slots or {}
         if set(slots) != set(self._slots):
             raise ValueError(f"Expected the slots {list(self._slots)}, and got {list(slots)}.")
-        planes = [np.asarray(plane, np.float32) for plane in (rows, *map(slots.get, self._slots))]
-        for plane in planes:
-            if plane.shape != (len(keys), self._dim):
+        fields = [np.asarray(field, np.float32) for field in (rows, *map(slots.get, self._slots))]
+        for field in fields:
+            if field.shape != (len(keys), self._dim):
                 raise ValueError(
-                    f"Expected values of shape {(len(keys), self._dim)}, and got {plane.shape}."
+                    f"Expected values of shape {(len(keys), self._dim)}, and got {field.shape}."
                 )
         with reported():
-            self._writer.add_records(keys, np.concatenate(planes, axis=1))
+            self._writer.add_records(keys, np.concatenate(fields, axis=1))
 
     def add_history(self, keys: Any, counts: Any, stamps: Any, clock: int = NO_TIME) -> None:
-        """The table's clock becomes the latest of the stamps and `clock`."""
-        columns = [
-            integers(*named) for named in zip(History.__annotations__, (keys, counts, stamps))
-        ]
+        """Adds what admission and eviction know.
+
+        Args:
+            keys, counts, stamps: As in `History`.
+            clock: The table's clock becomes the latest of this and the stamps.
+        """
+        columns = [integers("keys", keys), integers("counts", counts), integers("stamps", stamps)]
         with reported():
             self._writer.add_history(np.stack(columns, axis=1))
             self._writer.advance_clock(clock)
 
     def close(self) -> SavedTable:
-        """Flushes the files. Keep the writer until `write_checkpoint` returns: it guards them."""
+        """Gives the table, with its files flushed. The writer guards them for as long as it lives."""
         with reported():
-            table = saved_table(self._prefix, self._writer.close())
+            table = reading.saved_table(self._prefix, self._writer.close())
         assert table is not None
         return table
 
 
 def write_checkpoint(
-    prefix: str | os.PathLike[str],
-    tables: Sequence[SavedTable],
-    dense: Mapping[str, Any] | None = None,
+    prefix: PathLike, tables: Sequence[SavedTable], dense: Mapping[str, Any] | None = None
 ) -> Checkpoint:
-    """Makes `prefix` a checkpoint of these tables, written by TableWriters at that prefix, and of
-    the `dense` arrays. It replaces one that is there, and becomes the latest of its directory."""
+    """Gives a new `Checkpoint`, which becomes the latest of its directory.
+
+    Args:
+        prefix: Its path. A checkpoint that is there is replaced.
+        tables: What `TableWriter`s at that prefix gave. Keep the writers until this returns, or another
+            save into the directory may collect their files.
+        dense: Arrays, by their variables' names.
+
+    Raises:
+        CheckpointError: The files cannot be written.
+
+    Example:
+        >>> write_checkpoint("run/model-2", [], {"global_step": np.int64(2)}).prefix
+        'run/model-2'
+    """
     from mx_rec.saver import bundle
 
     local = reading.local(prefix)
@@ -119,4 +139,4 @@ def write_checkpoint(
         bundle.make_latest(local)
     with reported():
         engine.finish_save(os.fsencode(local), list(entries.values()))
-    return open_checkpoint(local)
+    return reading.open_checkpoint(local)

@@ -6,10 +6,9 @@ import json
 from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence
 
 from mx_rec.compat import tf, walks
+from mx_rec.compat.devices import HOST
 from mx_rec.compat.saved_models import FunctionDef
 from mx_rec.v1 import node_tags
-
-HOST = "/device:CPU:0"
 
 
 def node_of(reference: str) -> str:

@@ -6,7 +6,8 @@ from collections import defaultdict
 from typing import Iterable, Iterator, Mapping
 
 from mx_rec.compat import tf, walks
-from mx_rec.saver.freezing.body import HOST, Body, data_inputs, functions_called, node_of, tag_of
+from mx_rec.compat.devices import HOST
+from mx_rec.saver.freezing.body import Body, data_inputs, functions_called, node_of, tag_of
 
 _PYTHON_OPS = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
 

@@ -22,12 +22,18 @@ MAX_KEYS = 2**31 - 3  # LowerBound counts in int32.
 
 @dataclass(frozen=True)
 class FrozenTable:
+    """One table of a frozen model.
+
+    Attributes:
+        name, keys, dim, dtype, bytes: What is stored.
+        max_abs_error, rms_error, rms_value: The stored values' error, and the trained values' scale.
+    """
+
     name: str
     keys: int
     dim: int
     dtype: str
     bytes: int
-    # Of the stored values against the trained ones.
     max_abs_error: float
     rms_error: float
     rms_value: float
