@@ -46,15 +46,8 @@ def table_row(row: dict[str, Any]) -> str:
         else ""
     )
     ratio = f"{row['median']:.2f}x {meaning} ({row['low']:.2f} to {row['high']:.2f})"
-    cells = [
-        row["case"],
-        row["against"],
-        f"{row['ours_ms']:.1f}",
-        f"{row['other_ms']:.1f}",
-        ratio,
-        target,
-    ]
-    return "| " + " | ".join(cells) + " |"
+    times = f"{row['ours_ms']:.1f} | {row['other_ms']:.1f}"
+    return f"| {row['case']} | {row['against']} | {times} | {ratio} | {target} |"
 
 
 def plot(rows: Sequence[dict[str, Any]], path: str) -> None:
@@ -67,9 +60,8 @@ def plot(rows: Sequence[dict[str, Any]], path: str) -> None:
     times: dict[str, dict[str, float]] = {}
     for row in rows:
         if row["against"] in ("TFRA", "dense variable"):
-            times.setdefault(row["case"], {"mx_rec": row["ours_ms"]})[row["against"]] = row[
-                "other_ms"
-            ]
+            of_case = times.setdefault(row["case"], {"mx_rec": row["ours_ms"]})
+            of_case[row["against"]] = row["other_ms"]
     figure, axes = pyplot.subplots(figsize=(8, 1 + 0.7 * len(times)), layout="constrained")
     colours = {"mx_rec": "#0072b2", "dense variable": "#999999", "TFRA": "#e69f00"}
     for i, (name, colour) in enumerate(colours.items()):

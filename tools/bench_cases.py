@@ -84,10 +84,10 @@ class Cases:
 
     def pooled(self) -> Iterator[Comparison]:
         keys = workload.batches(len(self._keys) // 2, (4096, 50))
-        places = np.argwhere(np.ones(keys.shape[1:]))
+        indices = np.argwhere(np.ones(keys.shape[1:]))
 
         def model(embedding: Embedding, batch: tf.Tensor) -> tf.Tensor:
-            bags = tf.SparseTensor(places, tf.reshape(batch, [-1]), keys.shape[1:])
+            bags = tf.SparseTensor(indices, tf.reshape(batch, [-1]), keys.shape[1:])
             return tf.reduce_sum(embedding.pooled(bags) * _direction(16))
 
         distinct = np.unique(keys).size
@@ -219,18 +219,14 @@ def _check_rows(trainer: Trainer, keys: np.ndarray, passes: int, optimizer: str)
     assert isinstance(trainer.embedding, Ours)
     table = trainer.embedding.tables[0]
     sample = np.unique(keys[::7, ::97])
-    counts = np.zeros((len(keys), sample.size))
-    for row, batch in zip(counts, np.sort(keys.reshape(len(keys), -1))):
-        row[:] = np.searchsorted(batch, sample, "right") - np.searchsorted(batch, sample)
+    counts = workload.occurrences(sample, keys)
     rows = engine.initial_rows(table.config.text(), sample).astype(np.float64)
-    m, v = (
-        np.zeros_like(rows),
-        np.full_like(rows, contenders.ACCUMULATOR * (optimizer == "adagrad")),
-    )
+    m = np.zeros_like(rows)
+    v = np.full_like(rows, contenders.ACCUMULATOR * (optimizer == "adagrad"))
     # The warm-up was step 1.
     for t, count in enumerate(np.tile(counts, (passes, 1)), 2):
         on = count > 0
-        g = count[on, None] * _direction(table.dim)
+        g = count[on, None].astype(np.float64) * _direction(table.dim)
         if optimizer == "adagrad":
             v[on] += g * g
             rows[on] -= contenders.LEARNING_RATE * g / np.sqrt(v[on])

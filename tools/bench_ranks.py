@@ -31,7 +31,7 @@ STANDARD_UNIQUE_KEYS = 39_500
 
 
 def modelled_bytes(unique_keys: float, dim: int, ranks: int) -> float:
-    """What one rank sends in a "sync" step: keys; rows and flags; gradients and their places."""
+    """What one rank sends in a "sync" step: keys; rows and flags; gradients and their indices."""
     for_each_key = 8 + (4 * dim + 1) + (4 * dim + 4)
     return unique_keys * (ranks - 1) / ranks * for_each_key + 3 * (ranks - 1) * HEADER_BYTES
 
@@ -105,11 +105,8 @@ def rank_main(flags: argparse.Namespace) -> None:
 
 
 def _adagrad_rows(sample: np.ndarray, everyones: list[Any], vector: np.ndarray) -> np.ndarray:
-    counts = []
-    for batches in zip(*everyones):
-        keys = np.sort(np.concatenate(batches), axis=None)
-        counts.append(np.searchsorted(keys, sample, "right") - np.searchsorted(keys, sample))
-    gradients = np.array(counts * 2, np.float64)[..., None] * vector
+    counts = workload.occurrences(sample, zip(*everyones))
+    gradients = np.tile(counts, (len(PASSES), 1)).astype(np.float64)[..., None] * vector
     return -0.1 * np.sum(gradients / np.sqrt(0.9 + np.cumsum(gradients**2, 0)), 0)
 
 

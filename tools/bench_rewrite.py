@@ -23,6 +23,7 @@ from mx_rec.graph.modifier import modify_graph_and_start_emb_cache
 from mx_rec.log import logger
 from mx_rec.optimizers import adagrad
 from mx_rec.util.initialize import init
+from tools import workload
 
 LOOKUPS_PER_TABLE = 10
 BATCH, FIELDS, DIM = 1024, 8, 16
@@ -30,9 +31,7 @@ BATCH, FIELDS, DIM = 1024, 8, 16
 
 def seconds(action: Callable[..., object], *arguments: Any) -> float:
     gc.collect()
-    start = time.perf_counter()
-    action(*arguments)
-    return time.perf_counter() - start
+    return workload.seconds(action, *arguments)
 
 
 def new_table(name: str, rows: int = 1000) -> Any:

@@ -9,7 +9,6 @@ import argparse
 import json
 import os
 import tempfile
-import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Callable, Iterable, Iterator
@@ -21,10 +20,10 @@ from mx_rec.core.embedding import create_table, sparse_lookup
 from mx_rec.graph.modifier import modify_graph_and_start_emb_cache
 from mx_rec.optimizers import adagrad
 from mx_rec.util.initialize import init
-from tools import disk_rates, usage
+from tools import disk_rates, usage, workload
 
 MB = 1e6
-PLANES = 2  # The row, and Adagrad's accumulator.
+FIELDS = 2  # The row, and Adagrad's accumulator.
 STEPS_OF_MISSES = 60
 
 
@@ -49,7 +48,7 @@ class Trainer:
     """One table in a graph of its own, trained through the rewritten pipeline."""
 
     def __init__(self, dim: int, keys: int, **sizes: Any) -> None:
-        self.keys, self.batch, self.record_bytes = keys, _batch_for(keys), 4 * dim * PLANES
+        self.keys, self.batch, self.record_bytes = keys, _batch_for(keys), 4 * dim * FIELDS
         self._batches: Iterable[np.ndarray] = ()
         self.graph = tf.Graph()
         with self.graph.as_default():
@@ -107,12 +106,6 @@ def _batch_for(keys: int) -> int:
     return min(20_000, keys // 200)
 
 
-def _seconds(action: Callable[[], Any]) -> float:
-    start = time.perf_counter()
-    action()
-    return time.perf_counter() - start
-
-
 def _drop_from_page_cache(directory: Path) -> None:
     for path in filter(Path.is_file, directory.rglob("*")):
         with path.open("rb") as file:
@@ -135,7 +128,7 @@ def misses(trainer: Trainer, disk: dict[str, float]) -> Iterator[Figure]:
     trainer.train(trainer.at_random(5 * trainer.batch, seed=1))
     before, read_before = trainer.table.stats(), _bytes_from_disk()
     batches = trainer.at_random(STEPS_OF_MISSES * trainer.batch, seed=2)
-    seconds = _seconds(lambda: trainer.train(batches))
+    seconds = workload.seconds(trainer.train, batches)
     change = {name: value - before[name] for name, value in trainer.table.stats().items()}
     served = change["ssd_hits"]
     yield Figure("Misses a second, in whole training steps", served / seconds)
@@ -164,7 +157,7 @@ def checkpoints(trainer: Trainer, directory: Path, disk: dict[str, float]) -> It
         return str(trainer.saver.save(trainer.session, prefix, step, write_meta_graph=False))
 
     directory.mkdir()
-    seconds = _seconds(lambda: save(1))
+    seconds = workload.seconds(save, 1)
     full = usage.bytes_under(directory)
     yield Figure("Save, MB/s", full / seconds / MB)
     yield Figure("  against the disk's sequential writes", full / seconds / disk["write"], 0.7)
@@ -181,7 +174,7 @@ def checkpoints(trainer: Trainer, directory: Path, disk: dict[str, float]) -> It
     trainer.session.close()
     _drop_from_page_cache(directory)
     with tf.Session(graph=trainer.graph) as session:
-        rate = (full + increment) / _seconds(lambda: trainer.saver.restore(session, latest))
+        rate = (full + increment) / workload.seconds(trainer.saver.restore, session, latest)
         np.testing.assert_array_equal(session.run(trainer.sample), expected)
         np.testing.assert_equal(trainer.table.size(), trainer.keys)
     yield Figure("Restore, MB/s", rate / MB)
@@ -193,15 +186,12 @@ def checkpoints(trainer: Trainer, directory: Path, disk: dict[str, float]) -> It
 
 
 def figures(table_bytes: int, dim: int, directory: Path) -> Iterator[Figure]:
-    keys = table_bytes // (4 * dim * PLANES)
+    keys = table_bytes // (4 * dim * FIELDS)
     yield from ddr_memory(keys)
 
     disk = disk_rates.measure(str(directory), table_bytes // 4, min(keys // 10, 200_000))
-    for name, what in (
-        ("write", "sequential writes"),
-        ("read", "sequential reads"),
-        ("copy", "copying"),
-    ):
+    labels = {"write": "sequential writes", "read": "sequential reads", "copy": "copying"}
+    for name, what in labels.items():
         yield Figure(f"Disk: {what}, MB/s", disk[name] / MB)
     yield Figure("Disk: random 4 KiB reads a second, many in flight", disk["random"])
 
@@ -234,7 +224,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="also write the figures here")
     arguments = parser.parse_args()
     table_bytes = int(1e9 * (0.05 if arguments.small else arguments.gigabytes))
-    if arguments.dim < 1 or table_bytes < 10_000 * 4 * arguments.dim * PLANES:
+    if arguments.dim < 1 or table_bytes < 10_000 * 4 * arguments.dim * FIELDS:
         parser.error("--gigabytes and --dim must give a table of 10,000 keys or more")
     if not arguments.directory.is_dir():
         parser.error(f"{arguments.directory} is not a directory")

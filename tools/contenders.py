@@ -90,8 +90,8 @@ class Dense(Embedding):
     def update(self, loss: tf.Tensor, optimizer: str) -> tf.Operation:
         """Adagrad is the ops of TensorFlow's own, which cannot make this slot once TFRA is imported."""
         (gradient,) = tf.gradients(loss, self._variable)
-        rows, places = tf.unique(gradient.indices)
-        g = tf.unsorted_segment_sum(gradient.values, places, tf.size(rows))
+        rows, inverse = tf.unique(gradient.indices)
+        g = tf.unsorted_segment_sum(gradient.values, inverse, tf.size(rows))
         if optimizer == "adam":
             return self._lazy_adam(rows, g)
         return tf.raw_ops.SparseApplyAdagrad(

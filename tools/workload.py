@@ -1,12 +1,13 @@
-"""The standard benchmark's keys, and its way of comparing times on a noisy machine."""
+"""What the benchmarks share: their keys, and a way of comparing times on a noisy machine."""
 
 from __future__ import annotations
 
 import os
 import platform
 import statistics
+import time
 from pathlib import Path
-from typing import Sequence
+from typing import Any, Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -35,6 +36,18 @@ def batches(
         ranks = random.permutation(np.searchsorted(cumulative, draws) + 1)
         batch[...] = scramble(ranks).reshape(shape)
     return keys
+
+
+def occurrences(sample: np.ndarray, steps: Iterable[Any]) -> np.ndarray:
+    """[step, key]: how often each key of `sample` is among each step's keys."""
+    ordered = (np.sort(keys, axis=None) for keys in steps)
+    return np.array([k.searchsorted(sample, "right") - k.searchsorted(sample) for k in ordered])
+
+
+def seconds(action: Callable[..., object], *arguments: Any) -> float:
+    start = time.perf_counter()
+    action(*arguments)
+    return time.perf_counter() - start
 
 
 def ratio(numerators: Sequence[float], denominators: Sequence[float]) -> dict[str, float]:

@@ -36,11 +36,8 @@ _FORMATS = {
 def verify_products(watcher: Watcher, tolerance: float | None) -> None:
     """Puts a check behind each product. While the guard has them off, it computes nothing."""
     graph = watcher.graph
-    products = [
-        op
-        for op in graph.get_operations()
-        if op.type in _TRANSPOSES and op.outputs[0].dtype in _FORMATS
-    ]
+    ops = graph.get_operations()
+    products = [op for op in ops if op.type in _TRANSPOSES and op.outputs[0].dtype in _FORMATS]
     if not products:
         logger.warning(
             "SilentFaultHook has no checksum to verify: the graph has no matrix product."

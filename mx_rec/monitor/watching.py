@@ -43,9 +43,8 @@ class Watcher:
             scale = self._scalar("loss_scale", loss_scale, tf.float32)
             is_applied = tf.logical_not(self._scalar("skipping", skipping, tf.bool))
         # All are built before any is attached, or a cond's watchers would wait for each other.
-        watches = [
-            (g.user, self._watch(g, scale, is_applied)) for g in chosen if g.values is not None
-        ]
+        visible = [gradient for gradient in chosen if gradient.values is not None]
+        watches = [(g.user, self._watch(g, scale, is_applied)) for g in visible]
         for user, watch in watches:
             graphs.add_control_input(user, watch)
 

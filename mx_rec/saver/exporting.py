@@ -138,17 +138,8 @@ class _TableWriter:
                 f"'{old.prefix}'. Export it whole."
             )
         evicted = self._column(self.layout.evicted)
-        kept = self._write_changed(old)
-        if old is not None and kept < old.size:
-            index = table.index()
-            for chunk in self._chunks(old):
-                evicted.add(chunk.keys[~index.lookup(chunk.keys)[1]])
-        return self._facts(evicted=evicted.count)
-
-    def _write_changed(self, old: SavedTable | None) -> int:
-        """Gives how many keys are in both."""
         index, kept = None if old is None else old.index(), 0
-        for chunk in self._chunks(self.table):
+        for chunk in self._chunks(table):
             changed = np.ones(len(chunk.keys), bool)
             if index is not None:
                 before, found = index.lookup(chunk.keys)
@@ -156,7 +147,11 @@ class _TableWriter:
                 kept += int(found.sum())
             self._keys.add(chunk.keys[changed])
             self._rows.add(chunk.rows[changed])
-        return kept
+        if old is not None and kept < old.size:
+            index = table.index()
+            for chunk in self._chunks(old):
+                evicted.add(chunk.keys[~index.lookup(chunk.keys)[1]])
+        return self._facts(evicted=evicted.count)
 
     def _facts(self, **more: Any) -> TableFacts:
         table, count = self.table, self._keys.count

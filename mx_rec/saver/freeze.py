@@ -22,7 +22,6 @@ from mx_rec.saver.freezing.rows import FrozenTable
 __all__ = ["FrozenTable", "freeze"]
 
 _MODEL_FILES = _BINARY, _TEXT = "saved_model.pb", "saved_model.pbtxt"
-_NOT_COPIED = (*_MODEL_FILES, "variables", "fingerprint.pb")
 
 
 def freeze(
@@ -33,7 +32,7 @@ def freeze(
     overwrite: bool = False,
     progress: bool = False,
 ) -> list[FrozenTable]:
-    """Gives a `FrozenTable` for each table of a SavedModel, which it rewrites to stock ops.
+    """Rewrites a SavedModel so that stock TensorFlow can serve it.
 
     Args:
         saved_model: The directory that holds `saved_model.pb` or `saved_model.pbtxt`.
@@ -41,6 +40,9 @@ def freeze(
         float16: Stores rows as float16, up to 65504 in magnitude. Lookups still give float32.
         overwrite: Replaces earlier output of the same kind at `out`.
         progress: Shows a bar if stderr is a terminal.
+
+    Returns:
+        A `FrozenTable` for each table.
 
     Raises:
         ValueError: No signature looks a table up, or one needs an op that cannot be frozen.
@@ -55,7 +57,8 @@ def freeze(
     if source.resolve() in output.local_path(out).resolve().parents:
         raise ValueError(f"The output '{out}' is inside the SavedModel. Choose a path beside it.")
     model = _read(source)
-    scope = _free_scope(model)
+    taken = {node.name.split("/")[0] for m in model.meta_graphs for node in m.graph_def.node}
+    scope = unused(bundle.FROZEN_SCOPE, taken)
     graphs = [MetaGraph(proto, scope) for proto in model.meta_graphs]
     used = _tables_of(graphs, source)
     prefix = str(source / "variables" / "variables")
@@ -106,11 +109,6 @@ def _read(directory: Path) -> SavedModel:
     return model
 
 
-def _free_scope(model: SavedModel) -> str:
-    taken = {node.name.split("/")[0] for m in model.meta_graphs for node in m.graph_def.node}
-    return unused(bundle.FROZEN_SCOPE, taken)
-
-
 def _tables_of(graphs: list[MetaGraph], source: Path) -> dict[str, UsedTable]:
     tables: dict[str, UsedTable] = {}
     for graph in graphs:
@@ -152,9 +150,5 @@ def _rows_of(used: Mapping[str, UsedTable], prefix: str) -> dict[str, SavedTable
 
 def _copy_assets(source: Path, work: Path) -> None:
     for entry in source.iterdir():
-        if entry.name in _NOT_COPIED:
-            continue
-        if entry.is_dir():
-            shutil.copytree(entry, work / entry.name)
-        else:
-            shutil.copyfile(entry, work / entry.name)
+        if entry.name not in (*_MODEL_FILES, "variables", "fingerprint.pb"):
+            (shutil.copytree if entry.is_dir() else shutil.copyfile)(entry, work / entry.name)

@@ -57,7 +57,8 @@ def import_tables(
 
     Example:
         >>> tf.io.gfile.makedirs("vectors/items")
-        >>> np.save("vectors/items/keys", [7, 8]); np.save("vectors/items/rows", np.ones((2, 4)))
+        >>> np.save("vectors/items/keys", [7, 8])
+        >>> np.save("vectors/items/rows", np.ones((2, 4)))
         >>> import_tables("vectors", "start", dense="run").prefix
         'start/model.ckpt-1'
     """
@@ -99,11 +100,11 @@ def _locate(source: Path) -> tuple[Path, Path | None]:
     """The folder of tables, and the TensorFlow checkpoint that it belongs to, if that was given."""
     if source.is_dir() and not (source / "checkpoint").is_file():
         # The name of Rec SDK's folder tells its step, and whether it is a delta.
-        is_named = (
-            source.name.startswith(("sparse-", "delta-sparse-"))
-            or source.name == source.resolve().name
+        is_named = source.name.startswith(("sparse-", "delta-sparse-"))
+        return (
+            source if is_named or source.name == source.resolve().name else source.resolve(),
+            None,
         )
-        return source if is_named else source.resolve(), None
     try:
         prefix: str | None = bundle.resolve(str(source))
     except FileNotFoundError:
@@ -157,16 +158,14 @@ def _open_tables(
     expected = set() if is_one_table else {*described, *reading.rec_sdk_tables(directory)}
     names = list(wanted) or sorted({*known, *expected})
     if not wanted:
-        notes += [
-            f"'{name}' is not a table, and was skipped." for name in layouts if name not in known
-        ]
+        notes += [f"'{n}' is not a table, and was skipped." for n in layouts if n not in known]
     sources = {}
     for name in names:
         layout = layouts.get(name)
         if layout is None:
             raise ValueError(f"'{directory}' has no table '{name}'. Its tables are: {known}.")
         folder = folders[0] if is_one_table else directory / name
-        if layout.name == rec_sdk.RecSdkLayout.name:
+        if isinstance(layout, rec_sdk.RecSdkLayout):
             layout = rec_sdk.RecSdkLayout(ssd_paths)
         sources[folder] = _open_table(folder, layout, described.get(name))
         notes += sources[folder].notes

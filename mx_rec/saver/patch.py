@@ -34,7 +34,7 @@ def save(
     is_incremental_checkpoint: bool = False,
     save_delta: bool = False,
 ) -> str | None:
-    """Gives the prefix of a new checkpoint, which restores by itself even if it is a delta.
+    """Saves as the Saver `self` does, in full or as a delta. Either restores by itself.
 
     Args:
         self, sess, save_path, global_step, latest_filename, meta_graph_suffix, write_meta_graph,
@@ -42,6 +42,9 @@ def save(
         is_incremental_checkpoint: Makes the save a full one, unless `save_delta` is given.
         save_delta: The tables write only what has changed since their last save. That needs
             `init(is_incremental_checkpoint=True)`, under which every other save is a full one.
+
+    Returns:
+        The checkpoint's prefix.
 
     Example:
         >>> (table, loss, train), saver = small_model(), tf.train.Saver()

@@ -21,13 +21,14 @@ __all__ = ["export"]
 def export(
     table_list: Sequence[str] | None = None, *, checkpoint: output.PathLike | None = None
 ) -> dict[str, str]:
-    """Gives the path of each table's `key-emb.npy`, which it writes as Rec SDK's `export` does.
-
-    The file is a pickled dict from key to row, so the table must fit in RAM. `max_to_keep` leaves it.
+    """Writes each table beside its checkpoint as a pickled dict from key to row, as Rec SDK does.
 
     Args:
-        table_list: The tables' names. By default, all.
+        table_list: The tables' names. By default, all. Each must fit in RAM.
         checkpoint: By default, the last that this process saved. With none, it is a `RuntimeError`.
+
+    Returns:
+        Each table's file. `max_to_keep` does not delete it.
 
     Example:
         >>> export(checkpoint="run")

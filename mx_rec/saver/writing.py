@@ -108,13 +108,16 @@ class TableWriter:
 def write_checkpoint(
     prefix: PathLike, tables: Sequence[SavedTable], dense: Mapping[str, Any] | None = None
 ) -> Checkpoint:
-    """Gives a new `Checkpoint`, which becomes the latest of its directory.
+    """Makes a checkpoint, which becomes the latest of its directory.
 
     Args:
         prefix: Its path. A checkpoint that is there is replaced.
         tables: What `TableWriter`s at that prefix gave. Keep the writers until this returns, or another
             save into the directory may collect their files.
         dense: Arrays, by their variables' names.
+
+    Returns:
+        The new `Checkpoint`.
 
     Raises:
         CheckpointError: The files cannot be written.

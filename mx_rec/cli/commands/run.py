@@ -56,9 +56,8 @@ def run(arguments: argparse.Namespace) -> NoReturn:
     if arguments.report:
         os.environ["MXREC_EMULATE_REPORT"] = "1"
     if arguments.supported_ops is not None:
-        os.environ["MXREC_EMULATE_OPS"] = os.path.abspath(
-            os.path.expanduser(arguments.supported_ops)
-        )
+        path = os.path.expanduser(arguments.supported_ops)
+        os.environ["MXREC_EMULATE_OPS"] = os.path.abspath(path)
     runner.pass_on()
     home = os.path.dirname(os.path.dirname(os.path.abspath(mx_rec.__file__)))
     if home == os.getcwd() and home not in sys.path[1:]:

@@ -7,8 +7,7 @@ exchange between ranks, or the op that refuses a training lookup that was never 
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass
-from typing import Callable, Sequence
+from typing import Callable, NamedTuple, Sequence
 
 from mx_rec.compat import tf
 from mx_rec.saver.freezing import stock
@@ -21,15 +20,13 @@ _REPLACEMENTS: dict[str, tuple[Callable[..., list[tf.Tensor]], str, Sequence[tf.
 _HOOKS_WITH_A_TOKEN = (b"MxRecLookup", b"MxRecUniqueRows", b"MxRecIdle")
 
 
-@dataclass(frozen=True)
-class UsedTable:
+class UsedTable(NamedTuple):
     name: str
     dim: int
     is_save: bool
 
 
-@dataclass(frozen=True, eq=False)
-class TaggedGroup:
+class TaggedGroup(NamedTuple):
     table: UsedTable
     rows: tf.NodeDef
     found: tf.NodeDef | None

@@ -43,9 +43,6 @@ class MetaGraph:
                 f"Freezing keeps what the signatures need, and {self._label} has none. Export it "
                 "with a signature_def_map."
             )
-        self._group_lookups()
-
-    def _group_lookups(self) -> None:
         needed = self._top.ancestors(self._signature_tensors())
         called = self._functions_used(needed)
         self._groups = [(self._top, group) for group in lookups.groups_in(self._top, needed)]
@@ -123,11 +120,6 @@ class MetaGraph:
             if _holds_variables(key, collection):
                 roots += variables.keep_needed(collection, top, needed)
         top.remove(top.nodes.keys() - top.ancestors(roots))
-        self._prune_collections()
-        self._prune_library()
-
-    def _prune_collections(self) -> None:
-        proto, top = self._proto, self._top
         for key, collection in list(proto.collection_def.items()):
             kind = collection.WhichOneof("kind")
             if kind == "node_list":
@@ -135,6 +127,7 @@ class MetaGraph:
                 names[:] = [name for name in names if node_of(name) in top.nodes]
             if kind is None or not getattr(collection, kind).value:
                 del proto.collection_def[key]
+        self._prune_library()
 
     def _prune_library(self) -> None:
         proto, top = self._proto, self._top
