@@ -36,8 +36,8 @@ class ProfilerHook(PeriodicHook):
         >>> (table, loss, train), hook = small_model(), ProfilerHook(skip_steps=0)
         >>> with tf.train.MonitoredSession(hooks=[hook, GraphModifierHook()]) as session:
         ...     session.run(train)
-        >>> hook.profile().bottleneck_line()
-        'Bottleneck: ...'
+        >>> print(hook.profile().bottleneck_line())
+        Bottleneck: ... of the step. ...
     """
 
     def __init__(

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, field
-from typing import Any, Callable, Iterator, Mapping, Sequence
+from typing import Any, Callable, Iterator, Mapping
 
 import numpy as np
 
+from mx_rec.config.table import RecordLayout
 from mx_rec.native import engine
 from mx_rec.saver.errors import CheckpointError, OtherFormatError, reported
 from mx_rec.saver.output import PathLike
@@ -75,7 +76,7 @@ class SavedTable:
 
     def chunks(self) -> Iterator[Chunk]:
         """Yields every key once, in no particular order, at most a megabyte at a time."""
-        yield from chunks_from(self._reader(), self.dim, self.slots)
+        yield from chunks_from(self._reader(), RecordLayout.of(self.dim, self.slots))
 
     def history(self) -> Iterator[History]:
         """Yields the keys that have a count or a stamp."""
@@ -100,10 +101,10 @@ class SavedTable:
             return engine.CheckpointReader(os.fsencode(self.prefix), self.manifest)
 
 
-def chunks_from(reader: Any, dim: int, slots: Sequence[str]) -> Iterator[Chunk]:
+def chunks_from(reader: Any, layout: RecordLayout) -> Iterator[Chunk]:
     with reported():
         for keys, records in iter(reader.next_records, None):
-            yield _chunk_of(keys, records, dim, slots)
+            yield _chunk_of(keys, records, layout)
 
 
 def history_from(reader: Any) -> Iterator[History]:
@@ -112,9 +113,9 @@ def history_from(reader: Any) -> Iterator[History]:
             yield History(*entries)
 
 
-def _chunk_of(keys: np.ndarray, records: np.ndarray, dim: int, slots: Sequence[str]) -> Chunk:
-    rows, *fields = map(np.ascontiguousarray, np.split(records, 1 + len(slots), axis=1))
-    return Chunk(keys, rows, dict(zip(slots, fields)))
+def _chunk_of(keys: np.ndarray, records: np.ndarray, layout: RecordLayout) -> Chunk:
+    rows, *slots = map(np.ascontiguousarray, np.split(records, np.cumsum(layout.widths)[:-1], 1))
+    return Chunk(keys, rows, {slot.name: values for slot, values in zip(layout.slots, slots)})
 
 
 class TableIndex:
@@ -130,7 +131,7 @@ class TableIndex:
     """
 
     def __init__(self, table: SavedTable) -> None:
-        self._table = table
+        self._layout = RecordLayout.of(table.dim, table.slots)
         with reported():
             self._rows = engine.CheckpointRows(os.fsencode(table.prefix), table.manifest)
 
@@ -143,7 +144,7 @@ class TableIndex:
         keys = integers("keys", keys)
         with reported():
             records, found = self._rows.lookup(keys)
-        return _chunk_of(keys, records, self._table.dim, self._table.slots), found
+        return _chunk_of(keys, records, self._layout), found
 
 
 @dataclass(frozen=True, eq=False)

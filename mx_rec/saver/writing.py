@@ -7,6 +7,7 @@ from typing import Any, Mapping, Sequence
 
 import numpy as np
 
+from mx_rec.config.table import RecordLayout
 from mx_rec.native import engine
 from mx_rec.saver import reading
 from mx_rec.saver.errors import reported
@@ -47,7 +48,8 @@ class TableWriter:
     ) -> None:
         if key_type not in _HAS_STRINGS:
             raise ValueError(f"key_type must be 'integer', 'string' or None, not {key_type!r}.")
-        self._prefix, self._dim, self._slots = reading.local(prefix), dim, tuple(slots)
+        self._prefix, self._slots = reading.local(prefix), tuple(slots)
+        self._widths = RecordLayout.of(dim, self._slots).widths
         with reported():
             self._writer = engine.CheckpointWriter(
                 os.fsencode(self._prefix),
@@ -77,10 +79,10 @@ class TableWriter:
         if set(slots) != set(self._slots):
             raise ValueError(f"Expected the slots {list(self._slots)}, and got {list(slots)}.")
         fields = [np.asarray(field, np.float32) for field in (rows, *map(slots.get, self._slots))]
-        for field in fields:
-            if field.shape != (len(keys), self._dim):
+        for field, width in zip(fields, self._widths):
+            if field.shape != (len(keys), width):
                 raise ValueError(
-                    f"Expected values of shape {(len(keys), self._dim)}, and got {field.shape}."
+                    f"Expected values of shape {(len(keys), width)}, and got {field.shape}."
                 )
         with reported():
             self._writer.add_records(keys, np.concatenate(fields, axis=1))

@@ -10,7 +10,7 @@ from urllib.parse import quote, unquote
 
 import numpy as np
 
-from mx_rec.config.table import MAX_DIM
+from mx_rec.config.table import MAX_DIM, RecordLayout
 from mx_rec.saver.checkpoint import Chunk, History
 from mx_rec.saver.layouts import base
 from mx_rec.saver.layouts.base import ColumnWriter, TableFacts, TableSource
@@ -73,7 +73,7 @@ class NumpyLayout(base.Layout):
             of_slots = {name: _floats(column, part) for name, column in slots.items()}
             return Chunk(_integers(keys, part), _floats(rows, part), of_slots)
 
-        parts = base.chunk_slices(facts.keys, 4 * facts.dim * (1 + len(slots)))
+        parts = base.chunk_slices(facts.keys, RecordLayout.of(facts.dim, facts.slots).record_bytes)
         history_parts = base.chunk_slices(len(history[0].array) if history else 0, 24)
         entries = (History(*(_integers(c, part) for c in history)) for part in history_parts)
         return TableSource(facts, map(chunk, parts), entries, notes)

@@ -10,6 +10,7 @@ from urllib.parse import quote, unquote
 
 import numpy as np
 
+from mx_rec.config.table import RecordLayout
 from mx_rec.native import engine
 from mx_rec.saver.errors import reported
 from mx_rec.saver.layouts.base import INTEGER, ColumnWriter, Layout, TableFacts, TableSource
@@ -60,7 +61,7 @@ class RecSdkLayout(Layout):
         notes = [f"'{os.fsdecode(path)}' was not imported." for path in found["skipped"]]
         if described is None:
             notes += _doubts(folder.name, found)
-        chunks = chunks_from(reader, facts.dim, slots)
+        chunks = chunks_from(reader, RecordLayout.of(facts.dim, slots))
         return TableSource(facts, chunks, history_from(reader), notes, found["clock"])
 
 
