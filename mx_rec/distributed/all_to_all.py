@@ -25,7 +25,7 @@ def op(vector: tf.Tensor, layout: tf.Tensor) -> tf.Tensor:
         return tf.stop_gradient(_to_itself(vector, tf.reshape(layout, [4])))
 
     def work(job: Job, key: CollectiveKey, array: np.ndarray, entries: np.ndarray) -> Work:
-        sent, starts, wanted, places = entries.reshape(4, ranks).tolist()
+        sent, starts, wanted, offsets = entries.reshape(4, ranks).tolist()
         is_valid = entries.min() >= 0 and np.add(starts, sent).max() <= array.size
         # A rank that is wrong still takes part, so that no other waits for it.
         parts = [array[start : start + count * is_valid] for start, count in zip(starts, sent)]
@@ -35,12 +35,12 @@ def op(vector: tf.Tensor, layout: tf.Tensor) -> tf.Tensor:
         if not is_valid or came != wanted:
             raise ValueError(
                 f"In {key.what}, rank {job.rank} was to send {sent} of {array.size} elements "
-                f"from {starts}, and to receive {wanted} at {places}; {came} came. Each slice "
+                f"from {starts}, and to receive {wanted} at {offsets}; {came} came. Each slice "
                 "must lie in the data, and each recv_count must be what that rank sends."
             )
-        result = np.zeros(np.add(places, came).max(), array.dtype)
-        for place, part in zip(places, np.split(gathered.arrays[0], np.cumsum(came)[:-1])):
-            result[place : place + len(part)] = part
+        result = np.zeros(np.add(offsets, came).max(), array.dtype)
+        for offset, part in zip(offsets, np.split(gathered.arrays[0], np.cumsum(came)[:-1])):
+            result[offset : offset + len(part)] = part
         return [result]
 
     (result,) = waiting.collective("all_to_all_v", work, [vector, layout], [vector.dtype])
@@ -48,7 +48,7 @@ def op(vector: tf.Tensor, layout: tf.Tensor) -> tf.Tensor:
 
 
 def _to_itself(vector: tf.Tensor, layout: tf.Tensor) -> tf.Tensor:
-    sent, start, wanted, place = tf.unstack(layout)
+    sent, start, wanted, offset = tf.unstack(layout)
     # The slice and the reshape fail for a slice outside the data, or counts that differ.
     part = tf.reshape(tf.slice(vector, [start], [sent]), [wanted])
-    return tf.concat([tf.zeros([place], vector.dtype), part], 0)
+    return tf.concat([tf.zeros([offset], vector.dtype), part], 0)

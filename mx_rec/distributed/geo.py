@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from typing import NamedTuple
 
 import numpy as np
 
 from mx_rec.distributed.communicator import Communicator
-from mx_rec.distributed.shards import Address, ShardDirectory
+from mx_rec.distributed.shards import Address, Replaced, ShardDirectory
 from mx_rec.distributed.wire import Message
 from mx_rec.native import engine
 
@@ -66,8 +67,9 @@ class GeoDeltas:
         """Tells the others what has changed since the last call. A step may be running."""
         with self._lock:
             for address, window in list(self._windows.items()):
-                handle = self._shards.handle_of(address)
-                if handle is None:
+                try:
+                    handle = self._shards.handle_of(address)
+                except Replaced:
                     del self._windows[address]
                     continue
                 keys, counts, before, had_rows = window.merge()
@@ -96,11 +98,12 @@ class GeoDeltas:
             early = []
             for message in sorted(arrived, key=lambda message: message.sender):
                 (address, time), (keys, counts, deltas) = message.body, message.arrays
-                handle = self._shards.handle_of(address)
-                if handle is not None and engine.is_bound(handle):
-                    self._add(handle, keys, counts, time, deltas)
-                elif handle is not None or self._shards.is_ahead(address):
-                    early.append(message)
+                with contextlib.suppress(Replaced):
+                    handle = self._shards.handle_of(address)
+                    if handle is None or not engine.is_bound(handle):
+                        early.append(message)
+                    else:
+                        self._add(handle, keys, counts, time, deltas)
             with self._comm.lock:
                 self._arrived[:0] = early
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from mx_rec.distributed.communicator import Communicator
 from mx_rec.distributed.rpc import Payload, Replies, Replying, Rpc
-from mx_rec.distributed.shards import Address, Replaced, ShardDirectory
+from mx_rec.distributed.shards import Address, Replaced, ShardDirectory, split_by_owner
 from mx_rec.distributed.step_clock import StepClock
 from mx_rec.distributed.waits import PeerError, Until, Work
 from mx_rec.distributed.wire import Message
@@ -76,7 +76,7 @@ class GradientQueue:
         replies = self._rpc.call("pull", "a training lookup", payloads)
 
         def missing() -> Collection[int]:
-            if self._clock.position.steps == 0:
+            if self._clock.progress.steps == 0:
                 self._clock.check_input()  # A rank that never trains never answers.
             return replies.missing()
 
@@ -164,8 +164,8 @@ class GradientQueue:
                 handle = yield from self._bound(address)
             except Replaced:
                 continue  # The rows that it was computed for are gone too.
-            rule = optimizer.algorithm, optimizer.parameters, optimizer.skip_non_finite
-            engine.push_gradients(handle, *rule, fields, keys, sums)
+            spec = optimizer.algorithm, optimizer.parameters, optimizer.skip_non_finite
+            engine.push_gradients(handle, *spec, fields, keys, sums)
         return Payload()
 
 
@@ -176,12 +176,10 @@ def _pairs(arrays: Sequence[np.ndarray]) -> tuple[Sequence[np.ndarray], Sequence
 def _merged(gradients: Sequence[Gradient], ranks: int) -> list[list[np.ndarray]]:
     """The distinct keys of each owner, and their gradients."""
     keys, inverse = engine.distinct(np.concatenate([gradient.keys for gradient in gradients]))
-    places, sizes = engine.order_by_owner(keys, ranks)
-    grouped, inverse = np.empty_like(keys), places[inverse]
-    grouped[places] = keys
+    indices, by_owner = split_by_owner(keys, ranks)
+    inverse = indices[inverse]
     parts = [gradient.values for gradient in gradients]
     sums = engine.sum_at(inverse, keys.size, parts, parts[0].shape[1])
     if gradients[0].merges_by_mean and len(gradients) > 1:
         sums /= np.bincount(inverse, minlength=keys.size).astype(np.float32)[:, None]
-    bounds = np.cumsum(sizes)[:-1]
-    return [np.split(grouped, bounds), np.split(sums, bounds)]
+    return [by_owner, np.split(sums, np.cumsum([own.size for own in by_owner[:-1]], dtype=int))]

@@ -49,7 +49,7 @@ class Job:
 
     def drain(self) -> Work:
         """Waits until every rank has made as many steps as this one, and their gradients count."""
-        yield self.rpc.call_all("flush", "collecting the gradients for a save", self.clock.position)
+        yield self.rpc.call_all("flush", "collecting the gradients for a save", self.clock.progress)
         self.geo.apply_received()
 
     def barrier(self) -> Work:
@@ -65,7 +65,7 @@ class Job:
         self.geo.apply_received()
 
     def _serve_flush(self, request: Message) -> Replying:
-        while self.clock.position < request.body and self.rank not in self.comm.finished:
+        while self.clock.progress < request.body and self.rank not in self.comm.finished:
             yield "has made fewer steps"
         added = self.gradient_queue.added
         while self.gradient_queue.applied < added:

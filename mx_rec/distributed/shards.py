@@ -49,6 +49,14 @@ class Shard:
         return Address(self.table, self.graph, handles.index(handle), replacements)
 
 
+def split_by_owner(keys: np.ndarray, ranks: int) -> tuple[np.ndarray, list[np.ndarray]]:
+    """Each key's index once they are grouped by owner, and the keys of each rank."""
+    indices, sizes = engine.order_by_owner(keys, ranks)
+    grouped = np.empty_like(keys)
+    grouped[indices] = keys
+    return indices, np.split(grouped, np.cumsum(sizes)[:-1])
+
+
 class ShardDirectory:
     """A shard outlives its session until every rank has closed that session."""
 
@@ -113,36 +121,25 @@ class ShardDirectory:
         return handle
 
     def handle_of(self, address: Address) -> int | None:
-        """This rank's handle, if it has those contents now."""
+        """As `resolve`, but it gives None in place of waiting."""
         try:
             next(self.resolve(address))
         except StopIteration as resolved:
             return resolved.value
-        except Replaced:
-            pass
         return None
-
-    def is_ahead(self, address: Address) -> bool:
-        """Whether this rank has yet to get to those contents."""
-        try:
-            return next(self.resolve(address), None) is not None
-        except Replaced:
-            return False
 
     def read(self, shard: Shard, handle: int, keys: np.ndarray) -> Work:
         """The rows of `keys` from their owners, and whether each has one."""
         body = (shard.address(handle), self.progress())
-        places, sizes = engine.order_by_owner(keys, self._comm.size)
-        grouped = np.empty_like(keys)
-        grouped[places] = keys
+        indices, by_owner = split_by_owner(keys, self._comm.size)
         payloads = {
             rank: Payload(body, [own])
-            for rank, own in enumerate(np.split(grouped, np.cumsum(sizes)[:-1]))
+            for rank, own in enumerate(by_owner)
             if own.size or rank == self._comm.rank
         }
         replies = yield self._rpc.call("read", f"a read of table '{shard.table}'", payloads)
         columns = zip(*(reply.arrays for reply in replies))
-        return [np.concatenate(column).take(places, 0) for column in columns]
+        return [np.concatenate(column).take(indices, 0) for column in columns]
 
     def _read(self, request: Message) -> Replying:
         handle = yield from self.resolve(*request.body)

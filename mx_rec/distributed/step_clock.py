@@ -16,7 +16,7 @@ from mx_rec.distributed.wire import Message
 from mx_rec.native import engine
 
 
-class Position(NamedTuple):
+class Progress(NamedTuple):
     barriers: int
     epoch: int
     steps: int  # That have ended.
@@ -25,18 +25,18 @@ class Position(NamedTuple):
 class StepClock:
     def __init__(self, comm: Communicator, runs: RunTracker) -> None:
         self._comm, self._runs = comm, runs
-        self._position = Position(0, 0, 0)
+        self._progress = Progress(0, 0, 0)
         self._run: int | None = None
         self._ends: dict[tuple[int, int], tuple[int, int]] = {}  # By epoch: the step, and the rank.
-        self._reached = [Position(0, 0, -1)] * comm.size
+        self._reached = [Progress(0, 0, -1)] * comm.size
         comm.on("ran out", self._on_ran_out)
         comm.on("step reached", self._on_reached)
 
     @property
-    def position(self) -> Position:
-        if self._position.barriers != engine.barriers():
-            return Position(engine.barriers(), 0, 0)
-        return self._position
+    def progress(self) -> Progress:
+        if self._progress.barriers != engine.barriers():
+            return Progress(engine.barriers(), 0, 0)
+        return self._progress
 
     def step_listener(self) -> RunListener:
         """For the op that calls `begin_step`. Its sentinel must last until the run ends."""
@@ -56,7 +56,7 @@ class StepClock:
         with self._comm.lock:
             if self._run is not None:
                 raise PeerError("Two training steps ran at once. Run one at a time.")
-            self._run, here = run, self.position
+            self._run, here = run, self.progress
             self.check_input()
         if every is None or here.steps % every != 0:
             return False
@@ -71,18 +71,18 @@ class StepClock:
         return True
 
     def check_input(self) -> None:
-        here = self.position
+        here = self.progress
         end = self._ends.get(here[:2])
         if end is not None and end[0] <= here.steps:
             raise InputEnded(f"rank {end[1]} ran out of input at step {end[0]}")
 
     def end_epoch(self) -> None:
         with self._comm.lock:
-            here = self.position
+            here = self.progress
             if self._ends.get(here[:2], (here.steps + 1,))[0] > here.steps:
                 self._comm.send_to_peers("ran out", here)
             self._ends = {epoch: end for epoch, end in self._ends.items() if epoch > here[:2]}
-            self._position = Position(here.barriers, here.epoch + 1, 0)
+            self._progress = Progress(here.barriers, here.epoch + 1, 0)
 
     def _on_step_end(self, run: int, _: bool) -> None:
         if run != self._run:
@@ -91,10 +91,10 @@ class StepClock:
         if run == self._runs.last_out_of_input:
             self.end_epoch()
         else:
-            self._position = self.position._replace(steps=self.position.steps + 1)
+            self._progress = self.progress._replace(steps=self.progress.steps + 1)
 
     def _on_ran_out(self, message: Message) -> None:
-        there: Position = message.body
+        there: Progress = message.body
         end = (there.steps, message.sender)
         self._ends[there[:2]] = min(self._ends.get(there[:2], end), end)
 
