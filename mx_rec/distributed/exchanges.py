@@ -127,6 +127,3 @@ def start(
         for array, sizes in columns
     ]
     return Exchange(comm, key, engine.start_exchange(key.name, str(parts), given), columns)
-
-
-Exchanges = None

@@ -73,11 +73,6 @@ class Job:
         self.geo.send()
         return Payload()
 
-    def part(self, _: object) -> Any:
-        return self
-
-    start = exchange
-
 
 _timeout_seconds = 300.0
 _job: Job | None = None

@@ -15,7 +15,7 @@ from typing import Any, Callable, ContextManager, Sequence
 import numpy as np
 
 from mx_rec.backends import npu
-from mx_rec.compat import devices, graphs, tf, threads
+from mx_rec.compat import devices, graphs, plugin, tf, threads
 from mx_rec.distributed import job as jobs
 from mx_rec.distributed.exchanges import CollectiveKey, Exchange, InputEnded
 from mx_rec.distributed.job import Job
@@ -213,7 +213,7 @@ def _if_pending(request: Request, wait: Callable[[tf.Tensor], tf.Tensor]) -> tf.
 
 def _off_card() -> ContextManager[object]:
     """A card would take the Switch, and cannot give its dead output. An emulated HCCL op takes all."""
-    is_at_risk = npu.installed() is not None and not devices.is_flagging("_mx_rec_card_op")
+    is_at_risk = npu.installed() is not None and not devices.is_flagging(plugin.CARD_OP)
     return npu.off_card() if is_at_risk else contextlib.nullcontext()
 
 

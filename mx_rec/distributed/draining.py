@@ -1,1 +1,0 @@
-from mx_rec.distributed.waiting import barrier  # noqa: F401
