@@ -7,13 +7,9 @@ from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence
 
 from mx_rec.compat import tf, walks
 from mx_rec.compat.devices import HOST
+from mx_rec.compat.graph_defs import node_of
 from mx_rec.compat.saved_models import FunctionDef
 from mx_rec.v1 import node_tags
-
-
-def node_of(reference: str) -> str:
-    """The node, or function argument, that an input names."""
-    return reference.lstrip("^").split(":")[0]
 
 
 def data_inputs(node: tf.NodeDef) -> list[str]:
@@ -22,11 +18,6 @@ def data_inputs(node: tf.NodeDef) -> list[str]:
 
 def set_data_inputs(node: tf.NodeDef, references: Sequence[str]) -> None:
     node.input[:] = [*references, *(name for name in node.input if name.startswith("^"))]
-
-
-def functions_called(node: tf.NodeDef) -> list[str]:
-    named = (f for value in node.attr.values() for f in (value.func, *value.list.func))
-    return [function.name for function in named if function.name]
 
 
 def tag_of(node: tf.NodeDef) -> dict[str, Any]:

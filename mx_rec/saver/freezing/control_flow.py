@@ -6,7 +6,8 @@ from collections import defaultdict
 from typing import Iterable, Mapping, Sequence
 
 from mx_rec.compat import tf, walks
-from mx_rec.saver.freezing.body import Body, data_inputs, functions_called, node_of, set_data_inputs
+from mx_rec.compat.graph_defs import functions_called, node_of
+from mx_rec.saver.freezing.body import Body, data_inputs, set_data_inputs
 
 _BRANCHES = ("If", "StatelessIf", "Case", "StatelessCase")
 _LOOPS = ("While", "StatelessWhile")

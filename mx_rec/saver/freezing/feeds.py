@@ -8,7 +8,8 @@ from __future__ import annotations
 from typing import Any, Iterable
 
 from mx_rec.compat import tf
-from mx_rec.saver.freezing.body import Body, data_inputs, node_of, tag_of
+from mx_rec.compat.graph_defs import node_of
+from mx_rec.saver.freezing.body import Body, data_inputs, tag_of
 
 
 def detach(top: Body, signatures: Iterable[Any]) -> dict[str, str]:

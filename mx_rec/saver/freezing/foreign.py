@@ -7,7 +7,8 @@ from typing import Iterable, Iterator, Mapping
 
 from mx_rec.compat import tf, walks
 from mx_rec.compat.devices import HOST
-from mx_rec.saver.freezing.body import Body, data_inputs, functions_called, node_of, tag_of
+from mx_rec.compat.graph_defs import functions_used, node_of
+from mx_rec.saver.freezing.body import Body, data_inputs, tag_of
 
 _PYTHON_OPS = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
 
@@ -24,7 +25,7 @@ def find(
             followers[source].append(node.name)
         if node.op == "MakeIterator":
             followers[node.name].append(sources[1])
-        broken = [name for name in (node.op, *functions_called(node)) if name in broken_functions]
+        broken = functions_used(node, broken_functions)
         if broken:
             blamed[node.name] = broken_functions[broken[0]]
         elif node.op.startswith("MxRec") or node.op in _PYTHON_OPS:

@@ -10,8 +10,9 @@ from collections import defaultdict
 from typing import Callable, NamedTuple, Sequence
 
 from mx_rec.compat import tf
+from mx_rec.compat.graph_defs import node_of
 from mx_rec.saver.freezing import stock
-from mx_rec.saver.freezing.body import Body, data_inputs, node_of, set_data_inputs, tag_of
+from mx_rec.saver.freezing.body import Body, data_inputs, set_data_inputs, tag_of
 
 _REPLACEMENTS: dict[str, tuple[Callable[..., list[tf.Tensor]], str, Sequence[tf.DType]]] = {
     "MxRecExpand": (stock.expand, "rows", [tf.float32, tf.int32]),

@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import Iterable, Iterator, Mapping
 
 from mx_rec.compat import tf, walks
+from mx_rec.compat.graph_defs import functions_used, library_of, node_of
 from mx_rec.compat.saved_models import AssetFileDef
 from mx_rec.log import logger
 from mx_rec.saver.freezing import control_flow, feeds, foreign, lookups, variables
-from mx_rec.saver.freezing.body import Body, functions_called, keep_only, node_of
+from mx_rec.saver.freezing.body import Body, keep_only
 from mx_rec.v1 import node_tags
 
 _INIT_SIGNATURE = "__saved_model_init_op"
@@ -31,10 +32,7 @@ class MetaGraph:
         self._proto, self._scope = proto, scope
         self._label = f"the graph tagged {', '.join(proto.meta_info_def.tags)}"
         self._top = Body(proto.graph_def, scope)
-        self._functions = {
-            function.signature.name: Body(function, scope)
-            for function in proto.graph_def.library.function
-        }
+        self._functions = {name: Body(f, scope) for name, f in library_of(proto.graph_def).items()}
         if _TRAIN_SIGNATURE in proto.signature_def:
             logger.warning("A frozen model cannot train, so %s loses its train op.", self._label)
             del proto.signature_def[_TRAIN_SIGNATURE]
@@ -149,8 +147,7 @@ class MetaGraph:
 
     def _functions_used(self, names: Iterable[str]) -> set[str]:
         def called_by(nodes: Iterable[tf.NodeDef]) -> list[str]:
-            called = (name for node in nodes for name in (node.op, *functions_called(node)))
-            return [name for name in called if name in self._functions]
+            return [name for node in nodes for name in functions_used(node, self._functions)]
 
         first = called_by(self._top.nodes[name] for name in names)
         return set(walks.reach(first, lambda name: called_by(self._functions[name])))

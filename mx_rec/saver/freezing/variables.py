@@ -6,9 +6,10 @@ from typing import Mapping
 
 from mx_rec.compat import tf
 from mx_rec.compat.devices import HOST
+from mx_rec.compat.graph_defs import node_of
 from mx_rec.compat.saved_models import VariableDef
 from mx_rec.saver.freezing import stock
-from mx_rec.saver.freezing.body import Body, data_inputs, node_of, portable_node
+from mx_rec.saver.freezing.body import Body, data_inputs, portable_node
 
 _CANNOT_SAVE = "A frozen model's own Saver only restores. To save its variables, build a new Saver."
 
