@@ -149,9 +149,9 @@ def _tables_in(path: PathLike) -> tuple[str, dict[str, Saved]]:
         folder = reading.rec_sdk_folder(prefix)
         if folder is None:
             raise
-        names, path = reading.rec_sdk_tables(folder), os.fsencode(prefix)
+        names, raw = reading.rec_sdk_tables(folder), os.fsencode(prefix)
         with errors.reported():
-            return prefix, {name: Saved(prefix, engine.rec_sdk_entry(path, name)) for name in names}
+            return prefix, {name: Saved(prefix, engine.rec_sdk_entry(raw, name)) for name in names}
     tables = checkpoint.tables.values()
     return checkpoint.prefix, {t.name: Saved(t.prefix, t.manifest, t.dim, t.size) for t in tables}
 

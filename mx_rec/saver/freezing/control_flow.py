@@ -51,7 +51,7 @@ def pass_into_functions(
     """Gives `readers`, and the functions around them, one more argument for each of `handles`."""
     nodes = ((body, node) for body in (top, *functions.values()) for node in body)
     calls = [(body, node, functions_called(node)) for body, node in nodes]
-    changes_with = defaultdict(list)
+    changes_with: dict[str, list[str]] = defaultdict(list)
     for body, _, called in calls:
         for name in called:
             # An op's functions all take the same arguments.
