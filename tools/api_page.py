@@ -52,7 +52,14 @@ class Call:
 
     def parameters(self) -> dict[str, inspect.Parameter]:
         """By their names in `Args`."""
-        found = dict(inspect.signature(self.value).parameters) if self.is_callable else {}
+        # Importing tf.estimator gives the base class of hooks an __init__ that takes anything.
+        is_bare = inspect.isclass(self.value) and not any(
+            base.__module__.startswith("mx_rec") and {"__init__", "__new__"} & set(vars(base))
+            for base in self.value.__mro__
+        )
+        if is_bare or not self.is_callable:
+            return {}
+        found = dict(inspect.signature(self.value).parameters)
         if "." in self.qualified:
             found.pop("self", None)
         return {_STARS.get(each.kind.name, "") + name: each for name, each in found.items()}
@@ -88,10 +95,10 @@ def _paragraphs(call: Call, title: str) -> Iterator[str]:
     parameters = call.parameters()
     if "Args" in call.sections:
         rows = [
-            [_code(names), _code([_default(parameters.get(name)) for name in names]), text]
+            [_code([name + _default(parameters.get(name)) for name in names]), text]
             for names, text in call.entries("Args")
         ]
-        yield _table(["Argument", "Default", "Meaning"], rows)
+        yield _table(["Argument", "Meaning"], rows)
     if "Attributes" in call.sections:
         rows = [[_code(names), text] for names, text in call.entries("Attributes")]
         yield _table(["Attribute", "Meaning"], rows)
@@ -112,11 +119,11 @@ def _paragraphs(call: Call, title: str) -> Iterator[str]:
 def _default(parameter: inspect.Parameter | None) -> str:
     if parameter is None or parameter.default is parameter.empty:
         return ""
-    return getattr(parameter.default, "__name__", repr(parameter.default).replace("'", '"'))
+    return "=" + getattr(parameter.default, "__name__", repr(parameter.default).replace("'", '"'))
 
 
 def _code(words: Sequence[str]) -> str:
-    return ", ".join(f"`{word}`" for word in words if word)
+    return ", ".join(f"`{word}`" for word in words)
 
 
 def _table(header: list[str], rows: list[list[str]]) -> str:
@@ -125,7 +132,10 @@ def _table(header: list[str], rows: list[list[str]]) -> str:
 
 def _link(match: re.Match[str]) -> str:
     target, page, anchor = match.groups()
-    return f"[{(anchor or page).replace('-', ' ')}]({target.replace('api.md#', '#')})"
+    text = (anchor or page).replace("-", " ")
+    if match.string.endswith(". ", 0, match.start()):
+        text = text.capitalize()
+    return f"[{text}]({target.replace('api.md#', '#')})"
 
 
 if __name__ == "__main__":

@@ -31,7 +31,7 @@ class BaseEnum(enum.Enum):
 
     @classmethod
     def mapping(cls, value: object) -> Any:
-        """Finds a member, or raises a KeyError that lists the choices.
+        """Gives a member, or raises a KeyError that lists the choices.
 
         Args:
             value: A member, or its value.
