@@ -28,7 +28,7 @@ def eligible(graph: Sequence[Node], library: Mapping[str, Any], settings: Settin
     support = _Support(library, settings)
     chosen, refused = set(), []
     for node in graph:
-        if support.stands_for_card_op(node):
+        if node.has_flag(CARD_OP) and support.has(node.definition):
             chosen.add(node)
         elif not support.has_functions_of(node.definition):
             continue  # It stays on the host, and the plug-in ties nothing to it.
@@ -56,15 +56,12 @@ class _Support:
         self._settings = settings
         self._functions: dict[str, bool] = {}
 
-    def stands_for_card_op(self, node: Node) -> bool:
-        return node.has_flag(CARD_OP) and self._has(node.definition)
-
     def takes(self, node: Node) -> bool:
         if node.op == "Const":
-            return any(e.is_control and self._has(e.source.definition) for e in node.inputs)
+            return any(e.is_control and self.has(e.source.definition) for e in node.inputs)
         if self._settings.has_variables_on_host and node.op in ("Variable", *nodes.VARIABLES):
             return False
-        return self._has(node.definition) and not (
+        return self.has(node.definition) and not (
             self._settings.is_mixed and _has_other_resource(node)
         )
 
@@ -72,7 +69,7 @@ class _Support:
         called = [each.func.name for each in definition.attr.values() if each.HasField("func")]
         return all(self._has_function(name) for name in called)
 
-    def _has(self, definition: tf.NodeDef) -> bool:
+    def has(self, definition: tf.NodeDef) -> bool:
         op, settings = definition.op, self._settings
         if op in _NEVER or nodes.has_flag(definition, STAYS_ON_HOST):
             return False
@@ -92,7 +89,7 @@ class _Support:
             self._functions[name] = name in self._library and all(
                 each.op == "Const"
                 or (
-                    self._has(each)
+                    self.has(each)
                     and (nodes.has_flag(each, CARD_OP) or self.has_functions_of(each))
                 )
                 for each in self._library[name].node_def

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import AbstractSet, Any, Iterable, Sequence
+from typing import AbstractSet, Any, Iterable, Iterator, Sequence
 
 from mx_rec.compat.walks import before, reach
 from mx_rec.graph.report import LookupReport, Names, Stay
 from mx_rec.graph.walk import Op, Walk
 from mx_rec.v1.lookups import lowering
-from mx_rec.v1.lookups.group import Group
 
 NOT_REWRITTEN = "reads an iterator that was not rewritten"
 ANOTHER_LOOKUP = "reads another lookup"
@@ -87,50 +86,34 @@ class Tracer:
         return names(reversed(path))
 
 
-class Describer:
-    """Use it before the edges move. `added` are the ops that lowering built."""
-
-    def __init__(
-        self, plan: lowering.Plan, added: AbstractSet[Op], walk: Walk, moved: AbstractSet[Op]
-    ) -> None:
-        self._plan, self._added, self._walk = plan, added, walk
-        self._swaps: dict[Op, Names] = {}
-        self._tracer = Tracer(walk, moved, {op for group in plan.groups for op in group.sources})
-
-    def lookups(self) -> tuple[LookupReport, ...]:
-        found = []
-        for group in self._plan.groups:
-            assert group.prepared is not None
-            prepare = [tensor.op for tensor in group.prepared.tensors]
-            sources = tuple(sorted(names(group.sources)))
-            # Keys that were prepared by hand come with the batch, wherever their check runs.
-            is_ahead = all(
-                self._tracer.is_ahead(each.op) for each in group.prepared.inverse_indices
+def lookups(
+    plan: lowering.Plan, added: AbstractSet[Op], walk: Walk, moved: AbstractSet[Op]
+) -> Iterator[LookupReport]:
+    """Call it before the edges move. `added` are the ops that lowering built."""
+    tracer = Tracer(walk, moved, {op for group in plan.groups for op in group.sources})
+    swap_ops: dict[Op, Names] = {}
+    for group in plan.groups:
+        assert group.prepared is not None
+        prepare, swap = [tensor.op for tensor in group.prepared.tensors], plan.swaps[group]
+        if swap not in swap_ops:
+            found = _added_before(swap, added, set(prepare))
+            swap_ops[swap] = names(op for op in found if op not in walk.before)
+        # Keys that were prepared by hand come with the batch, wherever their check runs.
+        is_ahead = all(tracer.is_ahead(each.op) for each in group.prepared.inverse_indices)
+        sources = tuple(sorted(names(group.sources)))
+        for index, lookup in enumerate(group.lookups):
+            yield LookupReport(
+                table=group.table.table_name,
+                is_train=group.is_train,
+                output=lookup.output.op.name,
+                sources=sources,
+                prepare=prepare[0].name,
+                is_prepared_ahead=is_ahead,
+                swap_ops=swap_ops[swap],
+                **tracer.trace(lookup.name, lookup.keys.op, () if index else prepare),
             )
-            for lookup in group.lookups:
-                own = prepare if lookup is group.lookups[0] else ()
-                found.append(
-                    LookupReport(
-                        table=group.table.table_name,
-                        is_train=group.is_train,
-                        output=lookup.output.op.name,
-                        sources=sources,
-                        prepare=prepare[0].name,
-                        is_prepared_ahead=is_ahead,
-                        swap_ops=self._swap_ops(group, set(prepare)),
-                        **self._tracer.trace(lookup.name, lookup.keys.op, own),
-                    )
-                )
-        return tuple(found)
 
-    def _swap_ops(self, group: Group, prepare: AbstractSet[Op]) -> Names:
-        def added_before(op: Op) -> list[Op]:
-            return [other for other in before(op) if other in self._added and other not in prepare]
 
-        swap = self._plan.swaps[group]
-        if swap not in self._swaps:
-            found = reversed(list(reach([swap], added_before)))
-            self._swaps[swap] = names(
-                op for op in found if op.type != "Const" and op not in self._walk.before
-            )
-        return self._swaps[swap]
+def _added_before(swap: Op, added: AbstractSet[Op], prepare: AbstractSet[Op]) -> list[Op]:
+    found = reach([swap], lambda op: [o for o in before(op) if o in added and o not in prepare])
+    return [op for op in reversed(list(found)) if op.type != "Const"]

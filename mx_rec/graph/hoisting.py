@@ -6,7 +6,7 @@ from mx_rec.compat import tf
 from mx_rec.embedding import route
 from mx_rec.graph import cuts, describe, inputs, rewire
 from mx_rec.graph.kinds import Kinds
-from mx_rec.graph.passes import Context, Pass
+from mx_rec.graph.passes import Context, Plan
 from mx_rec.graph.pipeline import Pipeline
 from mx_rec.graph.report import PipelineReport, Report
 from mx_rec.graph.walk import Op, Walk
@@ -15,30 +15,31 @@ from mx_rec.v1 import graph_model
 from mx_rec.v1.inputs import caps, iterators
 
 
-class Hoist(Pass):
+def hoist(context: Context) -> Plan:
     """What cannot move is no error: it stays in the step, and the report says why."""
+    hoisting = _Hoisting(context)
+    moved = {op.name: describe.names(made.cut.moved) for op, made in context.pipelines.items()}
+    left = {op.name: reason for op, reason in hoisting.left.items()}
+    return Plan(f"move {moved}, and leave {left}", hoisting.apply)
 
+
+class _Hoisting:
     def __init__(self, context: Context) -> None:
         self._context, self._groups = context, context.lowered.groups
         self._model = graph_model.of(context.graph)
         self._on_host = route.of(self._model).backend.host_scope
         self._modes = caps.readers_of(self._groups)
         self._inputs: dict[Op, inputs.Input] = {}
-        self._left: dict[Op, str] = {}  # The GetNext ops that stay as they are, and why.
+        self.left: dict[Op, str] = {}  # The GetNext ops that stay as they are, and why.
         if context.dump is not None:
             context.dump.start()
         self._examine()
         walk, planned = self._analyse()
         self._build(planned)
         moved = {op for pipeline in context.pipelines.values() for op in pipeline.cut.moved}
-        self._lookups = describe.Describer(context.lowered, context.added, walk, moved).lookups()
+        self._lookups = tuple(describe.lookups(context.lowered, context.added, walk, moved))
         if context.dump is not None:
             context.dump.write_cuts(context.pipelines.values())
-
-    def __str__(self) -> str:
-        moved = {op.name: len(made.cut.moved) for op, made in self._context.pipelines.items()}
-        left = {op.name: reason for op, reason in self._left.items()}
-        return f"move so many ops before each of {moved}, and leave {left}"
 
     def apply(self) -> None:
         with self._on_host():
@@ -48,13 +49,13 @@ class Hoist(Pass):
         known = iterators.Iterators(self._context.graph)
         for get_next in self._modes:
             if get_next in self._model.inputs.rewritten:
-                self._left[get_next] = "an earlier call rewrote it"
+                self.left[get_next] = "an earlier call rewrote it"
             elif not self._context.moves:
-                self._left[get_next] = "modify_graph is False"
+                self.left[get_next] = "modify_graph is False"
             else:
                 found = inputs.examine(get_next, known)
                 if isinstance(found, str):
-                    self._left[get_next] = found
+                    self.left[get_next] = found
                 else:
                     self._inputs[get_next] = found
 
@@ -64,7 +65,7 @@ class Hoist(Pass):
         targets = [t for group in groups if group.prepared for t in group.prepared.tensors]
         keys = [lookup.keys.op for group in groups for lookup in group.lookups]
         named = [op for op in graph.get_operations() if op.type in types] if types else []
-        ends = dict.fromkeys([*self._left, *state.rewritten], describe.NOT_REWRITTEN)
+        ends = dict.fromkeys([*self.left, *state.rewritten], describe.NOT_REWRITTEN)
         for group in self._model.groups:
             for lookup in group.lookups:
                 fetched = lookup.fetched
@@ -96,7 +97,7 @@ class Hoist(Pass):
         pipelines, capped = self._context.pipelines, self._context.capped
         for get_next, source in self._inputs.items():
             if get_next not in planned:
-                self._left[get_next] = "nothing between it and its lookups can move"
+                self.left[get_next] = "nothing between it and its lookups can move"
                 continue
             try:
                 with tf.name_scope("pipeline"), self._on_host():
@@ -105,20 +106,19 @@ class Hoist(Pass):
                 logger.warning(
                     "The pipeline of '%s' failed to build.", get_next.name, exc_info=True
                 )
-                self._left[get_next] = f"TensorFlow could not build its pipeline ({error})"
+                self.left[get_next] = f"TensorFlow could not build its pipeline ({error})"
 
     def _switch(self, get_next: Op) -> PipelineReport:
         made, dump = self._context.pipelines.get(get_next), self._context.dump
         cap = self._context.capped.steps.get(get_next)
         if made is None:
-            return PipelineReport(get_next.name, None, self._left[get_next], (), (), (), cap, None)
+            return PipelineReport(get_next.name, left_because=self.left[get_next], step_cap=cap)
         self._model.inputs.rewritten.update(
             [get_next, made.get_next, made.done, *(t.op for t in [*made.batch, *made.exports])]
         )
         return PipelineReport(
             get_next=get_next.name,
             new_get_next=made.get_next.name,
-            left_because=None,
             moved=describe.names(made.cut.moved),
             copied=describe.names(made.cut.copied),
             rewired=tuple(rewire.apply(made)),

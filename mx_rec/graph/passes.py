@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import abc
 import contextlib
 from dataclasses import dataclass, field
-from typing import Iterator, Sequence
+from typing import Callable, Iterator, NamedTuple, Sequence
 
 from mx_rec.compat import tf
 from mx_rec.graph.dumps import Dump
@@ -30,42 +29,37 @@ class Context:
     report: Report = field(init=False)
 
 
-class Pass(abc.ABC):
-    """An instance is the plan. Making it may build new ops, and raises if the graph will not do.
+class Plan(NamedTuple):
+    summary: str
+    apply: Callable[[], None]  # Edits the existing ops.
 
-    It must leave the existing ops running as they did, since a later pass may still refuse.
-    """
-
-    @abc.abstractmethod
-    def __init__(self, context: Context) -> None: ...
-
-    @abc.abstractmethod
     def __str__(self) -> str:
-        """What `apply` would do."""
-
-    @abc.abstractmethod
-    def apply(self) -> None:
-        """Edits the existing ops."""
+        return self.summary
 
 
-def run(passes: Sequence[type[Pass]], context: Context) -> None:
+# It may build new ops, and raises if the graph will not do. It must leave the existing ops running
+# as they did, since a later pass may still refuse.
+Pass = Callable[[Context], Plan]
+
+
+def run(passes: Sequence[Pass], context: Context) -> None:
     """No plan is applied until all are made."""
     plans = []
-    for kind in passes:
-        with _named_in_errors(kind, "planning"):
-            plans.append(kind(context))
-        logger.debug("The rewrite's pass %s plans to %s.", kind.__name__, plans[-1])
-    for plan in plans:
-        with _named_in_errors(type(plan), "applying"):
+    for each in passes:
+        with _named_in_errors(each, "planning"):
+            plans.append(each(context))
+        logger.debug("The rewrite's pass '%s' plans to %s.", each.__name__, plans[-1])
+    for each, plan in zip(passes, plans):
+        with _named_in_errors(each, "applying"):
             plan.apply()
 
 
 @contextlib.contextmanager
-def _named_in_errors(kind: type[Pass], stage: str) -> Iterator[None]:
+def _named_in_errors(running: Pass, stage: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        note = f"The rewrite stopped while {stage} its pass {kind.__name__}."
+        note = f"The rewrite stopped while {stage} its pass '{running.__name__}'."
         if error.args == (str(error),):
             error.args = (f"{error}\n{note}",)
         else:  # It makes its message from other fields, as TensorFlow's errors do.

@@ -59,13 +59,13 @@ class PipelineReport:
     """One GetNext op that feeds lookups."""
 
     get_next: str
-    new_get_next: Optional[str]  # None if the iterator was left as it was.  # noqa: UP045
-    left_because: Optional[str]  # Why it was.  # noqa: UP045
-    moved: Names  # Ops that now run in the dataset. The graph keeps them, but no step runs them.
-    copied: Names  # Constants and the like, which the dataset has its own copy of.
-    rewired: Tuple[Edge, ...]  # noqa: UP006
-    step_cap: Optional[int]  # noqa: UP045
-    dump: Optional[str]  # The name of its cut_graph file, if one was written.  # noqa: UP045
+    new_get_next: Optional[str] = None  # None if the iterator was left as it was.  # noqa: UP045
+    left_because: Optional[str] = None  # Why it was.  # noqa: UP045
+    moved: Names = ()  # Ops that now run in the dataset. The graph keeps them; no step runs them.
+    copied: Names = ()  # Constants and the like, which the dataset has its own copy of.
+    rewired: Tuple[Edge, ...] = ()  # noqa: UP006
+    step_cap: Optional[int] = None  # noqa: UP045
+    dump: Optional[str] = None  # The name of its cut_graph file, if one was written.  # noqa: UP045
 
 
 @dataclass(frozen=True)

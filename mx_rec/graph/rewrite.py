@@ -10,45 +10,32 @@ from typing import Iterator
 from mx_rec.compat import graphs, tf
 from mx_rec.graph import passes
 from mx_rec.graph.dumps import Dump
-from mx_rec.graph.hoisting import Hoist
-from mx_rec.graph.passes import Context, Pass
+from mx_rec.graph.hoisting import hoist
+from mx_rec.graph.passes import Context, Pass, Plan
 from mx_rec.graph.report import Report
-from mx_rec.graph.startup import Start
+from mx_rec.graph.startup import start
 from mx_rec.log import logger
 from mx_rec.v1 import graph_model
 from mx_rec.v1.inputs import caps
 from mx_rec.v1.lookups import lowering
 
 
-class Lower(Pass):
+def lower(context: Context) -> Plan:
     """Gives each group of lookups its deduplication and its swap."""
-
-    def __init__(self, context: Context) -> None:
-        existing = set(context.graph.get_operations())
-        self._plan = context.lowered = lowering.plan(context.graph)
-        context.added = set(context.graph.get_operations()) - existing
-
-    def __str__(self) -> str:
-        return f"bind {[lookup.name for group in self._plan.groups for lookup in group.lookups]}"
-
-    def apply(self) -> None:
-        self._plan.apply()
+    existing = set(context.graph.get_operations())
+    plan = context.lowered = lowering.plan(context.graph)
+    context.added = set(context.graph.get_operations()) - existing
+    names = [lookup.name for group in plan.groups for lookup in group.lookups]
+    return Plan(f"bind {names}", plan.apply)
 
 
-class Cap(Pass):
+def cap(context: Context) -> Plan:
     """Ends the iterators after `max_steps` or `eval_steps` batches."""
-
-    def __init__(self, context: Context) -> None:
-        self._plan = context.capped = caps.plan(context.lowered.groups)
-
-    def __str__(self) -> str:
-        return f"cap {[(op.name, steps) for op, steps in self._plan.steps.items()]}"
-
-    def apply(self) -> None:
-        self._plan.apply()
+    plan = context.capped = caps.plan(context.lowered.groups)
+    return Plan(f"cap {[(op.name, steps) for op, steps in plan.steps.items()]}", plan.apply)
 
 
-PASSES: list[type[Pass]] = [Lower, Cap, Hoist, Start]
+PASSES: list[Pass] = [lower, cap, hoist, start]
 
 # The latest report on each graph. It holds names only, so it does not keep its graph alive.
 reports: weakref.WeakKeyDictionary[tf.Graph, Report] = weakref.WeakKeyDictionary()

@@ -3,52 +3,48 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Callable
 
 from mx_rec.compat import datasets, graphs, tf, walks
 from mx_rec.constants.constants import ASCEND_CUTTING_POINT_INITIALIZER
 from mx_rec.embedding import route
-from mx_rec.graph.passes import Context, Pass
+from mx_rec.graph.passes import Context, Plan
 from mx_rec.graph.walk import Op
 from mx_rec.v1 import graph_model
 from mx_rec.v1.inputs import caps, iterators
 
 
-class Start(Pass):
-    def __init__(self, context: Context) -> None:
-        self._model = graph_model.of(context.graph)
-        self._initializers: list[tuple[Op, Op, set[bool]]] = []  # With its iterator and modes.
-        self._batches: dict[bool, Callable[[], Any]] = {}
-        readers = caps.readers_of(context.lowered.groups) if context.moves else {}
-        self._modes = sorted(set().union(*readers.values()))
-        known = iterators.Iterators(context.graph)
-        for old, modes in readers.items():
-            for iterator in [] if old in self._model.inputs.rewritten else known.behind(old):
-                found = iterators.initializers(iterator)
-                if len(found) == 1:  # Among several, only the program can choose.
-                    self._initializers.append((found[0], iterator, modes))
-            if old.type != "IteratorGetNextAsOptional":
-                batch = context.pipelines[old].batch if old in context.pipelines else old.outputs
-                nested = functools.partial(datasets.nested_batch, old.inputs[0], old.outputs, batch)
-                self._batches = {**dict.fromkeys(modes, nested), **self._batches}
+def start(context: Context) -> Plan:
+    model = graph_model.of(context.graph)
+    state, known = model.inputs, iterators.Iterators(context.graph)
+    readers = caps.readers_of(context.lowered.groups) if context.moves else {}
+    initializers: list[tuple[Op, set[bool]]] = []  # Each with the `is_train` of what it feeds.
+    batches = dict(state.target_batches)
+    for old, modes in readers.items():
+        behind = [] if old in state.rewritten else known.behind(old)
+        # Among several initializers, only the program can choose.
+        found = map(iterators.initializers, behind)
+        initializers += [(ops[0], modes) for ops in found if len(ops) == 1]
+        batch = context.pipelines[old].batch if old in context.pipelines else old.outputs
+        nested = functools.partial(datasets.nested_batch, old.inputs[0], old.outputs, batch)
+        for is_train in modes if old.type != "IteratorGetNextAsOptional" else ():
+            batches.setdefault(is_train, nested)
+    iterator_of = {op: op.inputs[1].op for op, _ in initializers}
 
-    def __str__(self) -> str:
-        return f"publish the initializers {[op.name for op, _, _ in self._initializers]}"
-
-    def apply(self) -> None:
-        graph, state = self._model.graph, self._model.inputs
-        state.target_batches = {**self._batches, **state.target_batches}
-        with route.of(self._model).backend.host_scope():
-            for initializer, iterator, modes in self._initializers:
-                if initializer not in graph.get_collection(ASCEND_CUTTING_POINT_INITIALIZER):
-                    graph.add_to_collection(ASCEND_CUTTING_POINT_INITIALIZER, initializer)
-                    if not _needs_feeding(initializer):
-                        state.has_started[initializer] = _watch(iterator, initializer)
+    def apply() -> None:
+        state.target_batches = batches
+        with route.of(model).backend.host_scope():
+            for op, modes in initializers:
+                if op not in op.graph.get_collection(ASCEND_CUTTING_POINT_INITIALIZER):
+                    op.graph.add_to_collection(ASCEND_CUTTING_POINT_INITIALIZER, op)
+                    if not _needs_feeding(op):
+                        state.has_started[op] = _watch(iterator_of[op], op)
                 for is_train in modes:
-                    state.make_iterators.setdefault(is_train, []).append(initializer)
-            for is_train in self._modes:
+                    state.make_iterators.setdefault(is_train, []).append(op)
+            for is_train in sorted(set().union(*readers.values())):
                 made = state.make_iterators.get(is_train, [])
                 state.initializers[is_train] = tf.group(*made, name="initializer")
+
+    return Plan(f"publish the initializers {[op.name for op in iterator_of]}", apply)
 
 
 def start_iterators(session: tf.Session) -> None:

@@ -6,20 +6,16 @@ import pytest
 
 from mx_rec.compat import tf
 from mx_rec.graph import modify_graph_and_start_emb_cache, rewrite
-from mx_rec.graph.passes import Pass
 from mx_rec.util.initialize import init
 from tests.rewrite.harness import STEPS, dataset, drain, parsed, started, trained
 
 
 def refusing(error):
-    class Refuse(Pass):
-        def __init__(self, context):
-            assert context.pipelines
-            raise error
+    def refuse(context):
+        assert context.pipelines
+        raise error
 
-        __str__ = apply = None
-
-    return [*rewrite.PASSES, Refuse]
+    return [*rewrite.PASSES, refuse]
 
 
 def definitions(graph):
@@ -36,7 +32,7 @@ def test_a_refusal_by_the_last_pass_edits_nothing(make, graph, monkeypatch):
     fetches = trained(keys)
     start = [] if make is tf.data.make_one_shot_iterator else iterator.initializer
     before = definitions(graph)
-    with monkeypatch.context() as patch, pytest.raises(TypeError, match=r"^No\.\n.* pass Refuse"):
+    with monkeypatch.context() as patch, pytest.raises(TypeError, match=r"^No\.\n.* pass 'refuse'"):
         patch.setattr(rewrite, "PASSES", refusing(TypeError("No.")))
         modify_graph_and_start_emb_cache()
     after = definitions(graph)
@@ -56,7 +52,7 @@ def test_an_error_with_a_message_of_its_own_making_keeps_it(monkeypatch, caplog)
     monkeypatch.setattr(rewrite, "PASSES", refusing(OSError(2, "No")))
     with pytest.raises(FileNotFoundError, match=r"^\[Errno 2\] No$"):
         modify_graph_and_start_emb_cache()
-    assert "planning its pass Refuse" in caplog.text
+    assert "planning its pass 'refuse'" in caplog.text
 
 
 def test_each_plan_is_logged(caplog):
@@ -65,6 +61,6 @@ def test_each_plan_is_logged(caplog):
     trained(parsed(iterator.get_next()))
     with caplog.at_level(logging.DEBUG, "mx_rec"):
         modify_graph_and_start_emb_cache()
-    for part in ("bind ['items_lookup']", "cap [('IteratorGetNext', 2)]", "Hoist plans to move"):
+    for part in ("bind ['items_lookup']", "cap [('IteratorGetNext', 2)]", "'parse'"):
         assert part in caplog.text
     assert f"initializers ['{iterator.initializer.name}']" in caplog.text

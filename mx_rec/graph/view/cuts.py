@@ -68,14 +68,9 @@ class _Finder:
         self._called = {node: self._functions_of(node) for node in filter(is_input_op, graph.nodes)}
         self._batches = [node for node in graph.nodes if tag_of(node).get("role") == "batch"]
         # These have no tag. The rewrite took them in order of name.
-        self._optionals = sorted(
-            (
-                node
-                for node in graph.nodes
-                if node.type == "IteratorGetNextAsOptional" and any(map(is_retired, feeders(node)))
-            ),
-            key=lambda node: node.name,
-        )
+        optionals = [node for node in graph.nodes if node.type == "IteratorGetNextAsOptional"]
+        optionals.sort(key=lambda node: node.name)
+        self._optionals = [node for node in optionals if any(map(is_retired, feeders(node)))]
 
     def cut(self, scope: str, members: list[Node]) -> Cut | None:
         """None if these ops are no pipeline, or another tool has removed part of it."""

@@ -119,13 +119,8 @@ function keysToOpen(stages, mostIn) {
 }
 
 // The edges between the boxes that show. Each stands for all the inputs between its two ends.
-function visibleEdges(boxOf, isOpen) {
-  const shownAs = new Map();
-  for (const [op, box] of boxOf) {
-    let shown = box;
-    for (let up = box.parent; up.parent; up = up.parent) if (!isOpen(up)) shown = up;
-    shownAs.set(op, shown);
-  }
+function visibleEdges(boxOf, boxShowing) {
+  const shownAs = new Map([...boxOf.keys()].map((op) => [op, boxShowing(op)]));
   const bySource = new Map();
   for (const [op, to] of shownAs) {
     for (const input of op.inputs) {

@@ -103,11 +103,11 @@ class _Inference:
                 )
                 for lookup in group
             ]
-        pipelines = [PipelineReport(node.name, None, None, (), (), (), None, None) for node in left]
+        pipelines = [PipelineReport(node.name) for node in left]
         for cut, own in self._moved.items():
             copied = names(node for node in cut.originals.values() if node not in moved)
             old, new = cut.get_next.name, cut.new_get_next.name
-            pipelines.append(PipelineReport(old, new, None, names(own), copied, (), None, None))
+            pipelines.append(PipelineReport(old, new, moved=names(own), copied=copied))
         return Report(tuple(lookups), tuple(sorted(pipelines, key=lambda each: each.get_next)))
 
     def _sources(self, keys: Node) -> set[Node]:

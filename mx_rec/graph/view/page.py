@@ -141,9 +141,8 @@ class _Packer:
             return [places[read.node], output, int(is_rewired), *origins]
 
         def op(node: Node) -> list[Any]:
-            twin = (
-                other.named.get(node.name) if other and graph.named.get(node.name) is node else None
-            )
+            is_own = graph.named.get(node.name) is node
+            twin = other.named.get(node.name) if other and is_own else None
             rewired = _inputs_of(node) - _inputs_of(twin) if twin else set()
             return [
                 node.name,

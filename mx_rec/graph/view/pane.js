@@ -73,7 +73,7 @@ class Pane {
   };
 
   draw() {
-    this.edges = visibleEdges(this.boxOf, this.isOpen);
+    this.edges = visibleEdges(this.boxOf, (op) => this.shownAs(op));
     layOut(this.root, this.edges, this.isOpen, this.sizeOf);
     this.shown = [];
     const visit = (box) => {
