@@ -7,8 +7,8 @@
 #include "engine/checkpoint/rec_sdk/reader.h"
 #include "engine/checkpoint/restore.h"
 #include "engine/checkpoint/save.h"
+#include "engine/checkpoint/settings.h"
 #include "engine/checkpoint/table_writer.h"
-#include "engine/checkpoint/wishes.h"
 #include "engine/table/resource.h"
 #include "pybind/module.h"
 
@@ -57,7 +57,7 @@ py::object Describe(const std::string& prefix, const std::string& text) {
 
 std::unique_ptr<TableReader> OpenReader(const std::string& prefix, const std::string& manifest) {
   return std::make_unique<TableReader>(Folder(prefix, nullptr), ParseManifest(manifest, prefix),
-                                       Share(), Caching::kBuffered);
+                                       Partition(), Caching::kBuffered);
 }
 
 const Block* NextOf(TableReader& reader, BlockKind kind) {
@@ -76,16 +76,17 @@ const Block* NextOf(rec_sdk::Reader& reader, BlockKind kind) {
 // (keys, records), never empty; or None at the end.
 template <typename Reader>
 py::object NextRecords(Reader& reader) {
-  const size_t floats = reader.manifest().record_floats();
+  const size_t bytes = reader.manifest().record_bytes();
   while (const Block* block = NextOf(reader, BlockKind::kRecords)) {
     const size_t n =
         block->keys.size() - std::count(block->keys.begin(), block->keys.end(), kNoKey);
     if (n == 0) continue;
     Array<Key> keys(n);
-    Array<float> records({n, floats});
+    Array<float> records({n, bytes / sizeof(float)});
     for (size_t i = 0, kept = 0; kept < n; ++i) {
       if (block->keys[i] == kNoKey) continue;
-      std::copy_n(&block->records[i * floats], floats, records.mutable_data() + kept * floats);
+      std::copy_n(&block->records[i * bytes], bytes,
+                  AsBytes(records.mutable_data()) + kept * bytes);
       keys.mutable_data()[kept++] = block->keys[i];
     }
     return py::make_tuple(keys, records);
@@ -119,10 +120,11 @@ std::unique_ptr<FileRows> OpenRows(const std::string& prefix, const std::string&
 
 py::tuple LookUp(const FileRows& rows, const Array<Key>& keys) {
   const size_t n = keys.size();
-  Array<float> records({n, rows.record_floats()});
+  Array<float> records({n, rows.record_bytes() / sizeof(float)});
   Array<bool> found(n);
-  WithoutGil(
-      [&] { rows.ReadRecords(keys.data(), n, records.mutable_data(), found.mutable_data()); });
+  WithoutGil([&] {
+    rows.ReadRecords(keys.data(), n, AsBytes(records.mutable_data()), found.mutable_data());
+  });
   return py::make_tuple(records, found);
 }
 
@@ -130,16 +132,16 @@ std::unique_ptr<TableWriter> OpenWriter(const std::string& prefix, const std::st
                                         const std::vector<std::string>& slots,
                                         std::optional<uint64_t> seed, const SavedCounters& counters,
                                         std::optional<bool> has_strings, const TableState& state) {
-  Manifest layout{name, dim, slots, false, counters, 1, {}};
-  if (has_strings) layout.key_type = *has_strings ? KeyType::kString : KeyType::kInteger;
-  return std::make_unique<TableWriter>(Folder(prefix, nullptr), layout, seed, state);
+  Manifest schema{name, dim, slots, false, counters, 1, {}};
+  if (has_strings) schema.key_type = *has_strings ? KeyType::kString : KeyType::kInteger;
+  return std::make_unique<TableWriter>(Folder(prefix, nullptr), schema, seed, state);
 }
 
 void AddRecords(TableWriter& writer, const Array<Key>& keys, const Array<float>& records) {
-  if (static_cast<size_t>(records.size()) != keys.size() * writer.record_floats()) {
+  if (static_cast<size_t>(records.nbytes()) != keys.size() * writer.record_bytes()) {
     Fail(Code::kInvalidArgument, records.size(), " values are not ", keys.size(), " records.");
   }
-  writer.AddRecords(keys.data(), records.data(), keys.size());
+  writer.AddRecords(keys.data(), AsBytes(records.data()), keys.size());
 }
 
 // `entries` is [n, 3].
@@ -192,7 +194,7 @@ void BindReading(py::module_& module) {
   py::class_<FileRows>(module, "CheckpointRows").def(py::init(&OpenRows)).def("lookup", LookUp);
 }
 
-py::list AsBytes(const std::vector<std::string>& texts) {
+py::list BytesList(const std::vector<std::string>& texts) {
   py::list list;
   for (const std::string& text : texts) list.append(py::bytes(text));
   return list;
@@ -201,12 +203,12 @@ py::list AsBytes(const std::vector<std::string>& texts) {
 py::dict DescribeRecSdk(const rec_sdk::Reader& reader) {
   using namespace py::literals;
   const rec_sdk::SavedTable& table = reader.table();
-  return py::dict("dim"_a = table.layout.dim, "slots"_a = AsBytes(table.layout.slots),
-                  "records"_a = table.Records(), "counters"_a = table.layout.counters,
+  return py::dict("dim"_a = table.schema.dim, "slots"_a = BytesList(table.schema.slots),
+                  "records"_a = table.Records(), "counters"_a = table.schema.counters,
                   "state"_a = table.State(), "clock"_a = reader.clock(),
                   "has_ssd"_a = table.ssd.has_value(),
                   "eviction_threshold"_a = table.thresholds ? table.thresholds->eviction : kOff,
-                  "skipped"_a = AsBytes(table.skipped), "doubt"_a = py::bytes(table.doubt));
+                  "skipped"_a = BytesList(table.skipped), "doubt"_a = py::bytes(table.doubt));
 }
 
 void BindRecSdk(py::module_& module) {
@@ -214,11 +216,8 @@ void BindRecSdk(py::module_& module) {
   module.def("rec_sdk_folder", [](const std::string& prefix) {
     return std::optional<py::bytes>(rec_sdk::FolderOf(prefix));
   });
-  module.def("foreign_folder", [](const std::string& prefix) {
-    return std::optional<py::bytes>(rec_sdk::ForeignFolder(prefix));
-  });
   module.def("rec_sdk_tables",
-             [](const std::string& folder) { return AsBytes(rec_sdk::TablesUnder(folder)); });
+             [](const std::string& folder) { return BytesList(rec_sdk::TablesUnder(folder)); });
   module.def("rec_sdk_entry", [](const std::string& prefix, const std::string& table) {
     return py::bytes(rec_sdk::EntryOf(prefix, table));
   });
@@ -227,7 +226,7 @@ void BindRecSdk(py::module_& module) {
                        const Texts& ssd_directories, const Texts& slots) {
         return WithoutGil([&] {
           return std::make_unique<rec_sdk::Reader>(
-              rec_sdk::SavedTable(folder, name, {ssd_directories, slots}), Share(), true);
+              rec_sdk::SavedTable(folder, name, {ssd_directories, slots}), Partition(), true);
         });
       }))
       .def("describe", DescribeRecSdk)

@@ -40,7 +40,7 @@ const bool kMonitorBound = AddBindings([](py::module_& module) {
   module.attr("STAGE_NAMES") = py::tuple(py::cast(kStageNames));
   module.def("record_stage", RecordNamedStage);
   module.def("check_may_save",
-             [](int64_t handle) { Guard::CheckMaySave(TableOf(handle)->options().id); });
+             [](int64_t handle) { Guard::CheckMaySave(TableOf(handle)->config().id); });
   py::class_<SpanReader>(module, "SpanReader").def(py::init<>()).def("take", TakeSpans);
   py::class_<Guard, std::shared_ptr<Guard>>(module, "Guard")
       .def(py::init(&MakeGuard))

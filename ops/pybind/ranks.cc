@@ -28,15 +28,15 @@ void ExpectSize(const py::array& array, size_t size) {
   }
 }
 
-Sightings SightingsOf(const Table& table, const Array<Key>& keys, const Array<int32_t>& counts,
+KeyCounts KeyCountsOf(const Table& table, const Array<Key>& keys, const Array<int32_t>& counts,
                       int64_t time) {
-  if (table.options().keeps_history()) ExpectSize(counts, keys.size());
+  if (table.config().keeps_history()) ExpectSize(counts, keys.size());
   return {keys.data(), counts.data(), static_cast<size_t>(keys.size()), time};
 }
 
 template <typename Fill>
 py::tuple RowsOf(const Table& table, const Array<Key>& keys, const Fill& fill) {
-  Array<float> values({keys.size(), py::ssize_t{table.options().dim}});
+  Array<float> values({keys.size(), py::ssize_t{table.config().dim()}});
   Array<bool> found(keys.size());
   float* rows = values.mutable_data();
   bool* flags = found.mutable_data();
@@ -57,7 +57,7 @@ py::tuple ReadRows(int64_t handle, const Array<Key>& keys) {
 py::tuple PullRows(int64_t handle, const Array<Key>& keys, const Array<int32_t>& counts,
                    int64_t time) {
   const auto table = TableOf(handle);
-  const Sightings seen = SightingsOf(*table, keys, counts, time);
+  const KeyCounts seen = KeyCountsOf(*table, keys, counts, time);
   return RowsOf(*table, keys,
                 [&](float* values, bool* found) { Pull(*table, seen, values, found); });
 }
@@ -66,8 +66,8 @@ void PushGradients(int64_t handle, int algorithm, const Array<float>& parameters
                    bool skip_non_finite, const std::vector<size_t>& places, const Array<Key>& keys,
                    const Array<float>& gradients) {
   const auto table = TableOf(handle);
-  ExpectSize(gradients, keys.size() * table->options().dim);
-  UpdateRule rule = UpdateRule::From(algorithm, parameters.data(), parameters.size());
+  ExpectSize(gradients, keys.size() * table->config().dim());
+  OptimizerSpec rule = OptimizerSpec::From(algorithm, parameters.data(), parameters.size());
   rule.skip_non_finite = skip_non_finite;
   py::gil_scoped_release released;
   Push(*table, rule, places, keys.data(), gradients.data(), keys.size());
@@ -76,8 +76,8 @@ void PushGradients(int64_t handle, int algorithm, const Array<float>& parameters
 void AddToRows(int64_t handle, const Array<Key>& keys, const Array<int32_t>& counts, int64_t time,
                const Array<float>& differences) {
   const auto table = TableOf(handle);
-  ExpectSize(differences, keys.size() * table->options().dim);
-  const Sightings seen = SightingsOf(*table, keys, counts, time);
+  ExpectSize(differences, keys.size() * table->config().dim());
+  const KeyCounts seen = KeyCountsOf(*table, keys, counts, time);
   py::gil_scoped_release released;
   AddDifferences(*table, seen, differences.data());
 }
@@ -99,7 +99,7 @@ py::tuple Distinct(const Array<Key>& keys) {
 Array<float> SumAt(const Array<int32_t>& inverse, size_t size,
                    const std::vector<Array<float>>& parts, size_t dim) {
   CheckIndices(inverse.data(), inverse.size(), size, "A key's position");
-  std::vector<GradientTerm> terms;
+  std::vector<LookupGradient> terms;
   size_t next = 0;
   for (const Array<float>& part : parts) {
     const size_t n = part.size() / std::max<size_t>(dim, 1);

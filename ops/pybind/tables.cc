@@ -13,11 +13,13 @@ namespace {
 namespace py = pybind11;
 
 Array<float> InitialRows(const std::string& text, const Array<Key>& keys) {
-  const TableOptions options = ParseOptions(text);
-  const Initializer initializer(options, options.initializer.seed);
-  Array<float> rows({keys.size(), py::ssize_t{options.dim}});
-  for (py::ssize_t i = 0; i < keys.size(); ++i) {
-    initializer.Fill(keys.data()[i], rows.mutable_data() + i * options.dim);
+  const TableConfig config = ParseConfig(text);
+  const Initializer initializer(config, config.initializer.seed);
+  Array<float> rows({keys.size(), py::ssize_t{config.dim()}});
+  {
+    Initializer::Filler filler(initializer);
+    for (py::ssize_t i = 0; i < keys.size(); ++i)
+      filler.Add(keys.data()[i], AsBytes(rows.mutable_data(i)));
   }
   return rows;
 }
@@ -30,29 +32,29 @@ std::map<std::string, int64_t> StageTotals() {
   return totals;
 }
 
-// EvictHook's notes: see EvictionSchedule.
-using Notes = std::tuple<int64_t, int64_t, int64_t, bool>;
+// EvictHook's state: see EvictionSchedule.
+using HookState = std::tuple<int64_t, int64_t, int64_t, bool>;
 
-Notes NotesOf(int64_t handle) {
+HookState HookStateOf(int64_t handle) {
   const auto table = TableOf(handle);
   const EvictionSchedule schedule = Table::Locked(*table).store().schedule();
   return {schedule.step, schedule.checked_at, schedule.evicted_at, schedule.is_behind};
 }
 
-void SetNotes(int64_t handle, const Notes& notes) {
+void SetHookState(int64_t handle, const HookState& state) {
   const auto table = TableOf(handle);
   Table::Locked locked(*table);
   EvictionSchedule& schedule = locked.store().schedule();
-  std::tie(schedule.step, schedule.checked_at, schedule.evicted_at, schedule.is_behind) = notes;
+  std::tie(schedule.step, schedule.checked_at, schedule.evicted_at, schedule.is_behind) = state;
 }
 
-// Gives whether an eviction is wished for, once that is set to `wish`, if there is one.
-bool EvictionWish(int64_t handle, std::optional<bool> wish) {
+// Gives whether an eviction is requested, once that is set to `request`, if there is one.
+bool EvictionRequest(int64_t handle, std::optional<bool> request) {
   const auto table = TableOf(handle);
   Table::Locked locked(*table);
   if (locked.store_if_writable() == nullptr) return false;
-  bool& is_wished = locked.store().schedule().is_wished;
-  return is_wished = wish.value_or(is_wished);
+  bool& is_requested = locked.store().schedule().is_requested;
+  return is_requested = request.value_or(is_requested);
 }
 
 // Each kept table's handle number, and whether it is open.
@@ -95,9 +97,9 @@ const bool kTablesBound = AddBindings([](py::module_& module) {
         return resource ? std::optional(resource->stats()) : std::nullopt;
       },
       without_gil);
-  module.def("eviction_notes", NotesOf, without_gil);
-  module.def("set_eviction_notes", SetNotes, without_gil);
-  module.def("eviction_wish", EvictionWish, without_gil);
+  module.def("eviction_notes", HookStateOf, without_gil);
+  module.def("set_eviction_notes", SetHookState, without_gil);
+  module.def("eviction_wish", EvictionRequest, without_gil);
   module.def("time_of",
              [](const Array<int64_t>& times) { return TimeOf(times.data(), times.size()); });
   module.def("initial_rows", InitialRows);

@@ -8,24 +8,12 @@
 namespace mxrec::tf {
 namespace {
 
-// Takes `count` planes of a table's cache from the inputs at `*next`.
-Planes TakePlanes(Context& context, const TableOptions& options, size_t count, int* next) {
-  auto tensors = std::make_shared<std::vector<Tensor>>();
-  Planes planes{{}, tensors};
-  for (size_t i = 0; i < count; ++i) {
-    const Tensor& plane = tensors->emplace_back(context.input((*next)++));
-    plane.ExpectSize(options.cache_rows * options.dim, "a table's cache");
-    planes.data.push_back(plane.data<float>());
-  }
-  return planes;
-}
-
 // Every group is counted before any is admitted, so their order does not matter.
 void Fetch(Context& context) {
   const int groups = context.outputs() / 3;
   for (int group = 0; group < groups; ++group) {
     const auto table = context.table(group);
-    if (!table->options().keeps_history()) continue;
+    if (!table->config().keeps_history()) continue;
     const Tensor keys = context.input(groups + group), counts = context.input(2 * groups + group);
     const Tensor times = context.input(3 * groups + group);
     counts.ExpectSize(keys.size(), "the keys' counts");
@@ -33,19 +21,19 @@ void Fetch(Context& context) {
     table->Observe(context.batch(group), keys.data<Key>(), counts.data<int32_t>(), keys.size(),
                    time);
   }
-  int next_plane = 4 * groups;
+  int next_field = 4 * groups;
   std::vector<std::function<void()>> fetches;
   for (int group = 0; group < groups; ++group) {
     const auto table = context.table(group);
-    const TableOptions& options = table->options();
+    const TableConfig& config = table->config();
     const Tensor keys = context.input(groups + group);
     const auto n = static_cast<int64_t>(keys.size());
-    float* values = context.output_rows(group, n, options.dim);
+    float* values = context.output_rows(group, n, config.dim());
     int32_t* rows = context.output<int32_t>(groups + group, {n});
     bool* found = context.output<bool>(2 * groups + group, {n});
-    const Planes planes = TakePlanes(context, options, options.planes(), &next_plane);
+    const CacheBuffers buffers = context.cache_buffers(config, config.layout.size(), &next_field);
     fetches.emplace_back([=, batch = context.batch(group)] {
-      table->Fetch(batch, planes, keys.data<Key>(), n, values, rows, found);
+      table->Fetch(batch, buffers, keys.data<Key>(), n, values, rows, found);
     });
   }
   RunAll(fetches);
@@ -55,7 +43,7 @@ void Read(Context& context) {
   const auto table = context.table(0);
   const Tensor keys = context.input(1);
   const auto n = static_cast<int64_t>(keys.size());
-  float* values = context.output<float>(0, {n, table->options().dim});
+  float* values = context.output<float>(0, {n, table->config().dim()});
   table->Read(keys.data<Key>(), n, values, context.output<bool>(1, {n}));
 }
 
@@ -63,19 +51,21 @@ void Update(Context& context) {
   const Tensor settings = context.input(0), parameters = context.input(1);
   settings.ExpectSize(3, "an update's settings");
   const int32_t algorithm = settings.data<int32_t>()[0], tables = settings.data<int32_t>()[2];
-  UpdateRule rule = UpdateRule::From(algorithm, parameters.data<float>(), parameters.size());
-  rule.skip_non_finite = settings.data<int32_t>()[1] != 0;
+  OptimizerSpec optimizer =
+      OptimizerSpec::From(algorithm, parameters.data<float>(), parameters.size());
+  optimizer.skip_non_finite = settings.data<int32_t>()[1] != 0;
   if (tables < 1 || tables > context.inputs()) Fail(Code::kInvalidArgument, "No tables to update.");
-  int next_plane = 2 + 3 * tables;
+  int next_field = 2 + 3 * tables;
   std::vector<std::function<void()>> updates;
   for (int i = 0; i < tables; ++i) {
     const auto table = context.table(2 + i);
     const Tensor rows = context.input(2 + tables + i),
                  gradients = context.input(2 + 2 * tables + i);
-    gradients.ExpectSize(rows.size() * table->options().dim, "a table's gradient");
-    const Planes planes = TakePlanes(context, table->options(), 1 + rule.slots(), &next_plane);
+    gradients.ExpectSize(rows.size() * table->config().dim(), "a table's gradient");
+    const CacheBuffers buffers =
+        context.cache_buffers(table->config(), 1 + optimizer.slots(), &next_field);
     updates.emplace_back([=, batch = context.batch(2 + i)] {
-      table->Update(batch, rule, planes.data, rows.data<int32_t>(), gradients.data<float>(),
+      table->Update(batch, optimizer, buffers.fields, rows.data<int32_t>(), gradients.data<float>(),
                     rows.size());
     });
   }
@@ -85,7 +75,7 @@ void Update(Context& context) {
 void Accumulate(Context& context) {
   const auto table = context.table(0);
   const Tensor rows = context.input(1), gradients = context.input(2);
-  const int64_t dim = table->options().dim;
+  const int64_t dim = table->config().dim();
   gradients.ExpectSize(rows.size() * dim, "a table's gradient");
   const RowSums sums = table->Accumulate(
       context.batch(0), rows.data<int32_t>(), gradients.data<float>(), rows.size(),
@@ -104,33 +94,24 @@ void Lease(Context& context) {
 void Release(Context&) {}
 
 const bool kCacheOpsRegistered[] = {
-    Register<Fetch>({"MxRecFetch",
-                     Effects::kStateful,
-                     {"handles: G * int64", "keys: G * int64", "counts: G * int32",
-                      "times: G * int64", "planes: P * float"},
-                     {"values: G * float", "rows: G * int32", "found: G * bool"},
-                     {"G: int >= 1", "P: int >= 1"}}),
-    Register<Read>({"MxRecRead",
-                    Effects::kStateful,
-                    {"handle: int64", "keys: int64"},
-                    {"values: float", "found: bool"}}),
+    StatefulOp<Fetch>("MxRecFetch",
+                      {"handles: G * int64", "keys: G * int64", "counts: G * int32",
+                       "times: G * int64", "planes: P * float"},
+                      {"values: G * float", "rows: G * int32", "found: G * bool"}),
+    StatefulOp<Read>("MxRecRead", {"handle: int64", "keys: int64"},
+                     {"values: float", "found: bool"}),
     // `settings` is the algorithm, whether to skip what is not finite, and the number of tables.
-    Register<Update>({"MxRecUpdate",
-                      Effects::kStateful,
-                      {"settings: int32", "parameters: float", "handles: T * int64",
-                       "rows: T * int32", "gradients: T * float", "planes: P * float"},
-                      {},
-                      {"T: int >= 1", "P: int >= 1"}}),
-    Register<Accumulate>(
-        {"MxRecAccumulate",
-         Effects::kStateful,
-         {"handle: int64", "rows: int32", "gradients: float", "place: int64", "batches: int64"},
-         {"summed_rows: int32", "sums: float"}}),
-    Register<Lease>({"MxRecLease",
-                     Effects::kStateful,
-                     {"handle: int64", "rows: int32"},
-                     {"lease: int32", "leased_rows: int32"}}),
-    Register<Release>({"MxRecRelease", Effects::kStateful, {"lease: int32"}, {}}),
+    StatefulOp<Update>("MxRecUpdate",
+                       {"settings: int32", "parameters: float", "handles: T * int64",
+                        "rows: T * int32", "gradients: T * float", "planes: P * float"},
+                       {}),
+    StatefulOp<Accumulate>(
+        "MxRecAccumulate",
+        {"handle: int64", "rows: int32", "gradients: float", "place: int64", "batches: int64"},
+        {"summed_rows: int32", "sums: float"}),
+    StatefulOp<Lease>("MxRecLease", {"handle: int64", "rows: int32"},
+                      {"lease: int32", "leased_rows: int32"}),
+    StatefulOp<Release>("MxRecRelease", {"lease: int32"}, {}),
 };
 
 }  // namespace

@@ -1,13 +1,10 @@
 // Saving and restoring. See engine/checkpoint/{save,restore}.h.
 
-#include <map>
-#include <mutex>
-
-#include "engine/base/fork.h"
+#include "engine/base/weak_registry.h"
 #include "engine/checkpoint/rec_sdk/saved_table.h"
 #include "engine/checkpoint/restore.h"
 #include "engine/checkpoint/save.h"
-#include "engine/checkpoint/wishes.h"
+#include "engine/checkpoint/settings.h"
 #include "tf/kernel.h"
 
 namespace mxrec::tf {
@@ -16,37 +13,8 @@ namespace {
 using checkpoint::Contents;
 using checkpoint::StagedRestore;
 
-// Staged restores by number. Each belongs to the tensor that holds its number, so a step that fails
-// frees it.
-class Staging {
- public:
-  static Staging& Instance() {
-    static auto* staging = new Staging;
-    return *staging;
-  }
-
-  int64_t Add(const std::shared_ptr<StagedRestore>& restore) {
-    std::lock_guard lock(mutex_);
-    for (auto entry = staged_.begin(); entry != staged_.end();) {
-      entry = entry->second.expired() ? staged_.erase(entry) : std::next(entry);
-    }
-    staged_[++last_number_] = restore;
-    return last_number_;
-  }
-
-  std::shared_ptr<StagedRestore> Take(int64_t number) {
-    std::lock_guard lock(mutex_);
-    const auto entry = staged_.extract(number);
-    if (auto restore = entry ? entry.mapped().lock() : nullptr) return restore;
-    Fail(Code::kFailedPrecondition, "Restore ", number,
-         " is not staged. A table's restore ops must run in one step and on one device.");
-  }
-
- private:
-  ForkSafeMutex mutex_;
-  int64_t last_number_ = 0;
-  std::map<int64_t, std::weak_ptr<StagedRestore>> staged_;
-};
+// Each belongs to the tensor that holds its number, so a step that fails frees it.
+auto& staged_restores = *new WeakRegistry<StagedRestore>;
 
 Contents ContentsOf(const Tensor& tensor) {
   const int32_t number = tensor.scalar<int32_t>();
@@ -98,11 +66,14 @@ void StageRestore(Context& context) {
   const auto restore =
       std::make_shared<StagedRestore>(context.table(0), context.input(1).text(),
                                       context.input(2).text(), ContentsOf(context.input(3)));
-  *context.output<int64_t>(0, {}, restore) = Staging::Instance().Add(restore);
+  *context.output<int64_t>(0, {}, restore) = staged_restores.Add(restore);
 }
 
 void Install(Context& context) {
-  Staging::Instance().Take(context.input(0).scalar<int64_t>())->Install();
+  const auto number = context.input(0).scalar<int64_t>();
+  if (const auto restore = staged_restores.Take(number)) return restore->Install();
+  Fail(Code::kFailedPrecondition, "Restore ", number,
+       " is not staged. A table's restore ops must run in one step and on one device.");
 }
 
 void SavedCounter(Context& context) {
@@ -112,43 +83,27 @@ void SavedCounter(Context& context) {
 }
 
 const bool kCheckpointOpsRegistered[] = {
-    Register<WriteShard>({"MxRecWriteShard",
-                          Effects::kStateful,
-                          {"handle: int64", "prefix: uint8"},
-                          {"shard: uint8"}}),
-    Register<CommitShards>({"MxRecCommitShards",
-                            Effects::kStateful,
-                            {"prefix: uint8", "shards: uint8", "counters: uint8"},
-                            {"manifest: uint8"}}),
-    Register<FinishSave>({"MxRecFinishSave",
-                          Effects::kStateful,
-                          {"prefix: uint8", "manifests: T * uint8"},
-                          {},
-                          {"T: int >= 1"}}),
-    Register<HasSaved>({"MxRecHasSaved",
-                        Effects::kStateful,
-                        {"prefix: uint8", "table: uint8", "required: bool"},
-                        {"is_saved: bool"}}),
-    Register<RecSdkEntry>({"MxRecRecSdkEntry",
-                           Effects::kStateful,
-                           {"prefix: uint8", "table: uint8"},
-                           {"entry: uint8"}}),
-    Register<WithKeyType>({"MxRecWithKeyType",
-                           Effects::kStateful,
-                           {"manifest: uint8", "prefix: uint8", "table: uint8", "is_string: bool"},
-                           {"typed: uint8"}}),
-    Register<PrefixToRestore>(
-        {"MxRecPrefixToRestore", Effects::kStateful, {"prefix: uint8"}, {"chosen: uint8"}}),
-    Register<StageRestore>(
-        {"MxRecStageRestore",
-         Effects::kStateful,
-         {"handle: int64", "prefix: uint8", "manifest: uint8", "contents: int32"},
-         {"staged: int64"}}),
-    Register<Install>({"MxRecInstall", Effects::kStateful, {"staged: int64"}, {}}),
-    Register<SavedCounter>({"MxRecSavedCounter",
-                            Effects::kPure,
-                            {"manifest: uint8", "contents: int32", "counter: uint8"},
-                            {"value: int64"}}),
+    StatefulOp<WriteShard>("MxRecWriteShard", {"handle: int64", "prefix: uint8"}, {"shard: uint8"}),
+    StatefulOp<CommitShards>("MxRecCommitShards",
+                             {"prefix: uint8", "shards: uint8", "counters: uint8"},
+                             {"manifest: uint8"}),
+    StatefulOp<FinishSave>("MxRecFinishSave", {"prefix: uint8", "manifests: T * uint8"}, {}),
+    StatefulOp<HasSaved>("MxRecHasSaved", {"prefix: uint8", "table: uint8", "required: bool"},
+                         {"is_saved: bool"}),
+    StatefulOp<RecSdkEntry>("MxRecRecSdkEntry", {"prefix: uint8", "table: uint8"},
+                            {"entry: uint8"}),
+    StatefulOp<WithKeyType>("MxRecWithKeyType",
+                            {"manifest: uint8", "prefix: uint8", "table: uint8", "is_string: bool"},
+                            {"typed: uint8"}),
+    StatefulOp<PrefixToRestore>("MxRecPrefixToRestore", {"prefix: uint8"}, {"chosen: uint8"}),
+    StatefulOp<StageRestore>(
+        "MxRecStageRestore",
+        {"handle: int64", "prefix: uint8", "manifest: uint8", "contents: int32"},
+        {"staged: int64"}),
+    StatefulOp<Install>("MxRecInstall", {"staged: int64"}, {}),
+    PureOp<SavedCounter>("MxRecSavedCounter",
+                         {"manifest: uint8", "contents: int32", "counter: uint8"},
+                         {"value: int64"}),
 };
 
 }  // namespace

@@ -15,7 +15,7 @@ namespace mxrec::tf {
 constexpr int64_t kUnpadded = -1;
 constexpr int64_t kPowerOfTwo = -2;
 
-inline int64_t PaddedLength(const TableOptions& options, size_t keys, int64_t size) {
+inline int64_t PaddedLength(const TableConfig& config, size_t keys, int64_t size) {
   const auto n = static_cast<int64_t>(keys);
   if (size == kUnpadded) return n;
   if (size == kPowerOfTwo) {
@@ -24,7 +24,7 @@ inline int64_t PaddedLength(const TableOptions& options, size_t keys, int64_t si
     return length;
   }
   if (n <= size) return size;
-  Fail(Code::kInvalidArgument, "A batch has ", n, " distinct keys for table '", options.name,
+  Fail(Code::kInvalidArgument, "A batch has ", n, " distinct keys for table '", config.name,
        "', and its static shapes have room for ", size,
        ". Raise send_count, so that the lookups of this batch add up to at least ", n,
        ", or call init(use_dynamic=True).");
@@ -33,8 +33,18 @@ inline int64_t PaddedLength(const TableOptions& options, size_t keys, int64_t si
 // What padding writes to the spare row. With zeros there, Adagrad would divide 0 by 0.
 constexpr float kSpareValue = 1;
 
-inline int32_t SpareRow(const TableOptions& options) {
-  return static_cast<int32_t>(options.cache_rows);
+inline int32_t SpareRow(const TableConfig& config) {
+  return static_cast<int32_t>(config.cache_rows);
+}
+
+inline size_t RecordFloats(const TableConfig& config) {
+  return config.layout.record_bytes() / sizeof(float);
+}
+
+// The fields that an input lists.
+inline FieldIndices FieldsIn(const Tensor& fields, const TableConfig& config) {
+  CheckIndices(fields.data<int32_t>(), fields.size(), config.layout.size(), "A field's index");
+  return fields.copy<int32_t>();
 }
 
 inline void OutputRows(Context& context, int index, const std::vector<int32_t>& rows,
@@ -52,7 +62,7 @@ T* FilledOutput(Context& context, int index, int64_t length, T value) {
 
 // The inputs from `first` on are the groups' sizes, and lists of their keys, counts and times.
 // `lengths` gets the padded length of each. The caller says where their results go.
-inline std::vector<DeviceFetch> TakeGroups(Context& context, const TableOptions& options, int first,
+inline std::vector<DeviceFetch> TakeGroups(Context& context, const TableConfig& config, int first,
                                            std::vector<int64_t>* lengths) {
   const Tensor sizes = context.input(first++);
   const int count = (context.inputs() - first) / 3;
@@ -61,9 +71,9 @@ inline std::vector<DeviceFetch> TakeGroups(Context& context, const TableOptions&
   for (int i = 0; i < count; ++i) {
     const Tensor keys = context.input(first + i), counts = context.input(first + count + i);
     const Tensor times = context.input(first + 2 * count + i);
-    if (options.keeps_history()) counts.ExpectSize(keys.size(), "the keys' counts");
+    if (config.keeps_history()) counts.ExpectSize(keys.size(), "the keys' counts");
     const int64_t time = TimeOf(times.data<int64_t>(), times.size());
-    lengths->push_back(PaddedLength(options, keys.size(), sizes.data<int64_t>()[i]));
+    lengths->push_back(PaddedLength(config, keys.size(), sizes.data<int64_t>()[i]));
     groups.push_back(
         {keys.data<Key>(), keys.size(), counts.data<int32_t>(), time, nullptr, nullptr});
   }

@@ -32,10 +32,10 @@ void PlanSwap(Context& context) {
   constexpr int kFirst = 3;  // Of the lists, among the inputs and among the outputs.
   const int count = (context.inputs() - kFirst) / 3;
   const auto table = context.table(0);
-  const TableOptions& options = table->options();
+  const TableConfig& config = table->config();
   const Tensor sizes = context.input(2);
   std::vector<int64_t> lengths;
-  std::vector<DeviceFetch> groups = TakeGroups(context, options, kFirst - 1, &lengths);
+  std::vector<DeviceFetch> groups = TakeGroups(context, config, kFirst - 1, &lengths);
   for (int i = 0; i < count; ++i) {
     groups[i].rows = FilledOutput<int32_t>(context, kFirst + i, lengths[i], kNoRow);
     groups[i].update_rows = FilledOutput<int32_t>(context, kFirst + count + i, lengths[i], kNoRow);
@@ -48,8 +48,8 @@ void PlanSwap(Context& context) {
   }
   const bool padded = sizes.data<int64_t>()[0] != kUnpadded;
   const size_t most =
-      std::min(options.cache_rows, std::accumulate(lengths.begin(), lengths.end(), int64_t{0}));
-  const int32_t spare = SpareRow(options);
+      std::min(config.cache_rows, std::accumulate(lengths.begin(), lengths.end(), int64_t{0}));
+  const int32_t spare = SpareRow(config);
   *context.output<int64_t>(0, {}) = swap.ticket;
   OutputRows(context, 1, swap.victim_rows, padded ? most : swap.victim_rows.size(), spare);
   OutputRows(context, 2, swap.rows, padded ? most : swap.rows.size(), spare);
@@ -58,47 +58,43 @@ void PlanSwap(Context& context) {
 void Exchange(Context& context) {
   const auto table = context.table(0);
   const Tensor victims = context.input(2);
-  const size_t floats = table->options().record_floats(), room = context.input(3).size();
+  const size_t floats = RecordFloats(table->config()), room = context.input(3).size();
   float* incoming =
       context.output<float>(0, {static_cast<int64_t>(room), static_cast<int64_t>(floats)});
-  DeviceCache(*table).Exchange(context.input(1).scalar<int64_t>(), victims.data<float>(),
-                               RecordsIn(victims, floats), incoming, room);
+  DeviceCache(*table).Exchange(context.input(1).scalar<int64_t>(), AsBytes(victims.data<float>()),
+                               RecordsIn(victims, floats), AsBytes(incoming), room);
   const int32_t* rows = context.input(3).data<int32_t>();
-  const size_t moves = std::find(rows, rows + room, SpareRow(table->options())) - rows;
+  const size_t moves = std::find(rows, rows + room, SpareRow(table->config())) - rows;
   std::fill(incoming + moves * floats, incoming + room * floats, kSpareValue);
 }
 
 void ConfirmSwap(Context& context) {
-  const auto table = context.table(0);
-  DeviceCache(*table).Confirm(context.input(1).scalar<int64_t>());
+  DeviceCache(*context.table(0)).Confirm(context.input(1).scalar<int64_t>());
 }
 
-void SettleSwap(Context& context) {
-  const auto table = context.table(0);
-  DeviceCache(*table).Settle();
-}
+void SettleSwap(Context& context) { DeviceCache(*context.table(0)).Settle(); }
 
 void ReadUncached(Context& context) {
   const auto table = context.table(0);
   const Tensor keys = context.input(1);
-  const int64_t dim = table->options().dim;
+  const int64_t dim = table->config().dim();
   const int64_t length =
-      PaddedLength(table->options(), keys.size(), context.input(2).scalar<int64_t>());
+      PaddedLength(table->config(), keys.size(), context.input(2).scalar<int64_t>());
   float* values = context.output<float>(0, {length, dim});
   std::fill(values + keys.size() * dim, values + length * dim, 0.0f);
   bool* found = FilledOutput(context, 1, length, false);
   int32_t* rows = FilledOutput<int32_t>(context, 2, length, kNoRow);
-  DeviceCache(*table).Read(keys.data<Key>(), keys.size(), values, found, rows);
+  DeviceCache(*table).Read(keys.data<Key>(), keys.size(), AsBytes(values), found, rows);
   Mask(rows, length, context.output<bool>(3, {length}));
 }
 
-// A device may not check its indices, so they are checked here. So are a rule's parameters.
+// A device may not check its indices, so they are checked here. So are an optimizer's parameters.
 void BeginUpdate(Context& context) {
   const auto table = context.table(0);
   const Tensor rows = context.input(1), parameters = context.input(4);
   const bool padded = context.input(2).scalar<bool>();
-  const int32_t algorithm = context.input(3).scalar<int32_t>(), spare = SpareRow(table->options());
-  if (algorithm >= 0) UpdateRule::From(algorithm, parameters.data<float>(), parameters.size());
+  const int32_t algorithm = context.input(3).scalar<int32_t>(), spare = SpareRow(table->config());
+  if (algorithm >= 0) OptimizerSpec::From(algorithm, parameters.data<float>(), parameters.size());
   int32_t* leased = context.output<int32_t>(1, rows.shape());
   std::transform(rows.data<int32_t>(), rows.data<int32_t>() + rows.size(), leased,
                  [=](int32_t row) { return padded && row == kNoRow ? spare : row; });
@@ -109,74 +105,62 @@ void BeginUpdate(Context& context) {
 // `records` is empty unless the table is mirrored.
 void FinishUpdate(Context& context) {
   const auto table = context.table(0);
-  const Tensor places = context.input(3), rows = context.input(4), records = context.input(5);
-  const int32_t* first = places.data<int32_t>();
-  CheckIndices(first, places.size(), table->options().planes(), "An updated plane");
-  records.ExpectSize(rows.size() * places.size() * table->options().dim, "the updated records");
-  DeviceCache(*table).FinishUpdate(context.input(2).scalar<bool>(), {first, first + places.size()},
-                                   rows.data<int32_t>(), records.data<float>(), rows.size());
+  const FieldIndices fields = FieldsIn(context.input(3), table->config());
+  const Tensor rows = context.input(4), records = context.input(5);
+  records.ExpectSize(rows.size() * fields.size() * table->config().dim(), "the updated records");
+  DeviceCache(*table).FinishUpdate(context.input(2).scalar<bool>(), fields, rows.data<int32_t>(),
+                                   AsBytes(records.data<float>()), rows.size());
 }
 
 void RowsToCopy(Context& context) {
   const auto table = context.table(0);
   const int64_t begin = context.input(1).scalar<int32_t>(),
                 end = context.input(2).scalar<int32_t>();
-  if (begin < 0 || end < begin || end > table->options().cache_rows) {
+  if (begin < 0 || end < begin || end > table->config().cache_rows) {
     Fail(Code::kInvalidArgument, "The cache has no rows from ", begin, " to ", end, ".");
   }
   const auto used = static_cast<int64_t>(DeviceCache(*table).RowsToCopy(begin, end));
   const int64_t length = context.input(3).scalar<bool>() ? end - begin : used;
-  int32_t* rows = FilledOutput(context, 0, length, SpareRow(table->options()));
+  int32_t* rows = FilledOutput(context, 0, length, SpareRow(table->config()));
   std::iota(rows, rows + used, static_cast<int32_t>(begin));
 }
 
 void CopyToHost(Context& context) {
   const auto table = context.table(0);
   const Tensor rows = context.input(1), records = context.input(2);
-  records.ExpectSize(rows.size() * table->options().record_floats(), "the cache's records");
-  DeviceCache(*table).Copy(rows.data<int32_t>(), records.data<float>(), rows.size(),
+  records.ExpectSize(rows.size() * RecordFloats(table->config()), "the cache's records");
+  DeviceCache(*table).Copy(rows.data<int32_t>(), AsBytes(records.data<float>()), rows.size(),
                            context.input(3).scalar<bool>());
 }
 
 const bool kDeviceOpsRegistered[] = {
-    Register<PlanSwap>({"MxRecPlanSwap",
-                        Effects::kStateful,
-                        {"handle: int64", "mirrored: bool", "sizes: int64", "keys: G * int64",
-                         "counts: G * int32", "times: G * int64"},
-                        {"ticket: int64", "victim_rows: int32", "incoming_rows: int32",
-                         "rows: G * int32", "update_rows: G * int32", "found: G * bool"},
-                        {"G: int >= 1"}}),
-    Register<Exchange>(
-        {"MxRecSwapRecords",
-         Effects::kStateful,
-         {"handle: int64", "ticket: int64", "victims: float", "incoming_rows: int32"},
-         {"incoming: float"}}),
-    Register<ConfirmSwap>(
-        {"MxRecConfirmSwap", Effects::kStateful, {"handle: int64", "ticket: int64"}, {}}),
-    Register<SettleSwap>({"MxRecSettleSwap", Effects::kStateful, {"handle: int64"}, {}}),
-    Register<ReadUncached>({"MxRecReadUncached",
-                            Effects::kStateful,
-                            {"handle: int64", "keys: int64", "size: int64"},
-                            {"values: float", "found: bool", "rows: int32", "is_cached: bool"}}),
-    // `algorithm` is -1 for an optimizer that is not one of the engine's rules.
-    Register<BeginUpdate>(
-        {"MxRecBeginUpdate",
-         Effects::kStateful,
-         {"handle: int64", "rows: int32", "padded: bool", "algorithm: int32", "parameters: float"},
-         {"lease: int32", "leased_rows: int32"}}),
-    Register<FinishUpdate>({"MxRecFinishUpdate",
-                            Effects::kStateful,
-                            {"handle: int64", "lease: int32", "skipped: bool", "places: int32",
-                             "rows: int32", "records: float"},
-                            {}}),
-    Register<RowsToCopy>({"MxRecRowsToCopy",
-                          Effects::kStateful,
-                          {"handle: int64", "begin: int32", "end: int32", "padded: bool"},
-                          {"rows: int32"}}),
-    Register<CopyToHost>({"MxRecCopyToHost",
-                          Effects::kStateful,
-                          {"handle: int64", "rows: int32", "records: float", "is_last: bool"},
-                          {}}),
+    StatefulOp<PlanSwap>("MxRecPlanSwap",
+                         {"handle: int64", "mirrored: bool", "sizes: int64", "keys: G * int64",
+                          "counts: G * int32", "times: G * int64"},
+                         {"ticket: int64", "victim_rows: int32", "incoming_rows: int32",
+                          "rows: G * int32", "update_rows: G * int32", "found: G * bool"}),
+    StatefulOp<Exchange>(
+        "MxRecSwapRecords",
+        {"handle: int64", "ticket: int64", "victims: float", "incoming_rows: int32"},
+        {"incoming: float"}),
+    StatefulOp<ConfirmSwap>("MxRecConfirmSwap", {"handle: int64", "ticket: int64"}, {}),
+    StatefulOp<SettleSwap>("MxRecSettleSwap", {"handle: int64"}, {}),
+    StatefulOp<ReadUncached>("MxRecReadUncached", {"handle: int64", "keys: int64", "size: int64"},
+                             {"values: float", "found: bool", "rows: int32", "is_cached: bool"}),
+    // `algorithm` is -1 for an optimizer that is not one of the engine's.
+    StatefulOp<BeginUpdate>(
+        "MxRecBeginUpdate",
+        {"handle: int64", "rows: int32", "padded: bool", "algorithm: int32", "parameters: float"},
+        {"lease: int32", "leased_rows: int32"}),
+    StatefulOp<FinishUpdate>("MxRecFinishUpdate",
+                             {"handle: int64", "lease: int32", "skipped: bool", "places: int32",
+                              "rows: int32", "records: float"},
+                             {}),
+    StatefulOp<RowsToCopy>("MxRecRowsToCopy",
+                           {"handle: int64", "begin: int32", "end: int32", "padded: bool"},
+                           {"rows: int32"}),
+    StatefulOp<CopyToHost>("MxRecCopyToHost",
+                           {"handle: int64", "rows: int32", "records: float", "is_last: bool"}, {}),
 };
 
 }  // namespace

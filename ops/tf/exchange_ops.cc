@@ -177,13 +177,10 @@ void SendGradients(Context& context) {
     StageTimer timer(Stage::kSum);
     for (int g = 0; g < groups.size(); ++g) {
       std::vector<int32_t> inverse;
-      const std::vector<GradientTerm> terms = GradientTerms(requested[g], &got[2 * g], &inverse);
+      const std::vector<LookupGradient> terms = GradientTerms(requested[g], &got[2 * g], &inverse);
       const Tensor& rows = groups.at(kRows, g);
       const GradientSum sum(rows.data<int32_t>(), rows.size(), terms);
-      const auto size = static_cast<int64_t>(sum.size());
-      const size_t dim = groups.at(kSums, g).matrix().dim;
-      int32_t* summed_rows = out.output<int32_t>(2 * g, {size});
-      sum.Write(dim, summed_rows, out.output_rows(2 * g + 1, size, dim));
+      out.output_sums(2 * g, sum, groups.at(kSums, g).matrix().dim);
     }
   });
 }
@@ -199,27 +196,20 @@ void Receive(Context& context) {
 }
 
 const bool kExchangeOpsRegistered[] = {
-    Register<SendKeys>({"MxRecSendKeys",
-                        Effects::kStateful,
-                        {"purpose: uint8", "token: int64", "wishes: bool", "keys: G * int64",
-                         "counts: G * int32", "sizes: G * int32", "times: G * int64"},
-                        {"ticket: int64", "pending: bool"},
-                        {"G: int >= 1"}}),
-    Register<SendRows>({"MxRecSendRows",
-                        Effects::kStateful,
-                        {"purpose: uint8", "token: int64", "values: G * float", "found: G * bool",
-                         "positions: G * int32", "received: G * int32"},
-                        {"ticket: int64", "pending: bool"},
-                        {"G: int >= 1"}}),
-    Register<SendGradients>(
-        {"MxRecSendGradients",
-         Effects::kStateful,
-         {"purpose: uint8", "token: int64", "places: G * int32", "sums: G * float",
-          "sent: G * int32", "positions: G * int32", "received: G * int32", "rows: G * int32"},
-         {"ticket: int64", "pending: bool"},
-         {"G: int >= 1"}}),
-    Register<Receive>(
-        {"MxRecReceive", Effects::kStateful, {"ticket: int64"}, {"results: T"}, {"T: list(type)"}}),
+    StatefulOp<SendKeys>("MxRecSendKeys",
+                         {"purpose: uint8", "token: int64", "wishes: bool", "keys: G * int64",
+                          "counts: G * int32", "sizes: G * int32", "times: G * int64"},
+                         {"ticket: int64", "pending: bool"}),
+    StatefulOp<SendRows>("MxRecSendRows",
+                         {"purpose: uint8", "token: int64", "values: G * float", "found: G * bool",
+                          "positions: G * int32", "received: G * int32"},
+                         {"ticket: int64", "pending: bool"}),
+    StatefulOp<SendGradients>(
+        "MxRecSendGradients",
+        {"purpose: uint8", "token: int64", "places: G * int32", "sums: G * float",
+         "sent: G * int32", "positions: G * int32", "received: G * int32", "rows: G * int32"},
+        {"ticket: int64", "pending: bool"}),
+    StatefulOp<Receive>("MxRecReceive", {"ticket: int64"}, {"results: T"}),
 };
 
 }  // namespace

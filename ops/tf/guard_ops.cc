@@ -43,15 +43,12 @@ void CheckMaySave(Context& context) {
 }
 
 const bool kGuardOpsRegistered[] = {
-    Register<WatchGradient>(
-        {"MxRecWatchGradient",
-         Effects::kStateful,
-         {"target: int64", "gradient: float", "loss_scale: float", "is_applied: bool"},
-         {}}),
-    Register<IsVerifying>({"MxRecIsVerifying", Effects::kStateful, {"guard: int64"}, {"on: bool"}}),
-    Register<ReportChecksum>(
-        {"MxRecReportChecksum", Effects::kStateful, {"target: int64", "error: float"}, {}}),
-    Register<CheckMaySave>({"MxRecCheckMaySave", Effects::kStateful, {"guard: int64"}, {}}),
+    StatefulOp<WatchGradient>(
+        "MxRecWatchGradient",
+        {"target: int64", "gradient: float", "loss_scale: float", "is_applied: bool"}, {}),
+    StatefulOp<IsVerifying>("MxRecIsVerifying", {"guard: int64"}, {"on: bool"}),
+    StatefulOp<ReportChecksum>("MxRecReportChecksum", {"target: int64", "error: float"}, {}),
+    StatefulOp<CheckMaySave>("MxRecCheckMaySave", {"guard: int64"}, {}),
 };
 
 }  // namespace

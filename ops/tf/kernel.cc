@@ -1,6 +1,7 @@
 #include "tf/kernel.h"
 
 #include <algorithm>
+#include <cctype>
 #include <cstdio>
 
 #include "engine/base/bytes.h"
@@ -43,6 +44,21 @@ size_t BytesOf(const Shape& shape, size_t element_bytes) {
     }
   }
   return bytes;
+}
+
+// In the order of their first use. An attribute's name is one capital letter.
+std::vector<std::string> AttributesOf(Specs inputs, Specs outputs) {
+  std::vector<std::string> all;
+  for (const Specs& specs : {inputs, outputs}) {
+    for (const std::string spec : specs) {
+      const std::string type = spec.substr(spec.find(": ") + 2);
+      if (!std::isupper(type[0])) continue;
+      const std::string attribute =
+          type.substr(0, 1) + (type.size() > 1 ? ": int >= 1" : ": list(type)");
+      if (std::count(all.begin(), all.end(), attribute) == 0) all.push_back(attribute);
+    }
+  }
+  return all;
 }
 
 }  // namespace
@@ -107,6 +123,17 @@ BatchId Context::batch(int index) {
   return handle.size() == 2 ? handle.data<int64_t>()[1] : step() | INT64_MIN;
 }
 
+CacheBuffers Context::cache_buffers(const TableConfig& config, size_t count, int* next) {
+  auto tensors = std::make_shared<std::vector<Tensor>>();
+  CacheBuffers buffers{{}, tensors};
+  for (size_t i = 0; i < count; ++i) {
+    const Tensor& field = tensors->emplace_back(input((*next)++));
+    field.ExpectSize(config.cache_rows * config.dim(), "a table's cache");
+    buffers.fields.push_back(AsBytes(field.data<float>()));
+  }
+  return buffers;
+}
+
 void Context::forward(int index, const Tensor& tensor) {
   const Status& status = ThreadStatus();
   Api().SetOutput(context_, index, tensor.get(), status.get());
@@ -119,8 +146,16 @@ void Context::output_text(int index, const std::string& text) {
 
 float* Context::output_rows(int index, size_t rows, size_t dim) {
   const Shape shape = {static_cast<int64_t>(rows), static_cast<int64_t>(dim)};
-  return Bytes::IsPooled(BytesOf(shape, sizeof(float))) ? output<float>(index, shape, nullptr)
-                                                        : output<float>(index, shape);
+  const size_t size = BytesOf(shape, sizeof(float));
+  if (!Bytes::IsPooled(size)) return output<float>(index, shape);
+  const Bytes bytes = Bytes::Allocate(size);
+  adopt(index, shape, bytes.as<float>(), bytes.data);
+  return bytes.as<float>();
+}
+
+void Context::output_sums(int index, const GradientSum& sum, size_t dim) {
+  int32_t* rows = output<int32_t>(index, {static_cast<int64_t>(sum.size())});
+  sum.Write(dim, rows, output_rows(index + 1, sum.size(), dim));
 }
 
 void* Context::Allocate(int index, int type, size_t element_bytes, const Shape& shape) {
@@ -177,30 +212,33 @@ void RunKernel(void (*kernel)(Context&), void* instance, TF_OpKernelContext* con
   }
 }
 
-bool RegisterOp(const OpSpec& spec, void (*compute)(void*, TF_OpKernelContext*)) {
+bool RegisterOp(const char* name, bool is_stateful, Specs inputs, Specs outputs,
+                void (*compute)(void*, TF_OpKernelContext*)) {
   const CApi& api = Api();
   // Nothing can be thrown while a library loads. Python finds the op missing, and raises.
   const auto give_up = [&](const char* reason) {
-    std::fprintf(stderr, "mx_rec cannot register %s with this TensorFlow: %s\n", spec.name, reason);
+    std::fprintf(stderr, "mx_rec cannot register %s with this TensorFlow: %s\n", name, reason);
     return false;
   };
   if (api.missing != nullptr) return give_up(api.missing);
 
-  TF_OpDefinitionBuilder* op = api.NewOpDefinitionBuilder(spec.name);
-  for (const char* input : spec.inputs) api.OpDefinitionBuilderAddInput(op, input);
-  for (const char* output : spec.outputs) api.OpDefinitionBuilderAddOutput(op, output);
-  for (const char* attribute : spec.attributes) api.OpDefinitionBuilderAddAttr(op, attribute);
+  TF_OpDefinitionBuilder* op = api.NewOpDefinitionBuilder(name);
+  for (const char* input : inputs) api.OpDefinitionBuilderAddInput(op, input);
+  for (const char* output : outputs) api.OpDefinitionBuilderAddOutput(op, output);
+  for (const std::string& attribute : AttributesOf(inputs, outputs)) {
+    api.OpDefinitionBuilderAddAttr(op, attribute.c_str());
+  }
   // TensorFlow ignores the flag's value: any call makes the op stateful.
-  if (spec.effects == Effects::kStateful) api.OpDefinitionBuilderSetIsStateful(op, true);
+  if (is_stateful) api.OpDefinitionBuilderSetIsStateful(op, true);
   api.OpDefinitionBuilderSetShapeInferenceFunction(op, api.ShapeInferenceContextSetUnknownShape);
   Status status;
   api.RegisterOpDefinition(op, status.get());
   if (!status.ok()) return give_up(status.message());
 
   TF_KernelBuilder* kernel = api.NewKernelBuilder(
-      spec.name, "CPU", [](TF_OpKernelConstruction*) -> void* { return new Instance; }, compute,
+      name, "CPU", [](TF_OpKernelConstruction*) -> void* { return new Instance; }, compute,
       [](void* instance) { delete static_cast<Instance*>(instance); });
-  api.RegisterKernelBuilder(spec.name, kernel, status.get());
+  api.RegisterKernelBuilder(name, kernel, status.get());
   return status.ok() || give_up(status.message());
 }
 

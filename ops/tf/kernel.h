@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "engine/base/error.h"
-#include "engine/math/expand.h"
+#include "engine/math/gradient_sum.h"
 #include "engine/table/resource.h"
 #include "tf/c_api.h"
 
@@ -31,6 +31,10 @@ class Tensor {
   T scalar() const {
     ExpectSize(1, "a scalar input");
     return *data<T>();
+  }
+  template <typename T>
+  std::vector<T> copy() const {
+    return {data<T>(), data<T>() + size_};
   }
   // The bytes of a uint8 tensor. String tensors differ between releases, so ops take none.
   std::string text() const;
@@ -64,6 +68,9 @@ class Context {
   int64_t handle(int index);
   std::shared_ptr<Table> table(int index) { return TableOf(handle(index)); }
   BatchId batch(int index);
+  // Takes the buffers of `count` fields of a table's cache from the inputs at `*next`, and moves
+  // that on. The result keeps their tensors alive.
+  CacheBuffers cache_buffers(const TableConfig& config, size_t count, int* next);
 
   // Sets an output, and returns its memory, not yet filled.
   template <typename T>
@@ -83,6 +90,8 @@ class Context {
   void adopt(int index, const Shape& shape, T* data, std::shared_ptr<void> owner) {
     Adopt(index, kDataType<T>, sizeof(T), shape, data, std::move(owner));
   }
+  // Sets two outputs, from `index` on: the cache rows that `sum` reaches, and their sums.
+  void output_sums(int index, const GradientSum& sum, size_t dim);
   void output_text(int index, const std::string& text);
   // Sets an output to an existing tensor, with no copy.
   void forward(int index, const Tensor& tensor);
@@ -108,28 +117,29 @@ class Context {
   std::vector<Tensor> held_;  // Pointers into inputs stay valid for the whole run.
 };
 
-enum class Effects { kPure, kStateful };
-
-// Specs are those of TensorFlow's REGISTER_OP. Kernels cannot read attributes on 1.15, so
-// attributes only size lists. Output shapes are unknown until Python sets them.
-struct OpSpec {
-  const char* name;
-  Effects effects;
-  std::initializer_list<const char*> inputs;
-  std::initializer_list<const char*> outputs;
-  std::initializer_list<const char*> attributes = {};
-};
+// Specs are those of TensorFlow's REGISTER_OP. Kernels cannot read attributes on 1.15, so an op has
+// only those that its lists need: "keys: N * int64" declares a length, and "after: T" a list of
+// types. Output shapes are unknown until Python sets them.
+using Specs = std::initializer_list<const char*>;
 
 void RunKernel(void (*kernel)(Context&), void* instance, TF_OpKernelContext* context);
-bool RegisterOp(const OpSpec& spec, void (*compute)(void*, TF_OpKernelContext*));
+bool RegisterOp(const char* name, bool is_stateful, Specs inputs, Specs outputs,
+                void (*compute)(void*, TF_OpKernelContext*));
 
-// Registers a CPU op while the library loads. What `kKernel` throws becomes the op's status.
+template <void (*kKernel)(Context&)>
+void Compute(void* instance, TF_OpKernelContext* context) {
+  RunKernel(kKernel, instance, context);
+}
+
+// These register a CPU op while the library loads. What `kKernel` throws becomes the op's status.
 // Exported models hold these ops, so a released op's signature never changes.
 template <void (*kKernel)(Context&)>
-bool Register(const OpSpec& spec) {
-  return RegisterOp(spec, [](void* instance, TF_OpKernelContext* context) {
-    RunKernel(kKernel, instance, context);
-  });
+bool StatefulOp(const char* name, Specs inputs, Specs outputs) {
+  return RegisterOp(name, true, inputs, outputs, Compute<kKernel>);
+}
+template <void (*kKernel)(Context&)>
+bool PureOp(const char* name, Specs inputs, Specs outputs) {
+  return RegisterOp(name, false, inputs, outputs, Compute<kKernel>);
 }
 
 }  // namespace mxrec::tf

@@ -36,10 +36,10 @@ void Prepare(Context& context) {
       total += keys.emplace_back(context.input(1 + next + i)).size();
     }
     dedup.Begin(total);
-    std::vector<int32_t*> positions;
+    std::vector<int32_t*> inverse_indices;
     for (const Tensor& lookup : keys) {
-      positions.push_back(context.output<int32_t>(2 * groups + next++, lookup.shape()));
-      dedup.Add(lookup.data<Key>(), lookup.size(), positions.back());
+      inverse_indices.push_back(context.output<int32_t>(2 * groups + next++, lookup.shape()));
+      dedup.Add(lookup.data<Key>(), lookup.size(), inverse_indices.back());
     }
     const auto unique = static_cast<int64_t>(dedup.size());
     std::copy_n(dedup.keys(), unique, context.output<Key>(group, {unique}));
@@ -47,7 +47,9 @@ void Prepare(Context& context) {
         context.output<int32_t>(groups + group, {settings.counts_wanted ? unique : 0});
     if (settings.counts_wanted) {
       std::fill_n(counts, unique, 0);
-      for (size_t i = 0; i < keys.size(); ++i) CountPositions(positions[i], keys[i].size(), counts);
+      for (size_t i = 0; i < keys.size(); ++i) {
+        CountOccurrences(inverse_indices[i], keys[i].size(), counts);
+      }
     }
     if (settings.read_ahead_table_id == 0) continue;
     const auto resource = TableResource::Find(settings.read_ahead_table_id);
@@ -58,9 +60,10 @@ void Prepare(Context& context) {
   if (next != lookups) Fail(Code::kInvalidArgument, "Some keys belong to no group.");
 }
 
-Occurrences OccurrencesOf(const Tensor& positions, size_t unique) {
-  CheckIndices(positions.data<int32_t>(), positions.size(), unique, "A key's position");
-  return {positions.size(), positions.data<int32_t>()};
+Occurrences OccurrencesOf(const Tensor& inverse_indices, size_t unique) {
+  CheckIndices(inverse_indices.data<int32_t>(), inverse_indices.size(), unique,
+               "A key's inverse index");
+  return {inverse_indices.size(), inverse_indices.data<int32_t>()};
 }
 
 // Empty `weights` are all ones.
@@ -78,12 +81,12 @@ Occurrences InBags(Occurrences keys, const Tensor& bags, const Tensor& weights, 
 void Expand(Context& context) {
   StageTimer timer(Stage::kExpand);
   const Matrix values = context.input(0).matrix();
-  const Tensor positions = context.input(1);
-  const Occurrences keys = OccurrencesOf(positions, values.rows);
-  Shape shape = positions.shape();
+  const Tensor inverse_indices = context.input(1);
+  const Occurrences keys = OccurrencesOf(inverse_indices, values.rows);
+  Shape shape = inverse_indices.shape();
   shape.push_back(values.dim);
   ExpectHeapBlocks(keys.n * values.dim * sizeof(float));
-  GatherRows(values, keys.positions, keys.n, context.output<float>(0, shape));
+  GatherRows(values, keys.inverse_indices, keys.n, context.output<float>(0, shape));
 }
 
 void Pool(Context& context) {
@@ -104,14 +107,14 @@ void WeightGradient(Context& context) {
                      context.output<float>(0, {static_cast<int64_t>(keys.n)}));
 }
 
-// A term with no bags has a gradient row for each key. One with no keys adds nothing.
+// A lookup with no bags has a gradient row for each key. One with no keys adds nothing.
 void SumGradients(Context& context) {
   StageTimer timer(Stage::kSum);
   const Tensor rows = context.input(0);
   const int64_t dim = context.input(1).scalar<int32_t>();
   if (dim < 1) Fail(Code::kInvalidArgument, "A gradient cannot have dim ", dim, ".");
   const int count = (context.inputs() - 2) / 4;
-  std::vector<GradientTerm> terms;
+  std::vector<LookupGradient> lookups;
   for (int i = 0; i < count; ++i) {
     Occurrences keys = OccurrencesOf(context.input(2 + i), rows.size());
     if (keys.n == 0) continue;
@@ -121,38 +124,27 @@ void SumGradients(Context& context) {
     } else {
       keys = InBags(keys, bags, context.input(2 + 3 * count + i), gradient.size() / dim);
     }
-    terms.push_back({keys, gradient.data<float>()});
+    lookups.push_back({keys, gradient.data<float>()});
   }
-  const GradientSum sum(rows.data<int32_t>(), rows.size(), terms);
-  const auto size = static_cast<int64_t>(sum.size());
-  int32_t* summed_rows = context.output<int32_t>(0, {size});
-  sum.Write(dim, summed_rows, context.output_rows(1, size, dim));
+  context.output_sums(0, GradientSum(rows.data<int32_t>(), rows.size(), lookups), dim);
 }
 
 const bool kLookupOpsRegistered[] = {
-    Register<Prepare>({"MxRecPrepare",
-                       Effects::kPure,
-                       {"settings: int64", "keys: N * int64"},
-                       {"unique: G * int64", "counts: G * int32", "positions: N * int32"},
-                       {"N: int >= 1", "G: int >= 1"}}),
-    Register<Expand>(
-        {"MxRecExpand", Effects::kPure, {"values: float", "positions: int32"}, {"rows: float"}}),
-    Register<Pool>(
-        {"MxRecPool",
-         Effects::kPure,
-         {"values: float", "positions: int32", "bags: int32", "weights: float", "bag_count: int32"},
-         {"sums: float"}}),
-    Register<WeightGradient>(
-        {"MxRecPoolWeightGradient",
-         Effects::kPure,
-         {"values: float", "positions: int32", "bags: int32", "weights: float", "gradient: float"},
-         {"weight_gradient: float"}}),
-    Register<SumGradients>({"MxRecSumGradients",
-                            Effects::kPure,
-                            {"rows: int32", "dim: int32", "positions: N * int32",
-                             "gradients: N * float", "bags: N * int32", "weights: N * float"},
-                            {"summed_rows: int32", "sums: float"},
-                            {"N: int >= 1"}}),
+    PureOp<Prepare>("MxRecPrepare", {"settings: int64", "keys: N * int64"},
+                    {"unique: G * int64", "counts: G * int32", "positions: N * int32"}),
+    PureOp<Expand>("MxRecExpand", {"values: float", "positions: int32"}, {"rows: float"}),
+    PureOp<Pool>(
+        "MxRecPool",
+        {"values: float", "positions: int32", "bags: int32", "weights: float", "bag_count: int32"},
+        {"sums: float"}),
+    PureOp<WeightGradient>(
+        "MxRecPoolWeightGradient",
+        {"values: float", "positions: int32", "bags: int32", "weights: float", "gradient: float"},
+        {"weight_gradient: float"}),
+    PureOp<SumGradients>("MxRecSumGradients",
+                         {"rows: int32", "dim: int32", "positions: N * int32",
+                          "gradients: N * float", "bags: N * int32", "weights: N * float"},
+                         {"summed_rows: int32", "sums: float"}),
 };
 
 }  // namespace

@@ -13,19 +13,20 @@ namespace mxrec::tf {
 namespace {
 
 // `records`, and then `fill`.
-void OutputRecords(Context& context, int index, const std::vector<float>& records, int64_t length,
-                   int64_t floats, float fill) {
+void OutputRecords(Context& context, int index, const std::vector<std::byte>& records,
+                   int64_t length, int64_t floats, float fill) {
   float* out = context.output<float>(index, {length, floats});
-  std::fill(std::copy(records.begin(), records.end(), out), out + length * floats, fill);
+  std::fill(AsFloats(std::copy(records.begin(), records.end(), AsBytes(out))),
+            out + length * floats, fill);
 }
 
-// A key's row is in the cache at `rows` if its place is negative, and else in `stored` at its
-// place. The last of `stored` is zeros.
+// A key's row is in the cache at `rows` if its index is negative, and else in `stored` at that
+// index. The last of `stored` is zeros.
 void MirrorFetch(Context& context) {
   const auto table = context.table(0);
-  const TableOptions& options = table->options();
+  const TableConfig& config = table->config();
   std::vector<int64_t> lengths;
-  std::vector<DeviceFetch> groups = TakeGroups(context, options, 1, &lengths);
+  std::vector<DeviceFetch> groups = TakeGroups(context, config, 1, &lengths);
   const auto count = static_cast<int>(groups.size());
   const bool padded = context.input(1).data<int64_t>()[0] != kUnpadded;
   // The card holds its inputs until it has gathered, so `rows` tell when it has.
@@ -41,51 +42,51 @@ void MirrorFetch(Context& context) {
     const std::vector<int32_t>& outdated = lookups[i].outdated;
     const auto zeros = static_cast<int32_t>(padded ? lengths[i] : outdated.size());
     bool* found = context.output<bool>(2 * count + i, {lengths[i]});
-    int32_t* places = context.output<int32_t>(3 * count + i, {lengths[i]});
+    int32_t* indices = context.output<int32_t>(3 * count + i, {lengths[i]});
     for (int64_t k = 0; k < lengths[i]; ++k) {
       found[k] = groups[i].rows[k] != kNoRow;
-      places[k] = found[k] ? -1 : zeros;
-      if (!found[k]) groups[i].rows[k] = SpareRow(options);
+      indices[k] = found[k] ? -1 : zeros;
+      if (!found[k]) groups[i].rows[k] = SpareRow(config);
     }
-    for (size_t k = 0; k < outdated.size(); ++k) places[outdated[k]] = static_cast<int32_t>(k);
-    OutputRecords(context, 4 * count + i, lookups[i].values, zeros + 1, options.dim, 0);
+    for (size_t k = 0; k < outdated.size(); ++k) indices[outdated[k]] = static_cast<int32_t>(k);
+    OutputRecords(context, 4 * count + i, lookups[i].weights, zeros + 1, config.dim(), 0);
   }
 }
 
 void MirrorGather(Context& context) {
   const auto table = context.table(0);
-  const TableOptions& options = table->options();
-  const auto place = context.input(1).scalar<int32_t>();
+  const TableConfig& config = table->config();
+  const auto field = context.input(1).scalar<int32_t>();
   const Tensor rows = context.input(2);
-  CheckIndices(&place, 1, options.planes(), "A gathered plane");
-  CheckIndices(rows.data<int32_t>(), rows.size(), SpareRow(options) + 1, "A gathered cache row");
-  float* values = context.output<float>(0, {static_cast<int64_t>(rows.size()), options.dim});
-  std::fill_n(values, rows.size() * options.dim, kSpareValue);
-  MirroredCache(*table).Gather(context.batch(0), place, rows.data<int32_t>(), rows.size(), values);
+  CheckIndices(&field, 1, config.layout.size(), "A field's index");
+  CheckIndices(rows.data<int32_t>(), rows.size(), SpareRow(config) + 1, "A gathered cache row");
+  float* values = context.output<float>(0, {static_cast<int64_t>(rows.size()), config.dim()});
+  std::fill_n(values, rows.size() * config.dim(), kSpareValue);
+  MirroredCache(*table).Gather(context.batch(0), field, rows.data<int32_t>(), rows.size(),
+                               AsBytes(values));
 }
 
 void MirrorBegin(Context& context) {
   const auto table = context.table(0);
-  const TableOptions& options = table->options();
-  const Tensor places = context.input(1), rows = context.input(2), settings = context.input(3);
+  const TableConfig& config = table->config();
+  const Tensor fields = context.input(1), rows = context.input(2), settings = context.input(3);
   settings.ExpectSize(3, "an update's settings");
-  const int32_t algorithm = settings.data<int32_t>()[0], spare = SpareRow(options);
+  const int32_t algorithm = settings.data<int32_t>()[0], spare = SpareRow(config);
   const bool padded = settings.data<int32_t>()[2] != 0;
 
   MirroredCache::Update update;
-  update.places.assign(places.data<int32_t>(), places.data<int32_t>() + places.size());
-  update.rows.assign(rows.data<int32_t>(), rows.data<int32_t>() + rows.size());
+  update.rows = rows.copy<int32_t>();
   if (padded) std::replace(update.rows.begin(), update.rows.end(), kNoRow, spare);
   // A card may not check its indices.
   CheckIndices(update.rows.data(), rows.size(), spare + padded, "A gradient's cache row");
-  CheckIndices(update.places.data(), places.size(), options.planes(), "An updated plane");
+  update.fields = FieldsIn(fields, config);
   if (algorithm >= 0) {
     const Tensor parameters = context.input(4);
     const auto gradients = std::make_shared<Tensor>(context.input(5));
-    update.rule = UpdateRule::From(algorithm, parameters.data<float>(), parameters.size());
-    update.rule->skip_non_finite = settings.data<int32_t>()[1] != 0;
-    places.ExpectSize(1 + update.rule->slots(), "a rule's planes");
-    gradients->ExpectSize(rows.size() * options.dim, "a table's gradient");
+    update.optimizer = OptimizerSpec::From(algorithm, parameters.data<float>(), parameters.size());
+    update.optimizer->skip_non_finite = settings.data<int32_t>()[1] != 0;
+    fields.ExpectSize(1 + update.optimizer->slots(), "an optimizer's fields");
+    gradients->ExpectSize(rows.size() * config.dim(), "a table's gradient");
     update.gradients = {gradients, gradients->data<float>()};
   }
   int32_t* leased = context.output<int32_t>(1, rows.shape());
@@ -97,40 +98,34 @@ void MirrorBegin(Context& context) {
   // One more, so that the card never scatters nothing.
   const int64_t length = 1 + (padded ? rows.size() : begun.outdated_rows.size());
   OutputRows(context, 2, begun.outdated_rows, length, spare);
-  OutputRecords(context, 3, begun.records, length, places.size() * options.dim, kSpareValue);
+  OutputRecords(context, 3, begun.records, length, fields.size() * config.dim(), kSpareValue);
 }
 
 void MirrorFinish(Context& context) {
   const auto table = context.table(0);
   const Tensor records = context.input(3);
   MirroredCache(*table).Finish(context.input(1).scalar<int64_t>(), context.input(2).scalar<bool>(),
-                               records.data<float>(), records.size());
+                               AsBytes(records.data<float>()), records.size() * sizeof(float));
 }
 
 const bool kMirrorOpsRegistered[] = {
-    Register<MirrorFetch>({"MxRecMirrorFetch",
-                           Effects::kStateful,
-                           {"handle: int64", "sizes: int64", "keys: G * int64", "counts: G * int32",
-                            "times: G * int64"},
-                           {"rows: G * int32", "update_rows: G * int32", "found: G * bool",
-                            "places: G * int32", "stored: G * float"},
-                           {"G: int >= 1"}}),
-    Register<MirrorGather>({"MxRecMirrorGather",
-                            Effects::kStateful,
-                            {"handle: int64", "place: int32", "rows: int32"},
-                            {"values: float"}}),
-    // `settings` is the algorithm, or -1 for an optimizer that is not one of the engine's rules,
+    StatefulOp<MirrorFetch>("MxRecMirrorFetch",
+                            {"handle: int64", "sizes: int64", "keys: G * int64",
+                             "counts: G * int32", "times: G * int64"},
+                            {"rows: G * int32", "update_rows: G * int32", "found: G * bool",
+                             "places: G * int32", "stored: G * float"}),
+    StatefulOp<MirrorGather>("MxRecMirrorGather", {"handle: int64", "place: int32", "rows: int32"},
+                             {"values: float"}),
+    // `settings` is the algorithm, or -1 for an optimizer that is not one of the engine's,
     // whether to skip what is not finite, and whether shapes are static.
-    Register<MirrorBegin>(
-        {"MxRecMirrorBegin",
-         Effects::kStateful,
-         {"handle: int64", "places: int32", "rows: int32", "settings: int32", "parameters: float",
-          "gradients: float"},
-         {"lease: int64", "leased_rows: int32", "outdated_rows: int32", "records: float"}}),
-    Register<MirrorFinish>({"MxRecMirrorFinish",
-                            Effects::kStateful,
-                            {"handle: int64", "lease: int64", "skipped: bool", "records: float"},
-                            {}}),
+    StatefulOp<MirrorBegin>(
+        "MxRecMirrorBegin",
+        {"handle: int64", "places: int32", "rows: int32", "settings: int32", "parameters: float",
+         "gradients: float"},
+        {"lease: int64", "leased_rows: int32", "outdated_rows: int32", "records: float"}),
+    StatefulOp<MirrorFinish>("MxRecMirrorFinish",
+                             {"handle: int64", "lease: int64", "skipped: bool", "records: float"},
+                             {}),
 };
 
 }  // namespace

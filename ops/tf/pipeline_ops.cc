@@ -33,8 +33,7 @@ void PinThread(Context& context) {
   current = wanted;
 }
 
-const bool kPipelineOpsRegistered =
-    Register<PinThread>({"MxRecPinThread", Effects::kStateful, {"cpus: int32"}, {}});
+const bool kPipelineOpsRegistered = StatefulOp<PinThread>("MxRecPinThread", {"cpus: int32"}, {});
 
 }  // namespace
 }  // namespace mxrec::tf

@@ -1,5 +1,5 @@
-// Marks that time an input pipeline. Those inside a dataset are declared pure, or its iterator
-// could not be saved. Their `after` inputs are never read: they order the mark, and keep it from
+// Ops that time an input pipeline. Those inside a dataset are declared pure, or its iterator
+// could not be saved. Their `after` inputs are never read: they order the op, and keep it from
 // being folded into a constant.
 
 #include <algorithm>
@@ -53,20 +53,12 @@ void EndWait(Context& context) {
 }
 
 const bool kProfilerOpsRegistered[] = {
-    Register<BeginRead>(
-        {"MxRecBeginRead", Effects::kPure, {"pipeline: int64", "batch: int64"}, {"now: int64"}}),
-    Register<EndRead>({"MxRecEndRead", Effects::kPure, {"began: int64"}, {"now: int64"}}),
-    Register<Clock>(
-        {"MxRecBeginCut", Effects::kPure, {"after: T"}, {"now: int64"}, {"T: list(type)"}}),
-    Register<EndCut>({"MxRecEndCut",
-                      Effects::kPure,
-                      {"pipeline: int64", "began: int64", "after: T"},
-                      {"now: int64"},
-                      {"T: list(type)"}}),
-    Register<BeginWait>(
-        {"MxRecBeginWait", Effects::kStateful, {"pipeline: int64"}, {"began: int64"}}),
-    Register<EndWait>(
-        {"MxRecEndWait", Effects::kStateful, {"pipeline: int64", "began: int64"}, {}}),
+    PureOp<BeginRead>("MxRecBeginRead", {"pipeline: int64", "batch: int64"}, {"now: int64"}),
+    PureOp<EndRead>("MxRecEndRead", {"began: int64"}, {"now: int64"}),
+    PureOp<Clock>("MxRecBeginCut", {"after: T"}, {"now: int64"}),
+    PureOp<EndCut>("MxRecEndCut", {"pipeline: int64", "began: int64", "after: T"}, {"now: int64"}),
+    StatefulOp<BeginWait>("MxRecBeginWait", {"pipeline: int64"}, {"began: int64"}),
+    StatefulOp<EndWait>("MxRecEndWait", {"pipeline: int64", "began: int64"}, {}),
 };
 
 }  // namespace

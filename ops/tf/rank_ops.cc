@@ -46,32 +46,21 @@ void NewSentinel(Context& context) {
 // Shows the engine a cache that other ranks will use before this one has fetched anything.
 void Bind(Context& context) {
   const auto table = context.table(0);
-  const TableOptions& options = table->options();
-  auto tensors = std::make_shared<std::vector<Tensor>>();
-  Planes planes{{}, tensors};
-  for (size_t i = 0; i < options.planes(); ++i) {
-    const Tensor& plane = tensors->emplace_back(context.input(1 + static_cast<int>(i)));
-    plane.ExpectSize(options.cache_rows * options.dim, "a table's cache");
-    planes.data.push_back(plane.data<float>());
-  }
-  Table::Locked(*table).store().Bind(std::move(planes));
+  int next = 1;
+  CacheBuffers buffers =
+      context.cache_buffers(table->config(), table->config().layout.size(), &next);
+  Table::Locked(*table).store().Bind(std::move(buffers));
   context.forward(0, context.input(0));
 }
 
 const bool kRankOpsRegistered[] = {
-    Register<GroupByOwner>(
-        {"MxRecGroupByOwner",
-         Effects::kPure,
-         {"settings: int32", "keys: int64", "counts: int32", "positions: N * int32"},
-         {"grouped_keys: int64", "grouped_counts: int32", "sizes: int32",
-          "grouped_positions: N * int32"},
-         {"N: int >= 1"}}),
-    Register<NewSentinel>({"MxRecToken", Effects::kStateful, {"watcher: int64"}, {"token: int64"}}),
-    Register<Bind>({"MxRecBind",
-                    Effects::kStateful,
-                    {"handle: int64", "planes: P * float"},
-                    {"bound_handle: int64"},
-                    {"P: int >= 1"}}),
+    PureOp<GroupByOwner>(
+        "MxRecGroupByOwner",
+        {"settings: int32", "keys: int64", "counts: int32", "positions: N * int32"},
+        {"grouped_keys: int64", "grouped_counts: int32", "sizes: int32",
+         "grouped_positions: N * int32"}),
+    StatefulOp<NewSentinel>("MxRecToken", {"watcher: int64"}, {"token: int64"}),
+    StatefulOp<Bind>("MxRecBind", {"handle: int64", "planes: P * float"}, {"bound_handle: int64"}),
 };
 
 }  // namespace

@@ -60,25 +60,18 @@ void FailWith(Context& context) {
 }
 
 const bool kTableOpsRegistered[] = {
-    Register<OpenTable>({"MxRecTable", Effects::kStateful, {"options: uint8"}, {"handle: int64"}}),
-    Register<NewBatch>({"MxRecBatch", Effects::kStateful, {"handle: int64"}, {"batch: int64"}}),
-    Register<Reset>({"MxRecReset", Effects::kStateful, {"handle: int64"}, {}}),
-    Register<Allocate>({"MxRecAllocate", Effects::kStateful, {"shape: int64"}, {"zeros: float"}}),
-    Register<Evict>({"MxRecEvict", Effects::kStateful, {"handle: int64"}, {"evicted: int64"}}),
-    Register<SetThreshold>({"MxRecSetThreshold",
-                            Effects::kStateful,
-                            {"handle: int64", "threshold: int64"},
-                            {"threshold_set: int64"}}),
-    Register<CountWith>({"MxRecCountWith",
-                         Effects::kStateful,
-                         {"handle: int64", "leader: int64"},
-                         {"same_handle: int64"}}),
-    Register<Refuse>({"MxRecRefuse",
-                      Effects::kStateful,
-                      {"message: uint8"},
-                      {"values: float", "indices: int32", "flags: bool"}}),
-    Register<FailWith>(
-        {"MxRecFail", Effects::kStateful, {"message: uint8", "is_bad_argument: bool"}, {}}),
+    StatefulOp<OpenTable>("MxRecTable", {"options: uint8"}, {"handle: int64"}),
+    StatefulOp<NewBatch>("MxRecBatch", {"handle: int64"}, {"batch: int64"}),
+    StatefulOp<Reset>("MxRecReset", {"handle: int64"}, {}),
+    StatefulOp<Allocate>("MxRecAllocate", {"shape: int64"}, {"zeros: float"}),
+    StatefulOp<Evict>("MxRecEvict", {"handle: int64"}, {"evicted: int64"}),
+    StatefulOp<SetThreshold>("MxRecSetThreshold", {"handle: int64", "threshold: int64"},
+                             {"threshold_set: int64"}),
+    StatefulOp<CountWith>("MxRecCountWith", {"handle: int64", "leader: int64"},
+                          {"same_handle: int64"}),
+    StatefulOp<Refuse>("MxRecRefuse", {"message: uint8"},
+                       {"values: float", "indices: int32", "flags: bool"}),
+    StatefulOp<FailWith>("MxRecFail", {"message: uint8", "is_bad_argument: bool"}, {}),
 };
 
 }  // namespace

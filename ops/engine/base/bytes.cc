@@ -1,12 +1,11 @@
 #include "engine/base/bytes.h"
 
-#include <pthread.h>
-
 #include <cstdlib>
 #include <list>
 #include <mutex>
 #include <new>
 
+#include "engine/base/fork.h"
 #include "engine/base/pages.h"
 
 namespace mxrec {
@@ -22,7 +21,7 @@ constexpr size_t kMostSpareBytes = size_t{64} << 20;
 class SpareBlocks {
  public:
   Pages Take(size_t size) {
-    const size_t rounded = (size + kHugePageBytes - 1) / kHugePageBytes * kHugePageBytes;
+    const size_t rounded = RoundUp(size, kHugePageBytes);
     {
       std::lock_guard<std::mutex> lock(mutex_);
       for (auto block = blocks_.begin(); block != blocks_.end(); ++block) {
@@ -50,19 +49,10 @@ class SpareBlocks {
   size_t bytes_ = 0;
 };
 
-// Never destroyed: a session may close while the process exits. A forked child starts anew.
-SpareBlocks& TheSpareBlocks() {
-  static SpareBlocks* spare = [] {
-    pthread_atfork(nullptr, nullptr, [] { spare = new SpareBlocks; });
-    return new SpareBlocks;
-  }();
-  return *spare;
-}
-
 struct Borrowed {
   std::list<Pages> block;
   ~Borrowed() {
-    if (!block.empty()) TheSpareBlocks().Keep(block);
+    if (!block.empty()) OnePerProcess<SpareBlocks>().Keep(block);
   }
 };
 
@@ -75,8 +65,8 @@ bool Bytes::IsPooled(size_t size) {
 Bytes Bytes::Allocate(size_t size) {
   if (IsPooled(size)) {
     const auto borrowed = std::make_shared<Borrowed>();
-    return Lent(borrowed->block.emplace_back(TheSpareBlocks().Take(size)).as<char>(), size,
-                borrowed);
+    borrowed->block.push_back(OnePerProcess<SpareBlocks>().Take(size));
+    return Lent(borrowed->block.front().as<char>(), size, borrowed);
   }
   void* memory = std::aligned_alloc(kAlignment, (size / kAlignment + 1) * kAlignment);
   if (memory == nullptr) throw std::bad_alloc();

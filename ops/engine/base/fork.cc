@@ -1,7 +1,5 @@
 #include "engine/base/fork.h"
 
-#include <pthread.h>
-
 #include <ctime>
 
 namespace mxrec {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <pthread.h>
+
 #include <mutex>
 
 namespace mxrec {
@@ -14,5 +16,16 @@ class ForkSafeMutex {
  private:
   std::mutex mutex_;
 };
+
+// The process's one T. It is never destroyed, since threads and sessions may outlive main. A forked
+// child, which lacks the threads that were using it, gets a new one.
+template <typename T>
+T& OnePerProcess() {
+  static T* instance = [] {
+    pthread_atfork(nullptr, nullptr, [] { instance = new T; });
+    return new T;
+  }();
+  return *instance;
+}
 
 }  // namespace mxrec

@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cstdint>
 #include <cstdlib>
 #include <cstring>
 #include <new>
@@ -13,11 +12,6 @@
 #include "engine/base/parallel.h"
 
 namespace mxrec {
-namespace {
-
-uintptr_t RoundUp(uintptr_t value, uintptr_t unit) { return (value + unit - 1) / unit * unit; }
-
-}  // namespace
 
 Pages::Pages(size_t bytes) {
   if (bytes == 0) return;

@@ -1,11 +1,16 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <utility>
 
 namespace mxrec {
 
 constexpr size_t kHugePageBytes = size_t{2} << 20;
+
+constexpr uint64_t RoundUp(uint64_t value, uint64_t unit) {
+  return (value + unit - 1) / unit * unit;
+}
 
 // Zeroed, page-aligned memory straight from the kernel, to which it returns on destruction. A page
 // takes RAM only once it is touched. Blocks of 2 MiB or more ask for huge pages.

@@ -13,6 +13,7 @@
 #include <thread>
 
 #include "engine/base/cpus.h"
+#include "engine/base/fork.h"
 
 namespace mxrec {
 namespace {
@@ -124,21 +125,11 @@ class Pool {
   int cpus_version_ = 0;
 };
 
-// Never destroyed, since its threads outlive main. A forked child has none of them, and starts
-// anew.
-Pool& ThePool() {
-  static Pool* pool = [] {
-    pthread_atfork(nullptr, nullptr, [] { pool = new Pool; });
-    return new Pool;
-  }();
-  return *pool;
-}
-
 }  // namespace
 
 void SetThreads(int threads, const std::vector<int>& cpus) {
   chosen_threads = threads;
-  ThePool().KeepTo(cpus);
+  OnePerProcess<Pool>().KeepTo(cpus);
 }
 
 int Threads() {
@@ -151,7 +142,7 @@ void RunTasks(size_t tasks, void (*run)(const void*, size_t), const void* body) 
   Job job{tasks, run, body};
   const size_t threads = std::min<size_t>(Threads(), tasks);
   if (threads <= 1) return job.Work();
-  ThePool().Run(job, static_cast<int>(threads) - 1);
+  OnePerProcess<Pool>().Run(job, static_cast<int>(threads) - 1);
 }
 
 void RunAll(const std::vector<std::function<void()>>& tasks) {

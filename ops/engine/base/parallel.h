@@ -31,7 +31,8 @@ void ParallelFor(size_t n, size_t grain, const Body& body) {
 // Runs the tasks side by side, and then throws what the first of them threw, if any did.
 void RunAll(const std::vector<std::function<void()>>& tasks);
 
-// A grain for rows of this many floats, long enough to pay for waking a thread.
-constexpr size_t GrainOfRows(size_t floats) { return 1 + (size_t{1} << 16) / (floats + 8); }
+// A grain for items of this size, long enough to pay for waking a thread.
+constexpr size_t GrainOfBytes(size_t bytes) { return 1 + (size_t{1} << 18) / (bytes + 32); }
+constexpr size_t GrainOfRows(size_t floats) { return GrainOfBytes(floats * sizeof(float)); }
 
 }  // namespace mxrec

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <exception>
-#include <mutex>
 
 #include "engine/base/crc32c.h"
 #include "engine/base/error.h"
@@ -15,14 +13,16 @@ namespace {
 constexpr size_t kReadsPerTask = 128;
 constexpr size_t kKeysAhead = 16;
 
-uint32_t ChecksumOf(const std::vector<float>& records) {
-  return Crc32c(records.data(), records.size() * sizeof(float));
+uint32_t ChecksumOf(const std::vector<std::byte>& records) {
+  return Crc32c(records.data(), records.size());
 }
 
 }  // namespace
 
 FileRows::FileRows(TableReader& reader, uint64_t seed, int64_t hidden_below)
-    : dim_(reader.manifest().dim), record_floats_(reader.manifest().record_floats()), seed_(seed) {
+    : weight_bytes_(reader.manifest().field_bytes()),
+      record_bytes_(reader.manifest().record_bytes()),
+      seed_(seed) {
   std::vector<Key> hidden;
   while (const Block* block = reader.Next()) {
     if (block->kind == BlockKind::kRecords) {
@@ -66,57 +66,52 @@ void FileRows::Index(const TableReader& reader, const Block& block) {
                       block.records_offset, reader.file()});
 }
 
-void FileRows::Copy(const Key* keys, size_t n, size_t floats, float* out, bool* found) const {
+void FileRows::Copy(const Key* keys, size_t n, size_t bytes, std::byte* out, bool* found) const {
   std::vector<Location> locations(n);
   index_.Find(keys, n, locations.data());
   const auto copy = [&](size_t i) {
     found[i] = locations[i] != kNowhere;
-    if (!found[i]) return void(std::fill_n(out + i * floats, floats, 0.0f));
+    if (!found[i]) return void(std::memset(out + i * bytes, 0, bytes));
     const Extent& extent = extents_[ExtentOf(locations[i])];
-    const uint64_t skipped = uint64_t{locations[i] - extent.first} * record_floats_;
-    extent.file->Read(extent.offset + skipped * sizeof(float), out + i * floats,
-                      floats * sizeof(float));
+    const uint64_t skipped = uint64_t{locations[i] - extent.first} * record_bytes_;
+    extent.file->Read(extent.offset + skipped, out + i * bytes, bytes);
   };
-  std::mutex mutex;
-  std::exception_ptr failure;
-  ParallelFor(n, kReadsPerTask, [&](size_t begin, size_t end) {
-    try {
-      for (size_t i = begin; i < end; ++i) copy(i);
-    } catch (...) {
-      std::lock_guard lock(mutex);
-      failure = std::current_exception();
-    }
-  });
-  if (failure) std::rethrow_exception(failure);
+  std::vector<std::function<void()>> tasks;
+  for (size_t begin = 0; begin < n; begin += kReadsPerTask) {
+    tasks.emplace_back([&, begin] {
+      for (size_t i = begin; i < std::min(n, begin + kReadsPerTask); ++i) copy(i);
+    });
+  }
+  RunAll(tasks);
 }
 
-void FileRows::Read(const Key* keys, size_t n, float* values, bool* found) {
-  Copy(keys, n, dim_, values, found);
+void FileRows::Read(const Key* keys, size_t n, std::byte* weights, bool* found) {
+  Copy(keys, n, weight_bytes_, weights, found);
 }
 
-void FileRows::ReadRecords(const Key* keys, size_t n, float* records, bool* found) const {
-  Copy(keys, n, record_floats_, records, found);
+void FileRows::ReadRecords(const Key* keys, size_t n, std::byte* records, bool* found) const {
+  Copy(keys, n, record_bytes_, records, found);
 }
 
 void FileRows::ScanRecords(Selection selection, const RecordSink& sink) {
   if (selection == Selection::kChanged) return;
   std::vector<Key> keys;
   std::vector<Location> locations;
-  std::vector<float> records;
+  std::vector<std::byte> records;
   for (const Extent& extent : extents_) {
     keys.resize(extent.count);
     locations.resize(extent.count);
-    records.resize(extent.count * record_floats_);
+    records.resize(extent.count * record_bytes_);
     const size_t key_bytes = keys.size() * sizeof(Key);
     extent.file->Read(extent.offset - key_bytes, keys.data(), key_bytes);
-    extent.file->Read(extent.offset, records.data(), records.size() * sizeof(float));
+    extent.file->Read(extent.offset, records.data(), records.size());
     const bool is_whole = ChecksumOf(records) == extent.checksum;
     index_.Find(keys.data(), keys.size(), locations.data());
     size_t kept = 0;
     for (size_t i = 0; i < keys.size(); ++i) {
       if (locations[i] != extent.first + i) continue;
       keys[kept] = keys[i];
-      std::memmove(&records[kept++ * dim_], &records[i * record_floats_], dim_ * sizeof(float));
+      std::memmove(&records[kept++ * weight_bytes_], &records[i * record_bytes_], weight_bytes_);
     }
     if (!is_whole || kept != extent.live) {
       Fail(Code::kDataLoss, "'", extent.file->path(),

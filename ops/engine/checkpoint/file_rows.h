@@ -18,16 +18,14 @@ class FileRows final : public Rows {
  public:
   FileRows(TableReader& reader, uint64_t seed, int64_t hidden_below = 0);
 
-  size_t record_floats() const { return record_floats_; }
+  size_t record_bytes() const { return record_bytes_; }
   size_t size() const override { return index_.size(); }
   uint64_t seed() const override { return seed_; }
-  int64_t clock() const override { return kNoTime; }
 
-  void Read(const Key* keys, size_t n, float* values, bool* found) override;
+  void Read(const Key* keys, size_t n, std::byte* weights, bool* found) override;
   // As Read, with each row followed by its saved slots. May run on several threads at once.
-  void ReadRecords(const Key* keys, size_t n, float* records, bool* found) const;
+  void ReadRecords(const Key* keys, size_t n, std::byte* records, bool* found) const;
   void ScanRecords(Selection selection, const RecordSink& sink) override;
-  void ScanHistory(Selection, const HistorySink&) override {}
 
  private:
   // A block of records. A key's location is its record's number among those of all the extents.
@@ -42,10 +40,10 @@ class FileRows final : public Rows {
 
   size_t ExtentOf(Location location) const;
   void Index(const TableReader& reader, const Block& block);
-  void Copy(const Key* keys, size_t n, size_t floats, float* out, bool* found) const;
+  void Copy(const Key* keys, size_t n, size_t bytes, std::byte* out, bool* found) const;
 
-  size_t dim_;
-  size_t record_floats_;
+  size_t weight_bytes_;
+  size_t record_bytes_;
   uint64_t seed_;
   KeyIndex index_;
   std::vector<Extent> extents_;

@@ -6,7 +6,7 @@
 #include <set>
 
 #include "engine/base/error.h"
-#include "engine/table/options.h"
+#include "engine/table/config.h"
 
 namespace mxrec::checkpoint {
 namespace {
@@ -75,7 +75,7 @@ class Parser {
       if (!slots.insert(manifest.slots.emplace_back(Unescape(*slot))).second) {
         Reject("two slots are named ", Shown(*slot));
       }
-      if (manifest.record_floats() > kMaxRecordFloats) Reject("it has too many slots");
+      if (manifest.record_bytes() > kMaxRecordBytes) Reject("it has too many slots");
     }
     manifest.has_history = Within(Expect("history"), 0, 1);
     while (const auto counter = Accept("counter")) ReadCounter(*counter, &manifest.counters);
@@ -83,7 +83,7 @@ class Parser {
     while (const auto number = Accept("shard")) {
       if (manifest.shard_count == 0) Reject("it has a shard and counts none");
       manifest.shards.push_back(ReadShard(Within<uint32_t>(*number, 0, manifest.shard_count - 1),
-                                          manifest.record_floats()));
+                                          manifest.record_bytes()));
     }
     if (Expect("end") != manifest.name) Reject("it does not end with its name");
     return manifest;
@@ -110,7 +110,7 @@ class Parser {
     return static_cast<KeyType>(found - kKeyTypeNames);
   }
 
-  Shard ReadShard(uint32_t number, size_t record_floats) {
+  Shard ReadShard(uint32_t number, size_t record_bytes) {
     Shard shard;
     shard.number = number;
     shard.keys = Within<uint64_t>(Expect("keys"), 0, kMaxCount);
@@ -126,7 +126,7 @@ class Parser {
       segment.histories = Within<uint64_t>(Cut(&*line, ' '), 0, kMaxCount);
       segment.removals = Within<uint64_t>(Cut(&*line, ' '), 0, kMaxCount);
       segment.checksum = Number<uint32_t>(*line, 16);
-      if (segment.records > segment.bytes / (sizeof(Key) + record_floats * sizeof(float))) {
+      if (segment.records > segment.bytes / (sizeof(Key) + record_bytes)) {
         Reject(segment.records, " rows do not fit in ", segment.bytes, " bytes");
       }
       records += segment.records;
@@ -192,7 +192,7 @@ class Parser {
 
 }  // namespace
 
-bool Manifest::HasLayoutOf(const Manifest& other) const {
+bool Manifest::HasSchemaOf(const Manifest& other) const {
   return name == other.name && dim == other.dim && slots == other.slots &&
          has_history == other.has_history && shard_count == other.shard_count;
 }

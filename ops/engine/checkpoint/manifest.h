@@ -7,13 +7,14 @@
 #include <string_view>
 #include <vector>
 
+#include "engine/table/record_layout.h"
 #include "engine/table/rows.h"
 
 namespace mxrec::checkpoint {
 
 constexpr int kManifestVersion = 2;
 constexpr int kRowFileVersion = 1;
-constexpr size_t kMaxRecordFloats = size_t{1} << 22;
+constexpr size_t kMaxRecordBytes = size_t{16} << 20;
 
 // What one file holds.
 struct Segment {
@@ -54,8 +55,10 @@ struct Manifest {
   bool is_of_rec_sdk = false;      // It has no shard, and its rows are in Rec SDK's files.
   int version = kManifestVersion;  // That it was read in.
 
-  size_t record_floats() const { return (1 + slots.size()) * dim; }
-  bool HasLayoutOf(const Manifest& other) const;
+  // In this format every field is `dim` float32.
+  size_t field_bytes() const { return dim * SizeOf(DType::kFloat32); }
+  size_t record_bytes() const { return (1 + slots.size()) * field_bytes(); }
+  bool HasSchemaOf(const Manifest& other) const;
   std::string FileName(const Segment& segment) const;
   std::string Text() const;
   // The largest value of each name, over the shards.

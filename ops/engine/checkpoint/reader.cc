@@ -16,12 +16,12 @@ bool Add(KeyIndex& set, Key key) {
 
 }  // namespace
 
-Share Share::Of(const TableOptions& options) {
-  if (options.replicated) return {};
-  return {static_cast<uint32_t>(options.rank), static_cast<uint32_t>(options.ranks)};
+Partition Partition::Of(const TableConfig& config) {
+  if (config.replicated) return {};
+  return {static_cast<uint32_t>(config.rank), static_cast<uint32_t>(config.ranks)};
 }
 
-std::vector<Shard> Share::Among(const Manifest& manifest) const {
+std::vector<Shard> Partition::Among(const Manifest& manifest) const {
   // OwnerOf cuts one range of hashes into equal parts, however many.
   std::vector<Shard> shards;
   const uint64_t count = manifest.shard_count;
@@ -34,12 +34,12 @@ std::vector<Shard> Share::Among(const Manifest& manifest) const {
   return shards;
 }
 
-TableReader::TableReader(Folder folder, Manifest manifest, Share share, Caching caching)
+TableReader::TableReader(Folder folder, Manifest manifest, Partition partition, Caching caching)
     : folder_(std::move(folder)),
       manifest_(std::move(manifest)),
-      share_(share),
+      partition_(partition),
       caching_(caching),
-      shards_(share.Among(manifest_)) {}
+      shards_(partition.Among(manifest_)) {}
 
 int64_t TableReader::clock() const {
   int64_t clock = kNoTime;
@@ -103,10 +103,10 @@ void TableReader::Filter() {
   for (Key& key : block_.keys) {
     const bool is_live = IsLive(key, &Settled::records);
     live_ += is_live;
-    if (!is_live || !share_.Owns(key)) key = kNoKey;
+    if (!is_live || !partition_.Owns(key)) key = kNoKey;
   }
   for (KeyHistory& entry : block_.history) {
-    if (!share_.Owns(entry.key) || !IsLive(entry.key, &Settled::history)) entry.key = kNoKey;
+    if (!partition_.Owns(entry.key) || !IsLive(entry.key, &Settled::history)) entry.key = kNoKey;
   }
 }
 

@@ -5,17 +5,17 @@
 #include <vector>
 
 #include "engine/checkpoint/segment.h"
+#include "engine/table/config.h"
 #include "engine/table/key_index.h"
-#include "engine/table/options.h"
 
 namespace mxrec::checkpoint {
 
 // The keys that one of several ranks owns.
-struct Share {
+struct Partition {
   uint32_t rank = 0;
   uint32_t ranks = 1;
 
-  static Share Of(const TableOptions& options);
+  static Partition Of(const TableConfig& config);
   bool Owns(Key key) const { return ranks == 1 || OwnerOf(key, ranks) == rank; }
   // The shards that can hold some of these keys.
   std::vector<Shard> Among(const Manifest& manifest) const;
@@ -25,7 +25,7 @@ struct Share {
 // Beyond fixed buffers it keeps about 22 bytes for each entry of one shard's increments.
 class TableReader {
  public:
-  TableReader(Folder folder, Manifest manifest, Share share, Caching caching);
+  TableReader(Folder folder, Manifest manifest, Partition partition, Caching caching);
 
   const Manifest& manifest() const { return manifest_; }
   // Of the shards that it reads.
@@ -54,7 +54,7 @@ class TableReader {
 
   Folder folder_;
   Manifest manifest_;
-  Share share_;
+  Partition partition_;
   Caching caching_;
   std::vector<Shard> shards_;
   size_t shard_ = 0;

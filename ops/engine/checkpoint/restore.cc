@@ -12,61 +12,54 @@
 namespace mxrec::checkpoint {
 namespace {
 
-// Attached to a table.
-struct Origin {
-  std::string prefix;
-};
-
 // Lays saved records out for a table that may have other slots.
 class SlotMap {
  public:
-  SlotMap(const Manifest& saved, const TableOptions& options, Contents contents)
-      : saved_floats_(saved.record_floats()), options_(options) {
-    is_identity_ = saved.slots.size() == options.slots.size();
-    for (const SlotOptions& slot : options.slots) {
-      const auto match = std::find(saved.slots.begin(), saved.slots.end(), slot.name);
+  SlotMap(const Manifest& saved, const RecordLayout& layout, Contents contents)
+      : saved_(saved), layout_(layout), is_identity_(1 + saved.slots.size() == layout.size()) {
+    for (size_t f = 1; f < layout.size(); ++f) {
+      const auto match = std::find(saved.slots.begin(), saved.slots.end(), layout[f].name);
       const bool is_taken = match != saved.slots.end() && contents != Contents::kRowsAndHistory;
       sources_.push_back(is_taken ? 1 + (match - saved.slots.begin()) : kFresh);
-      is_identity_ &= sources_.back() == sources_.size();
+      is_identity_ &= sources_.back() == f;
     }
   }
 
   // Valid until the next call.
-  const float* Apply(const float* records, size_t n) {
+  const std::byte* Apply(const std::byte* records, size_t n) {
     if (is_identity_) return records;
-    const size_t dim = options_.dim;
-    buffer_.resize(n * options_.record_floats());
-    float* out = buffer_.data();
-    for (const float* record = records; n-- > 0; record += saved_floats_) {
-      out = std::copy_n(record, dim, out);
-      for (size_t i = 0; i < sources_.size(); ++i) {
-        out = sources_[i] == kFresh ? std::fill_n(out, dim, options_.slots[i].initial_value)
-                                    : std::copy_n(record + sources_[i] * dim, dim, out);
+    buffer_.resize(n * layout_.record_bytes());
+    std::byte* out = buffer_.data();
+    for (const std::byte* record = records; n-- > 0; record += saved_.record_bytes()) {
+      for (size_t f = 0; f < layout_.size(); ++f) {
+        const std::byte* from = sources_[f] == kFresh ? layout_.initial_record() + layout_[f].offset
+                                                      : record + sources_[f] * saved_.field_bytes();
+        out = std::copy_n(from, layout_[f].bytes(), out);
       }
     }
     return buffer_.data();
   }
 
  private:
-  static constexpr size_t kFresh = 0;
+  static constexpr size_t kFresh = SIZE_MAX;
 
-  size_t saved_floats_;
-  const TableOptions& options_;
-  std::vector<size_t> sources_;  // For each of the table's slots, its plane in a saved record.
+  const Manifest& saved_;
+  const RecordLayout& layout_;
   bool is_identity_;
-  std::vector<float> buffer_;
+  std::vector<size_t> sources_ = {0};  // Each field's index in a saved record.
+  std::vector<std::byte> buffer_;
 };
 
-void CheckDim(const TableOptions& options, const Manifest& saved, const std::string& prefix) {
-  if (saved.dim == options.dim) return;
-  Fail(Code::kFailedPrecondition, "Table '", options.name, "' has dim ", options.dim, ", and '",
+void CheckDim(const TableConfig& config, const Manifest& saved, const std::string& prefix) {
+  if (saved.dim == config.dim()) return;
+  Fail(Code::kFailedPrecondition, "Table '", config.name, "' has dim ", config.dim(), ", and '",
        saved.name, "' in checkpoint '", prefix, "' has dim ", saved.dim,
        ". Create the table with that dim, or give it a new name and start it afresh.");
 }
 
 // For files that do not say what their keys are. One fingerprint in 2**23 is as small as most ids.
 template <typename Reader>
-void CheckFingerprints(const TableOptions& options, Reader reader, const std::string& prefix) {
+void CheckFingerprints(const TableConfig& config, Reader reader, const std::string& prefix) {
   constexpr Key kSmall = Key{1} << 40;
   std::optional<Key> example;
   for (const Block* block; !example && (block = reader.Next()) != nullptr;) {
@@ -77,16 +70,16 @@ void CheckFingerprints(const TableOptions& options, Reader reader, const std::st
     }
   }
   if (!example) return;
-  Fail(Code::kFailedPrecondition, "Table '", options.name, "' has string keys, and '",
+  Fail(Code::kFailedPrecondition, "Table '", config.name, "' has string keys, and '",
        reader.manifest().name, "' in checkpoint '", prefix, "' has integer keys such as ", *example,
        ", so no key would find its row. Create the table with key_dtype=tf.int64, or give it a new "
        "name and start it afresh.");
 }
 
-bool StaysInFiles(const TableOptions& options, uint64_t keys, int64_t hidden_below) {
-  return options.read_only &&
-         (keys > static_cast<uint64_t>(std::min(options.cache_rows, options.capacity())) ||
-          options.max_ram_bytes != kOff || options.ssd_rows > 0 || hidden_below > 0);
+bool StaysInFiles(const TableConfig& config, uint64_t keys, int64_t hidden_below) {
+  return config.read_only &&
+         (keys > static_cast<uint64_t>(std::min(config.cache_rows, config.capacity())) ||
+          config.max_ram_bytes != kOff || config.ssd_rows > 0 || hidden_below > 0);
 }
 
 uint64_t KeysIn(const std::vector<Shard>& shards) {
@@ -106,11 +99,11 @@ std::string ListMissing(const std::vector<std::string>& names,
   return list;
 }
 
-std::string SlotWarning(const Manifest& saved, const Manifest& layout, const std::string& prefix) {
-  const std::string fresh = ListMissing(layout.slots, saved.slots);
-  const std::string dropped = ListMissing(saved.slots, layout.slots);
+std::string SlotWarning(const Manifest& saved, const Manifest& schema, const std::string& prefix) {
+  const std::string fresh = ListMissing(schema.slots, saved.slots);
+  const std::string dropped = ListMissing(saved.slots, schema.slots);
   if (fresh.empty() && dropped.empty()) return "";
-  return "Table '" + layout.name + "' has another optimizer than in checkpoint '" + prefix +
+  return "Table '" + schema.name + "' has another optimizer than in checkpoint '" + prefix +
          "'. Its rows are restored." +
          (fresh.empty() ? "" : " These slots start afresh: " + fresh + ".") +
          (dropped.empty() ? "" : " These saved slots are left out: " + dropped + ".");
@@ -118,10 +111,10 @@ std::string SlotWarning(const Manifest& saved, const Manifest& layout, const std
 
 // `states` are for a restore. A warm start has none.
 template <typename Reader>
-std::unique_ptr<RowStore> Load(const TableOptions& options, uint64_t seed, Reader& reader,
+std::unique_ptr<RowStore> Load(const TableConfig& config, uint64_t seed, Reader& reader,
                                Contents contents, std::vector<TableState> states) {
-  auto store = std::make_unique<RowStore>(options, seed);
-  SlotMap slots(reader.manifest(), options, contents);
+  auto store = std::make_unique<RowStore>(config, seed);
+  SlotMap slots(reader.manifest(), config.layout, contents);
   const int64_t clock = reader.clock();
   store->LoadHistory(nullptr, 0, clock);
   while (const Block* block = reader.Next()) {
@@ -131,7 +124,7 @@ std::unique_ptr<RowStore> Load(const TableOptions& options, uint64_t seed, Reade
     }
     const std::vector<Key>& keys = block->keys;
     const size_t wanted = keys.size() - std::count(keys.begin(), keys.end(), kNoKey);
-    const float* records = slots.Apply(block->records.data(), keys.size());
+    const std::byte* records = slots.Apply(block->records.data(), keys.size());
     if (store->Load(keys.data(), records, keys.size()) != wanted) reader.RejectRepeatedKey();
   }
   if (contents != Contents::kEverything) states.clear();
@@ -142,33 +135,33 @@ std::unique_ptr<RowStore> Load(const TableOptions& options, uint64_t seed, Reade
 
 // A table with an SSD tier expects Rec SDK's files for it, unless the checkpoint is from a model
 // with more DDR, which may have had no such tier.
-std::string CheckSsd(const TableOptions& options, const rec_sdk::SavedTable& saved) {
-  if (options.ssd_rows == 0 || saved.ssd || !saved.may_have_ssd) return "";
-  const std::string missing = "Table '" + options.name +
+std::string CheckSsd(const TableConfig& config, const rec_sdk::SavedTable& saved) {
+  if (config.ssd_rows == 0 || saved.ssd || !saved.may_have_ssd) return "";
+  const std::string missing = "Table '" + config.name +
                               "' has an SSD tier, and no ssd_sparse_model_rank_0/" +
-                              saved.layout.name + " holds its rows for '" + saved.folder +
+                              saved.schema.name + " holds its rows for '" + saved.folder +
                               "', at its ssd_data_path or in the working directory.";
-  const uint64_t ddr_rows = options.ddr_rows * Share::Of(options).ranks;
+  const uint64_t ddr_rows = config.ddr_rows * Partition::Of(config).ranks;
   if (saved.keys_in_base > ddr_rows) return missing + " It is taken to have had none.";
   Fail(Code::kDataLoss, missing,
        " Give the ssd_data_path that Rec SDK had. If that model had no SSD "
        "tier, convert its checkpoint with `mx-rec checkpoint import`.");
 }
 
-std::string ThresholdWarning(const TableOptions& options, const rec_sdk::SavedTable& saved) {
+std::string ThresholdWarning(const TableConfig& config, const rec_sdk::SavedTable& saved) {
   if (!saved.thresholds) return "";
   const auto [access, eviction, is_counting] = *saved.thresholds;
   std::string differing;
-  const bool takes_access = options.rec_sdk_admission && options.access_threshold != kOff;
-  if (!takes_access && access > 0 && access != options.access_threshold) {
+  const bool takes_access = config.rec_sdk_admission && config.access_threshold != kOff;
+  if (!takes_access && access > 0 && access != config.access_threshold) {
     differing += " Its access_threshold was " + std::to_string(access) + ".";
   }
   if (!takes_access && is_counting == 0) differing += " It had stopped counting.";
-  if (std::max<int64_t>(eviction, 0) != std::max<int64_t>(options.eviction_threshold, 0)) {
+  if (std::max<int64_t>(eviction, 0) != std::max<int64_t>(config.eviction_threshold, 0)) {
     differing += " Its eviction_threshold was " + std::to_string(eviction) + ".";
   }
   if (differing.empty()) return "";
-  return "Table '" + options.name +
+  return "Table '" + config.name +
          "' keeps the thresholds that the program gives it, and had others "
          "in '" +
          saved.folder + "'." + differing;
@@ -178,67 +171,69 @@ std::string ThresholdWarning(const TableOptions& options, const rec_sdk::SavedTa
 
 StagedRestore::StagedRestore(std::shared_ptr<Table> table, const std::string& prefix,
                              std::string_view text, Contents contents)
-    : table_(std::move(table)), prefix_(prefix) {
-  const TableOptions& options = table_->options();
+    : table_(std::move(table)) {
+  lineage_->restored_from = prefix;
+  const TableConfig& config = table_->config();
   const Manifest manifest = ParseManifest(text, prefix);
   if (manifest.is_of_rec_sdk) {
     ReadRecSdk(prefix, manifest, contents);
   } else if (manifest.shard_count != 0) {
     Read(prefix, manifest, contents);
   } else {
-    rows_ = std::make_unique<RowStore>(options, options.initializer.seed);
+    rows_ = std::make_unique<RowStore>(config, config.initializer.seed);
     if (contents == Contents::kEverything) {
-      warnings_ = {"Table '" + options.name + "' starts empty: it had is_save=False when '" +
+      warnings_ = {"Table '" + config.name + "' starts empty: it had is_save=False when '" +
                    prefix + "' was saved."};
     }
   }
 }
 
 void StagedRestore::Read(const std::string& prefix, const Manifest& manifest, Contents contents) {
-  const TableOptions& options = table_->options();
-  CheckDim(options, manifest, prefix);
-  const Folder folder(prefix, options.file_system);
-  const Share share = Share::Of(options);
-  const std::vector<Shard> shards = share.Among(manifest);
+  const TableConfig& config = table_->config();
+  CheckDim(config, manifest, prefix);
+  const Folder folder(prefix, config.file_system);
+  const Partition partition = Partition::Of(config);
+  const std::vector<Shard> shards = partition.Among(manifest);
   const uint64_t keys = KeysIn(shards);
   const int64_t hidden_below = ValueIn(manifest.State(), "hidden_below", 0);
-  const bool stays_in_files = StaysInFiles(options, keys, hidden_below);
-  if (!stays_in_files && manifest.shard_count % share.ranks == 0 &&
-      keys > static_cast<uint64_t>(options.capacity())) {
-    Fail(Code::kResourceExhausted, "Table '", options.name, "' has a capacity of ",
-         options.capacity(), share.ranks > 1 ? " on this rank" : "", ", and checkpoint '", prefix,
-         "' has ", keys, " keys for it. Raise its vocabulary sizes, or call ",
+  const bool stays_in_files = StaysInFiles(config, keys, hidden_below);
+  if (!stays_in_files && manifest.shard_count % partition.ranks == 0 &&
+      keys > static_cast<uint64_t>(config.capacity())) {
+    Fail(Code::kResourceExhausted, "Table '", config.name, "' has a capacity of ",
+         config.capacity(), partition.ranks > 1 ? " on this rank" : "", ", and checkpoint '",
+         prefix, "' has ", keys, " keys for it. Raise its vocabulary sizes, or call ",
          "init(use_dynamic_expansion=True).");
   }
   if (manifest.key_type == KeyType::kString) {
-    CheckFingerprints(options, TableReader(folder, manifest, {}, Caching::kBuffered), prefix);
+    CheckFingerprints(config, TableReader(folder, manifest, {}, Caching::kBuffered), prefix);
   }
 
-  TableReader reader(folder, manifest, share,
-                     options.read_only ? Caching::kBuffered : Caching::kDirect);
+  TableReader reader(folder, manifest, partition,
+                     config.read_only ? Caching::kBuffered : Caching::kDirect);
   const bool takes_seed = contents == Contents::kEverything && reader.seed();
-  const uint64_t seed = takes_seed ? *reader.seed() : options.initializer.seed;
+  const uint64_t seed = takes_seed ? *reader.seed() : config.initializer.seed;
   if (stays_in_files) {
     rows_ = std::make_unique<FileRows>(reader, seed, hidden_below);
     return;
   }
   std::vector<TableState> states;
   for (const Shard& shard : shards) states.push_back(shard.state);
-  rows_ = Load(options, seed, reader, contents, std::move(states));
+  rows_ = Load(config, seed, reader, contents, std::move(states));
 
-  const Manifest layout = LayoutOf(options);
-  if (contents == Contents::kEverything && manifest.HasLayoutOf(layout)) {
-    chain_ = {folder, shards[0].segments};
+  const Manifest schema = SchemaOf(config);
+  if (contents == Contents::kEverything && manifest.HasSchemaOf(schema)) {
+    lineage_->folder = folder;
+    lineage_->segments = shards[0].segments;
   }
-  if (contents != Contents::kRowsAndHistory && !options.read_only && keys != 0) {
-    warnings_ = {SlotWarning(manifest, layout, prefix)};
+  if (contents != Contents::kRowsAndHistory && !config.read_only && keys != 0) {
+    warnings_ = {SlotWarning(manifest, schema, prefix)};
   }
 }
 
 void StagedRestore::ReadRecSdk(const std::string& prefix, const Manifest& entry,
                                Contents contents) {
-  const TableOptions& options = table_->options();
-  const Manifest layout = LayoutOf(options);
+  const TableConfig& config = table_->config();
+  const Manifest schema = SchemaOf(config);
   const std::optional<std::string> folder = rec_sdk::FolderOf(LocalPath(prefix));
   if (!folder) {
     Fail(Code::kDataLoss, "Rec SDK's checkpoint '", prefix,
@@ -246,27 +241,27 @@ void StagedRestore::ReadRecSdk(const std::string& prefix, const Manifest& entry,
          "it back, or use another checkpoint.");
   }
   const rec_sdk::SavedTable saved(*folder, entry.name,
-                                  {options.ssd_directories, layout.slots, options.dim});
-  CheckDim(options, saved.layout, prefix);
-  warnings_ = {CheckSsd(options, saved)};
+                                  {config.ssd_directories, schema.slots, config.dim()});
+  CheckDim(config, saved.schema, prefix);
+  warnings_ = {CheckSsd(config, saved)};
   if (entry.key_type == KeyType::kString) {
-    CheckFingerprints(options, rec_sdk::Reader(saved, {}, false), prefix);
+    CheckFingerprints(config, rec_sdk::Reader(saved, {}, false), prefix);
   }
-  const uint64_t seed = options.initializer.seed;
+  const uint64_t seed = config.initializer.seed;
   const int64_t hidden_below =
-      options.rec_sdk_admission ? ValueIn(saved.State(), "hidden_below", 0) : 0;
-  if (StaysInFiles(options, saved.Records(), hidden_below)) {
-    rec_sdk::Reader reader(saved, Share::Of(options), hidden_below > 0);
+      config.rec_sdk_admission ? ValueIn(saved.State(), "hidden_below", 0) : 0;
+  if (StaysInFiles(config, saved.Records(), hidden_below)) {
+    rec_sdk::Reader reader(saved, Partition::Of(config), hidden_below > 0);
     rows_ = std::make_unique<rec_sdk::RowsInPlace>(reader, seed, hidden_below);
     return;
   }
-  rec_sdk::Reader reader(saved, Share::Of(options), options.keeps_history());
-  rows_ = Load(options, seed, reader, contents, {saved.State()});
-  if (options.read_only) return;
-  if (contents == Contents::kEverything) warnings_.push_back(ThresholdWarning(options, saved));
+  rec_sdk::Reader reader(saved, Partition::Of(config), config.keeps_history());
+  rows_ = Load(config, seed, reader, contents, {saved.State()});
+  if (config.read_only) return;
+  if (contents == Contents::kEverything) warnings_.push_back(ThresholdWarning(config, saved));
   if (contents != Contents::kRowsAndHistory && saved.Records() != 0) {
-    warnings_.push_back(SlotWarning(saved.layout, layout, prefix));
-    if (ListMissing({"LazyAdam_momentum"}, layout.slots).empty()) warnings_.push_back(saved.doubt);
+    warnings_.push_back(SlotWarning(saved.schema, schema, prefix));
+    if (ListMissing({"LazyAdam_momentum"}, schema.slots).empty()) warnings_.push_back(saved.doubt);
   }
 }
 
@@ -274,14 +269,15 @@ void StagedRestore::Install() {
   if (!rows_) Fail(Code::kFailedPrecondition, "A restore cannot be installed twice.");
   Table::Locked locked(*table_);
   locked.Replace(std::move(rows_));
-  locked.attached<Chain>() = std::move(chain_);
-  locked.attached<Origin>().prefix = prefix_;
+  locked.layers().lineage = std::move(lineage_);
   for (const std::string& warning : warnings_) {
     if (!warning.empty()) Warn(warning);
   }
 }
 
-std::string RestoredFrom(Table& table) { return Table::Locked(table).attached<Origin>().prefix; }
+std::string RestoredFrom(Table& table) {
+  return MadeIfNull(Table::Locked(table).layers().lineage).restored_from;
+}
 
 bool HasSaved(const std::string& prefix, const std::string& table, bool required) {
   const Folder folder(prefix, nullptr);

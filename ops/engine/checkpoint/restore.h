@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "engine/checkpoint/chain.h"
+#include "engine/checkpoint/lineage.h"
 #include "engine/table/table.h"
 
 namespace mxrec::checkpoint {
@@ -33,10 +33,9 @@ class StagedRestore {
   void Read(const std::string& prefix, const Manifest& manifest, Contents contents);
   void ReadRecSdk(const std::string& prefix, const Manifest& entry, Contents contents);
 
-  std::shared_ptr<Table> table_;  // First, because `rows_` refers to its options.
+  std::shared_ptr<Table> table_;  // First, because `rows_` refers to its config.
   std::unique_ptr<Rows> rows_;
-  std::string prefix_;
-  Chain chain_;
+  std::shared_ptr<Lineage> lineage_ = std::make_shared<Lineage>();
   std::vector<std::string> warnings_;
 };
 

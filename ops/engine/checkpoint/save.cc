@@ -1,64 +1,26 @@
 #include "engine/checkpoint/save.h"
 
 #include <algorithm>
-#include <map>
 #include <mutex>
 
 #include "engine/base/error.h"
-#include "engine/base/fork.h"
 #include "engine/base/warning.h"
-#include "engine/checkpoint/chain.h"
+#include "engine/base/weak_registry.h"
+#include "engine/checkpoint/lineage.h"
 #include "engine/checkpoint/reader.h"
-#include "engine/checkpoint/wishes.h"
+#include "engine/checkpoint/settings.h"
 
 namespace mxrec::checkpoint {
 namespace {
 
-// Attached to a table: the lock on the file that it wrote last. FinishSave has no table to ask, and
-// releases it through `Guards`. On a rank that does not finish, the next save does.
-struct Guard {
-  std::shared_ptr<std::unique_ptr<File>> file;
-};
-
-class Guards {
- public:
-  static Guards& Instance() {
-    static auto* guards = new Guards;
-    return *guards;
-  }
-
-  Guard Keep(std::unique_ptr<File> file) {
-    const std::string path = file->path();
-    Guard guard{std::make_shared<std::unique_ptr<File>>(std::move(file))};
-    std::lock_guard lock(mutex_);
-    for (auto entry = by_path_.begin(); entry != by_path_.end();) {
-      entry = entry->second.expired() ? by_path_.erase(entry) : std::next(entry);
-    }
-    by_path_[path] = guard.file;
-    return guard;
-  }
-
-  void Release(const std::string& path) {
-    std::lock_guard lock(mutex_);
-    if (const auto entry = by_path_.extract(path)) {
-      if (const auto file = entry.mapped().lock()) file->reset();
-    }
-  }
-
- private:
-  ForkSafeMutex mutex_;
-  std::map<std::string, std::weak_ptr<std::unique_ptr<File>>> by_path_;
-};
+// By their paths, since FinishSave has no table to ask.
+auto& locked_files = *new WeakRegistry<std::unique_ptr<File>, std::string>;
 
 struct LastSave {
-  static LastSave& Instance() {
-    static auto* last = new LastSave;
-    return *last;
-  }
-
   ForkSafeMutex mutex;
   std::optional<std::string> prefix;
 };
+auto& last_save = *new LastSave;
 
 // A chain ends at its set length, or once its increments outweigh its full save.
 bool CanGrow(const std::vector<Segment>& chain, int64_t max_increments) {
@@ -69,54 +31,53 @@ bool CanGrow(const std::vector<Segment>& chain, int64_t max_increments) {
 }
 
 // The segments that the next one builds on, now also in `folder`; none if it must be a full save.
-std::vector<Segment> AdoptChain(const Chain& chain, const Folder& folder, const Manifest& layout,
-                                int64_t max_increments) {
-  if (!CanGrow(chain.segments, max_increments)) return {};
-  for (const Segment& segment : chain.segments) {
-    if (!folder.Adopt(*chain.folder, layout.FileName(segment), segment.bytes)) return {};
+std::vector<Segment> AdoptChain(const Lineage& lineage, const Folder& folder,
+                                const Manifest& schema, int64_t max_increments) {
+  if (!CanGrow(lineage.segments, max_increments)) return {};
+  for (const Segment& segment : lineage.segments) {
+    if (!folder.Adopt(*lineage.folder, schema.FileName(segment), segment.bytes)) return {};
   }
-  return chain.segments;
+  return lineage.segments;
 }
 
 }  // namespace
 
-Manifest LayoutOf(const TableOptions& options) {
-  Manifest layout;
-  layout.name = options.name;
-  layout.dim = options.dim;
-  for (const SlotOptions& slot : options.slots) layout.slots.push_back(slot.name);
-  layout.has_history = options.keeps_history();
-  layout.shard_count = Share::Of(options).ranks;
-  return layout;
+Manifest SchemaOf(const TableConfig& config) {
+  Manifest schema;
+  schema.name = config.name;
+  schema.dim = config.dim();
+  for (size_t f = 1; f < config.layout.size(); ++f) schema.slots.push_back(config.layout[f].name);
+  schema.has_history = config.keeps_history();
+  schema.shard_count = Partition::Of(config).ranks;
+  return schema;
 }
 
 std::string WriteShard(Table& table, const std::string& prefix, bool in_full) {
-  const TableOptions& options = table.options();
-  const Folder folder(prefix, options.file_system);
+  const TableConfig& config = table.config();
+  const Folder folder(prefix, config.file_system);
   NoteSaveInto(folder);
   Table::Locked locked(table);
   Rows& rows = locked.rows();
-  if (options.replicated && options.rank != 0) {
+  if (config.replicated && config.rank != 0) {
     locked.MarkSaved();
     return "";
   }
-  Manifest part = LayoutOf(options);
+  Manifest part = SchemaOf(config);
   RowStore* store = locked.store_if_writable();
   if (store == nullptr) {
     part.slots.clear();
     part.has_history = false;
   }
-  Chain& chain = locked.attached<Chain>();
-  Guard& guard = locked.attached<Guard>();
+  Lineage& lineage = MadeIfNull(locked.layers().lineage);
 
   SegmentWriter writer(folder, part);
   Shard& shard = part.shards.emplace_back(
-      Shard{Share::Of(options).rank, rows.size(), rows.clock(), rows.seed(), {}, rows.state()});
+      Shard{Partition::Of(config).rank, rows.size(), rows.clock(), rows.seed(), {}, rows.state()});
   if (store != nullptr && !in_full) {
-    shard.segments = AdoptChain(chain, folder, part, options.max_increments);
+    shard.segments = AdoptChain(lineage, folder, part, config.max_increments);
   }
   const Selection selection = shard.segments.empty() ? Selection::kAll : Selection::kChanged;
-  rows.ScanRecords(selection, [&](const Key* keys, const float* records, size_t n) {
+  rows.ScanRecords(selection, [&](const Key* keys, const std::byte* records, size_t n) {
     writer.AddRecords(keys, records, n);
   });
   rows.ScanHistory(selection,
@@ -124,13 +85,12 @@ std::string WriteShard(Table& table, const std::string& prefix, bool in_full) {
   if (selection == Selection::kChanged) {
     writer.AddRemovals(store->removed_keys().data(), store->removed_keys().size());
   }
-  std::unique_ptr<File> lock;
-  shard.segments.push_back(writer.Close(&lock));
+  const auto file = std::make_shared<std::unique_ptr<File>>();
+  shard.segments.push_back(writer.Close(file.get()));
 
   std::string description = part.Text();
-  Chain longer{folder, shard.segments};
-  guard = Guards::Instance().Keep(std::move(lock));
-  chain = std::move(longer);
+  locked_files.Put((*file)->path(), file);
+  lineage = {lineage.restored_from, folder, shard.segments, file};
   locked.MarkSaved();
   return description;
 }
@@ -146,7 +106,7 @@ std::string CommitShards(const std::string& prefix, std::string_view shards,
   manifest.counters = ParseCounters(counters, prefix);
   manifest.shards.clear();
   for (const Manifest& part : parts) {
-    if (!part.HasLayoutOf(manifest)) {
+    if (!part.HasSchemaOf(manifest)) {
       Fail(Code::kFailedPrecondition,
            "The ranks disagree on the name, dim, slots or thresholds of ", "table '", manifest.name,
            "', so '", prefix, "' is not saved. Build one model on all.");
@@ -179,8 +139,8 @@ void FinishSave(const std::string& prefix, const std::vector<std::string>& manif
 
   const Folder folder(prefix, file_system);
   {
-    std::lock_guard lock(LastSave::Instance().mutex);
-    LastSave::Instance().prefix = folder.AbsolutePrefix();
+    std::lock_guard lock(last_save.mutex);
+    last_save.prefix = folder.AbsolutePrefix();
   }
   std::set<std::string> listed;
   for (const Manifest& table : tables) {
@@ -188,7 +148,9 @@ void FinishSave(const std::string& prefix, const std::vector<std::string>& manif
       for (const Segment& segment : shard.segments) listed.insert(table.FileName(segment));
     }
   }
-  for (const std::string& name : listed) Guards::Instance().Release(folder.PathOf(name));
+  for (const std::string& name : listed) {
+    if (const auto file = locked_files.Take(folder.PathOf(name))) file->reset();
+  }
   try {
     folder.MakeMarker();
   } catch (const Error& error) {
@@ -206,8 +168,8 @@ void FinishSave(const std::string& prefix, const std::vector<std::string>& manif
 }
 
 std::optional<std::string> LastSavedPrefix() {
-  std::lock_guard lock(LastSave::Instance().mutex);
-  return LastSave::Instance().prefix;
+  std::lock_guard lock(last_save.mutex);
+  return last_save.prefix;
 }
 
 std::string UnsavedManifest(const std::string& name, int dim) {

@@ -34,7 +34,7 @@ std::optional<std::string> LastSavedPrefix();
 // The entry of a table whose rows are not saved.
 std::string UnsavedManifest(const std::string& name, int dim);
 
-// The manifest of `options`' table, with no shard yet.
-Manifest LayoutOf(const TableOptions& options);
+// The manifest of this table, with no shard yet.
+Manifest SchemaOf(const TableConfig& config);
 
 }  // namespace mxrec::checkpoint

@@ -20,7 +20,7 @@ constexpr size_t kUsualBlockBytes = size_t{256} << 10;
 struct FileHeader {
   char magic[8] = {'M', 'X', 'R', 'E', 'C', 'R', 'O', 'W'};
   uint32_t version = kRowFileVersion;
-  uint32_t record_floats = 0;
+  uint32_t record_words = 0;  // Of four bytes.
   uint64_t id = 0;
 };
 
@@ -29,16 +29,16 @@ struct BlockHeader {
   uint32_t count;
 };
 
-FileHeader HeaderOf(size_t record_floats, uint64_t id) {
+FileHeader HeaderOf(size_t record_bytes, uint64_t id) {
   FileHeader header;
-  header.record_floats = static_cast<uint32_t>(record_floats);
+  header.record_words = static_cast<uint32_t>(record_bytes / 4);
   header.id = id;
   return header;
 }
 
-size_t EntryBytes(BlockKind kind, size_t record_floats) {
+size_t EntryBytes(BlockKind kind, size_t record_bytes) {
   if (kind == BlockKind::kHistory) return sizeof(KeyHistory);
-  return sizeof(Key) + (kind == BlockKind::kRecords ? record_floats * sizeof(float) : 0);
+  return sizeof(Key) + (kind == BlockKind::kRecords ? record_bytes : 0);
 }
 
 uint64_t& CountOf(BlockKind kind, Segment& segment) {
@@ -46,18 +46,11 @@ uint64_t& CountOf(BlockKind kind, Segment& segment) {
   return kind == BlockKind::kHistory ? segment.histories : segment.removals;
 }
 
-// Calls `write(first, count)` for each block's worth of `n` entries.
-template <typename Write>
-void InBlocks(size_t n, size_t entry_bytes, Write write) {
-  const size_t most = std::max<size_t>(1, kUsualBlockBytes / entry_bytes);
-  for (size_t first = 0; first < n; first += most) write(first, std::min(most, n - first));
-}
-
 }  // namespace
 
 SegmentWriter::SegmentWriter(const Folder& folder, const Manifest& manifest)
-    : folder_(folder), record_floats_(manifest.record_floats()) {
-  if (record_floats_ > kMaxRecordFloats) {
+    : folder_(folder), record_bytes_(manifest.record_bytes()) {
+  if (record_bytes_ > kMaxRecordBytes) {
     Fail(Code::kInvalidArgument, "Table '", manifest.name, "' cannot be saved with ",
          manifest.slots.size(), " slots of dim ", manifest.dim, ". Use fewer optimizers on it.");
   }
@@ -65,7 +58,7 @@ SegmentWriter::SegmentWriter(const Folder& folder, const Manifest& manifest)
   segment_.id = uint64_t{entropy()} << 32 | entropy();
   file_ = folder_.Create(manifest.FileName(segment_));
   stream_.emplace(file_.get());
-  const FileHeader header = HeaderOf(record_floats_, segment_.id);
+  const FileHeader header = HeaderOf(record_bytes_, segment_.id);
   Append(&header, sizeof(header));
 }
 
@@ -83,37 +76,19 @@ void SegmentWriter::Append(const void* data, size_t bytes) {
   stream_->Write(data, bytes);
 }
 
-void SegmentWriter::BeginBlock(BlockKind kind, size_t count) {
-  const BlockHeader header{kind, static_cast<uint32_t>(count)};
-  Append(&header, sizeof(header));
-  CountOf(kind, segment_) += count;
-}
-
-void SegmentWriter::EndBlock() { stream_->Write(&segment_.checksum, sizeof(segment_.checksum)); }
-
-void SegmentWriter::AddRecords(const Key* keys, const float* records, size_t n) {
-  InBlocks(n, EntryBytes(BlockKind::kRecords, record_floats_), [&](size_t first, size_t count) {
-    BeginBlock(BlockKind::kRecords, count);
-    Append(keys + first, count * sizeof(Key));
-    Append(records + first * record_floats_, count * record_floats_ * sizeof(float));
-    EndBlock();
-  });
-}
-
-void SegmentWriter::AddHistory(const KeyHistory* entries, size_t n) {
-  InBlocks(n, sizeof(KeyHistory), [&](size_t first, size_t count) {
-    BeginBlock(BlockKind::kHistory, count);
-    Append(entries + first, count * sizeof(KeyHistory));
-    EndBlock();
-  });
-}
-
-void SegmentWriter::AddRemovals(const Key* keys, size_t n) {
-  InBlocks(n, sizeof(Key), [&](size_t first, size_t count) {
-    BeginBlock(BlockKind::kRemovals, count);
-    Append(keys + first, count * sizeof(Key));
-    EndBlock();
-  });
+// A block has its header, its `entries`, their `records` if it is of that kind, and the checksum.
+void SegmentWriter::AddBlocks(BlockKind kind, const void* entries, const std::byte* records,
+                              size_t n) {
+  const size_t entry_bytes = EntryBytes(kind, 0), both = EntryBytes(kind, record_bytes_);
+  const size_t most = std::max<size_t>(1, kUsualBlockBytes / both);
+  for (size_t first = 0; first < n; first += most) {
+    const BlockHeader header{kind, static_cast<uint32_t>(std::min(most, n - first))};
+    Append(&header, sizeof(header));
+    CountOf(kind, segment_) += header.count;
+    Append(static_cast<const char*>(entries) + first * entry_bytes, header.count * entry_bytes);
+    if (records != nullptr) Append(records + first * record_bytes_, header.count * record_bytes_);
+    stream_->Write(&segment_.checksum, sizeof(segment_.checksum));
+  }
 }
 
 Segment SegmentWriter::Close(std::unique_ptr<File>* lock) {
@@ -126,11 +101,11 @@ Segment SegmentWriter::Close(std::unique_ptr<File>* lock) {
 
 SegmentReader::SegmentReader(const Folder& folder, const Manifest& manifest, const Segment& segment,
                              Caching caching)
-    : record_floats_(manifest.record_floats()),
+    : record_bytes_(manifest.record_bytes()),
       expected_(segment),
       file_(folder.Open(manifest.FileName(segment), segment.bytes, caching)),
       stream_(file_.get(), segment.bytes) {
-  const FileHeader wanted = HeaderOf(record_floats_, segment.id);
+  const FileHeader wanted = HeaderOf(record_bytes_, segment.id);
   FileHeader header;
   Take(&header, sizeof(header));
   if (std::memcmp(&header, &wanted, sizeof(header)) != 0) {
@@ -167,7 +142,7 @@ bool SegmentReader::Next(Block* block) {
   Take(&header, sizeof(header));
   const auto [kind, count] = header;
   if (kind < BlockKind::kRecords || kind > BlockKind::kRemovals || count == 0 ||
-      (count > 1 && count > kMaxBlockBytes / EntryBytes(kind, record_floats_)) ||
+      (count > 1 && count > kMaxBlockBytes / EntryBytes(kind, record_bytes_)) ||
       (CountOf(kind, seen_) += count) > CountOf(kind, expected_)) {
     Reject("a block's header is not valid");
   }
@@ -175,7 +150,7 @@ bool SegmentReader::Next(Block* block) {
   TakeArray(&block->history, kind == BlockKind::kHistory ? count : 0);
   TakeArray(&block->keys, kind != BlockKind::kHistory ? count : 0);
   block->records_offset = position();
-  TakeArray(&block->records, kind == BlockKind::kRecords ? count * record_floats_ : 0);
+  TakeArray(&block->records, kind == BlockKind::kRecords ? count * record_bytes_ : 0);
 
   const uint32_t computed = seen_.checksum;
   uint32_t stored;

@@ -15,8 +15,8 @@ enum class BlockKind : uint32_t { kRecords = 1, kHistory = 2, kRemovals = 3 };
 
 struct Block {
   BlockKind kind = BlockKind::kRecords;
-  std::vector<Key> keys;       // Of records and of removals.
-  std::vector<float> records;  // [keys, record_floats]
+  std::vector<Key> keys;           // Of records and of removals.
+  std::vector<std::byte> records;  // One for each key.
   std::vector<KeyHistory> history;
   uint64_t records_offset = 0;  // In the file.
 };
@@ -29,19 +29,22 @@ class SegmentWriter {
   SegmentWriter& operator=(const SegmentWriter&) = delete;
   ~SegmentWriter();
 
-  void AddRecords(const Key* keys, const float* records, size_t n);
-  void AddHistory(const KeyHistory* entries, size_t n);
-  void AddRemovals(const Key* keys, size_t n);
+  void AddRecords(const Key* keys, const std::byte* records, size_t n) {
+    AddBlocks(BlockKind::kRecords, keys, records, n);
+  }
+  void AddHistory(const KeyHistory* entries, size_t n) {
+    AddBlocks(BlockKind::kHistory, entries, nullptr, n);
+  }
+  void AddRemovals(const Key* keys, size_t n) { AddBlocks(BlockKind::kRemovals, keys, nullptr, n); }
   // Makes the file durable. It stays locked while `*lock` lives.
   Segment Close(std::unique_ptr<File>* lock);
 
  private:
   void Append(const void* data, size_t bytes);
-  void BeginBlock(BlockKind kind, size_t count);
-  void EndBlock();
+  void AddBlocks(BlockKind kind, const void* entries, const std::byte* records, size_t n);
 
   Folder folder_;
-  size_t record_floats_;
+  size_t record_bytes_;
   Segment segment_;
   std::unique_ptr<File> file_;
   std::optional<OutputStream> stream_;
@@ -63,7 +66,7 @@ class SegmentReader {
   void TakeArray(std::vector<T>* array, size_t size);
   [[noreturn]] void Reject(const char* reason) const;
 
-  size_t record_floats_;
+  size_t record_bytes_;
   Segment expected_;
   Segment seen_;
   std::shared_ptr<File> file_;

@@ -12,8 +12,6 @@ constexpr size_t kFirstBufferBytes = size_t{256} << 10;
 constexpr size_t kTransfers = 4;
 constexpr auto kOnAThread = std::launch::async | std::launch::deferred;  // Where one can start.
 
-size_t RoundUp(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
-
 }  // namespace
 
 OutputStream::OutputStream(File* file) : file_(file), buffer_(kFirstBufferBytes) {}

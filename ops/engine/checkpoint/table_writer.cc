@@ -4,13 +4,13 @@
 #include <set>
 
 #include "engine/base/error.h"
-#include "engine/table/options.h"
+#include "engine/table/config.h"
 
 namespace mxrec::checkpoint {
 
-TableWriter::TableWriter(const Folder& folder, Manifest layout, std::optional<uint64_t> seed,
+TableWriter::TableWriter(const Folder& folder, Manifest schema, std::optional<uint64_t> seed,
                          TableState state)
-    : manifest_(std::move(layout)) {
+    : manifest_(std::move(schema)) {
   const std::set<std::string> slots(manifest_.slots.begin(), manifest_.slots.end());
   if (!IsTableName(manifest_.name) || manifest_.dim < 1 || manifest_.dim > kMaxDim ||
       slots.size() < manifest_.slots.size()) {
@@ -40,7 +40,7 @@ void TableWriter::Claim(KeyIndex& seen, Key key) const {
   seen.Insert(key, 0);
 }
 
-void TableWriter::AddRecords(const Key* keys, const float* records, size_t n) {
+void TableWriter::AddRecords(const Key* keys, const std::byte* records, size_t n) {
   std::unique_ptr<SegmentWriter> writer = TakeWriter();
   for (size_t i = 0; i < n; ++i) Claim(with_record_, keys[i]);
   writer->AddRecords(keys, records, n);

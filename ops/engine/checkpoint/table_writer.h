@@ -13,13 +13,13 @@ namespace mxrec::checkpoint {
 // Writes a table of one shard from data that is in no live table. Keeps an index of the keys.
 class TableWriter {
  public:
-  // `layout` gives the name, dim, key type, slots and counters.
-  TableWriter(const Folder& folder, Manifest layout, std::optional<uint64_t> seed,
+  // `schema` gives the name, dim, key type, slots and counters.
+  TableWriter(const Folder& folder, Manifest schema, std::optional<uint64_t> seed,
               TableState state = {});
 
-  size_t record_floats() const { return manifest_.record_floats(); }
+  size_t record_bytes() const { return manifest_.record_bytes(); }
   // kNoKey and a repeated key are errors. After any error the writer refuses every call.
-  void AddRecords(const Key* keys, const float* records, size_t n);
+  void AddRecords(const Key* keys, const std::byte* records, size_t n);
   void AddHistory(const KeyHistory* entries, size_t n);
   // Moves the clock on from the latest stamp.
   void AdvanceClock(int64_t time) { shard_.clock = std::max(shard_.clock, time); }

@@ -53,25 +53,36 @@ SwapPlan PlanGroups(Table::Locked& locked, const std::vector<DeviceFetch>& group
   return plan;
 }
 
-Planes HostPlanes(const TableOptions& options) {
-  const size_t floats = options.cache_rows * options.dim;
-  const auto pages = std::make_shared<Pages>(options.planes() * floats * sizeof(float));
-  Planes copy{{}, pages};
-  for (size_t p = 0; p < options.planes(); ++p)
-    copy.data.push_back(pages->as<float>() + p * floats);
-  return copy;
+HostCache::HostCache(const TableConfig& config) : layout_(config.layout) {
+  const auto pages = std::make_shared<Pages>(config.cache_rows * layout_.record_bytes());
+  buffers_.owner = pages;
+  for (size_t f = 0; f < layout_.size(); ++f) {
+    buffers_.fields.push_back(pages->as<std::byte>() + config.cache_rows * layout_[f].offset);
+  }
 }
 
-struct DeviceCache::State {
+void HostCache::Store(const FieldIndices& fields, int32_t row, const std::byte* packed) {
+  for (int32_t field : fields) {
+    CopyRow(At(field, row), packed, layout_[field].bytes());
+    packed += layout_[field].bytes();
+  }
+}
+
+void HostCache::AppendTo(std::vector<std::byte>* packed, const FieldIndices& fields,
+                         int32_t row) const {
+  for (int32_t field : fields) packed->insert(packed->end(), At(field, row), At(field, row + 1));
+}
+
+struct DeviceState {
   size_t rows_ever_used = 0;
   bool mirrored = false;
-  Planes copy;  // The mirror, or else what a save asked for.
+  std::optional<HostCache> copy;  // The mirror, or else what a save asked for.
 };
 
 DeviceCache::DeviceCache(Table& table)
-    : options_(table.options()),
+    : config_(table.config()),
       locked_(table),
-      state_(locked_.attached<State>()),
+      state_(MadeIfNull(locked_.layers().device)),
       swap_(locked_.batches().back().swap) {}
 
 void DeviceCache::Settle() {
@@ -91,8 +102,8 @@ DeviceCache::Swap DeviceCache::Plan(BatchId batch, const std::vector<DeviceFetch
   Settle();
   for (const DeviceFetch& group : groups) locked_.EnterBatch(batch, group.keys, group.n);
   if (mirrored && !state_.mirrored) {
-    if (state_.copy.data.empty()) state_.copy = HostPlanes(options_);
-    store.Bind(state_.copy);
+    if (!state_.copy) state_.copy.emplace(config_);
+    store.Bind(state_.copy->buffers());
     state_.mirrored = true;
   }
   DropStaleCopy();
@@ -111,41 +122,41 @@ DeviceCache::Swap DeviceCache::Plan(BatchId batch, const std::vector<DeviceFetch
 
 void DeviceCache::CheckTicket(Ticket ticket, bool exchanged) const {
   if (ticket != kNoTicket && ticket == swap_.ticket && exchanged == swap_.is_exchanged) return;
-  Fail(Code::kFailedPrecondition, "Table '", options_.name,
+  Fail(Code::kFailedPrecondition, "Table '", config_.name,
        "' refused a step, because the table changed during its swap. Run one training step at a "
        "time, and initialize or restore only between steps.");
 }
 
-void DeviceCache::Exchange(Ticket ticket, const float* victims, size_t victim_room, float* incoming,
-                           size_t incoming_room) {
+void DeviceCache::Exchange(Ticket ticket, const std::byte* victims, size_t victim_room,
+                           std::byte* incoming, size_t incoming_room) {
   StageTimer timer(Stage::kSwap);
   CheckTicket(ticket, false);
   const std::vector<SwapPlan::Move>& moves = swap_.plan.moves;
-  const size_t floats = options_.record_floats();
+  const size_t bytes = config_.layout.record_bytes();
   const size_t victim_count = std::count_if(
       moves.begin(), moves.end(), [](const SwapPlan::Move& move) { return move.victim != kNoKey; });
   if (victim_count > victim_room || moves.size() > incoming_room) {
-    Fail(Code::kInvalidArgument, "A swap of table '", options_.name, "' moves ", victim_count,
+    Fail(Code::kInvalidArgument, "A swap of table '", config_.name, "' moves ", victim_count,
          " records out and ", moves.size(), " in, and has room for ", victim_room, " and ",
          incoming_room, ".");
   }
-  swap_.incoming.resize(moves.size() * floats);
+  swap_.incoming.resize(moves.size() * bytes);
   std::vector<int32_t> rows(moves.size());
   for (size_t i = 0; i < moves.size(); ++i) {
     rows[i] = moves[i].row;
     if (moves[i].victim == kNoKey) continue;
-    CopyRow(&swap_.incoming[i * floats], victims, floats);
-    victims += floats;
+    CopyRow(&swap_.incoming[i * bytes], victims, bytes);
+    victims += bytes;
   }
-  const std::vector<int32_t> places = AllPlaces();
+  const FieldIndices fields = AllFields();
   swap_.ticket = kNoTicket;  // A throw cancels the plan.
   locked_.store().SwapPacked(swap_.plan, swap_.incoming.data());
   swap_.ticket = ticket;
   swap_.is_exchanged = true;
 
-  if (state_.mirrored) Store(places, rows.data(), swap_.incoming.data(), rows.size());
-  float* spare = std::copy(swap_.incoming.begin(), swap_.incoming.end(), incoming);
-  std::fill(spare, incoming + incoming_room * floats, 0.0f);
+  if (state_.mirrored) Store(fields, rows.data(), swap_.incoming.data(), rows.size());
+  std::byte* spare = std::copy(swap_.incoming.begin(), swap_.incoming.end(), incoming);
+  std::fill(spare, incoming + incoming_room * bytes, std::byte{0});
 }
 
 void DeviceCache::Confirm(Ticket ticket) {
@@ -153,14 +164,14 @@ void DeviceCache::Confirm(Ticket ticket) {
   swap_.ticket = kNoTicket;
 }
 
-void DeviceCache::Read(const Key* keys, size_t n, float* values, bool* found,
+void DeviceCache::Read(const Key* keys, size_t n, std::byte* weights, bool* found,
                        int32_t* cached_rows) {
   StageTimer timer(Stage::kRead);
   Settle();
   if (RowStore* store = locked_.store_if_writable()) {
-    return store->ReadUncached(keys, n, values, found, cached_rows);
+    return store->ReadUncached(keys, n, weights, found, cached_rows);
   }
-  locked_.rows().Read(keys, n, values, found);
+  locked_.rows().Read(keys, n, weights, found);
   std::fill_n(cached_rows, n, kNoRow);
 }
 
@@ -170,53 +181,50 @@ std::shared_ptr<void> DeviceCache::BeginUpdate(BatchId batch) {
   return locked_.batches().Lease();
 }
 
-void DeviceCache::FinishUpdate(bool skipped, const std::vector<int32_t>& places,
-                               const int32_t* rows, const float* records, size_t n) {
+void DeviceCache::FinishUpdate(bool skipped, const FieldIndices& fields, const int32_t* rows,
+                               const std::byte* records, size_t n) {
   StageTimer timer(Stage::kUpdate);
   locked_.store().counters().skipped_updates += skipped;
   DropStaleCopy();
-  if (state_.mirrored) Store(places, rows, records, n);
+  if (state_.mirrored) Store(fields, rows, records, n);
 }
 
 size_t DeviceCache::RowsToCopy(size_t begin, size_t end) {
   locked_.rows();  // Throws if the table is not initialized.
   Settle();
-  if (begin == 0 && state_.copy.data.empty()) state_.copy = HostPlanes(options_);
+  if (begin == 0 && !state_.copy) state_.copy.emplace(config_);
   return std::clamp(state_.rows_ever_used, begin, std::max(begin, end)) - begin;
 }
 
-void DeviceCache::Copy(const int32_t* rows, const float* records, size_t n, bool is_last) {
-  if (state_.copy.data.empty()) {
-    Fail(Code::kFailedPrecondition, "Table '", options_.name,
+void DeviceCache::Copy(const int32_t* rows, const std::byte* records, size_t n, bool is_last) {
+  if (!state_.copy) {
+    Fail(Code::kFailedPrecondition, "Table '", config_.name,
          "' changed while its cache was copied from the device. Save between training steps.");
   }
-  Store(AllPlaces(), rows, records, n);
+  Store(AllFields(), rows, records, n);
   RowStore* store = locked_.store_if_writable();
-  if (is_last && store != nullptr) store->Bind(state_.copy);
+  if (is_last && store != nullptr) store->Bind(state_.copy->buffers());
 }
 
-std::vector<int32_t> DeviceCache::AllPlaces() const {
-  std::vector<int32_t> places(options_.planes());
-  std::iota(places.begin(), places.end(), 0);
-  return places;
+FieldIndices DeviceCache::AllFields() const {
+  FieldIndices fields(config_.layout.size());
+  std::iota(fields.begin(), fields.end(), 0);
+  return fields;
 }
 
-void DeviceCache::Store(const std::vector<int32_t>& places, const int32_t* rows,
-                        const float* records, size_t n) {
-  const size_t dim = options_.dim;
-  for (size_t p = 0; p < places.size(); ++p) {
-    float* plane = state_.copy.data.at(places[p]);
-    for (size_t i = 0; i < n; ++i) {
-      if (rows[i] < 0 || static_cast<size_t>(rows[i]) >= state_.rows_ever_used) continue;
-      CopyRow(plane + rows[i] * dim, records + (i * places.size() + p) * dim, dim);
-    }
+void DeviceCache::Store(const FieldIndices& fields, const int32_t* rows, const std::byte* records,
+                        size_t n) {
+  const size_t bytes = config_.layout.BytesOf(fields);
+  for (size_t i = 0; i < n; ++i) {
+    if (rows[i] < 0 || static_cast<size_t>(rows[i]) >= state_.rows_ever_used) continue;
+    state_.copy->Store(fields, rows[i], records + i * bytes);
   }
 }
 
 // Reading the cached rows with no copy is an error, where reading an old copy would be wrong.
 void DeviceCache::DropStaleCopy() {
-  if (state_.mirrored || state_.copy.data.empty()) return;
-  state_.copy = {};
+  if (state_.mirrored || !state_.copy) return;
+  state_.copy.reset();
   locked_.store().Bind({});
 }
 

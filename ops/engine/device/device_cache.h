@@ -20,8 +20,24 @@ struct DeviceFetch {
 
 // Counts, admits and places the keys of all the groups, once they have entered their batch.
 SwapPlan PlanGroups(Table::Locked& locked, const std::vector<DeviceFetch>& groups);
-// Room on the host for a copy of the cache.
-Planes HostPlanes(const TableOptions& options);
+
+// A copy of a device's cache, in host memory. It takes RAM as its rows are written.
+class HostCache {
+ public:
+  explicit HostCache(const TableConfig& config);  // `config` outlives it.
+
+  const CacheBuffers& buffers() const { return buffers_; }
+  std::byte* At(int32_t field, int32_t row) const {
+    return buffers_.fields[field] + row * layout_[field].bytes();
+  }
+  // These take and give one row's `fields`, laid end to end.
+  void Store(const FieldIndices& fields, int32_t row, const std::byte* packed);
+  void AppendTo(std::vector<std::byte>* packed, const FieldIndices& fields, int32_t row) const;
+
+ private:
+  const RecordLayout& layout_;
+  CacheBuffers buffers_;
+};
 
 // The host's side of a cache that host code cannot reach. It holds the table's lock while it lives.
 //
@@ -48,40 +64,37 @@ class DeviceCache {
   Swap Plan(BatchId batch, const std::vector<DeviceFetch>& groups, bool mirrored);
   // Takes the records of `victim_rows`, and fills `incoming` with those for `rows`. Each has room
   // for this many records, and what `incoming` has to spare is zeroed.
-  void Exchange(Ticket ticket, const float* victims, size_t victim_room, float* incoming,
+  void Exchange(Ticket ticket, const std::byte* victims, size_t victim_room, std::byte* incoming,
                 size_t incoming_room);
   void Confirm(Ticket ticket);
   void Settle();
 
   // See RowStore::ReadUncached.
-  void Read(const Key* keys, size_t n, float* values, bool* found, int32_t* cached_rows);
+  void Read(const Key* keys, size_t n, std::byte* weights, bool* found, int32_t* cached_rows);
 
   // As Table::LeaseRows.
   std::shared_ptr<void> BeginUpdate(BatchId batch);
-  // Gives the mirror, if there is one, what the update wrote. `records` is [n, places.size() *
-  // dim], and `places` says which planes those are. Rows beyond the cache are skipped.
-  void FinishUpdate(bool skipped, const std::vector<int32_t>& places, const int32_t* rows,
-                    const float* records, size_t n);
+  // Gives the mirror, if there is one, what the update wrote. `records` has these `fields` of
+  // each row. Rows beyond the cache are skipped.
+  void FinishUpdate(bool skipped, const FieldIndices& fields, const int32_t* rows,
+                    const std::byte* records, size_t n);
 
   // A save copies the cache to the host in pieces, in order from row 0. This gives how many of the
   // rows in [begin, end), from the first, have ever held a key.
   size_t RowsToCopy(size_t begin, size_t end);
   // Takes whole records. After the last piece the store can read its cached rows, until they
   // change.
-  void Copy(const int32_t* rows, const float* records, size_t n, bool is_last);
+  void Copy(const int32_t* rows, const std::byte* records, size_t n, bool is_last);
 
  private:
-  struct State;
-
   void CheckTicket(Ticket ticket, bool exchanged) const;
-  void Store(const std::vector<int32_t>& places, const int32_t* rows, const float* records,
-             size_t n);
-  std::vector<int32_t> AllPlaces() const;
+  void Store(const FieldIndices& fields, const int32_t* rows, const std::byte* records, size_t n);
+  FieldIndices AllFields() const;
   void DropStaleCopy();
 
-  const TableOptions& options_;
+  const TableConfig& config_;
   Table::Locked locked_;
-  State& state_;
+  DeviceState& state_;
   PendingSwap& swap_;
 };
 

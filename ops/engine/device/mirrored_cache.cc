@@ -32,24 +32,22 @@ struct MirroredCache::Running {
   bool is_done = false;       // The mirror has its result.
 };
 
-struct MirroredCache::State {
-  Planes mirror;
-  std::vector<bool> is_current;  // For each row and plane: the device has what the mirror has.
+struct MirrorState {
+  explicit MirrorState(const TableConfig& config)
+      : mirror(config), is_current(config.cache_rows * config.layout.size()) {}
+
+  HostCache mirror;
+  std::vector<bool> is_current;  // For each row and field: the device has what the mirror has.
   std::vector<std::weak_ptr<BatchId>> readers;
-  std::vector<std::weak_ptr<Running>> updates;
+  std::vector<std::weak_ptr<MirroredCache::Running>> updates;
 };
 
 MirroredCache::MirroredCache(Table& table)
-    : options_(table.options()), locked_(table), state_(locked_.attached<State>()) {
+    : config_(table.config()),
+      locked_(table),
+      state_(MadeIfNull(locked_.layers().mirror, config_)) {
   RowStore& store = locked_.store();
-  if (!state_.mirror.data.empty()) return;
-  state_.is_current.resize(options_.cache_rows * options_.planes());
-  state_.mirror = HostPlanes(options_);
-  store.Bind(state_.mirror);
-}
-
-float* MirroredCache::At(int32_t place, int32_t row) const {
-  return state_.mirror.data[place] + static_cast<size_t>(row) * options_.dim;
+  if (store.buffers().owner != state_.mirror.buffers().owner) store.Bind(state_.mirror.buffers());
 }
 
 std::vector<MirroredCache::Lookup> MirroredCache::Fetch(BatchId batch,
@@ -66,10 +64,11 @@ std::vector<MirroredCache::Lookup> MirroredCache::Fetch(BatchId batch,
     StageTimer timer(Stage::kSwap);
     store.Swap(plan);
     for (const SwapPlan::Move& move : plan.moves) {
-      std::fill_n(state_.is_current.begin() + Bit(0, move.row), options_.planes(), false);
+      std::fill_n(state_.is_current.begin() + Bit(0, move.row), config_.layout.size(), false);
     }
   }
   StageTimer timer(Stage::kGather);
+  const FieldIndices weights = {0};
   std::vector<Lookup> lookups;
   for (const DeviceFetch& group : groups) {
     Lookup& lookup = lookups.emplace_back();
@@ -77,7 +76,7 @@ std::vector<MirroredCache::Lookup> MirroredCache::Fetch(BatchId batch,
       const int32_t row = group.rows[i];
       if (row == kNoRow || state_.is_current[Bit(0, row)]) continue;
       lookup.outdated.push_back(static_cast<int32_t>(i));
-      lookup.values.insert(lookup.values.end(), At(0, row), At(0, row) + options_.dim);
+      state_.mirror.AppendTo(&lookup.weights, weights, row);
     }
   }
   const auto reader = std::make_shared<BatchId>(batch);
@@ -87,12 +86,13 @@ std::vector<MirroredCache::Lookup> MirroredCache::Fetch(BatchId batch,
   return lookups;
 }
 
-void MirroredCache::Gather(BatchId batch, int32_t place, const int32_t* rows, size_t n,
-                           float* values) {
+void MirroredCache::Gather(BatchId batch, int32_t field, const int32_t* rows, size_t n,
+                           std::byte* out) {
   StageTimer timer(Stage::kGather);
   locked_.batches().CheckCurrent(batch);
+  const size_t bytes = config_.layout[field].bytes();
   for (size_t i = 0; i < n; ++i) {
-    if (IsCached(rows[i])) CopyRow(values + i * options_.dim, At(place, rows[i]), options_.dim);
+    if (IsCached(rows[i])) CopyRow(out + i * bytes, state_.mirror.At(field, rows[i]), bytes);
   }
 }
 
@@ -108,9 +108,10 @@ MirroredCache::Begun MirroredCache::Begin(BatchId batch, Update update) {
     if (other->is_on_device && Overlap(other->update, update)) rivals.push_back(other);
   }
   const bool is_contested = is_read || !rivals.empty();
-  const auto lacks_rule = [](const auto& rival) { return !rival->update.rule; };
-  if (is_contested && (!update.rule || std::any_of(rivals.begin(), rivals.end(), lacks_rule))) {
-    Fail(Code::kFailedPrecondition, "Table '", options_.name,
+  const auto lacks_spec = [](const auto& rival) { return !rival->update.optimizer; };
+  if (is_contested &&
+      (!update.optimizer || std::any_of(rivals.begin(), rivals.end(), lacks_spec))) {
+    Fail(Code::kFailedPrecondition, "Table '", config_.name,
          "' refused an update, because another update or another step's training lookup is using "
          "its rows on the card. Run one training step at a time, and order two updates in one run "
          "with tf.control_dependencies. The optimizers of mx_rec.optimizers need no order.");
@@ -125,53 +126,49 @@ MirroredCache::Begun MirroredCache::Begin(BatchId batch, Update update) {
     ApplyOnHost(*running);
     return begun;
   }
-  const std::vector<int32_t>& places = running->update.places;
+  const FieldIndices& fields = running->update.fields;
   for (int32_t row : running->update.rows) {
-    const auto is_current = [&](int32_t place) { return state_.is_current[Bit(place, row)]; };
-    if (!IsCached(row) || std::all_of(places.begin(), places.end(), is_current)) continue;
+    const auto is_current = [&](int32_t field) { return state_.is_current[Bit(field, row)]; };
+    if (!IsCached(row) || std::all_of(fields.begin(), fields.end(), is_current)) continue;
     begun.outdated_rows.push_back(row);
-    for (int32_t place : places) {
-      begun.records.insert(begun.records.end(), At(place, row), At(place, row) + options_.dim);
-    }
+    state_.mirror.AppendTo(&begun.records, fields, row);
   }
-  Mark(running->update, false);
+  SetCurrent(running->update, false);
   running->is_on_device = true;
   return begun;
 }
 
-void MirroredCache::Finish(Ticket ticket, bool skipped, const float* records, size_t floats) {
+void MirroredCache::Finish(Ticket ticket, bool skipped, const std::byte* records, size_t bytes) {
   StageTimer timer(Stage::kUpdate);
   const auto updates = Alive(state_.updates);
   const auto found = std::find_if(updates.begin(), updates.end(),
                                   [=](const auto& each) { return each->ticket == ticket; });
   if (found == updates.end()) {
-    Fail(Code::kFailedPrecondition, "Table '", options_.name,
+    Fail(Code::kFailedPrecondition, "Table '", config_.name,
          "' changed during an update. Initialize or restore only between steps.");
   }
   Running& running = **found;
   const Update& update = running.update;
-  const size_t dim = options_.dim;
-  if (floats != update.rows.size() * update.places.size() * dim) {
+  const size_t row_bytes = config_.layout.BytesOf(update.fields);
+  if (bytes != update.rows.size() * row_bytes) {
     Fail(Code::kInvalidArgument, "An update of ", update.rows.size(), " rows of table '",
-         options_.name, "' gave ", floats, " numbers.");
+         config_.name, "' gave ", bytes, " bytes.");
   }
   locked_.BeforeUpdate(running.batch);  // A save may have come since Begin.
   locked_.store().counters().skipped_updates += skipped;
   running.is_on_device = false;
   if (std::exchange(running.is_done, true)) return;
   for (int32_t row : update.rows) {
-    for (int32_t place : update.places) {
-      if (IsCached(row)) CopyRow(At(place, row), records, dim);
-      records += dim;
-    }
+    if (IsCached(row)) state_.mirror.Store(update.fields, row, records);
+    records += row_bytes;
   }
-  Mark(update, true);
+  SetCurrent(update, true);
 }
 
-void MirroredCache::Mark(const Update& update, bool is_current) {
+void MirroredCache::SetCurrent(const Update& update, bool is_current) {
   for (int32_t row : update.rows) {
     if (!IsCached(row)) continue;
-    for (int32_t place : update.places) state_.is_current[Bit(place, row)] = is_current;
+    for (int32_t field : update.fields) state_.is_current[Bit(field, row)] = is_current;
   }
 }
 
@@ -185,15 +182,15 @@ void MirroredCache::ApplyOnHost(Running& running) {
   if (std::exchange(running.is_done, true)) return;
   const Update& update = running.update;
   const float* gradients = update.gradients.get();
-  const size_t dim = options_.dim;
-  if (update.rule->skip_non_finite && !AllFinite(gradients, update.rows.size() * dim)) return;
-  std::vector<float*> planes;
-  for (int32_t place : update.places) planes.push_back(At(place, 0));
+  const size_t dim = config_.dim();
+  if (update.optimizer->skip_non_finite && !AllFinite(gradients, update.rows.size() * dim)) return;
+  std::vector<std::byte*> buffers;
+  for (int32_t field : update.fields) buffers.push_back(state_.mirror.At(field, 0));
   for (size_t i = 0; i < update.rows.size(); ++i) {
     if (!IsCached(update.rows[i])) continue;
-    ApplyUpdate(*update.rule, planes, dim, &update.rows[i], gradients + i * dim, 1);
+    ApplyUpdate(*update.optimizer, buffers, dim, &update.rows[i], gradients + i * dim, 1);
   }
-  Mark(update, false);
+  SetCurrent(update, false);
 }
 
 }  // namespace mxrec

@@ -22,15 +22,15 @@ namespace mxrec {
 class MirroredCache {
  public:
   struct Lookup {
-    std::vector<int32_t> outdated;  // The places, among the keys, whose rows the device lacks.
-    std::vector<float> values;      // Those rows.
+    std::vector<int32_t> outdated;   // The indices of the keys whose weights the device lacks.
+    std::vector<std::byte> weights;  // Those weights.
   };
 
   struct Update {
-    std::vector<int32_t> places;  // Of the planes that it reads and writes, in a record.
-    std::vector<int32_t> rows;    // Distinct, but for the padding, which is beyond the cache.
+    FieldIndices fields;        // Those that it reads and writes.
+    std::vector<int32_t> rows;  // Distinct, but for the padding, which is beyond the cache.
     // With these the host can stand in for the device.
-    std::optional<UpdateRule> rule;
+    std::optional<OptimizerSpec> optimizer;
     std::shared_ptr<const float> gradients;  // [rows, dim]
   };
 
@@ -39,7 +39,7 @@ class MirroredCache {
     std::shared_ptr<void> lease;  // Until it is dropped, the device may be writing.
     bool is_done;                 // The host has made the update, and the device must not.
     std::vector<int32_t> outdated_rows;
-    std::vector<float> records;  // [outdated_rows, places * dim]
+    std::vector<std::byte> records;  // The update's fields of those rows.
   };
 
   explicit MirroredCache(Table& table);
@@ -48,27 +48,26 @@ class MirroredCache {
   // may be gathering their rows.
   std::vector<Lookup> Fetch(BatchId batch, const std::vector<DeviceFetch>& groups,
                             std::shared_ptr<void>* reading);
-  // Copies one plane of this batch's rows to `values` [n, dim]. It passes over the padding.
-  void Gather(BatchId batch, int32_t place, const int32_t* rows, size_t n, float* values);
-  // Updates that would race on the device are made on the host. Throws if one has no rule.
+  // Copies one field of this batch's rows to `out`. It passes over the padding.
+  void Gather(BatchId batch, int32_t field, const int32_t* rows, size_t n, std::byte* out);
+  // Updates that would race on the device are made on the host. Throws if one has no spec.
   Begun Begin(BatchId batch, Update update);
-  // `records` is [rows, places * dim].
-  void Finish(Ticket ticket, bool skipped, const float* records, size_t floats);
+  // `records` has the update's fields of each of its rows.
+  void Finish(Ticket ticket, bool skipped, const std::byte* records, size_t bytes);
 
  private:
+  friend struct MirrorState;
   struct Running;
-  struct State;
 
-  bool IsCached(int32_t row) const { return row >= 0 && row < options_.cache_rows; }
-  float* At(int32_t place, int32_t row) const;
-  size_t Bit(int32_t place, int32_t row) const { return row * options_.planes() + place; }
-  void Mark(const Update& update, bool is_current);
+  bool IsCached(int32_t row) const { return row >= 0 && row < config_.cache_rows; }
+  size_t Bit(int32_t field, int32_t row) const { return row * config_.layout.size() + field; }
+  void SetCurrent(const Update& update, bool is_current);
   bool Overlap(const Update& first, const Update& second) const;
   void ApplyOnHost(Running& running);
 
-  const TableOptions& options_;
+  const TableConfig& config_;
   Table::Locked locked_;
-  State& state_;
+  MirrorState& state_;
 };
 
 }  // namespace mxrec

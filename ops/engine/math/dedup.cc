@@ -37,14 +37,14 @@ void Dedup::Resize(size_t keys) {
   keys_.resize(std::max<size_t>(keys_.size(), mask / 3 + 1));
   slots_.assign(size_t{mask} + 1, -1);
   shift_ = 64 - bits;
-  for (size_t position = 0; position < size_; ++position) {
-    uint32_t slot = SlotOf(keys_[position]);
+  for (size_t index = 0; index < size_; ++index) {
+    uint32_t slot = SlotOf(keys_[index]);
     while (slots_[slot] >= 0) slot = (slot + 1) & mask;
-    slots_[slot] = static_cast<int32_t>(position);
+    slots_[slot] = static_cast<int32_t>(index);
   }
 }
 
-void Dedup::Add(const Key* keys, size_t n, int32_t* positions) {
+void Dedup::Add(const Key* keys, size_t n, int32_t* inverse_indices) {
   uint32_t homes[kBlock];
   for (size_t begin = 0; begin < n; begin += kBlock) {
     const size_t block = std::min(kBlock, n - begin);
@@ -57,26 +57,26 @@ void Dedup::Add(const Key* keys, size_t n, int32_t* positions) {
       __builtin_prefetch(slots + homes[i]);
     }
     // Whether a key is new cannot be predicted, so nothing branches on it: the key is written at
-    // the next position first, and an empty slot stands for that position.
+    // the next index first, and an empty slot stands for that index.
     auto size = static_cast<uint32_t>(size_);
     for (size_t i = 0; i < block; ++i) {
       const Key key = keys[begin + i];
       unique[size] = key;
       uint32_t slot = homes[i];
-      uint32_t position = std::min(static_cast<uint32_t>(slots[slot]), size);
-      while (unique[position] != key) {
+      uint32_t index = std::min(static_cast<uint32_t>(slots[slot]), size);
+      while (unique[index] != key) {
         slot = (slot + 1) & mask;
-        position = std::min(static_cast<uint32_t>(slots[slot]), size);
+        index = std::min(static_cast<uint32_t>(slots[slot]), size);
       }
-      slots[slot] = positions[begin + i] = static_cast<int32_t>(position);
-      size += position == size;
+      slots[slot] = inverse_indices[begin + i] = static_cast<int32_t>(index);
+      size += index == size;
     }
     size_ = size;
   }
 }
 
-void CountPositions(const int32_t* positions, size_t n, int32_t* counts) {
-  for (size_t i = 0; i < n; ++i) ++counts[positions[i]];
+void CountOccurrences(const int32_t* inverse_indices, size_t n, int32_t* counts) {
+  for (size_t i = 0; i < n; ++i) ++counts[inverse_indices[i]];
 }
 
 }  // namespace mxrec

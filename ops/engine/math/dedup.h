@@ -13,8 +13,8 @@ class Dedup {
  public:
   // Forgets the keys. At most `most_keys` will be added, repeats included.
   void Begin(size_t most_keys);
-  // Fills `positions` [n] with each key's number.
-  void Add(const Key* keys, size_t n, int32_t* positions);
+  // Fills `inverse_indices` [n] with each key's number.
+  void Add(const Key* keys, size_t n, int32_t* inverse_indices);
 
   size_t size() const { return size_; }
   const Key* keys() const { return keys_.data(); }
@@ -24,12 +24,12 @@ class Dedup {
   uint32_t SlotOf(Key key) const;
 
   std::vector<Key> keys_;
-  std::vector<int32_t> slots_;  // Open addressing over positions in `keys_`; -1 is empty.
+  std::vector<int32_t> slots_;  // Open addressing over indices into `keys_`; -1 is empty.
   int shift_ = 0;
   size_t size_ = 0;
 };
 
-// Adds one to `counts[position]` for each position.
-void CountPositions(const int32_t* positions, size_t n, int32_t* counts);
+// Adds one to `counts[index]` for each index.
+void CountOccurrences(const int32_t* inverse_indices, size_t n, int32_t* counts);
 
 }  // namespace mxrec

@@ -31,8 +31,8 @@ MXREC_VECTORIZED void PoolRange(Matrix from, Occurrences keys, size_t begin, siz
                                 float* out) {
   const size_t dim = from.dim, ahead = RowsAhead(dim);
   for (size_t i = begin; i < end; ++i) {
-    if (i + ahead < end) PrefetchRow(from.row(keys.positions[i + ahead]), dim);
-    const float* row = from.row(keys.positions[i]);
+    if (i + ahead < end) PrefetchRow(from.row(keys.inverse_indices[i + ahead]), dim);
+    const float* row = from.row(keys.inverse_indices[i]);
     const float weight = keys.weights != nullptr ? keys.weights[i] : 1.0f;
     float* sum = out + keys.bags[i] * dim;
     ForEachColumn(dim, [&](size_t c) MXREC_INLINE { sum[c] += weight * row[c]; });
@@ -74,7 +74,7 @@ void PoolRows(Matrix from, Occurrences keys, size_t bags, float* out) {
 void PoolWeightGradient(Matrix from, Occurrences keys, Matrix gradient, float* out) {
   ParallelFor(keys.n, GrainOfRows(from.dim), [&](size_t begin, size_t end) {
     for (size_t i = begin; i < end; ++i) {
-      const float* row = from.row(keys.positions[i]);
+      const float* row = from.row(keys.inverse_indices[i]);
       const float* incoming = gradient.row(keys.bags[i]);
       float sum = 0;
       for (size_t c = 0; c < from.dim; ++c) sum += row[c] * incoming[c];

@@ -14,10 +14,10 @@ struct Matrix {
   const float* row(size_t index) const { return data + index * dim; }
 };
 
-// One lookup's keys, as positions among its group's unique keys.
+// One lookup's keys, as indices into its group's unique keys.
 struct Occurrences {
   size_t n;
-  const int32_t* positions;
+  const int32_t* inverse_indices;
   const int32_t* bags = nullptr;   // The result's row for each key. Null if each has its own.
   const float* weights = nullptr;  // Null for all ones.
 };

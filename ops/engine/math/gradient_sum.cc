@@ -17,11 +17,11 @@ namespace {
 constexpr size_t kStripeRows = 64;
 constexpr size_t kSumBlock = 1024;
 
-// The stripes whose number is `part` modulo `parts`, from one key of one term on.
+// The stripes whose number is `part` modulo `parts`, from one key of one lookup on.
 struct Share {
   uint32_t part = 0;
   uint32_t parts = 1;  // A power of two.
-  size_t term = 0;
+  size_t lookup = 0;
   size_t key = 0;
 
   bool Owns(int32_t target) const {
@@ -54,7 +54,7 @@ class Shares {
     std::lock_guard<std::mutex> lock(mutex_);
     if (wanted_ == 0 || share.parts > taken_ || taken_ == threads_) return;
     --wanted_, ++taken_, ++working_;
-    offered_.push_back({share.part + share.parts, 2 * share.parts, share.term, share.key});
+    offered_.push_back({share.part + share.parts, 2 * share.parts, share.lookup, share.key});
     share.parts *= 2;
   }
 
@@ -79,25 +79,27 @@ struct Result {
   const float* zeros;
 };
 
-MXREC_VECTORIZED void AddBlock(const GradientTerm& term, const Share share, const Result result) {
-  const Occurrences keys = term.keys;
+MXREC_VECTORIZED void AddBlock(const LookupGradient& lookup, const Share share,
+                               const Result result) {
+  const Occurrences keys = lookup.keys;
   const size_t dim = result.dim, ahead = RowsAhead(dim);
   const size_t end = std::min(keys.n, share.key + kSumBlock);
   uint32_t sources[kSumBlock];
   int32_t owned[kSumBlock];
   size_t n = 0;
   if (result.targets == nullptr && share.parts == 1) {
-    for (size_t i = share.key; i < end; ++i, ++n) sources[n] = i, owned[n] = keys.positions[i];
+    for (size_t i = share.key; i < end; ++i, ++n)
+      sources[n] = i, owned[n] = keys.inverse_indices[i];
   } else {
     for (size_t i = share.key; i < end; ++i) {
-      const int32_t position = keys.positions[i];
-      const int32_t target = result.targets != nullptr ? result.targets[position] : position;
+      const int32_t index = keys.inverse_indices[i];
+      const int32_t target = result.targets != nullptr ? result.targets[index] : index;
       sources[n] = static_cast<uint32_t>(i);
       owned[n] = target;
       n += share.Owns(target);
     }
   }
-  const float* const gradients = term.gradient;
+  const float* const gradients = lookup.gradient;
   const auto gradient_of = [&](size_t i) MXREC_INLINE {
     return gradients + (keys.bags != nullptr ? keys.bags[sources[i]] : sources[i]) * dim;
   };
@@ -125,14 +127,15 @@ MXREC_VECTORIZED size_t CountTargets(const uint8_t* reached, const int32_t* rows
 
 }  // namespace
 
-GradientSum::GradientSum(const int32_t* rows, size_t unique, const std::vector<GradientTerm>& terms)
-    : rows_(rows), terms_(terms), unique_(unique) {
+GradientSum::GradientSum(const int32_t* rows, size_t unique,
+                         const std::vector<LookupGradient>& lookups)
+    : rows_(rows), lookups_(lookups), unique_(unique) {
   std::vector<uint8_t> flags(unique);
   uint8_t* const reached = flags.data();
-  for (const GradientTerm& term : terms) {
-    const Occurrences keys = term.keys;
+  for (const LookupGradient& lookup : lookups) {
+    const Occurrences keys = lookup.keys;
 #pragma GCC unroll 8
-    for (size_t i = 0; i < keys.n; ++i) reached[keys.positions[i]] = 1;
+    for (size_t i = 0; i < keys.n; ++i) reached[keys.inverse_indices[i]] = 1;
   }
   size_ = CountTargets(reached, rows, unique);
   if (size_ == unique) return;
@@ -150,7 +153,7 @@ void GradientSum::Write(size_t dim, int32_t* rows, float* sums) const {
     if (targets_[i] >= 0) rows[targets_[i]] = rows_[i];
   }
   size_t keys = 0;
-  for (const GradientTerm& term : terms_) keys += term.keys.n;
+  for (const LookupGradient& lookup : lookups_) keys += lookup.keys.n;
   const size_t threads = std::clamp<size_t>(keys / (4 * GrainOfRows(dim)), 1, Threads());
 
   // A stripe's flags fill one cache line, which is then one thread's alone.
@@ -165,10 +168,10 @@ void GradientSum::Write(size_t dim, int32_t* rows, float* sums) const {
   ParallelFor(threads, 1, [&](size_t, size_t) {
     std::optional<Share> share = shares.Take();
     if (!share) return;
-    for (; share->term < terms_.size(); ++share->term, share->key = 0) {
-      for (; share->key < terms_[share->term].keys.n; share->key += kSumBlock) {
+    for (; share->lookup < lookups_.size(); ++share->lookup, share->key = 0) {
+      for (; share->key < lookups_[share->lookup].keys.n; share->key += kSumBlock) {
         shares.Offer(*share);
-        AddBlock(terms_[share->term], *share, result);
+        AddBlock(lookups_[share->lookup], *share, result);
       }
     }
     shares.Finish();

@@ -78,7 +78,7 @@ MXREC_INLINE inline void ToQuantiles(float* values, size_t n, float scale) {
 }
 
 // Fills `width` columns, from `first` on, of `n` rows: at most kBlockFloats values.
-MXREC_VECTORIZED void FillBlock(const InitializerOptions& options, uint64_t salt, const Key* keys,
+MXREC_VECTORIZED void FillBlock(const InitializerConfig& config, uint64_t salt, const Key* keys,
                                 float* const* rows, size_t n, size_t first, size_t width) {
   float block[kBlockFloats];
   for (size_t i = 0; i < n; ++i) {
@@ -86,11 +86,11 @@ MXREC_VECTORIZED void FillBlock(const InitializerOptions& options, uint64_t salt
     float* values = block + i * width;
     ForEachColumn(width, [&](size_t c) MXREC_INLINE { values[c] = Uniform(hash, first + c); });
   }
-  if (options.distribution != Distribution::kUniform) {
-    const bool is_whole = options.distribution == Distribution::kNormal;
+  if (config.distribution != Distribution::kUniform) {
+    const bool is_whole = config.distribution == Distribution::kNormal;
     ToQuantiles(block, n * width, is_whole ? 1.0f : kMassWithinTwoDeviations);
   }
-  const float center = options.center, spread = options.spread;
+  const float center = config.center, spread = config.spread;
   for (size_t i = 0; i < n; ++i) {
     float *row = rows[i] + first, *values = block + i * width;
     ForEachColumn(width, [&](size_t c) MXREC_INLINE { row[c] = center + spread * values[c]; });
@@ -99,17 +99,17 @@ MXREC_VECTORIZED void FillBlock(const InitializerOptions& options, uint64_t salt
 
 // Keys are taken in runs of as many as the sample has rows, and those of one run get different
 // rows.
-void FillFromSample(const InitializerOptions& options, uint64_t salt, Key key, float* row,
+void FillFromSample(const InitializerConfig& config, uint64_t salt, Key key, float* row,
                     size_t dim) {
-  const uint64_t rows = options.sample.size() / dim, number = static_cast<uint64_t>(key);
+  const uint64_t rows = config.sample.size() / dim, number = static_cast<uint64_t>(key);
   const uint64_t run = number / rows, shift = run == 0 ? 0 : Mix64(Mix64(run) ^ salt) % rows;
-  CopyRow(row, &options.sample[(number % rows + shift) % rows * dim], dim);
-  if (run == 0 || options.sampling == Sampling::kRows) return;
+  CopyRow(row, &config.sample[(number % rows + shift) % rows * dim], dim);
+  if (run == 0 || config.sampling == Sampling::kRows) return;
   const uint64_t hash = Mix64(Mix64(number) ^ salt);
   for (size_t c = 0; c < dim; ++c) {
     const uint64_t bits = Mix64(hash + (c + 1) * 0x9e3779b97f4a7c15ULL);
-    if (options.sampling == Sampling::kColumns) {
-      row[c] = options.sample[bits % rows * dim + c];
+    if (config.sampling == Sampling::kColumns) {
+      row[c] = config.sample[bits % rows * dim + c];
     } else if (bits >> 63 != 0) {
       row[c] = -row[c];
     }
@@ -118,22 +118,22 @@ void FillFromSample(const InitializerOptions& options, uint64_t salt, Key key, f
 
 }  // namespace
 
-Initializer::Initializer(const TableOptions& options, uint64_t seed)
-    : options_(options.initializer), dim_(options.dim), salt_(Mix64(seed + 0x9e3779b97f4a7c15ULL)) {
-  for (unsigned char letter : options.name) salt_ = Mix64(salt_ + letter);
+Initializer::Initializer(const TableConfig& config, uint64_t seed)
+    : config_(config.initializer), dim_(config.dim()), salt_(Mix64(seed + 0x9e3779b97f4a7c15ULL)) {
+  for (unsigned char letter : config.name) salt_ = Mix64(salt_ + letter);
 }
 
 void Initializer::Fill(const Key* keys, float* const* rows, size_t n) const {
-  if (!options_.sample.empty()) {
-    for (size_t i = 0; i < n; ++i) FillFromSample(options_, salt_, keys[i], rows[i], dim_);
+  if (!config_.sample.empty()) {
+    for (size_t i = 0; i < n; ++i) FillFromSample(config_, salt_, keys[i], rows[i], dim_);
     return;
   }
-  if (options_.distribution == Distribution::kConstant) {
+  if (config_.distribution == Distribution::kConstant) {
     for (size_t i = 0; i < n; ++i) {
-      if (options_.constant_row.empty()) {
-        std::fill_n(rows[i], dim_, options_.center);
+      if (config_.constant_row.empty()) {
+        std::fill_n(rows[i], dim_, config_.center);
       } else {
-        CopyRow(rows[i], options_.constant_row.data(), dim_);
+        CopyRow(rows[i], config_.constant_row.data(), dim_);
       }
     }
     return;
@@ -141,7 +141,7 @@ void Initializer::Fill(const Key* keys, float* const* rows, size_t n) const {
   const size_t rows_in_block = std::max<size_t>(kBlockFloats / dim_, 1);
   for (size_t i = 0; i < n; i += rows_in_block) {
     for (size_t first = 0; first < dim_; first += kBlockFloats) {
-      FillBlock(options_, salt_, keys + i, rows + i, std::min(rows_in_block, n - i), first,
+      FillBlock(config_, salt_, keys + i, rows + i, std::min(rows_in_block, n - i), first,
                 std::min(kBlockFloats, dim_ - first));
     }
   }

@@ -3,30 +3,30 @@
 #include <cstdint>
 #include <utility>
 
-#include "engine/table/options.h"
+#include "engine/table/config.h"
 
 namespace mxrec {
 
 // Makes new rows. A row depends on nothing but the seed, the table's name and the key.
 class Initializer {
  public:
-  // `options` outlives it. `seed` stands in for the seed in `options`.
-  Initializer(const TableOptions& options, uint64_t seed);
+  // `config` outlives it. `seed` stands in for the seed in `config`.
+  Initializer(const TableConfig& config, uint64_t seed);
 
   // Fills `row` [dim]. Any thread may call it.
   void Fill(Key key, float* row) const { Fill(&key, &row, 1); }
 
   // Fills rows several at a time, which is faster. The last are filled when it is destroyed.
-  class Batch {
+  class Filler {
    public:
-    explicit Batch(const Initializer& initializer) : initializer_(initializer) {}
-    Batch(const Batch&) = delete;
-    Batch& operator=(const Batch&) = delete;
-    ~Batch() { initializer_.Fill(keys_, rows_, size_); }
+    explicit Filler(const Initializer& initializer) : initializer_(initializer) {}
+    Filler(const Filler&) = delete;
+    Filler& operator=(const Filler&) = delete;
+    ~Filler() { initializer_.Fill(keys_, rows_, size_); }
 
-    void Add(Key key, float* row) {
+    void Add(Key key, std::byte* row) {
       keys_[size_] = key;
-      rows_[size_] = row;
+      rows_[size_] = AsFloats(row);
       if (++size_ == kRows) initializer_.Fill(keys_, rows_, std::exchange(size_, 0));
     }
 
@@ -41,7 +41,7 @@ class Initializer {
  private:
   void Fill(const Key* keys, float* const* rows, size_t n) const;
 
-  const InitializerOptions& options_;
+  const InitializerConfig& config_;
   size_t dim_;
   uint64_t salt_;
 };

@@ -4,12 +4,15 @@
 #include <cstdint>
 #include <vector>
 
+#include "engine/math/magnitude.h"
+
 namespace mxrec {
 
 // Graphs store these numbers.
 enum class Algorithm { kSgd = 0, kAdagrad = 1, kAdam = 2, kFtrl = 3 };
 
-struct UpdateRule {
+// An optimizer with its parameters for one step.
+struct OptimizerSpec {
   Algorithm algorithm = Algorithm::kSgd;
   float learning_rate = 0;                  // For Adam, with the bias correction already in it.
   float weight_decay = 0;                   // SGD.
@@ -19,16 +22,14 @@ struct UpdateRule {
 
   // `parameters` are the learning rate, then the algorithm's own in the order above. Throws if
   // they are not.
-  static UpdateRule From(int algorithm, const float* parameters, size_t n);
+  static OptimizerSpec From(int algorithm, const float* parameters, size_t n);
 
   // Adagrad has its accumulator, Adam its two moments, and FTRL its accumulator and linear term.
   size_t slots() const;
 };
 
-// Applies `gradients` [n, dim] to distinct `rows` of `planes`: the variable, then the rule's slots.
-void ApplyUpdate(const UpdateRule& rule, const std::vector<float*>& planes, size_t dim,
+// Applies `gradients` [n, dim] to distinct `rows` of `fields`: the weights, then the spec's slots.
+void ApplyUpdate(const OptimizerSpec& spec, const std::vector<std::byte*>& fields, size_t dim,
                  const int32_t* rows, const float* gradients, size_t n);
-
-bool AllFinite(const float* values, size_t n);
 
 }  // namespace mxrec

@@ -15,7 +15,7 @@
 
 namespace mxrec {
 
-constexpr size_t kLineFloats = 16;
+constexpr size_t kLineBytes = 64, kLineFloats = kLineBytes / sizeof(float);
 
 // Calls `lane(column)` for each column of a row. No call reads what another writes. Blocks of a
 // fixed length become straight vector code, which a short row needs and a plain loop does not give.
@@ -35,23 +35,48 @@ MXREC_INLINE inline void ForEachColumn(size_t dim, Lane lane) {
   for (size_t i = 0; i < dim % 4; ++i) lane(column + i);
 }
 
-MXREC_INLINE inline void CopyRow(float* to, const float* from, size_t dim) {
-  size_t column = 0;
-  for (; column + kLineFloats <= dim; column += kLineFloats) {
-    std::memcpy(to + column, from + column, kLineFloats * sizeof(float));
-  }
-  for (; column + 4 <= dim; column += 4) std::memcpy(to + column, from + column, 4 * sizeof(float));
-  for (size_t i = 0; i < dim % 4; ++i) to[column + i] = from[column + i];
+// Calls `move(offset, length)` on pieces of [0, bytes) whose lengths are constants, so that a short
+// copy becomes a few vector moves, where memcpy would be a call.
+template <typename Move>
+MXREC_INLINE inline void ForEachPiece(size_t bytes, Move move) {
+  size_t at = 0;
+  for (; at + kLineBytes <= bytes; at += kLineBytes) move(at, kLineBytes);
+  for (; at + 16 <= bytes; at += 16) move(at, 16);
+  if (at == bytes) return;
+  for (; at + 4 <= bytes; at += 4) move(at, 4);
+  for (; at < bytes; ++at) move(at, 1);
+}
+
+// T is float, or std::byte for a record or one of its fields.
+template <typename T>
+MXREC_INLINE inline void CopyRow(T* to, const T* from, size_t n) {
+  ForEachPiece(n * sizeof(T), [=](size_t at, size_t length) MXREC_INLINE {
+    std::memcpy(reinterpret_cast<char*>(to) + at, reinterpret_cast<const char*>(from) + at, length);
+  });
+}
+
+MXREC_INLINE inline void SwapRows(std::byte* first, std::byte* second, size_t bytes) {
+  ForEachPiece(bytes, [=](size_t at, size_t length) MXREC_INLINE {
+    std::byte held[kLineBytes];
+    std::memcpy(held, first + at, length);
+    std::memcpy(first + at, second + at, length);
+    std::memcpy(second + at, held, length);
+  });
 }
 
 // Beyond its first lines, the CPU follows a row by itself.
-MXREC_INLINE inline void PrefetchRow(const float* row, size_t dim) {
-  const size_t floats = dim < 8 * kLineFloats ? dim : 8 * kLineFloats;
-  for (size_t column = 0; column < floats; column += kLineFloats) __builtin_prefetch(row + column);
+template <typename T>
+MXREC_INLINE inline void PrefetchRow(const T* row, size_t n) {
+  constexpr size_t kLine = kLineBytes / sizeof(T);
+  const size_t end = n < 8 * kLine ? n : 8 * kLine;
+  for (size_t at = 0; at < end; at += kLine) __builtin_prefetch(row + at);
   asm volatile("");  // Or GCC finds that a function which only prefetches has no effect.
 }
 
-// How many rows ahead to prefetch, to keep about 48 cache lines in flight.
-constexpr size_t RowsAhead(size_t floats) { return 2 + 48 * kLineFloats / (floats + 8); }
+// How many rows of `n` T to prefetch ahead, to keep about 48 cache lines in flight.
+template <typename T = float>
+constexpr size_t RowsAhead(size_t n) {
+  return 2 + 48 * kLineBytes / (n * sizeof(T) + 32);
+}
 
 }  // namespace mxrec

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <random>
-#include <unordered_map>
 
 #include "engine/base/error.h"
+#include "engine/base/weak_registry.h"
 
 namespace mxrec {
 namespace {
@@ -12,16 +12,7 @@ namespace {
 // The hook takes them after every run. This bounds those of runs that go around it.
 constexpr size_t kMostWaitingEvents = 1 << 16;
 
-struct Guards {
-  ForkSafeMutex mutex;
-  std::unordered_map<int64_t, std::weak_ptr<Guard>> by_id;
-};
-
-// Never destroyed: a session may run while the process exits.
-Guards& TheGuards() {
-  static auto* guards = new Guards;
-  return *guards;
-}
+auto& live_guards = *new WeakRegistry<Guard>;
 
 }  // namespace
 
@@ -30,24 +21,11 @@ std::shared_ptr<Guard> Guard::Make(SpikeRule rule) {
   std::random_device source;
   const int64_t id = std::uniform_int_distribution<int64_t>(1)(source);
   std::shared_ptr<Guard> guard(new Guard(id, rule));
-  Guards& guards = TheGuards();
-  std::lock_guard<ForkSafeMutex> lock(guards.mutex);
-  guards.by_id[id] = guard;
+  live_guards.Put(id, guard);
   return guard;
 }
 
-std::shared_ptr<Guard> Guard::Find(int64_t id) {
-  Guards& guards = TheGuards();
-  std::lock_guard<ForkSafeMutex> lock(guards.mutex);
-  const auto entry = guards.by_id.find(id);
-  return entry == guards.by_id.end() ? nullptr : entry->second.lock();
-}
-
-Guard::~Guard() {
-  Guards& guards = TheGuards();
-  std::lock_guard<ForkSafeMutex> lock(guards.mutex);
-  guards.by_id.erase(id_);
-}
+std::shared_ptr<Guard> Guard::Find(int64_t id) { return live_guards.Find(id); }
 
 int64_t Guard::AddChannel(Kind kind, std::string name) {
   std::lock_guard<ForkSafeMutex> lock(mutex_);
@@ -83,14 +61,8 @@ void Guard::CheckMaySave() {
 }
 
 void Guard::CheckMaySave(uint64_t table_id) {
-  std::vector<std::shared_ptr<Guard>> live;  // Outlives the lock, which a destructor takes.
-  {
-    Guards& guards = TheGuards();
-    std::lock_guard<ForkSafeMutex> lock(guards.mutex);
-    for (const auto& entry : guards.by_id) live.push_back(entry.second.lock());
-  }
-  for (const std::shared_ptr<Guard>& guard : live) {
-    if (guard && guard->Protects(table_id)) guard->CheckMaySave();
+  for (const std::shared_ptr<Guard>& guard : live_guards.All()) {
+    if (guard->Protects(table_id)) guard->CheckMaySave();
   }
 }
 

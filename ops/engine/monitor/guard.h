@@ -30,7 +30,6 @@ class Guard {
   static std::shared_ptr<Guard> Make(SpikeRule rule);
   // Null if there is none.
   static std::shared_ptr<Guard> Find(int64_t id);
-  ~Guard();
 
   int64_t id() const { return id_; }
 

@@ -90,9 +90,9 @@ std::vector<Column> GradientColumns(const int32_t* places, size_t n, Bytes sums,
           Column::Split(sums, row_bytes, sizes.data(), ranks)};
 }
 
-std::vector<GradientTerm> GradientTerms(const RequestedKeys& requested, const Gathered* columns,
-                                        std::vector<int32_t>* inverse) {
-  std::vector<GradientTerm> terms;
+std::vector<LookupGradient> GradientTerms(const RequestedKeys& requested, const Gathered* columns,
+                                          std::vector<int32_t>* inverse) {
+  std::vector<LookupGradient> terms;
   inverse->resize(columns[0].rows());
   for (size_t rank = 0, start = 0; rank < requested.sizes.size();
        start += requested.sizes[rank++]) {

@@ -33,7 +33,7 @@ std::vector<Column> GradientColumns(const int32_t* places, size_t n, Bytes sums,
                                     const std::vector<int32_t>& sent, size_t ranks);
 // What those two columns add to the fetched keys: a term for each rank, which points into them and
 // into `inverse`.
-std::vector<GradientTerm> GradientTerms(const RequestedKeys& requested, const Gathered* columns,
-                                        std::vector<int32_t>* inverse);
+std::vector<LookupGradient> GradientTerms(const RequestedKeys& requested, const Gathered* columns,
+                                          std::vector<int32_t>* inverse);
 
 }  // namespace mxrec

@@ -9,8 +9,8 @@ namespace mxrec {
 namespace {
 
 RowStore& BoundStore(const Table& table, Table::Locked& locked) {
-  if (locked.store().planes().data.empty()) {
-    Fail(Code::kFailedPrecondition, "Table '", table.options().name,
+  if (locked.store().buffers().fields.empty()) {
+    Fail(Code::kFailedPrecondition, "Table '", table.config().name,
          "' was emptied or restored while other ranks trained it. Initialize or restore it on all "
          "ranks at the same step.");
   }
@@ -20,7 +20,7 @@ RowStore& BoundStore(const Table& table, Table::Locked& locked) {
 // Brings the keys into the cache, a cacheful at a time, and calls `use(begin, n, rows)` on each.
 template <typename Use>
 void WithRows(Table& table, Table::Locked& locked, const Key* keys, size_t n, const Use& use) {
-  const auto most = static_cast<size_t>(table.options().cache_rows);
+  const auto most = static_cast<size_t>(table.config().cache_rows);
   std::vector<int32_t> rows(std::min(n, most));
   for (size_t begin = 0; begin < n; begin += most) {
     const size_t count = std::min(most, n - begin);
@@ -32,9 +32,10 @@ void WithRows(Table& table, Table::Locked& locked, const Key* keys, size_t n, co
 }
 
 // Leaves out the keys with no row to write, which are few.
-void Apply(Table& table, Table::Locked& locked, const UpdateRule& rule,
-           const std::vector<float*>& planes, const Key* keys, const float* gradients, size_t n) {
-  const size_t dim = table.options().dim;
+void Apply(Table& table, Table::Locked& locked, const OptimizerSpec& rule,
+           const std::vector<std::byte*>& planes, const Key* keys, const float* gradients,
+           size_t n) {
+  const size_t dim = table.config().dim();
   WithRows(table, locked, keys, n, [&](size_t begin, size_t count, int32_t* rows) {
     locked.MaskPadding(keys + begin, count, rows);
     for (size_t first = 0; first < count;) {
@@ -49,31 +50,32 @@ void Apply(Table& table, Table::Locked& locked, const UpdateRule& rule,
 
 bool IsBound(Table& table) {
   Table::Locked locked(table);
-  return locked.store_if_writable() != nullptr && !locked.store().planes().data.empty();
+  return locked.store_if_writable() != nullptr && !locked.store().buffers().fields.empty();
 }
 
-void Pull(Table& table, const Sightings& seen, float* values, bool* found) {
+void Pull(Table& table, const KeyCounts& seen, float* values, bool* found) {
   Table::Locked locked(table);
   RowStore& store = BoundStore(table, locked);
   store.Observe(seen.keys, seen.counts, seen.n, seen.time);
-  const Matrix cache{store.planes().data[0], static_cast<size_t>(table.options().cache_rows),
-                     static_cast<size_t>(table.options().dim)};
+  const Matrix cache{AsFloats(store.buffers().fields[0]),
+                     static_cast<size_t>(table.config().cache_rows),
+                     static_cast<size_t>(table.config().dim())};
   WithRows(table, locked, seen.keys, seen.n, [&](size_t begin, size_t count, int32_t* rows) {
     GatherRows(cache, rows, count, values + begin * cache.dim, found + begin);
   });
 }
 
-void Push(Table& table, const UpdateRule& rule, const std::vector<size_t>& places, const Key* keys,
-          const float* gradients, size_t n) {
+void Push(Table& table, const OptimizerSpec& rule, const std::vector<size_t>& places,
+          const Key* keys, const float* gradients, size_t n) {
   Table::Locked locked(table);
   RowStore& store = BoundStore(table, locked);
-  const size_t dim = table.options().dim;
-  std::vector<float*> planes;
+  const size_t dim = table.config().dim();
+  std::vector<std::byte*> planes;
   for (size_t place : places) {
-    if (place < store.planes().data.size()) planes.push_back(store.planes().data[place]);
+    if (place < store.buffers().fields.size()) planes.push_back(store.buffers().fields[place]);
   }
   if (planes.size() != 1 + rule.slots()) {
-    Fail(Code::kInvalidArgument, "Table '", table.options().name,
+    Fail(Code::kInvalidArgument, "Table '", table.config().name,
          "' lacks the slots of another rank's optimizer. Give every rank the same one.");
   }
   if (rule.skip_non_finite && !AllFinite(gradients, n * dim)) {
@@ -81,24 +83,24 @@ void Push(Table& table, const UpdateRule& rule, const std::vector<size_t>& place
     return;
   }
   std::vector<Key> held;
-  if (table.options().eviction_threshold != kOff) {
+  if (table.config().eviction_threshold != kOff) {
     // A key that was evicted while its gradient waited must not come back.
     std::vector<float> values(n * dim);
     const auto found = std::make_unique<bool[]>(n);
-    store.Read(keys, n, values.data(), found.get());
+    store.Read(keys, n, AsBytes(values.data()), found.get());
     for (size_t i = 0; i < n; ++i) held.push_back(found[i] ? keys[i] : kNoKey);
     keys = held.data();
   }
   Apply(table, locked, rule, planes, keys, gradients, n);
 }
 
-void AddDifferences(Table& table, const Sightings& seen, const float* differences) {
+void AddDifferences(Table& table, const KeyCounts& seen, const float* differences) {
   Table::Locked locked(table);
   RowStore& store = BoundStore(table, locked);
   store.Observe(seen.keys, seen.counts, seen.n, seen.time);
-  UpdateRule adding;
+  OptimizerSpec adding;
   adding.learning_rate = -1;
-  Apply(table, locked, adding, {store.planes().data[0]}, seen.keys, differences, seen.n);
+  Apply(table, locked, adding, {store.buffers().fields[0]}, seen.keys, differences, seen.n);
 }
 
 }  // namespace mxrec

@@ -14,7 +14,7 @@ namespace mxrec {
 bool IsBound(Table& table);
 
 // What one rank has seen of some keys. `counts` is read only if the table keeps a history.
-struct Sightings {
+struct KeyCounts {
   const Key* keys;
   const int32_t* counts;
   size_t n;
@@ -22,14 +22,14 @@ struct Sightings {
 };
 
 // Counts and admits the keys, and fills `values` [n, dim] and `found` [n].
-void Pull(Table& table, const Sightings& seen, float* values, bool* found);
+void Pull(Table& table, const KeyCounts& seen, float* values, bool* found);
 
 // Applies `gradients` [n, dim] to those of the keys that have a row. `places` are those in a record
 // of the variable, and then of the rule's slots.
-void Push(Table& table, const UpdateRule& rule, const std::vector<size_t>& places, const Key* keys,
-          const float* gradients, size_t n);
+void Push(Table& table, const OptimizerSpec& rule, const std::vector<size_t>& places,
+          const Key* keys, const float* gradients, size_t n);
 
 // Counts and admits the keys, and adds `differences` [n, dim] to their rows.
-void AddDifferences(Table& table, const Sightings& seen, const float* differences);
+void AddDifferences(Table& table, const KeyCounts& seen, const float* differences);
 
 }  // namespace mxrec

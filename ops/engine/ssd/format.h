@@ -9,6 +9,7 @@
 #include "engine/base/error.h"
 #include "engine/base/file.h"
 #include "engine/base/keys.h"
+#include "engine/base/pages.h"
 
 namespace mxrec {
 
@@ -16,23 +17,23 @@ namespace mxrec {
 struct BlockHeader {
   char magic[8] = {'M', 'X', 'R', 'E', 'C', 'S', 'S', 'D'};
   uint32_t version = 1;
-  uint32_t record_floats = 0;
+  uint32_t record_words = 0;  // Of four bytes.
   uint32_t block_bytes = 0;
   uint32_t records = 0;
 };
 static_assert(sizeof(BlockHeader) == 24);
 
-// A stored record: its key, its floats, and the CRC-32C of both.
+// A stored record: its key, its fields, and the CRC-32C of both.
 class RecordFormat {
  public:
-  explicit RecordFormat(size_t floats) : floats_(floats) {}
+  explicit RecordFormat(size_t record_bytes) : record_bytes_(record_bytes) {}
 
-  size_t floats() const { return floats_; }
-  size_t bytes() const { return checked_bytes() + sizeof(uint32_t); }
+  size_t record_bytes() const { return record_bytes_; }
+  size_t bytes() const { return checked_bytes() + sizeof(uint32_t); }  // As it is stored.
 
-  void Pack(Key key, const float* record, char* stored) const {
+  void Pack(Key key, const std::byte* record, char* stored) const {
     std::memcpy(stored, &key, sizeof key);
-    std::memcpy(stored + sizeof key, record, floats_ * sizeof(float));
+    std::memcpy(stored + sizeof key, record, record_bytes_);
     const uint32_t crc = Crc32c(stored, checked_bytes());
     std::memcpy(stored + checked_bytes(), &crc, sizeof crc);
   }
@@ -46,14 +47,14 @@ class RecordFormat {
     std::memcpy(&key, stored, sizeof key);
     return key;
   }
-  void Unpack(const char* stored, float* record) const {
-    std::memcpy(record, stored + sizeof(Key), floats_ * sizeof(float));
+  void Unpack(const char* stored, std::byte* record) const {
+    std::memcpy(record, stored + sizeof(Key), record_bytes_);
   }
 
  private:
-  size_t checked_bytes() const { return sizeof(Key) + floats_ * sizeof(float); }
+  size_t checked_bytes() const { return sizeof(Key) + record_bytes_; }
 
-  size_t floats_;
+  size_t record_bytes_;
 };
 
 [[noreturn]] inline void FailDamaged(const std::string& path, uint64_t offset) {
@@ -66,10 +67,6 @@ class RecordFormat {
 inline void ReadSegment(const File& file, uint64_t offset, char* data, size_t bytes) {
   const size_t read = file.ReadUpTo(offset, data, bytes);
   if (read < bytes) FailDamaged(file.path(), offset + read);
-}
-
-constexpr uint64_t RoundUpTo(uint64_t value, uint64_t unit) {
-  return (value + unit - 1) / unit * unit;
 }
 
 }  // namespace mxrec

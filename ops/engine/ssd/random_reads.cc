@@ -24,13 +24,13 @@ struct Span {
   size_t first, end;
 };
 
-class Batch {
+class SpanReads {
  public:
-  Batch(const RecordFormat& format, const std::vector<RecordRead>& reads)
+  SpanReads(const RecordFormat& format, const std::vector<RecordRead>& reads)
       : format_(format),
         reads_(reads),
         span_bytes_(std::max<size_t>(
-            kSharedReadBytes, RoundUpTo(format.bytes(), kDirectAlignment) + kDirectAlignment)) {}
+            kSharedReadBytes, RoundUp(format.bytes(), kDirectAlignment) + kDirectAlignment)) {}
 
   std::vector<Span> Spans() const {
     std::vector<Span> spans;
@@ -39,7 +39,7 @@ class Batch {
       const RecordRead& read = reads_[i];
       const size_t unit = read.file->alignment();
       const uint64_t from = read.offset / unit * unit;
-      const uint64_t to = RoundUpTo(read.offset + format_.bytes(), unit);
+      const uint64_t to = RoundUp(read.offset + format_.bytes(), unit);
       Span* last = spans.empty() ? nullptr : &spans.back();
       if (last != nullptr && last->file == read.file && to - last->offset <= span_bytes_ &&
           from <= last->offset + last->bytes + kMostGapBytes) {
@@ -128,12 +128,13 @@ class Batch {
 
 size_t ReadRecords(FileSystem& system, const RecordFormat& format,
                    const std::vector<RecordRead>& reads, ReadMethod method) {
-  const Batch batch(format, reads);
-  std::vector<Span> spans = batch.Spans();
+  const SpanReads span_reads(format, reads);
+  std::vector<Span> spans = span_reads.Spans();
   const size_t count = spans.size();
   // What fails here is tried once more by a plain read, which knows how to report it.
-  if (count > 0 && method == ReadMethod::kAioIfPresent) spans = batch.ReadWithAio(system, spans);
-  if (!spans.empty()) batch.ReadWithThreads(spans);
+  if (count > 0 && method == ReadMethod::kAioIfPresent)
+    spans = span_reads.ReadWithAio(system, spans);
+  if (!spans.empty()) span_reads.ReadWithThreads(spans);
   return count;
 }
 

@@ -11,7 +11,7 @@ struct RecordRead {
   uint64_t offset;
   const File* file;
   Key key;
-  float* record;  // Where it goes.
+  std::byte* record;  // Where it goes.
 
   bool operator<(const RecordRead& other) const {
     return serial != other.serial ? serial < other.serial : offset < other.offset;

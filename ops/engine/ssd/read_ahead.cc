@@ -63,8 +63,9 @@ void ReadAheadBuffer::Start(const std::shared_ptr<Batch>& batch) {
   std::vector<RecordRead>& reads = batch->reads;
   const auto is_gone = [&](const RecordRead& read) { return files.count(read.serial) == 0; };
   reads.erase(std::remove_if(reads.begin(), reads.end(), is_gone), reads.end());
-  batch->records.reset(new float[reads.size() * format_.floats()]);
-  for (size_t i = 0; i < reads.size(); ++i) reads[i].record = &batch->records[i * format_.floats()];
+  batch->records.reset(new std::byte[reads.size() * format_.record_bytes()]);
+  for (size_t i = 0; i < reads.size(); ++i)
+    reads[i].record = &batch->records[i * format_.record_bytes()];
   batch->job = worker_.Post([this, batch, files = std::move(files)] {
     disk_reads_ += ReadRecords(system_, format_, batch->reads);
   });
@@ -85,7 +86,7 @@ void ReadAheadBuffer::Read(std::vector<RecordRead> reads) {
       continue;
     }
     for (const Match& match : matches[i]) {
-      std::copy_n(match.record, format_.floats(), match.read.record);
+      std::copy_n(match.record, format_.record_bytes(), match.read.record);
     }
     hits_ += matches[i].size();
   }

@@ -29,14 +29,14 @@ class ReadAheadBuffer {
  private:
   struct Batch {
     std::vector<RecordRead> reads;
-    std::unique_ptr<float[]> records;
+    std::unique_ptr<std::byte[]> records;
     std::shared_ptr<Job> job;  // Null while it waits for room.
     size_t used = 0;
     int age = 0;
   };
   struct Match {
     RecordRead read;
-    const float* record;
+    const std::byte* record;
   };
 
   static std::vector<Match> TakeMatches(const Batch& batch, std::vector<RecordRead>* reads);

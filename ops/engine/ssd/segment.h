@@ -11,7 +11,7 @@
 
 namespace mxrec {
 
-// One append-only file, and which of its records are live. A record's slot is its place in the
+// One append-only file, and which of its records are live. A record's slot is its number in the
 // file, and its location is `base + slot`. Only `file` is ever given to another thread.
 struct Segment {
   std::shared_ptr<File> file;
@@ -42,7 +42,7 @@ struct Segment {
   uint64_t Offset(uint32_t slot) const { return BlockOffset(slot) + OffsetInBlock(slot); }
   // The length of a file that holds the first `slots` records.
   uint64_t BytesFor(uint32_t slots) const {
-    return slots == 0 ? 0 : RoundUpTo(Offset(slots - 1) + record_bytes, kDirectAlignment);
+    return slots == 0 ? 0 : RoundUp(Offset(slots - 1) + record_bytes, kDirectAlignment);
   }
 };
 

@@ -50,13 +50,13 @@ auto FirstAfter(const SegmentLog::Segments& segments, Location location) {
 
 }  // namespace
 
-SegmentLog::SegmentLog(const TableOptions& options)
-    : options_(options),
-      system_(FileSystem::OrReal(options.file_system)),
-      format_(options.record_floats()),
-      next_directory_(options.rank),
-      avoided_until_(options.ssd_directories.size()) {
-  for (const std::string& directory : options.ssd_directories) {
+SegmentLog::SegmentLog(const TableConfig& config)
+    : config_(config),
+      system_(FileSystem::OrReal(config.file_system)),
+      format_(config.layout.record_bytes()),
+      next_directory_(config.rank),
+      avoided_until_(config.ssd_directories.size()) {
+  for (const std::string& directory : config.ssd_directories) {
     PrepareScratchDirectory(system_, directory);
   }
   ++live_logs;
@@ -93,9 +93,9 @@ std::shared_ptr<Segment> SegmentLog::NewSegment() {
   // files, a large one has few, and no one segment holds much of the garbage.
   const size_t parts = (most_segments() + 3) / 4;
   const size_t bytes = std::max((live_ + expected_) * record / parts, kLeastSegmentBytes);
-  const size_t block = RoundUpTo(std::max(std::min(bytes / kBlocksPerSegment, kMostBlockBytes),
-                                          sizeof(BlockHeader) + kLeastBlockRecords * record),
-                                 kDirectAlignment);
+  const size_t block = RoundUp(std::max(std::min(bytes / kBlocksPerSegment, kMostBlockBytes),
+                                        sizeof(BlockHeader) + kLeastBlockRecords * record),
+                               kDirectAlignment);
   auto segment = std::make_shared<Segment>();
   segment->record_bytes = record;
   segment->block_bytes = block;
@@ -112,7 +112,7 @@ std::shared_ptr<Segment> SegmentLog::NewSegment() {
   segment->directory = ChooseDirectory();
   avoided_until_[segment->directory] = serials_ + kSegmentsAfterFailure;
   segment->file =
-      CreateScratchFile(system_, options_.ssd_directories[segment->directory], options_.name);
+      CreateScratchFile(system_, config_.ssd_directories[segment->directory], config_.name);
   avoided_until_[segment->directory] = 0;
   segments_.insert(FirstAfter(segments_, gap.base), segment);
   bitmap_bytes_ += segment->live_bits.size() * sizeof(uint64_t);
@@ -148,7 +148,7 @@ Location SegmentLog::Add(char** stored) {
 
 void SegmentLog::Submit() {
   BlockHeader header;
-  header.record_floats = format_.floats();
+  header.record_words = format_.record_bytes() / 4;
   header.block_bytes = open_.segment->block_bytes;
   header.records = open_.end - open_.first;
   char* start = open_.buffer->as<char>();

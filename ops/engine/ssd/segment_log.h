@@ -5,7 +5,7 @@
 
 #include "engine/ssd/segment.h"
 #include "engine/ssd/worker.h"
-#include "engine/table/options.h"
+#include "engine/table/config.h"
 
 namespace mxrec {
 
@@ -18,8 +18,8 @@ class SegmentLog {
  public:
   using Segments = std::vector<std::shared_ptr<Segment>>;
 
-  // Prepares the directories. `options` outlives the log.
-  explicit SegmentLog(const TableOptions& options);
+  // Prepares the directories. `config` outlives the log.
+  explicit SegmentLog(const TableConfig& config);
   ~SegmentLog();
 
   const RecordFormat& format() const { return format_; }
@@ -65,7 +65,7 @@ class SegmentLog {
   void Submit();
   void CollectOldest();
 
-  const TableOptions& options_;
+  const TableConfig& config_;
   FileSystem& system_;
   RecordFormat format_;
   Segments segments_;

@@ -14,7 +14,7 @@ void Spiller::SetLimits(size_t max_records, size_t max_bytes) {
   growth_ = std::max(ddr_.size() - std::min(ddr_.size(), settled_size_), growth_ - growth_ / 16);
   const size_t affordable = ddr_.RecordsWithin(max_bytes);
   limit_ = std::min(max_records, affordable - std::min(growth_ + growth_ / 8, affordable / 2));
-  kept_end_ = std::min<size_t>(affordable, RoundUpTo(limit_ + 2 * growth_, ddr_.chunk_records()));
+  kept_end_ = std::min<size_t>(affordable, RoundUp(limit_ + 2 * growth_, ddr_.chunk_records()));
 }
 
 void Spiller::Spill() {
@@ -26,7 +26,7 @@ void Spiller::Spill() {
     for (size_t i = 0; i < records.size(); ++i) {
       if (i + kRecordsAhead < records.size()) {
         index_.Prefetch(ddr_.key(records[i + kRecordsAhead]));
-        PrefetchRow(ddr_.data(records[i + kRecordsAhead]), format.floats());
+        PrefetchRow(ddr_.data(records[i + kRecordsAhead]), format.record_bytes());
       }
       const Key key = ddr_.key(records[i]);
       char* stored;
@@ -49,7 +49,7 @@ void Spiller::Shrink() {
     if (key == kNoKey) continue;
     lower.clear();
     ddr_.Allocate(1, &lower);
-    CopyRow(ddr_.data(lower[0]), ddr_.data(record), log_.format().floats());
+    CopyRow(ddr_.data(lower[0]), ddr_.data(record), log_.format().record_bytes());
     ddr_.SetKey(lower[0], key);
     index_.Set(key, kDdrBase + lower[0]);
     ddr_.Free(record);

@@ -13,27 +13,26 @@ constexpr size_t kScanBatchBytes = size_t{256} << 10;  // Stays in the processor
 
 // Runs `action`, and says in its errors whose files these are.
 template <typename Action>
-auto ForTable(const TableOptions& options, Action action) {
+auto ForTable(const TableConfig& config, Action action) {
   try {
     return action();
   } catch (const Error& error) {
     // To a restore, kNotFound would mean that the checkpoint lacks something.
     const Code code = error.code() == Code::kNotFound ? Code::kFailedPrecondition : error.code();
-    Fail(code, "Table '", options.name, "' cannot use its SSD tier (ssd_data_path). ",
-         error.what());
+    Fail(code, "Table '", config.name, "' cannot use its SSD tier (ssd_data_path). ", error.what());
   }
 }
 
 class LogTier final : public SsdTier {
  public:
-  LogTier(const TableOptions& options, KeyIndex* index, DdrTier* ddr)
-      : options_(options),
+  LogTier(const TableConfig& config, KeyIndex* index, DdrTier* ddr)
+      : config_(config),
         index_(*index),
         ddr_(*ddr),
-        log_(options),
+        log_(config),
         spiller_(&log_, index, ddr),
         compactor_(&log_, index, &block_worker_, &block_buffers_),
-        reads_(&FileSystem::OrReal(options.file_system), &log_) {}
+        reads_(&FileSystem::OrReal(config.file_system), &log_) {}
 
   size_t size() const override { return log_.live(); }
   size_t ram_bytes() const override { return log_.ram_bytes(); }
@@ -69,7 +68,7 @@ class LogTier final : public SsdTier {
     }
   }
 
-  void Insert(Key key, const float* record) override {
+  void Insert(Key key, const std::byte* record) override {
     Location location;
     char* stored;
     Writing([&] {
@@ -88,8 +87,8 @@ class LogTier final : public SsdTier {
     }
   }
 
-  void Read(const Key* keys, const Location* locations, size_t n, float* records) override {
-    ForTable(options_, [&] { reads_.Read(ReadsFor(keys, locations, n, records)); });
+  void Read(const Key* keys, const Location* locations, size_t n, std::byte* records) override {
+    ForTable(config_, [&] { reads_.Read(ReadsFor(keys, locations, n, records)); });
   }
 
   void ReadAhead(const Key* keys, const Location* locations, size_t n) override {
@@ -104,22 +103,22 @@ class LogTier final : public SsdTier {
     const RecordFormat& format = log_.format();
     const size_t batch = std::min(1 + kScanBatchBytes / format.bytes(), size());
     std::vector<Key> keys(batch);
-    std::vector<float> records(batch * format.floats());
+    std::vector<std::byte> records(batch * format.record_bytes());
     size_t held = 0;
     const auto emit = [&](const Block& block) {
       const Segment& segment = *block.segment;
       block.ForEachLive([&](uint32_t slot, const char* stored) {
         if (!format.IsWhole(stored)) {
-          ForTable(options_, [&] { FailDamaged(segment.file->path(), segment.Offset(slot)); });
+          ForTable(config_, [&] { FailDamaged(segment.file->path(), segment.Offset(slot)); });
         }
         keys[held] = RecordFormat::KeyOf(stored);
-        format.Unpack(stored, &records[held * format.floats()]);
+        format.Unpack(stored, &records[held * format.record_bytes()]);
         if (++held == batch) sink(keys.data(), records.data(), std::exchange(held, 0));
       });
     };
     BlockReader reader(log_.segments(), &block_worker_, &block_buffers_);
     log_.ForEachUnwritten(emit);
-    while (const Block* block = ForTable(options_, [&] { return reader.Next(); })) emit(*block);
+    while (const Block* block = ForTable(config_, [&] { return reader.Next(); })) emit(*block);
     if (held > 0) sink(keys.data(), records.data(), held);
   }
 
@@ -128,13 +127,13 @@ class LogTier final : public SsdTier {
   // to the next directory. When all have failed, it throws.
   template <typename Action>
   void Writing(Action action) {
-    ForTable(options_, [&] {
+    ForTable(config_, [&] {
       for (size_t attempt = 0;; ++attempt) {
         try {
           return action();
         } catch (const Error&) {
           Recover();
-          if (attempt == options_.ssd_directories.size()) throw;
+          if (attempt == config_.ssd_directories.size()) throw;
         }
       }
     });
@@ -158,13 +157,13 @@ class LogTier final : public SsdTier {
   // The sorted reads for the records that are on disk. The others it copies to `records` at once,
   // unless that is null.
   std::vector<RecordRead> ReadsFor(const Key* keys, const Location* locations, size_t n,
-                                   float* records) const {
+                                   std::byte* records) const {
     std::vector<RecordRead> reads;
     reads.reserve(n);
     for (size_t i = 0; i < n; ++i) {
       const Segment& segment = log_.SegmentOf(locations[i]);
       const uint32_t slot = locations[i] - segment.base;
-      float* record = records != nullptr ? records + i * log_.format().floats() : nullptr;
+      std::byte* record = records != nullptr ? records + i * log_.format().record_bytes() : nullptr;
       if (slot < segment.written) {
         reads.push_back(
             {segment.serial, segment.Offset(slot), segment.file.get(), keys[i], record});
@@ -176,7 +175,7 @@ class LogTier final : public SsdTier {
     return reads;
   }
 
-  const TableOptions& options_;
+  const TableConfig& config_;
   KeyIndex& index_;
   DdrTier& ddr_;
   SegmentLog log_;
@@ -192,8 +191,8 @@ class LogTier final : public SsdTier {
 
 }  // namespace
 
-std::unique_ptr<SsdTier> SsdTier::Open(const TableOptions& options, KeyIndex* index, DdrTier* ddr) {
-  return ForTable(options, [&] { return std::make_unique<LogTier>(options, index, ddr); });
+std::unique_ptr<SsdTier> SsdTier::Open(const TableConfig& config, KeyIndex* index, DdrTier* ddr) {
+  return ForTable(config, [&] { return std::make_unique<LogTier>(config, index, ddr); });
 }
 
 }  // namespace mxrec

@@ -2,9 +2,9 @@
 
 #include <memory>
 
+#include "engine/table/config.h"
 #include "engine/table/ddr_tier.h"
 #include "engine/table/key_index.h"
-#include "engine/table/options.h"
 #include "engine/table/rows.h"
 #include "engine/table/stats.h"
 
@@ -16,7 +16,7 @@ namespace mxrec {
 class SsdTier {
  public:
   // The arguments outlive the tier. `ddr` keeps keys.
-  static std::unique_ptr<SsdTier> Open(const TableOptions& options, KeyIndex* index, DdrTier* ddr);
+  static std::unique_ptr<SsdTier> Open(const TableConfig& config, KeyIndex* index, DdrTier* ddr);
   virtual ~SsdTier() = default;  // Removes its files.
 
   virtual size_t size() const = 0;
@@ -30,10 +30,10 @@ class SsdTier {
   // Whether DDR has reached the limits of the last Settle.
   virtual bool DdrIsFull() const = 0;
   // Stores a record, and indexes its key, which was absent. It may move records, as Settle does.
-  virtual void Insert(Key key, const float* record) = 0;
+  virtual void Insert(Key key, const std::byte* record) = 0;
 
-  // Fills `records` [n, record_floats], with many reads in flight. Keys may repeat.
-  virtual void Read(const Key* keys, const Location* locations, size_t n, float* records) = 0;
+  // Fills `records` with `n` of them, with many reads in flight. Keys may repeat.
+  virtual void Read(const Key* keys, const Location* locations, size_t n, std::byte* records) = 0;
   // A hint that Read will follow. Returns at once, and does not throw.
   virtual void ReadAhead(const Key* keys, const Location* locations, size_t n) = 0;
   // The record has left this tier. Does not throw.

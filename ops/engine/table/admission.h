@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "engine/table/options.h"
+#include "engine/table/config.h"
 #include "engine/table/rows.h"
 
 namespace mxrec {
@@ -14,21 +14,21 @@ namespace mxrec {
 // admits every key and counts none, a row is always seen, and a restore undoes a change.
 class Admission {
  public:
-  explicit Admission(const TableOptions& options)
-      : options_(options), threshold_(options.access_threshold) {}
+  explicit Admission(const TableConfig& config)
+      : config_(config), threshold_(config.access_threshold) {}
 
   int64_t threshold() const { return threshold_; }
   // What an occurrence adds to its key's count.
   int64_t weight() const {
-    const bool is_counting = options_.rec_sdk_admission ? !is_stopped_ : threshold_ != 0;
-    return is_counting ? options_.count_per_occurrence : 0;
+    const bool is_counting = config_.rec_sdk_admission ? !is_stopped_ : threshold_ != 0;
+    return is_counting ? config_.count_per_occurrence : 0;
   }
   // Whether a key with a row can be below the threshold, and must then be treated as having none.
   bool hides() const { return hides_; }
   void set_hides(bool hides) { hides_ = hides; }
 
   void Set(int64_t threshold) {
-    if (options_.rec_sdk_admission && threshold == 0) {
+    if (config_.rec_sdk_admission && threshold == 0) {
       is_stopped_ = true;
     } else {
       threshold_ = threshold;
@@ -37,20 +37,20 @@ class Admission {
   }
 
   void AddTo(TableState* state) const {
-    if (!options_.rec_sdk_admission) return;
+    if (!config_.rec_sdk_admission) return;
     if (is_changed_) (*state)["access_threshold"] = threshold_;
     if (is_stopped_) (*state)["counting_stopped"] = 1;
     if (hides_) (*state)["hidden_below"] = threshold_;
   }
 
   void Load(const TableState& state) {
-    if (!options_.rec_sdk_admission) return;
+    if (!config_.rec_sdk_admission) return;
     if (const int64_t saved = ValueIn(state, "access_threshold", 0); saved > 0) Set(saved);
     is_stopped_ = ValueIn(state, "counting_stopped", 0) != 0;
   }
 
  private:
-  const TableOptions& options_;
+  const TableConfig& config_;
   int64_t threshold_;
   bool is_changed_ = false;
   bool is_stopped_ = false;

@@ -26,8 +26,7 @@ void BatchQueue::Enter(BatchId id, RowStore& store, const Key* keys, size_t n) {
       if (store.schedule().waits) store.Evict();
     }
   }
-  if (options_.max_increments > 0)
-    batch.pinned_keys.insert(batch.pinned_keys.end(), keys, keys + n);
+  if (config_.max_increments > 0) batch.pinned_keys.insert(batch.pinned_keys.end(), keys, keys + n);
 }
 
 void BatchQueue::CheckCurrent(BatchId id) const {
@@ -36,7 +35,7 @@ void BatchQueue::CheckCurrent(BatchId id) const {
 
 void BatchQueue::BeforeUpdate(BatchId id, RowStore& store) {
   CheckCurrent(id);
-  if (batch_->was_saved) store.MarkChanged(batch_->pinned_keys.data(), batch_->pinned_keys.size());
+  if (batch_->was_saved) store.SetDirty(batch_->pinned_keys.data(), batch_->pinned_keys.size());
 }
 
 void BatchQueue::End() {
@@ -45,7 +44,7 @@ void BatchQueue::End() {
 }
 
 void BatchQueue::RefuseOverlap() const {
-  Fail(Code::kFailedPrecondition, "Table '", options_.name,
+  Fail(Code::kFailedPrecondition, "Table '", config_.name,
        "' refused a step, because the cache rows now belong to another. Run one training step at a "
        "time, with the lookup and its update in the same Session.run, and evict or restore only "
        "between steps.");

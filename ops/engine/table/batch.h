@@ -27,7 +27,7 @@ struct PendingSwap {
   Ticket ticket = kNoTicket;
   SwapPlan plan;
   bool is_exchanged = false;
-  std::vector<float> incoming;  // The only sure copy of these records, once they are exchanged.
+  std::vector<std::byte> incoming;  // The only sure copy of these records, once they are exchanged.
 };
 
 // What a table holds for one training step, from its first fetch to its last update.
@@ -43,7 +43,7 @@ struct Batch {
 // its calls are refused. Not thread-safe: Table has the lock.
 class BatchQueue {
  public:
-  explicit BatchQueue(const TableOptions& options) : options_(options) {}
+  explicit BatchQueue(const TableConfig& config) : config_(config) {}
 
   // The batch that began last. It holds its pins until the next begins, even if it has ended.
   Batch& back() { return *batch_; }
@@ -63,7 +63,7 @@ class BatchQueue {
  private:
   [[noreturn]] void RefuseOverlap() const;
 
-  const TableOptions& options_;
+  const TableConfig& config_;
   const std::shared_ptr<Batch> batch_ = std::make_shared<Batch>();  // Reused, for its buffers.
   std::array<std::optional<BatchId>, 64> ended_;                    // A ring of the latest.
   size_t ends_ = 0;

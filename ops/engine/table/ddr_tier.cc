@@ -7,22 +7,20 @@
 #include <cstring>
 
 #include "engine/base/error.h"
-#include "engine/table/options.h"
+#include "engine/table/config.h"
 
 namespace mxrec {
 
-DdrTier::DdrTier(size_t record_floats, bool keep_keys, int64_t max_bytes)
-    : record_floats_(record_floats), keep_keys_(keep_keys) {
+DdrTier::DdrTier(size_t record_bytes, bool keep_keys, int64_t max_bytes)
+    : record_bytes_(record_bytes), keep_keys_(keep_keys) {
   constexpr size_t kChunksPerLimit = 64, kLeastChunkBytes = 16 << 10;
   size_t least = 2 * kHugePageBytes;
   if (max_bytes >= 0) least = std::clamp(max_bytes / kChunksPerLimit, kLeastChunkBytes, least);
-  const size_t record_bytes = record_floats * sizeof(float);
   while ((record_bytes << chunk_shift_) < least) ++chunk_shift_;
-  keys_offset_ = ((record_bytes << chunk_shift_) + sizeof(Key) - 1) / sizeof(Key) * sizeof(Key);
-  const size_t page = sysconf(_SC_PAGESIZE);
+  keys_offset_ = RoundUp(record_bytes << chunk_shift_, sizeof(Key));
   const size_t bytes =
       keys_offset_ + (keep_keys ? (sizeof(Key) + sizeof(bool)) << chunk_shift_ : 0);
-  chunk_bytes_ = (bytes + page - 1) / page * page;
+  chunk_bytes_ = RoundUp(bytes, sysconf(_SC_PAGESIZE));
 }
 
 uint32_t DdrTier::AllocateOne() {

@@ -15,7 +15,7 @@ class DdrTier {
  public:
   // With `keep_keys` it knows each record's key and whether it is recent, at 9 bytes a record:
   // spilling needs that. Chunks are a small part of `max_bytes`, unless that is negative.
-  DdrTier(size_t record_floats, bool keep_keys, int64_t max_bytes = -1);
+  DdrTier(size_t record_bytes, bool keep_keys, int64_t max_bytes = -1);
 
   size_t size() const { return size_; }
   size_t bytes() const { return bytes_; }
@@ -30,15 +30,15 @@ class DdrTier {
   // Returns to the system the chunks that hold no record.
   void ReleaseEmptyChunks();
 
-  float* data(uint32_t record) const {
-    return chunks_[record >> chunk_shift_].pages.as<float>() + Offset(record) * record_floats_;
+  std::byte* data(uint32_t record) const {
+    return chunks_[record >> chunk_shift_].pages.as<std::byte>() + Offset(record) * record_bytes_;
   }
 
   // Says that `record` now holds `key`. Every allocated record gets this call.
   void SetKey(uint32_t record, Key key) {
     if (!keep_keys_) return;
     const Chunk& chunk = chunks_[record >> chunk_shift_];
-    // A free place is as a rule just behind the clock's hand, and so has a whole turn already.
+    // A free record is as a rule just behind the clock's hand, and so has a whole turn already.
     RecentOf(chunk)[Offset(record)] = std::exchange(KeysOf(chunk)[Offset(record)], key) != kNoKey;
   }
   // With `keep_keys` only: the key of any record below `end()`, or kNoKey if it is free.
@@ -71,7 +71,7 @@ class DdrTier {
   }
   uint32_t AllocateOne();
 
-  size_t record_floats_;
+  size_t record_bytes_;
   bool keep_keys_;
   int chunk_shift_ = 0;
   size_t keys_offset_;

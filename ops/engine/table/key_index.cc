@@ -34,7 +34,7 @@ size_t KeyIndex::bytes() const {
          directory_.size() * (sizeof(Bucket*) + sizeof(uint32_t));
 }
 
-inline KeyIndex::Place KeyIndex::Probe(Bucket* home, Key key) {
+inline KeyIndex::Found KeyIndex::Probe(Bucket* home, Key key) {
   Bucket* bucket = home;
   for (size_t distance = 1;; ++distance) {
     if (const unsigned match = bucket->Match(key)) return {bucket, __builtin_ctz(match)};
@@ -46,13 +46,13 @@ inline KeyIndex::Place KeyIndex::Probe(Bucket* home, Key key) {
 
 Location KeyIndex::Find(Key key) const {
   if (key == kNoKey) return kNowhere;
-  const Place place = Probe(Home(Hash(key)), key);
-  return place.bucket != nullptr ? place.bucket->values[place.slot] : kNowhere;
+  const Found found = Probe(Home(Hash(key)), key);
+  return found.bucket != nullptr ? found.bucket->values[found.slot] : kNowhere;
 }
 
 // Whether a key is in its first bucket cannot be predicted, and to go on at once would wait for
 // memory. So a round looks at one bucket for each key, with no branch, and lists those that go on.
-template <bool kMark>
+template <bool kSetsDirty>
 void KeyIndex::FindMany(const Key* keys, size_t n, Location* values) const {
   Bucket* buckets[kProbeBlock];
   uint16_t open[kProbeBlock];
@@ -63,8 +63,8 @@ void KeyIndex::FindMany(const Key* keys, size_t n, Location* values) const {
       const unsigned match = keys[i] != kNoKey ? bucket.Match(keys[i]) : 0;
       const Location absent = -Location{match == 0};
       values[i] = bucket.values[__builtin_ctz(match | 1 << (kSlots - 1))] | absent;
-      if (kMark && (match & ~__atomic_load_n(&bucket.marks, __ATOMIC_RELAXED)) != 0) {
-        __atomic_fetch_or(&bucket.marks, match, __ATOMIC_RELAXED);
+      if (kSetsDirty && (match & ~__atomic_load_n(&bucket.dirty_bits, __ATOMIC_RELAXED)) != 0) {
+        __atomic_fetch_or(&bucket.dirty_bits, match, __ATOMIC_RELAXED);
       }
       open[waiting] = static_cast<uint16_t>(i);
       waiting += (match == 0) & (bucket.passed != 0);
@@ -92,18 +92,18 @@ void KeyIndex::Find(const Key* keys, size_t n, Location* values) const {
   FindMany<false>(keys, n, values);
 }
 
-void KeyIndex::FindAndMark(const Key* keys, size_t n, Location* values) {
+void KeyIndex::FindAndSetDirty(const Key* keys, size_t n, Location* values) {
   FindMany<true>(keys, n, values);
 }
 
-void KeyIndex::Put(Segment& segment, Key key, Location value, bool marked) {
+void KeyIndex::Put(Segment& segment, Key key, Location value, bool is_dirty) {
   for (size_t i = Hash(key);; ++i) {
     Bucket& bucket = segment.buckets[i % kBuckets];
     if (const unsigned empty = bucket.Match(kNoKey)) {
       const int slot = __builtin_ctz(empty);
       bucket.keys[slot] = key;
       bucket.values[slot] = value;
-      bucket.marks |= uint16_t{marked} << slot;
+      bucket.dirty_bits |= uint16_t{is_dirty} << slot;
       ++segment.keys;
       return;
     }
@@ -119,26 +119,26 @@ void KeyIndex::Insert(Key key, Location value) {
 }
 
 void KeyIndex::Set(Key key, Location value) {
-  const Place place = Probe(Home(Hash(key)), key);
-  place.bucket->values[place.slot] = value;
+  const Found found = Probe(Home(Hash(key)), key);
+  found.bucket->values[found.slot] = value;
 }
 
 void KeyIndex::Erase(Key key) {
   const uint64_t hash = Hash(key);
   Segment& segment = segments_[segment_of_[Entry(hash)]];
-  const Place place = Probe(Home(hash), key);
-  for (size_t i = hash; &segment.buckets[i % kBuckets] != place.bucket; ++i) {
+  const Found found = Probe(Home(hash), key);
+  for (size_t i = hash; &segment.buckets[i % kBuckets] != found.bucket; ++i) {
     --segment.buckets[i % kBuckets].passed;
   }
-  place.bucket->keys[place.slot] = kNoKey;
-  place.bucket->marks &= ~(1 << place.slot);
+  found.bucket->keys[found.slot] = kNoKey;
+  found.bucket->dirty_bits &= ~(1 << found.slot);
   --segment.keys;
   --size_;
 }
 
-void KeyIndex::ClearMarks() {
+void KeyIndex::ClearDirtyBits() {
   for (Segment& segment : segments_) {
-    for (size_t i = 0; i < kBuckets; ++i) segment.buckets[i].marks = 0;
+    for (size_t i = 0; i < kBuckets; ++i) segment.buckets[i].dirty_bits = 0;
   }
 }
 
@@ -188,14 +188,14 @@ void KeyIndex::Split(size_t entry) {
   segments_[low] = {buckets, 0, depth};
   for (size_t i = 0; i < kBuckets; ++i) {
     std::fill_n(buckets[i].keys, kSlots, kNoKey);
-    buckets[i].marks = buckets[i].passed = 0;
+    buckets[i].dirty_bits = buckets[i].passed = 0;
   }
   for (const Bucket& bucket : old) {
     for (int slot = 0; slot < kSlots; ++slot) {
       const Key key = bucket.keys[slot];
       if (key == kNoKey) continue;
       Put(segments_[segment_of_[Entry(Hash(key))]], key, bucket.values[slot],
-          (bucket.marks >> slot & 1) != 0);
+          (bucket.dirty_bits >> slot & 1) != 0);
     }
   }
 }

@@ -10,13 +10,13 @@
 
 namespace mxrec {
 
-// Maps keys to 32-bit values, with one "changed" mark for each, in about 22 bytes a key.
+// Maps keys to 32-bit values, with a dirty bit for each, in about 22 bytes a key.
 //
 // It is an extendible hash table: a directory of 64 KiB segments, each of which splits alone when
 // it fills, so growth never rehashes more than 4,096 keys at once or holds two copies of anything.
 // A probe reads one cache line as a rule.
 //
-// Const methods and FindAndMark may run on several threads at once; the rest need exclusion.
+// Const methods and FindAndSetDirty may run on several threads at once; the rest need exclusion.
 class KeyIndex {
  public:
   // An index that expects many keys is in huge pages from the start.
@@ -28,12 +28,12 @@ class KeyIndex {
   // kNowhere for a key that is absent, and for kNoKey.
   Location Find(Key key) const;
   void Find(const Key* keys, size_t n, Location* values) const;
-  // As Find, and marks the keys that it finds as changed.
-  void FindAndMark(const Key* keys, size_t n, Location* values);
+  // As Find, and sets the dirty bits of the keys that it finds.
+  void FindAndSetDirty(const Key* keys, size_t n, Location* values);
 
-  // `key` is absent and is not kNoKey. It starts out marked. On a throw nothing has changed.
+  // `key` is absent and is not kNoKey. It starts out dirty. On a throw nothing has changed.
   void Insert(Key key, Location value);
-  // `key` is present. Set keeps its mark. Neither throws.
+  // `key` is present. Set keeps its dirty bit. Neither throws.
   void Set(Key key, Location value);
   void Erase(Key key);
 
@@ -41,9 +41,9 @@ class KeyIndex {
     __builtin_prefetch(Home(Hash(key)));
     asm volatile("");  // Or GCC finds that a function which only prefetches has no effect.
   }
-  void ClearMarks();
+  void ClearDirtyBits();
 
-  // Calls `visit(key, value, changed)` for every key. `visit` may Set, but not Insert or Erase.
+  // Calls `visit(key, value, is_dirty)` for every key. `visit` may Set, but not Insert or Erase.
   template <typename Visit>
   void ForEach(Visit visit) const {
     for (const Segment& segment : segments_) {
@@ -53,7 +53,7 @@ class KeyIndex {
         const Bucket& bucket = segment.buckets[i * kVisitStride % kBuckets];
         for (int slot = 0; slot < kSlots; ++slot) {
           if (bucket.keys[slot] == kNoKey) continue;
-          visit(bucket.keys[slot], bucket.values[slot], (bucket.marks >> slot & 1) != 0);
+          visit(bucket.keys[slot], bucket.values[slot], (bucket.dirty_bits >> slot & 1) != 0);
         }
       }
     }
@@ -68,7 +68,7 @@ class KeyIndex {
   struct alignas(64) Bucket {
     Key keys[kSlots];
     Location values[kSlots];
-    uint16_t marks;
+    uint16_t dirty_bits;
     uint16_t passed;  // Keys that found this bucket full and went on; a probe stops at 0.
 
     unsigned Match(Key key) const;  // One bit for each slot that holds `key`.
@@ -78,7 +78,7 @@ class KeyIndex {
     uint32_t keys;
     int depth;
   };
-  struct Place {
+  struct Found {
     Bucket* bucket;  // Null if the key is absent.
     int slot;
   };
@@ -86,16 +86,16 @@ class KeyIndex {
   static uint64_t Hash(Key key) { return Mix64(static_cast<uint64_t>(key)); }
   // 32 bits whose density falls by half from one end of their range to the other. Segments thus
   // fill at different rates, and the load stays level where uniform bits would make it swing.
-  static uint64_t Route(uint64_t hash) {
+  static uint64_t SkewedBits(uint64_t hash) {
     const uint64_t x = hash >> 32;
     return (2 * x + (x * x >> 32)) * 0x55555555 >> 32;
   }
-  size_t Entry(uint64_t hash) const { return Route(hash) >> (32 - depth_); }
+  size_t Entry(uint64_t hash) const { return SkewedBits(hash) >> (32 - depth_); }
   Bucket* Home(uint64_t hash) const { return directory_[Entry(hash)] + hash % kBuckets; }
 
-  static Place Probe(Bucket* home, Key key);
-  static void Put(Segment& segment, Key key, Location value, bool marked);
-  template <bool kMark>
+  static Found Probe(Bucket* home, Key key);
+  static void Put(Segment& segment, Key key, Location value, bool is_dirty);
+  template <bool kSetsDirty>
   void FindMany(const Key* keys, size_t n, Location* values) const;
   Bucket* NewBuckets();
   void Split(size_t entry);

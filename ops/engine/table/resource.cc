@@ -23,10 +23,10 @@ std::string RevisionIn(const std::string& text) {
 }  // namespace
 
 // A forked child leaves its parent's tables alone: freeing one waits for threads that it lacks.
-TableHandle::TableHandle(std::shared_ptr<TableResource> resource, TableOptions options)
+TableHandle::TableHandle(std::shared_ptr<TableResource> resource, TableConfig config)
     : resource_(std::move(resource)),
       process_(getpid()),
-      table_(new Table(std::move(options)),
+      table_(new Table(std::move(config)),
              [process = process_](Table* table) {
                if (process == getpid()) delete table;
              }),
@@ -67,7 +67,7 @@ std::shared_ptr<TableResource> TableResource::Register(uint64_t id) {
 }
 
 std::shared_ptr<TableResource> TableResource::Create(const std::string& text) {
-  const auto resource = Register(ParseOptions(text).id);
+  const auto resource = Register(ParseConfig(text).id);
   resource->Configure(text);
   return resource;
 }
@@ -75,18 +75,18 @@ std::shared_ptr<TableResource> TableResource::Create(const std::string& text) {
 std::shared_ptr<TableResource> TableResource::Find(uint64_t id) { return live_resources.Find(id); }
 
 std::unique_ptr<TableHandle> TableResource::OpenStored(const std::string& text) {
-  TableOptions options = ParseOptions(text);
-  auto resource = Find(options.id);
-  if (!resource) resource = Register(options.id);
+  TableConfig config = ParseConfig(text);
+  auto resource = Find(config.id);
+  if (!resource) resource = Register(config.id);
   const std::string chosen = resource->TextToOpen(text);
   if (RevisionIn(chosen) != RevisionIn(text)) {
-    Fail(Code::kFailedPrecondition, "Table '", options.name,
+    Fail(Code::kFailedPrecondition, "Table '", config.name,
          "' was changed, as by an optimizer or a warm start, after this session had run its graph, "
          "and a session does not see such an edit. Build the whole model before the first "
          "Session.run, or open a new session.");
   }
-  if (chosen != text) options = ParseOptions(chosen);
-  return std::make_unique<TableHandle>(resource, std::move(options));
+  if (chosen != text) config = ParseConfig(chosen);
+  return std::make_unique<TableHandle>(resource, std::move(config));
 }
 
 std::string TableResource::TextToOpen(const std::string& stored) {
@@ -102,7 +102,7 @@ void TableResource::Configure(std::string text) {
 }
 
 std::unique_ptr<TableHandle> TableResource::Open() {
-  return std::make_unique<TableHandle>(shared_from_this(), ParseOptions(TextToOpen("")));
+  return std::make_unique<TableHandle>(shared_from_this(), ParseConfig(TextToOpen("")));
 }
 
 std::shared_ptr<Table> TableResource::latest() {

@@ -16,7 +16,7 @@ class TableResource;
 // Owns one Table, and closes it when it is destroyed. Ops and Python name the table by `number`.
 class TableHandle {
  public:
-  TableHandle(std::shared_ptr<TableResource> resource, TableOptions options);
+  TableHandle(std::shared_ptr<TableResource> resource, TableConfig config);
   TableHandle(const TableHandle&) = delete;
   TableHandle& operator=(const TableHandle&) = delete;
   ~TableHandle();
@@ -45,7 +45,7 @@ class TableResource : public std::enable_shared_from_this<TableResource> {
     std::shared_ptr<Table> table;
   };
 
-  // `text` is as for ParseOptions. The id in it names the resource in this process.
+  // `text` is as for ParseConfig. The id in it names the resource in this process.
   static std::shared_ptr<TableResource> Create(const std::string& text);
   // Null if there is none.
   static std::shared_ptr<TableResource> Find(uint64_t id);

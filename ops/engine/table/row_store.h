@@ -7,20 +7,20 @@
 #include "engine/ssd/ssd_tier.h"
 #include "engine/table/admission.h"
 #include "engine/table/cache_policy.h"
+#include "engine/table/config.h"
 #include "engine/table/ddr_tier.h"
 #include "engine/table/key_index.h"
-#include "engine/table/ledger.h"
-#include "engine/table/options.h"
+#include "engine/table/key_stats.h"
 #include "engine/table/rows.h"
 #include "engine/table/schedule.h"
 #include "engine/table/stats.h"
 
 namespace mxrec {
 
-// The device cache as host code sees it: the variable, then each slot, every one [rows, dim].
-struct Planes {
-  std::vector<float*> data;
-  std::shared_ptr<void> owner;  // Keeps `data` alive.
+// The device cache as host code sees it: for each field of the layout, `cache_rows` of it.
+struct CacheBuffers {
+  std::vector<std::byte*> fields;
+  std::shared_ptr<void> owner;  // Keeps them alive.
 };
 
 // The rows that must enter the cache before a step can run.
@@ -38,20 +38,20 @@ struct SwapPlan {
 // Not thread-safe: Table has the lock. A call that throws leaves every key with its record.
 class RowStore final : public Rows {
  public:
-  // `options` outlives the store. New rows come from `seed`, not from the seed in `options`.
-  RowStore(const TableOptions& options, uint64_t seed);
+  // `config` outlives the store. New rows come from `seed`, not from the seed in `config`.
+  RowStore(const TableConfig& config, uint64_t seed);
 
   size_t size() const override { return index_.size(); }
   uint64_t seed() const override { return seed_; }
-  int64_t clock() const override { return ledger_ ? ledger_->clock().now() : kNoTime; }
+  int64_t clock() const override { return key_stats_ ? key_stats_->clock().now() : kNoTime; }
   TableState state() const override;
   EvictionSchedule& schedule() { return schedule_; }
   Counters& counters() { return counters_; }
   Stats stats() const;
 
   // Says where host code finds the cached records. Read and ScanRecords need it if there are any.
-  void Bind(Planes planes) { planes_ = std::move(planes); }
-  const Planes& planes() const { return planes_; }
+  void Bind(CacheBuffers buffers) { buffers_ = std::move(buffers); }
+  const CacheBuffers& buffers() const { return buffers_; }
 
   // Training. Keys are unique within a call. Rows stay pinned until the next UnpinAll.
 
@@ -61,15 +61,15 @@ class RowStore final : public Rows {
   // Gives each key a cache row, or kNoRow for kNoKey and for keys below the threshold. No record
   // moves into the cache yet. Swap or Cancel must follow before the next Plan or Evict.
   SwapPlan Plan(const Key* keys, size_t n, int32_t* rows);
-  // Exchanges each move's record with its victim's, in the bound planes. A throw cancels the plan.
+  // Exchanges each move's record with its victim's, in the bound buffers. A throw cancels the plan.
   void Swap(const SwapPlan& plan);
-  // The same for a cache that host code cannot reach. `records` is [moves, record_floats]: it comes
-  // with the victims' records, and leaves with the records to put in their rows.
-  void SwapPacked(const SwapPlan& plan, float* records);
+  // The same for a cache that host code cannot reach. `records` has one for each move: it
+  // comes with the victims' records, and leaves with the records to put in their rows.
+  void SwapPacked(const SwapPlan& plan, std::byte* records);
   void Cancel(const SwapPlan& plan);
   // After a SwapPacked whose `records` may not have reached the cache: keeps them in DDR instead,
   // and frees their rows. No Plan or Evict may come in between.
-  void TakeBack(const SwapPlan& plan, const float* records);
+  void TakeBack(const SwapPlan& plan, const std::byte* records);
   // A hint that these keys will be planned soon.
   void ReadAhead(const Key* keys, size_t n);
 
@@ -80,9 +80,10 @@ class RowStore final : public Rows {
 
   // Reading.
 
-  void Read(const Key* keys, size_t n, float* values, bool* found) override;
+  void Read(const Key* keys, size_t n, std::byte* weights, bool* found) override;
   // As Read, but a cached key gives zeros, and its row in `cached_rows`; the others kNoRow.
-  void ReadUncached(const Key* keys, size_t n, float* values, bool* found, int32_t* cached_rows);
+  void ReadUncached(const Key* keys, size_t n, std::byte* weights, bool* found,
+                    int32_t* cached_rows);
   void ScanRecords(Selection selection, const RecordSink& sink) override;
   void ScanHistory(Selection selection, const HistorySink& sink) override;
 
@@ -91,10 +92,10 @@ class RowStore final : public Rows {
   // Keys evicted since MarkSaved, if saves are incremental. One that came back is also changed.
   const std::vector<Key>& removed_keys() const { return removed_; }
   void MarkSaved();
-  void MarkChanged(const Key* keys, size_t n);
+  void SetDirty(const Key* keys, size_t n);
   // Adds records to the host tiers, even in a table that has only a cache: they enter it on first
   // use. A key that is already there keeps its record. Returns how many were added.
-  size_t Load(const Key* keys, const float* records, size_t n);
+  size_t Load(const Key* keys, const std::byte* records, size_t n);
   // Replaces these keys' history. Does nothing in a table that keeps none.
   void LoadHistory(const KeyHistory* entries, size_t n, int64_t clock);
   // Follows the last of those two. `states` are the saved shards', or none for a warm start.
@@ -103,20 +104,20 @@ class RowStore final : public Rows {
  private:
   // What a swap needs beyond its plan.
   struct Staging {
-    struct Place {
+    struct Source {
       uint32_t record;    // In DDR: where the key is, or else where its victim goes.
       uint32_t from_ssd;  // The key's record in `from_ssd`.
     };
-    std::vector<Place> places;
-    std::vector<float> from_ssd;
+    std::vector<Source> sources;
+    std::vector<std::byte> from_ssd;
   };
 
   Staging Stage(const SwapPlan& plan);
   template <typename Address>
   void Exchange(const SwapPlan& plan, Address address);
-  std::vector<float> ReadFromSsd(const Key* keys, const Location* locations, size_t n);
-  void CopyOut(const Key* keys, const Location* locations, size_t n, size_t planes, bool with_cache,
-               float* out);
+  std::vector<std::byte> ReadFromSsd(const Key* keys, const Location* locations, size_t n);
+  void CopyOut(const Key* keys, const Location* locations, size_t n, size_t fields, bool with_cache,
+               std::byte* out);
   void CheckRoomFor(size_t new_keys) const;
   void CheckRam(size_t more_ddr_records) const;
   void Settle();
@@ -125,9 +126,9 @@ class RowStore final : public Rows {
   void FindHidden();
   void Hide(const Key* keys, size_t n, Location* locations) const;
   size_t BookkeepingBytes() const;
-  void RequirePlanes() const;
+  void RequireBuffers() const;
 
-  const TableOptions& options_;
+  const TableConfig& config_;
   uint64_t seed_;
   Initializer initializer_;
   Admission admission_;
@@ -136,8 +137,8 @@ class RowStore final : public Rows {
   CachePolicy cache_;
   DdrTier ddr_;
   std::unique_ptr<SsdTier> ssd_;
-  std::unique_ptr<Ledger> ledger_;
-  Planes planes_;
+  std::unique_ptr<KeyStats> key_stats_;
+  CacheBuffers buffers_;
   std::vector<Key> removed_;
   Counters counters_;
 };

@@ -17,27 +17,27 @@ struct SsdSubset {
   SsdSubset(const Key* all_keys, const Location* all_locations, size_t n) {
     for (size_t i = 0; i < n; ++i) {
       if (!OnSsd(all_locations[i])) continue;
-      places.push_back(i);
+      indices.push_back(i);
       keys.push_back(all_keys[i]);
       locations.push_back(all_locations[i]);
     }
   }
 
-  std::vector<size_t> places;
+  std::vector<size_t> indices;
   std::vector<Key> keys;
   std::vector<Location> locations;
 };
 
 }  // namespace
 
-void RowStore::RequirePlanes() const {
-  if (cache_.size() == 0 || planes_.data.size() == options_.planes()) return;
-  Fail(Code::kFailedPrecondition, "The cached rows of table '", options_.name,
+void RowStore::RequireBuffers() const {
+  if (cache_.size() == 0 || buffers_.fields.size() == config_.layout.size()) return;
+  Fail(Code::kFailedPrecondition, "The cached rows of table '", config_.name,
        "' are on a device, and were read with no copy on the host.");
 }
 
-std::vector<float> RowStore::ReadFromSsd(const Key* keys, const Location* locations, size_t n) {
-  std::vector<float> records(n * options_.record_floats());
+std::vector<std::byte> RowStore::ReadFromSsd(const Key* keys, const Location* locations, size_t n) {
+  std::vector<std::byte> records(n * config_.layout.record_bytes());
   if (n != 0) ssd_->Read(keys, locations, n, records.data());
   return records;
 }
@@ -50,48 +50,51 @@ void RowStore::ReadAhead(const Key* keys, size_t n) {
   ssd_->ReadAhead(subset.keys.data(), subset.locations.data(), subset.keys.size());
 }
 
-// Fills `out` [n, planes * dim] with the start of each record. Those that are nowhere give zeros,
-// and so do cached ones unless `with_cache`.
-void RowStore::CopyOut(const Key* keys, const Location* locations, size_t n, size_t planes,
-                       bool with_cache, float* out) {
-  const size_t dim = options_.dim, floats = planes * dim, ahead = RowsAhead(floats);
-  const auto address = [&](Location location, size_t plane) -> const float* {
-    if (InDdr(location)) return ddr_.data(location - kDdrBase) + plane * dim;
-    return with_cache && InCache(location) ? planes_.data[plane] + location * dim : nullptr;
-  };
-  ParallelFor(n, GrainOfRows(floats), [&](size_t begin, size_t end) {
+// Fills `out` with the first `fields` of each record. Those that are nowhere give zeros, and so do
+// cached ones unless `with_cache`.
+void RowStore::CopyOut(const Key* keys, const Location* locations, size_t n, size_t fields,
+                       bool with_cache, std::byte* out) {
+  const RecordLayout& layout = config_.layout;
+  const size_t stride = layout[fields - 1].offset + layout[fields - 1].bytes();
+  const size_t ahead = RowsAhead<std::byte>(stride);
+  ParallelFor(n, GrainOfBytes(stride), [&](size_t begin, size_t end) {
     for (size_t i = begin; i < end; ++i) {
-      for (size_t p = 0; p < planes; ++p) {
-        const float* next = i + ahead < end ? address(locations[i + ahead], p) : nullptr;
-        if (next != nullptr) PrefetchRow(next, dim);
-        if (const float* row = address(locations[i], p)) {
-          CopyRow(out + i * floats + p * dim, row, dim);
+      for (size_t f = 0; f < fields; ++f) {
+        const size_t offset = layout[f].offset, bytes = layout[f].bytes();
+        const auto address = [&](Location location) -> const std::byte* {
+          if (InDdr(location)) return ddr_.data(location - kDdrBase) + offset;
+          return with_cache && InCache(location) ? buffers_.fields[f] + location * bytes : nullptr;
+        };
+        const std::byte* next = i + ahead < end ? address(locations[i + ahead]) : nullptr;
+        if (next != nullptr) PrefetchRow(next, bytes);
+        if (const std::byte* field = address(locations[i])) {
+          CopyRow(out + i * stride + offset, field, bytes);
         } else {
-          std::fill_n(out + i * floats + p * dim, dim, 0.0f);
+          std::memset(out + i * stride + offset, 0, bytes);
         }
       }
     }
   });
   if (!ssd_) return;
   const SsdSubset subset(keys, locations, n);
-  const std::vector<float> records =
+  const std::vector<std::byte> records =
       ReadFromSsd(subset.keys.data(), subset.locations.data(), subset.keys.size());
-  for (size_t i = 0; i < subset.places.size(); ++i) {
-    CopyRow(out + subset.places[i] * floats, &records[i * options_.record_floats()], floats);
+  for (size_t i = 0; i < subset.indices.size(); ++i) {
+    CopyRow(out + subset.indices[i] * stride, &records[i * layout.record_bytes()], stride);
   }
 }
 
-void RowStore::Read(const Key* keys, size_t n, float* values, bool* found) {
-  RequirePlanes();
-  ReadUncached(keys, n, values, found, nullptr);
+void RowStore::Read(const Key* keys, size_t n, std::byte* weights, bool* found) {
+  RequireBuffers();
+  ReadUncached(keys, n, weights, found, nullptr);
 }
 
-void RowStore::ReadUncached(const Key* keys, size_t n, float* values, bool* found,
+void RowStore::ReadUncached(const Key* keys, size_t n, std::byte* weights, bool* found,
                             int32_t* cached_rows) {
   std::vector<Location> locations(n);
   index_.Find(keys, n, locations.data());
   Hide(keys, n, locations.data());
-  CopyOut(keys, locations.data(), n, 1, cached_rows == nullptr, values);
+  CopyOut(keys, locations.data(), n, 1, cached_rows == nullptr, weights);
   for (size_t i = 0; i < n; ++i) {
     found[i] = locations[i] != kNowhere;
     if (cached_rows == nullptr) continue;
@@ -100,20 +103,21 @@ void RowStore::ReadUncached(const Key* keys, size_t n, float* values, bool* foun
 }
 
 void RowStore::ScanRecords(Selection selection, const RecordSink& sink) {
-  RequirePlanes();
-  const size_t floats = options_.record_floats();
-  const size_t batch = 1 + kScanBufferBytes / (floats * sizeof(float));
+  RequireBuffers();
+  const size_t bytes = config_.layout.record_bytes();
+  const size_t batch = 1 + kScanBufferBytes / bytes;
   std::vector<Key> keys;
   std::vector<Location> locations;
-  std::vector<float> records(std::min(batch, size()) * floats);
+  std::vector<std::byte> records(std::min(batch, size()) * bytes);
   const auto flush = [&] {
-    CopyOut(keys.data(), locations.data(), keys.size(), options_.planes(), true, records.data());
+    CopyOut(keys.data(), locations.data(), keys.size(), config_.layout.size(), true,
+            records.data());
     sink(keys.data(), records.data(), keys.size());
     keys.clear();
     locations.clear();
   };
-  index_.ForEach([&](Key key, Location location, bool changed) {
-    if (selection == Selection::kAll ? OnSsd(location) : !changed) return;
+  index_.ForEach([&](Key key, Location location, bool is_dirty) {
+    if (selection == Selection::kAll ? OnSsd(location) : !is_dirty) return;
     keys.push_back(key);
     locations.push_back(location);
     if (keys.size() == batch) flush();
@@ -123,24 +127,24 @@ void RowStore::ScanRecords(Selection selection, const RecordSink& sink) {
 }
 
 void RowStore::ScanHistory(Selection selection, const HistorySink& sink) {
-  if (ledger_) ledger_->Scan(selection, sink);
+  if (key_stats_) key_stats_->Scan(selection, sink);
 }
 
 void RowStore::MarkSaved() {
-  if (options_.max_increments == 0) return;
-  index_.ClearMarks();
-  if (ledger_) ledger_->ClearMarks();
+  if (config_.max_increments == 0) return;
+  index_.ClearDirtyBits();
+  if (key_stats_) key_stats_->ClearDirtyBits();
   removed_ = std::vector<Key>();
 }
 
-void RowStore::MarkChanged(const Key* keys, size_t n) {
+void RowStore::SetDirty(const Key* keys, size_t n) {
   std::vector<Location> locations(n);
-  index_.FindAndMark(keys, n, locations.data());
+  index_.FindAndSetDirty(keys, n, locations.data());
 }
 
-size_t RowStore::Load(const Key* keys, const float* records, size_t n) {
+size_t RowStore::Load(const Key* keys, const std::byte* records, size_t n) {
   constexpr size_t kAhead = 16;
-  const size_t floats = options_.record_floats(), before = size();
+  const size_t bytes = config_.layout.record_bytes(), before = size();
   Settle();
   std::vector<uint32_t> record;
   for (size_t i = 0; i < n; ++i) {
@@ -148,10 +152,10 @@ size_t RowStore::Load(const Key* keys, const float* records, size_t n) {
     if (keys[i] == kNoKey || index_.Find(keys[i]) != kNowhere) continue;
     CheckRoomFor(1);
     CheckRam(1);
-    if (ledger_) ledger_->PutIfAbsent(keys[i]);
+    if (key_stats_) key_stats_->PutIfAbsent(keys[i]);
     // A scan gives the rows that were in RAM first, so these are the ones that stay there.
     if (ssd_ && ssd_->DdrIsFull()) {
-      ssd_->Insert(keys[i], records + i * floats);
+      ssd_->Insert(keys[i], records + i * bytes);
       continue;
     }
     record.clear();
@@ -163,40 +167,40 @@ size_t RowStore::Load(const Key* keys, const float* records, size_t n) {
       throw;
     }
     ddr_.SetKey(record[0], keys[i]);
-    CopyRow(ddr_.data(record[0]), records + i * floats, floats);
+    CopyRow(ddr_.data(record[0]), records + i * bytes, bytes);
   }
   return size() - before;
 }
 
 void RowStore::LoadHistory(const KeyHistory* entries, size_t n, int64_t clock) {
-  if (!ledger_) return;
+  if (!key_stats_) return;
   CheckRam(0);
-  ledger_->clock().Restore(clock);
+  key_stats_->clock().Restore(clock);
   for (size_t i = 0; i < n; ++i) {
-    if (entries[i].key != kNoKey) ledger_->Put(entries[i]);
+    if (entries[i].key != kNoKey) key_stats_->Put(entries[i]);
   }
 }
 
 void RowStore::FinishLoad(const std::vector<TableState>& states) {
-  if (!ledger_) return;
+  if (!key_stats_) return;
   TableState merged;
   for (const TableState& state : states) merged.insert(state.begin(), state.end());
   admission_.Load(merged);
-  ledger_->clock().Load(merged);
+  key_stats_->clock().Load(merged);
   schedule_ = EvictionSchedule::Of(states);
-  if (!options_.rec_sdk_admission || admission_.threshold() <= 0) return;
+  if (!config_.rec_sdk_admission || admission_.threshold() <= 0) return;
   // A row that comes with no count was admitted all the same.
   index_.ForEach([&](Key key, Location, bool) {
-    if (ledger_->CountOf(key) == 0) ledger_->SetCount(key, admission_.threshold());
+    if (key_stats_->CountOf(key) == 0) key_stats_->SetCount(key, admission_.threshold());
   });
   FindHidden();
 }
 
 TableState RowStore::state() const {
   TableState state;
-  if (!ledger_) return state;
+  if (!key_stats_) return state;
   admission_.AddTo(&state);
-  ledger_->clock().AddTo(&state);
+  key_stats_->clock().AddTo(&state);
   schedule_.AddTo(&state);
   return state;
 }

@@ -12,7 +12,7 @@ class RowSums {
  public:
   void Add(const int32_t* rows, const float* gradients, size_t n, size_t dim) {
     for (size_t i = 0; i < n; ++i) {
-      const auto [entry, is_new] = places_.try_emplace(rows[i], rows_.size());
+      const auto [entry, is_new] = index_of_row_.try_emplace(rows[i], rows_.size());
       if (is_new) {
         rows_.push_back(rows[i]);
         sums_.resize(rows_.size() * dim);
@@ -27,7 +27,7 @@ class RowSums {
   const std::vector<float>& sums() const { return sums_; }
 
  private:
-  std::unordered_map<int32_t, size_t> places_;
+  std::unordered_map<int32_t, size_t> index_of_row_;
   std::vector<int32_t> rows_;
   std::vector<float> sums_;
   int64_t batches_ = 0;

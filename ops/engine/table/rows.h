@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <limits>
@@ -19,8 +20,8 @@ struct KeyHistory {
   int64_t stamp;  // kNoTime if the key has never been seen with a timestamp.
 };
 
-// The pointers last for the call only. `records` is [n, record_floats], row first, then slots.
-using RecordSink = std::function<void(const Key* keys, const float* records, size_t n)>;
+// The pointers last for the call only. `records` are laid end to end: see RecordLayout.
+using RecordSink = std::function<void(const Key* keys, const std::byte* records, size_t n)>;
 using HistorySink = std::function<void(const KeyHistory* entries, size_t n)>;
 
 // What a checkpoint keeps of a table besides its keys, by name. See docs/formats.md.
@@ -40,16 +41,16 @@ class Rows {
 
   virtual size_t size() const = 0;
   virtual uint64_t seed() const = 0;
-  virtual int64_t clock() const = 0;  // The largest plausible timestamp seen, or kNoTime.
+  virtual int64_t clock() const { return kNoTime; }  // The largest plausible timestamp seen.
   virtual TableState state() const { return {}; }
 
-  // Fills `values` [n, dim] and `found` [n]. An unknown key gives zeros. Changes nothing.
-  virtual void Read(const Key* keys, size_t n, float* values, bool* found) = 0;
+  // Fills `weights` and `found` [n]. An unknown key gives zeros. Changes nothing.
+  virtual void Read(const Key* keys, size_t n, std::byte* weights, bool* found) = 0;
 
   // Stream through a fixed buffer, in no particular order. kChanged selects what has changed since
   // the last save. A throw from `sink` ends the scan and harms nothing.
   virtual void ScanRecords(Selection selection, const RecordSink& sink) = 0;
-  virtual void ScanHistory(Selection selection, const HistorySink& sink) = 0;
+  virtual void ScanHistory(Selection, const HistorySink&) {}
 };
 
 }  // namespace mxrec

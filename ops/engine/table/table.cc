@@ -9,10 +9,10 @@
 
 namespace mxrec {
 
-Table::Table(TableOptions options) : options_(std::move(options)), batches_(options_) {}
+Table::Table(TableConfig config) : config_(std::move(config)), batches_(config_) {}
 
 void Table::Reset() {
-  Locked(*this).Replace(std::make_unique<RowStore>(options_, options_.initializer.seed));
+  Locked(*this).Replace(std::make_unique<RowStore>(config_, config_.initializer.seed));
 }
 
 void Table::Observe(BatchId batch, const Key* keys, const int32_t* occurrences, size_t n,
@@ -22,13 +22,13 @@ void Table::Observe(BatchId batch, const Key* keys, const int32_t* occurrences, 
   locked.EnterBatch(batch, nullptr, 0).Observe(keys, occurrences, n, time);
 }
 
-void Table::Fetch(BatchId batch, Planes planes, const Key* keys, size_t n, float* values,
+void Table::Fetch(BatchId batch, CacheBuffers buffers, const Key* keys, size_t n, float* values,
                   int32_t* update_rows, bool* found) {
   Locked locked(*this);
   RowStore& store = locked.EnterBatch(batch, keys, n);
-  const Matrix cache{planes.data[0], static_cast<size_t>(options_.cache_rows),
-                     static_cast<size_t>(options_.dim)};
-  store.Bind(std::move(planes));
+  const Matrix cache{AsFloats(buffers.fields[0]), static_cast<size_t>(config_.cache_rows),
+                     static_cast<size_t>(config_.dim())};
+  store.Bind(std::move(buffers));
   SwapPlan plan;
   {
     StageTimer timer(Stage::kAcquire);
@@ -43,33 +43,34 @@ void Table::Fetch(BatchId batch, Planes planes, const Key* keys, size_t n, float
   locked.MaskPadding(keys, n, update_rows);
 }
 
-void Table::Update(BatchId batch, const UpdateRule& rule, const std::vector<float*>& planes,
-                   const int32_t* rows, const float* gradients, size_t n) {
-  CheckIndices(rows, n, options_.cache_rows, "A gradient's cache row");
+void Table::Update(BatchId batch, const OptimizerSpec& optimizer,
+                   const std::vector<std::byte*>& fields, const int32_t* rows,
+                   const float* gradients, size_t n) {
+  CheckIndices(rows, n, config_.cache_rows, "A gradient's cache row");
   Locked locked(*this);
   StageTimer timer(Stage::kUpdate);
   locked.BeforeUpdate(batch);
-  if (rule.skip_non_finite && !AllFinite(gradients, n * options_.dim)) {
+  if (optimizer.skip_non_finite && !AllFinite(gradients, n * config_.dim())) {
     ++locked.store().counters().skipped_updates;
     return;
   }
-  ApplyUpdate(rule, planes, options_.dim, rows, gradients, n);
+  ApplyUpdate(optimizer, fields, config_.dim(), rows, gradients, n);
 }
 
 RowSums Table::Accumulate(BatchId batch, const int32_t* rows, const float* gradients, size_t n,
-                          int64_t place, int64_t batches) {
+                          int64_t index, int64_t batches) {
   Locked locked(*this);
   locked.BeforeUpdate(batch);
   RowSums& accumulated = batches_.back().accumulated;
-  if (place == 0) accumulated = {};
-  if (place != accumulated.batches()) {
-    Fail(Code::kFailedPrecondition, "Table '", options_.name, "' holds the gradients of ",
-         accumulated.batches(), " micro-batches, and its optimizer has counted ", place,
+  if (index == 0) accumulated = {};
+  if (index != accumulated.batches()) {
+    Fail(Code::kFailedPrecondition, "Table '", config_.name, "' holds the gradients of ",
+         accumulated.batches(), " micro-batches, and its optimizer has counted ", index,
          ". After a restore or a failed step, run local_variables_initializer() to begin a new "
          "round.");
   }
-  accumulated.Add(rows, gradients, n, options_.dim);
-  return place + 1 == batches ? std::exchange(accumulated, {}) : RowSums();
+  accumulated.Add(rows, gradients, n, config_.dim());
+  return index + 1 == batches ? std::exchange(accumulated, {}) : RowSums();
 }
 
 std::shared_ptr<void> Table::LeaseRows(BatchId batch) {
@@ -81,11 +82,11 @@ std::shared_ptr<void> Table::LeaseRows(BatchId batch) {
 void Table::Read(const Key* keys, size_t n, float* values, bool* found) {
   Locked locked(*this);
   StageTimer timer(Stage::kRead);
-  locked.rows().Read(keys, n, values, found);
+  locked.rows().Read(keys, n, AsBytes(values), found);
 }
 
 void Table::ReadAhead(const Key* keys, size_t n) {
-  if (options_.ssd_rows == 0) return;
+  if (config_.ssd_rows == 0) return;
   Locked locked(*this);
   if (store_ != nullptr) store_->ReadAhead(keys, n);
 }
@@ -100,16 +101,16 @@ size_t Table::Evict() {
 
 void Table::SetAccessThreshold(int64_t threshold) {
   if (threshold < 0) {
-    Fail(Code::kInvalidArgument, "The access threshold of table '", options_.name, "' cannot be ",
+    Fail(Code::kInvalidArgument, "The access threshold of table '", config_.name, "' cannot be ",
          threshold, ". Pass a count, or 0 to stop the counting.");
   }
-  if (options_.rec_sdk_admission && !options_.keeps_history()) {
-    return Warn("Table '", options_.name,
+  if (config_.rec_sdk_admission && !config_.keeps_history()) {
+    return Warn("Table '", config_.name,
                 "' does not count its keys, so set_threshold does nothing. Give its lookups an "
                 "access_threshold.");
   }
-  if (threshold > 0 && !options_.keeps_history()) {
-    Fail(Code::kFailedPrecondition, "Table '", options_.name,
+  if (threshold > 0 && !config_.keeps_history()) {
+    Fail(Code::kFailedPrecondition, "Table '", config_.name,
          "' does not count its keys, so it cannot take a threshold. Give its lookups an "
          "access_threshold.");
   }
@@ -131,7 +132,7 @@ Stats Table::stats() {
 
 Rows& Table::Locked::rows() {
   if (!initialized()) {
-    Fail(Code::kFailedPrecondition, "Table '", table_.options_.name,
+    Fail(Code::kFailedPrecondition, "Table '", table_.config_.name,
          "' is not initialized in this session. Run global_variables_initializer(), or restore a "
          "checkpoint. An export that is loaded with tf.saved_model.load must be frozen first, with "
          "`mx-rec freeze`.");
@@ -142,7 +143,7 @@ Rows& Table::Locked::rows() {
 RowStore& Table::Locked::store() {
   rows();
   if (table_.store_ == nullptr) {
-    Fail(Code::kFailedPrecondition, "Table '", table_.options_.name,
+    Fail(Code::kFailedPrecondition, "Table '", table_.config_.name,
          "' was restored for reading only, because its graph had no training lookup. Build the "
          "training lookups before the restore.");
   }
@@ -155,7 +156,7 @@ RowStore& Table::Locked::EnterBatch(BatchId batch, const Key* keys, size_t n) {
 }
 
 void Table::Locked::MaskPadding(const Key* keys, size_t n, int32_t* rows) const {
-  const std::vector<Key>& padding = table_.options_.padding_keys;
+  const std::vector<Key>& padding = table_.config_.padding_keys;
   if (padding.empty()) return;
   for (size_t i = 0; i < n; ++i) {
     if (std::binary_search(padding.begin(), padding.end(), keys[i])) rows[i] = kNoRow;
@@ -170,7 +171,7 @@ void Table::Locked::MarkSaved() {
 void Table::Locked::Replace(std::unique_ptr<Rows> rows) {
   batches().End();
   batches().back() = {};
-  table_.attached_.clear();
+  layers() = {};
   table_.rows_ = std::move(rows);
   table_.store_ = dynamic_cast<RowStore*>(table_.rows_.get());
   if (table_.store_ != nullptr && table_.shared_counts_) {

@@ -1,16 +1,34 @@
 #pragma once
 
 #include <atomic>
-#include <map>
 #include <memory>
 #include <mutex>
-#include <typeindex>
 
 #include "engine/base/fork.h"
 #include "engine/math/optimizers.h"
 #include "engine/table/batch.h"
 
 namespace mxrec {
+
+namespace checkpoint {
+struct Lineage;
+}
+struct DeviceState;
+struct MirrorState;
+
+// What the layers above keep with a table's contents. Each is null until its layer makes it, and
+// again after a Reset or a Replace.
+struct LayerStates {
+  std::shared_ptr<checkpoint::Lineage> lineage;
+  std::shared_ptr<DeviceState> device;
+  std::shared_ptr<MirrorState> mirror;
+};
+
+template <typename State, typename... Arguments>
+State& MadeIfNull(std::shared_ptr<State>& state, const Arguments&... arguments) {
+  if (!state) state = std::make_shared<State>(arguments...);
+  return *state;
+}
 
 // One rank's contents of one table. Any thread may call any method; each holds the table's lock.
 // The caller owns every array. Until Reset or Replace, every use is an error.
@@ -19,9 +37,9 @@ namespace mxrec {
 // next batch begins, which releases them. From then on its calls are refused.
 class Table {
  public:
-  explicit Table(TableOptions options);
+  explicit Table(TableConfig config);
 
-  const TableOptions& options() const { return options_; }
+  const TableConfig& config() const { return config_; }
 
   // Empties the table.
   void Reset();
@@ -34,19 +52,19 @@ class Table {
   // Brings the unique `keys` into the cache and copies their rows to `values` [n, dim].
   // A key with no row gives zeros and `found` false. `update_rows` is where each key's gradient
   // goes: its cache row, or kNoRow for such a key and for a padding key.
-  void Fetch(BatchId batch, Planes planes, const Key* keys, size_t n, float* values,
+  void Fetch(BatchId batch, CacheBuffers buffers, const Key* keys, size_t n, float* values,
              int32_t* update_rows, bool* found);
 
-  // Applies `gradients` [n, dim] to distinct cache rows. `planes` is the variable, then the rule's
-  // own slots.
-  void Update(BatchId batch, const UpdateRule& rule, const std::vector<float*>& planes,
+  // Applies `gradients` [n, dim] to distinct cache rows. `fields` are the cache's buffers for the
+  // weights, and then for the optimizer's own slots.
+  void Update(BatchId batch, const OptimizerSpec& optimizer, const std::vector<std::byte*>& fields,
               const int32_t* rows, const float* gradients, size_t n);
 
   // Gradient accumulation. Adds `gradients` [n, dim] to the sums kept for these rows, which then
-  // stay pinned through later batches. This is micro-batch `place` of `batches`. The last returns
+  // stay pinned through later batches. This is micro-batch `index` of `batches`. The last returns
   // the sums.
   RowSums Accumulate(BatchId batch, const int32_t* rows, const float* gradients, size_t n,
-                     int64_t place, int64_t batches);
+                     int64_t index, int64_t batches);
 
   // For an update made outside the engine: no other batch can begin while the result lives.
   std::shared_ptr<void> LeaseRows(BatchId batch);
@@ -76,6 +94,7 @@ class Table {
     // Null if the contents are read-only.
     RowStore* store_if_writable() { return table_.store_; }
     RowStore& store();
+    LayerStates& layers() { return table_.layers_; }
     BatchQueue& batches() { return table_.batches_; }
 
     // See BatchQueue::Enter and BeforeUpdate.
@@ -90,22 +109,13 @@ class Table {
     // makes the table read-only.
     void Replace(std::unique_ptr<Rows> rows);
 
-    // State that another part of the engine keeps with these contents, one of each type. It is made
-    // on first use, and dropped by Reset and Replace.
-    template <typename State>
-    State& attached() {
-      std::shared_ptr<void>& state = table_.attached_[typeid(State)];
-      if (!state) state = std::make_shared<State>();
-      return *static_cast<State*>(state.get());
-    }
-
    private:
     Table& table_;
     std::lock_guard<ForkSafeMutex> lock_;
   };
 
  private:
-  const TableOptions options_;
+  const TableConfig config_;
   ForkSafeMutex mutex_;
   std::unique_ptr<Rows> rows_;
   RowStore* store_ = nullptr;  // `rows_`, if it can be written.
@@ -113,7 +123,7 @@ class Table {
   BatchQueue batches_;
   const std::shared_ptr<SharedCounts> led_counts_ = std::make_shared<SharedCounts>();
   std::shared_ptr<SharedCounts> shared_counts_;
-  std::map<std::type_index, std::shared_ptr<void>> attached_;
+  LayerStates layers_;
 };
 
 }  // namespace mxrec

@@ -18,28 +18,33 @@ inline int64_t StatOf(const RowStore& store, const std::string& name) {
   return std::map<std::string, int64_t>(stats.begin(), stats.end()).at(name);
 }
 
+inline size_t FloatsOf(const TableConfig& config) { return config.layout.size() * config.dim(); }
+inline const float* FloatsAt(const std::byte* bytes) {
+  return reinterpret_cast<const float*>(bytes);
+}
+
 // A RowStore with an SSD tier, beside a plain map of what it should hold.
 class CheckedStore {
  public:
-  static TableOptions Options(int dim, int64_t cache_rows, int64_t ddr_rows,
-                              std::vector<std::string> directories, FileSystem* system = nullptr) {
-    TableOptions options;
-    options.name = "items";
-    options.dim = dim;
-    options.slots = {{"slot", 0}};
-    options.cache_rows = cache_rows;
-    options.ddr_rows = ddr_rows;
-    options.ssd_rows = 1 << 24;
-    options.ssd_directories = std::move(directories);
-    options.file_system = system;
-    return options;
+  static TableConfig Config(int dim, int64_t cache_rows, int64_t ddr_rows,
+                            std::vector<std::string> directories, FileSystem* system = nullptr) {
+    TableConfig config;
+    config.name = "items";
+    config.layout = RecordLayout(dim);
+    config.layout.AddSlot("slot", 0);
+    config.cache_rows = cache_rows;
+    config.ddr_rows = ddr_rows;
+    config.ssd_rows = 1 << 24;
+    config.ssd_directories = std::move(directories);
+    config.file_system = system;
+    return config;
   }
 
-  explicit CheckedStore(TableOptions options)
-      : options_(std::move(options)),
-        cache_(options_.cache_rows * options_.record_floats()),
-        store_(options_, 0) {
-    store_.Bind({{cache_.data(), cache_.data() + cache_.size() / 2}, nullptr});
+  explicit CheckedStore(TableConfig config)
+      : config_(std::move(config)),
+        cache_(config_.cache_rows * FloatsOf(config_)),
+        store_(config_, 0) {
+    store_.Bind({{AsBytes(cache_.data()), AsBytes(cache_.data() + cache_.size() / 2)}, nullptr});
   }
 
   RowStore* operator->() { return &store_; }
@@ -53,12 +58,12 @@ class CheckedStore {
     store_.UnpinAll();
     store_.Observe(keys.data(), once.data(), keys.size(), time);
     store_.Swap(store_.Plan(keys.data(), keys.size(), rows.data()));
-    const size_t dim = options_.dim;
+    const size_t dim = config_.dim();
     for (size_t i = 0; i < keys.size(); ++i) {
       Entry& entry = expected_[keys[i]];
       const Entry old = std::exchange(entry, {++versions_, time});
       for (size_t c = 0; c < 2 * dim; ++c) {
-        float& cached = store_.planes().data[c / dim][rows[i] * dim + c % dim];
+        float& cached = AsFloats(store_.buffers().fields[c / dim])[rows[i] * dim + c % dim];
         if (cached != old.Value(c)) FAIL() << "key " << keys[i] << ", column " << c;
         cached = entry.Value(c);
       }
@@ -68,9 +73,9 @@ class CheckedStore {
   void Load(const std::vector<Key>& keys) {
     for (Key key : keys) {
       const Entry entry{++versions_, kNoTime};
-      std::vector<float> record(options_.record_floats());
+      std::vector<float> record(FloatsOf(config_));
       for (size_t c = 0; c < record.size(); ++c) record[c] = entry.Value(c);
-      if (store_.Load(&key, record.data(), 1) == 1) expected_[key] = entry;
+      if (store_.Load(&key, AsBytes(record.data()), 1) == 1) expected_[key] = entry;
     }
   }
 
@@ -85,10 +90,10 @@ class CheckedStore {
   }
 
   void CheckRead(const std::vector<Key>& keys) {
-    const size_t dim = options_.dim;
+    const size_t dim = config_.dim();
     std::vector<float> values(keys.size() * dim);
     const auto found = std::make_unique<bool[]>(keys.size());
-    store_.Read(keys.data(), keys.size(), values.data(), found.get());
+    store_.Read(keys.data(), keys.size(), AsBytes(values.data()), found.get());
     for (size_t i = 0; i < keys.size(); ++i) {
       const auto entry = expected_.find(keys[i]);
       ASSERT_EQ(found[i], entry != expected_.end()) << "key " << keys[i];
@@ -98,11 +103,12 @@ class CheckedStore {
 
   void CheckScan() {
     std::map<Key, Entry> unseen = expected_;
-    const size_t floats = options_.record_floats();
-    store_.ScanRecords(Selection::kAll, [&](const Key* keys, const float* records, size_t n) {
+    const size_t floats = FloatsOf(config_);
+    store_.ScanRecords(Selection::kAll, [&](const Key* keys, const std::byte* records, size_t n) {
       for (size_t i = 0; i < n; ++i) {
         const auto entry = unseen.extract(keys[i]);
-        ASSERT_TRUE(entry && entry.mapped().Matches(records + i * floats, floats)) << keys[i];
+        ASSERT_TRUE(entry && entry.mapped().Matches(FloatsAt(records) + i * floats, floats))
+            << keys[i];
       }
     });
     EXPECT_EQ(unseen.size(), 0u);
@@ -123,7 +129,7 @@ class CheckedStore {
     }
   };
 
-  TableOptions options_;
+  TableConfig config_;
   std::vector<float> cache_;
   RowStore store_;
   std::map<Key, Entry> expected_;

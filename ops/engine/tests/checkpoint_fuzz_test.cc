@@ -64,7 +64,7 @@ std::string Mutated(std::string bytes, std::mt19937& random) {
 class CheckpointFuzz : public testing::Test {
  protected:
   CheckpointFuzz() {
-    LiveTable table(LiveTable::Options());
+    LiveTable table(LiveTable::Config());
     table.Train(KeyRange(0, 4), 0, &expected_);
     table.Train(KeyRange(4, 8), 4, &expected_);
     table.Save(prefix_);
@@ -90,7 +90,7 @@ class CheckpointFuzz : public testing::Test {
   const TemporaryDirectory directory_{FastTemporaryRoot()};
   const std::string prefix_ = directory_ / "model";
   const Folder folder_{prefix_, nullptr};
-  LiveTable writable_{LiveTable::Options()}, read_only_{ReadOnly(LiveTable::Options())};
+  LiveTable writable_{LiveTable::Config()}, read_only_{ReadOnly(LiveTable::Config())};
   Held expected_;
   std::string text_;
   Manifest manifest_;

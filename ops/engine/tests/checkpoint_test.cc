@@ -9,9 +9,9 @@ size_t FilesIn(const std::string& directory) {
 
 TEST(Checkpoint, RandomStepsSavesAndRestoresMatchAPlainMap) {
   const TemporaryDirectory directory(FastTemporaryRoot());
-  const TableOptions options = LiveTable::Options();
+  const TableConfig config = LiveTable::Config();
   std::mt19937 random(1);
-  LiveTable table(options);
+  LiveTable table(config);
   Held expected;
   size_t increments = 0;
   for (int64_t step = 0; step < 300; ++step) {
@@ -24,8 +24,8 @@ TEST(Checkpoint, RandomStepsSavesAndRestoresMatchAPlainMap) {
     ASSERT_LE(files, 4u);
     ASSERT_EQ(FilesIn(prefix + ".sparse"), files);
     increments += files > 1;
-    ASSERT_TRUE(LiveTable(options).Restore(prefix, manifest).held() == expected);
-    ASSERT_TRUE(LiveTable(ReadOnly(options)).Restore(prefix, manifest).held() == RowsOf(expected));
+    ASSERT_TRUE(LiveTable(config).Restore(prefix, manifest).held() == expected);
+    ASSERT_TRUE(LiveTable(ReadOnly(config)).Restore(prefix, manifest).held() == RowsOf(expected));
     if (random() % 3 == 0) table.Restore(prefix, manifest);
     if (random() % 8 == 0) std::filesystem::remove_all(prefix + ".sparse");
   }
@@ -35,17 +35,17 @@ TEST(Checkpoint, RandomStepsSavesAndRestoresMatchAPlainMap) {
 TEST(Checkpoint, AnyNumberOfRanksRestoresOnAnyOther) {
   const TemporaryDirectory directory(FastTemporaryRoot());
   const std::string prefix = directory / "model";
-  const auto options_of = [](int rank, int ranks, bool replicated) {
-    TableOptions options = LiveTable::Options();
-    options.rank = rank, options.ranks = ranks, options.replicated = replicated;
-    return options;
+  const auto config_of = [](int rank, int ranks, bool replicated) {
+    TableConfig config = LiveTable::Config();
+    config.rank = rank, config.ranks = ranks, config.replicated = replicated;
+    return config;
   };
   const std::pair<int, bool> layouts[] = {{1, false}, {2, false}, {3, false}, {2, true}};
   for (const auto& [ranks, replicated] : layouts) {
     Held all;
     std::string shards, last;
     for (int rank = ranks; rank-- > 0;) {
-      LiveTable table(options_of(rank, ranks, replicated));
+      LiveTable table(config_of(rank, ranks, replicated));
       if (replicated) all = {};
       for (const Key end : {60, 70}) {
         for (Key key = end == 60 ? 0 : 55; key < end; ++key) {
@@ -69,9 +69,9 @@ TEST(Checkpoint, AnyNumberOfRanksRestoresOnAnyOther) {
           if (new_replicated || int(OwnerOf(key, new_ranks)) == rank) continue;
           own.records.erase(key), own.history.erase(key);
         }
-        const TableOptions options = options_of(rank, new_ranks, new_replicated);
-        EXPECT_TRUE(LiveTable(options).Restore(prefix, manifest).held() == own);
-        EXPECT_TRUE(LiveTable(ReadOnly(options)).Restore(prefix, manifest).held() == RowsOf(own));
+        const TableConfig config = config_of(rank, new_ranks, new_replicated);
+        EXPECT_TRUE(LiveTable(config).Restore(prefix, manifest).held() == own);
+        EXPECT_TRUE(LiveTable(ReadOnly(config)).Restore(prefix, manifest).held() == RowsOf(own));
       }
     }
   }
@@ -80,7 +80,7 @@ TEST(Checkpoint, AnyNumberOfRanksRestoresOnAnyOther) {
 TEST(Checkpoint, WhereNoLinkCanBeMadeASaveIsFull) {
   const TemporaryDirectory directory(FastTemporaryRoot());
   FaultyFileSystem system;
-  LiveTable table(LiveTable::Options(&system));
+  LiveTable table(LiveTable::Config(&system));
   Held expected;
   table.Train(KeyRange(0, 16), 0, &expected);
   table.Save(directory / "1");
@@ -95,9 +95,9 @@ TEST(Checkpoint, AFileSystemWithNoLocksWorks) {
   const TemporaryDirectory directory(FastTemporaryRoot());
   FaultyFileSystem system;
   system.FailAll(IoCall::kLock, ENOLCK);
-  TableOptions options = LiveTable::Options(&system);
-  options.max_increments = 0;
-  LiveTable table(options);
+  TableConfig config = LiveTable::Config(&system);
+  config.max_increments = 0;
+  LiveTable table(config);
   table.Save(directory / "model");
   table.Save(directory / "model");
   EXPECT_EQ(FilesIn(directory / "model.sparse"), 1u);
@@ -106,7 +106,7 @@ TEST(Checkpoint, AFileSystemWithNoLocksWorks) {
 TEST(Checkpoint, RowsThatAreDamagedAfterARestoreAreNotSavedAgain) {
   const TemporaryDirectory directory(FastTemporaryRoot());
   const std::string prefix = directory / "model";
-  LiveTable table(LiveTable::Options()), reader(ReadOnly(LiveTable::Options()));
+  LiveTable table(LiveTable::Config()), reader(ReadOnly(LiveTable::Config()));
   Held expected;
   table.Train(KeyRange(0, 16), 0, &expected);
   const std::string manifest = table.Save(prefix);
@@ -138,13 +138,13 @@ TEST(CheckpointFaults, ASaveThatFailsAtAnyCallLosesNothing) {
         const TemporaryDirectory directory(FastTemporaryRoot());
         const std::string old_prefix = directory / "old", prefix = directory / name;
         FaultyFileSystem system;
-        LiveTable table(LiveTable::Options(&system)), other(LiveTable::Options());
+        LiveTable table(LiveTable::Config(&system)), other(LiveTable::Config());
         Held expected;
         table.Train(KeyRange(0, 8), 0, &expected);
         table.Train(KeyRange(8, 16), 4, &expected);
         const std::string old_manifest = table.Save(old_prefix);
         const Held old = expected;
-        LiveTable(LiveTable::Options()).Write(directory / "orphan");
+        LiveTable(LiveTable::Config()).Write(directory / "orphan");
         table.Train({3, 30}, 5, &expected);
         table.Evict(5, &expected);
 
@@ -171,7 +171,7 @@ TEST(CheckpointFaults, ASaveThatFailsAtAnyCallLosesNothing) {
 TEST(CheckpointFaults, ARestoreThatFailsAtAnyCallLeavesTheTable) {
   const TemporaryDirectory directory(FastTemporaryRoot());
   const std::string prefix = directory / "model";
-  LiveTable source(LiveTable::Options());
+  LiveTable source(LiveTable::Config());
   Held first, second;
   source.Train(KeyRange(0, 16), 0, &first);
   const std::string first_manifest = source.Save(directory / "first");
@@ -179,15 +179,15 @@ TEST(CheckpointFaults, ARestoreThatFailsAtAnyCallLeavesTheTable) {
   const std::string manifest = source.Save(prefix);
 
   FaultyFileSystem system;
-  TableOptions on_ssd = LiveTable::Options(&system);
+  TableConfig on_ssd = LiveTable::Config(&system);
   on_ssd.ddr_rows = 4, on_ssd.ssd_rows = 100, on_ssd.ssd_directories = {directory / "ssd"};
-  const TableOptions in_ram = LiveTable::Options(&system);
-  for (const TableOptions& options : {in_ram, ReadOnly(in_ram), on_ssd}) {
-    const auto visible = [&](const Held& held) { return options.read_only ? RowsOf(held) : held; };
+  const TableConfig in_ram = LiveTable::Config(&system);
+  for (const TableConfig& config : {in_ram, ReadOnly(in_ram), on_ssd}) {
+    const auto visible = [&](const Held& held) { return config.read_only ? RowsOf(held) : held; };
     int failures = 0;
     for (int64_t call = 0, faults = -1; faults != system.faults(); ++call) {
       faults = system.faults();
-      LiveTable table(options);
+      LiveTable table(config);
       table.Restore(directory / "first", first_manifest);
       system.FailCall(call);
       const auto failure = ErrorOf([&] { table.Restore(prefix, manifest); });
@@ -205,7 +205,7 @@ TEST(CheckpointFaults, AFullDiskOrAFailedReadInALargeFileIsReported) {
   const TemporaryDirectory directory;
   const std::string prefix = directory / "model";
   FaultyFileSystem system;
-  LiveTable table(LiveTable::Options(&system, kMaxDim));
+  LiveTable table(LiveTable::Config(&system, kMaxDim));
   Held expected;
   for (Key first = 0; first < 80; first += 16) table.Train(KeyRange(first, 16), 0, &expected);
   for (const uint64_t room : {100'000, 1'000'000, 5'000'000}) {

@@ -43,16 +43,16 @@ TEST(KeyIndexTest, GrowthAndChurnMatchAPlainMap) {
   }
 }
 
-TEST(KeyIndexTest, MarksSurviveSplits) {
+TEST(KeyIndexTest, DirtyBitsSurviveSplits) {
   KeyIndex index;
   for (Key key = 0; key < 100; ++key) index.Insert(key, 0);
-  index.ClearMarks();
-  const Key marked = 42;
+  index.ClearDirtyBits();
+  const Key is_dirty = 42;
   Location value;
-  index.FindAndMark(&marked, 1, &value);
+  index.FindAndSetDirty(&is_dirty, 1, &value);
   for (Key key = 100; key < 20000; ++key) index.Insert(key, 0);
   index.ForEach(
-      [&](Key key, Location, bool changed) { ASSERT_EQ(changed, key == 42 || key >= 100); });
+      [&](Key key, Location, bool is_dirty) { ASSERT_EQ(is_dirty, key == 42 || key >= 100); });
 }
 
 uint64_t Unmix64(uint64_t x) {

@@ -52,8 +52,7 @@ TEST(CpuQuota, IsFoundInAContainersPartOfVersion1) {
 TEST(Ssd, ManyTablesShareTheOpenFiles) {
   const TemporaryDirectory root(FastTemporaryRoot());
   std::deque<CheckedStore> stores;
-  for (int i = 0; i < 40; ++i)
-    stores.emplace_back(CheckedStore::Options(64, 50, 50, {root.path()}));
+  for (int i = 0; i < 40; ++i) stores.emplace_back(CheckedStore::Config(64, 50, 50, {root.path()}));
   int64_t files = 0;
   for (CheckedStore& store : stores) {
     for (Key first = 0; first < 1500; first += 50) store.Step(KeyRange(first, 50));
@@ -65,7 +64,7 @@ TEST(Ssd, ManyTablesShareTheOpenFiles) {
 
 TEST(Ssd, MakesItsDirectoryAgain) {
   const TemporaryDirectory root(FastTemporaryRoot());
-  CheckedStore store(CheckedStore::Options(64, 50, 50, {root / "a/b"}));
+  CheckedStore store(CheckedStore::Config(64, 50, 50, {root / "a/b"}));
   for (Key first = 0; first < 1000; first += 50) {
     if (first % 500 == 0) std::filesystem::remove_all(root / "a");
     store.Step(KeyRange(first, 50));

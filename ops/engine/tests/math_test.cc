@@ -33,14 +33,14 @@ TEST(DedupTest, NumbersKeysByFirstOccurrence) {
   for (size_t n : {0, 1, 30000, 5, 257, 9000}) {
     std::vector<Key> keys(n);
     for (Key& key : keys) key = static_cast<Key>(random() % n << random() % 2 * 48) - 1;
-    std::vector<int32_t> positions(n);
+    std::vector<int32_t> inverse_indices(n);
     dedup.Begin(n);
-    dedup.Add(keys.data(), n / 3, positions.data());
-    dedup.Add(keys.data() + n / 3, n - n / 3, positions.data() + n / 3);
+    dedup.Add(keys.data(), n / 3, inverse_indices.data());
+    dedup.Add(keys.data() + n / 3, n - n / 3, inverse_indices.data() + n / 3);
     std::map<Key, int32_t> expected;
     for (size_t i = 0; i < n; ++i) {
-      ASSERT_EQ(positions[i], expected.try_emplace(keys[i], expected.size()).first->second);
-      ASSERT_EQ(dedup.keys()[positions[i]], keys[i]);
+      ASSERT_EQ(inverse_indices[i], expected.try_emplace(keys[i], expected.size()).first->second);
+      ASSERT_EQ(dedup.keys()[inverse_indices[i]], keys[i]);
     }
     EXPECT_EQ(dedup.size(), expected.size());
   }
@@ -61,21 +61,21 @@ TEST_P(ThreadsTest, GradientsAreSummedInOrder) {
              pooled = RandomIndices(kKeys, kUnique, random);
   const auto bags = RandomIndices(kKeys, kBags, random);
   const auto gradients = RandomFloats(kKeys * kDim, random), weights = RandomFloats(kKeys, random);
-  const std::vector<GradientTerm> terms = {
+  const std::vector<LookupGradient> lookups = {
       {{kKeys, plain.data()}, gradients.data()},
       {{kKeys, pooled.data(), bags.data(), weights.data()}, gradients.data()}};
 
   std::map<int32_t, std::vector<float>> expected, got;
-  for (const auto& [keys, gradient] : terms) {
+  for (const auto& [keys, gradient] : lookups) {
     for (size_t i = 0; i < kKeys; ++i) {
-      if (rows[keys.positions[i]] == kNoRow) continue;
-      auto& sum = expected.try_emplace(rows[keys.positions[i]], kDim).first->second;
+      if (rows[keys.inverse_indices[i]] == kNoRow) continue;
+      auto& sum = expected.try_emplace(rows[keys.inverse_indices[i]], kDim).first->second;
       for (size_t c = 0; c < kDim; ++c) {
         sum[c] += keys.bags ? weights[i] * gradient[bags[i] * kDim + c] : gradient[i * kDim + c];
       }
     }
   }
-  const GradientSum sum(rows.data(), kUnique, terms);
+  const GradientSum sum(rows.data(), kUnique, lookups);
   ASSERT_EQ(sum.size(), expected.size());
   std::vector<int32_t> summed_rows(sum.size());
   std::vector<float> sums(sum.size() * kDim, NAN);
@@ -90,16 +90,16 @@ TEST_P(ThreadsTest, BagsArePooledInOrder) {
   constexpr size_t kDim = 18, kUnique = 500, kKeys = 30000, kBags = 9;
   std::mt19937 random(3);
   const auto values = RandomFloats(kUnique * kDim, random), weights = RandomFloats(kKeys, random);
-  const auto positions = RandomIndices(kKeys, kUnique, random);
+  const auto inverse_indices = RandomIndices(kKeys, kUnique, random);
   auto bags = RandomIndices(kKeys, kBags - 1, random);
   for (int pass = 0; pass < 2; ++pass, std::sort(bags.begin(), bags.end())) {
     std::vector<float> expected(kBags * kDim), got(kBags * kDim, NAN);
     for (size_t i = 0; i < kKeys * kDim; ++i) {
       expected[bags[i / kDim] * kDim + i % kDim] +=
-          weights[i / kDim] * values[positions[i / kDim] * kDim + i % kDim];
+          weights[i / kDim] * values[inverse_indices[i / kDim] * kDim + i % kDim];
     }
-    PoolRows({values.data(), kUnique, kDim}, {kKeys, positions.data(), bags.data(), weights.data()},
-             kBags, got.data());
+    PoolRows({values.data(), kUnique, kDim},
+             {kKeys, inverse_indices.data(), bags.data(), weights.data()}, kBags, got.data());
     EXPECT_EQ(got, expected);
   }
 }
@@ -114,30 +114,30 @@ TEST(IndicesTest, OutOfRangeIsAnError) {
 }
 
 std::vector<float> Sample(Distribution distribution) {
-  TableOptions options;
-  options.name = "t";
-  options.dim = 23;
-  options.initializer = {distribution, 0, 1, {}, 0};
-  const Initializer initializer(options, 5);
-  std::vector<float> values(2000 * options.dim);
-  for (Key key = 0; key < 2000; ++key) initializer.Fill(key, &values[key * options.dim]);
+  TableConfig config;
+  config.name = "t";
+  config.layout = RecordLayout(23);
+  config.initializer = {distribution, 0, 1, {}, 0};
+  const Initializer initializer(config, 5);
+  std::vector<float> values(2000 * config.dim());
+  for (Key key = 0; key < 2000; ++key) initializer.Fill(key, &values[key * config.dim()]);
   return values;
 }
 
 TEST(InitializerTest, ARowHasTheSameBitsInAnyBatchAndAtAnyDim) {
-  TableOptions narrow, wide;
-  narrow.dim = 23;
-  wide.dim = 1100;
+  TableConfig narrow, wide;
+  narrow.layout = RecordLayout(23);
+  wide.layout = RecordLayout(1100);
   narrow.initializer = wide.initializer = {Distribution::kNormal, 1, 2, {}, 0};
-  std::vector<float> batched(100 * narrow.dim), alone(wide.dim);
+  std::vector<float> batched(100 * narrow.dim()), alone(wide.dim());
   const Initializer of_narrow(narrow, 5), of_wide(wide, 5);
   {
-    Initializer::Batch batch(of_narrow);
-    for (Key key = 0; key < 100; ++key) batch.Add(key, &batched[key * narrow.dim]);
+    Initializer::Filler batch(of_narrow);
+    for (Key key = 0; key < 100; ++key) batch.Add(key, AsBytes(&batched[key * narrow.dim()]));
   }
   for (Key key = 0; key < 100; ++key) {
     of_wide.Fill(key, alone.data());
-    for (int c = 0; c < narrow.dim; ++c) ASSERT_EQ(batched[key * narrow.dim + c], alone[c]);
+    for (int c = 0; c < narrow.dim(); ++c) ASSERT_EQ(batched[key * narrow.dim() + c], alone[c]);
     ASSERT_NE(alone[0], alone[512]);
   }
 }

@@ -22,22 +22,21 @@ struct Held {
 // A live table with one slot, which counts its keys and evicts those that are 5 ticks old.
 class LiveTable {
  public:
-  static TableOptions Options(FileSystem* system = nullptr, int dim = 2) {
-    TableOptions options;
-    options.name = "items";
-    options.dim = dim;
-    options.slots = {{"slot", 0}};
-    options.cache_rows = 16;
-    options.unlimited = true;
-    options.eviction_threshold = 5;
-    options.max_increments = 3;
-    options.file_system = system;
-    return options;
+  static TableConfig Config(FileSystem* system = nullptr, int dim = 2) {
+    TableConfig config;
+    config.name = "items";
+    config.layout = RecordLayout(dim);
+    config.layout.AddSlot("slot", 0);
+    config.cache_rows = 16;
+    config.unlimited = true;
+    config.eviction_threshold = 5;
+    config.max_increments = 3;
+    config.file_system = system;
+    return config;
   }
 
-  explicit LiveTable(const TableOptions& options)
-      : table_(std::make_shared<Table>(options)),
-        cache_(options.cache_rows * options.record_floats()) {
+  explicit LiveTable(const TableConfig& config)
+      : table_(std::make_shared<Table>(config)), cache_(config.cache_rows * FloatsOf(config)) {
     table_->Reset();
   }
 
@@ -45,18 +44,20 @@ class LiveTable {
 
   // Gives these keys new records, here and in `expected`.
   void Train(const std::vector<Key>& keys, int64_t time, Held* expected) {
-    const size_t n = keys.size(), dim = table_->options().dim;
-    const std::vector<float*> planes = {cache_.data(), cache_.data() + cache_.size() / 2};
+    const size_t n = keys.size(), dim = table_->config().dim();
+    const std::vector<std::byte*> fields = {AsBytes(cache_.data()),
+                                            AsBytes(cache_.data() + cache_.size() / 2)};
     std::vector<int32_t> rows(n), once(n, 1);
     std::vector<float> values(n * dim);
     const auto found = std::make_unique<bool[]>(n);
     table_->Observe(++step_, keys.data(), once.data(), n, time);
-    table_->Fetch(step_, {planes, nullptr}, keys.data(), n, values.data(), rows.data(),
+    table_->Fetch(step_, {fields, nullptr}, keys.data(), n, values.data(), rows.data(),
                   found.get());
     for (size_t i = 0; i < n; ++i) {
       std::vector<float>& record = expected->records[keys[i]] = std::vector<float>(2 * dim);
       for (size_t c = 0; c < 2 * dim; ++c) {
-        planes[c / dim][rows[i] * dim + c % dim] = record[c] = keys[i] + 0.5f * step_ + 0.25f * c;
+        AsFloats(fields[c / dim])[rows[i] * dim + c % dim] = record[c] =
+            keys[i] + 0.5f * step_ + 0.25f * c;
       }
       expected->history[keys[i]] = {expected->history[keys[i]].first + 1, time};
     }
@@ -75,7 +76,7 @@ class LiveTable {
 
   // A whole save by one rank. An empty index stands in for TensorFlow's files.
   std::string Save(const std::string& prefix) {
-    FileSystem* system = table_->options().file_system;
+    FileSystem* system = table_->config().file_system;
     const std::string manifest = CommitShards(prefix, Write(prefix), "steps 7\n", system);
     std::ofstream(prefix + ".index").flush();
     FinishSave(prefix, {manifest}, system);
@@ -90,13 +91,15 @@ class LiveTable {
   Held held() {
     Held held;
     Table::Locked locked(*table_);
-    const TableOptions& options = table_->options();
-    const size_t floats = locked.store_if_writable() ? options.record_floats() : options.dim;
-    locked.rows().ScanRecords(Selection::kAll, [&](const Key* keys, const float* data, size_t n) {
-      for (size_t i = 0; i < n; ++i, data += floats) {
-        EXPECT_TRUE(held.records.try_emplace(keys[i], data, data + floats).second);
-      }
-    });
+    const TableConfig& config = table_->config();
+    const size_t floats = locked.store_if_writable() ? FloatsOf(config) : config.dim();
+    locked.rows().ScanRecords(
+        Selection::kAll, [&](const Key* keys, const std::byte* records, size_t n) {
+          const float* data = FloatsAt(records);
+          for (size_t i = 0; i < n; ++i, data += floats) {
+            EXPECT_TRUE(held.records.try_emplace(keys[i], data, data + floats).second);
+          }
+        });
     locked.rows().ScanHistory(Selection::kAll, [&](const KeyHistory* entries, size_t n) {
       for (; n-- > 0; ++entries) held.history[entries->key] = {entries->count, entries->stamp};
     });
@@ -110,12 +113,12 @@ class LiveTable {
   BatchId step_ = 0;
 };
 
-inline TableOptions ReadOnly(TableOptions options) {
-  options.read_only = true;
-  options.slots.clear();
-  options.cache_rows = 1;
-  options.eviction_threshold = kOff;
-  return options;
+inline TableConfig ReadOnly(TableConfig config) {
+  config.read_only = true;
+  config.layout = RecordLayout(config.dim());
+  config.cache_rows = 1;
+  config.eviction_threshold = kOff;
+  return config;
 }
 
 inline Held RowsOf(Held held) {

@@ -22,7 +22,7 @@ int Exercise(FaultyFileSystem& system, const std::string& directory) {
     if (ErrorOf(action)) action();
     store->CheckScan();
   };
-  attempt([&] { store.emplace(CheckedStore::Options(96, 12, 4, {directory}, &system)); });
+  attempt([&] { store.emplace(CheckedStore::Config(96, 12, 4, {directory}, &system)); });
   attempt([&] { store->Load(KeyRange(0, kKeys)); });
   std::mt19937 random(0);
   for (int step = 0; step < 10; ++step) {
@@ -79,7 +79,7 @@ TEST(SsdFaults, ShortReadsAndWritesAreCompleted) {
 TEST(SsdFaults, AFullDiskStopsGrowthButNotASave) {
   const TemporaryDirectory root(FastTemporaryRoot());
   FaultyFileSystem system;
-  CheckedStore store(CheckedStore::Options(32, 50, 50, {root.path()}, &system));
+  CheckedStore store(CheckedStore::Config(32, 50, 50, {root.path()}, &system));
   system.FillAfter(100'000);
   std::optional<Error> error;
   for (Key first = 0; first < 5000; first += 50) {
@@ -101,7 +101,7 @@ TEST(SsdFaults, AnotherDirectoryTakesOverFromAFullOne) {
     }
   } system;
   const TemporaryDirectory root(FastTemporaryRoot());
-  CheckedStore store(CheckedStore::Options(32, 50, 50, {root / "full", root / "roomy"}, &system));
+  CheckedStore store(CheckedStore::Config(32, 50, 50, {root / "full", root / "roomy"}, &system));
   store.Load(KeyRange(0, 1000));
   std::mt19937 random(2);
   for (int step = 0; step < 100; ++step) store.Step(SomeKeys(random, 50, 2000));
@@ -126,7 +126,7 @@ TEST(SsdFaults, DamageIsReportedAndStaysWithItsRecord) {
   constexpr Key kDamaged = 0x1122334455667788;
   for (const size_t byte : {0, 8, 263, 267}) {  // The key, the floats and the checksum.
     const TemporaryDirectory root(FastTemporaryRoot());
-    CheckedStore store(CheckedStore::Options(32, 50, 1, {root.path()}));
+    CheckedStore store(CheckedStore::Config(32, 50, 1, {root.path()}));
     store.Load({0, 1, kDamaged});
     store.Load(KeyRange(2, 998));
     const auto [path, offset] = FindStored(root.path(), kDamaged);
@@ -146,7 +146,7 @@ TEST(SsdFaults, DamageIsReportedAndStaysWithItsRecord) {
 
 TEST(SsdFaults, AFileThatIsCutShortIsReported) {
   const TemporaryDirectory root;
-  CheckedStore store(CheckedStore::Options(32, 1, 1, {root.path()}));
+  CheckedStore store(CheckedStore::Config(32, 1, 1, {root.path()}));
   store.Load({0, 0x1122334455667788});
   store.Load(KeyRange(1, 1000));
   const std::string path = FindStored(root.path(), 0x1122334455667788).first;

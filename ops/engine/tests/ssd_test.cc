@@ -17,10 +17,10 @@ TEST(Ssd, AgreesWithAMap) {
     const TemporaryDirectory root;
     const size_t batch = 4 + 150 / (1 + dim / 20), keys = 15 * batch;
     constexpr int kAge = 40;
-    TableOptions options = CheckedStore::Options(dim, batch, batch / 2, {root / "a", root / "b"});
-    options.eviction_threshold = kAge;
+    TableConfig config = CheckedStore::Config(dim, batch, batch / 2, {root / "a", root / "b"});
+    config.eviction_threshold = kAge;
     {
-      CheckedStore store(options);
+      CheckedStore store(config);
       std::mt19937 random(dim);
       std::deque<std::vector<Key>> coming;
       for (int time = 0; time < 150; ++time) {
@@ -47,7 +47,7 @@ TEST(Ssd, AgreesWithAMap) {
 
 TEST(Ssd, FilesStayUnderTwiceTheDataAndFew) {
   const TemporaryDirectory root(FastTemporaryRoot());
-  CheckedStore store(CheckedStore::Options(16, 200, 100, {root.path()}));
+  CheckedStore store(CheckedStore::Config(16, 200, 100, {root.path()}));
   store.Load(KeyRange(0, 20000));
   std::mt19937 random(1);
   for (int step = 0; step < 200; ++step) {
@@ -60,9 +60,9 @@ TEST(Ssd, FilesStayUnderTwiceTheDataAndFew) {
 
 TEST(Ssd, GivesSpaceBackAfterEviction) {
   const TemporaryDirectory root(FastTemporaryRoot());
-  TableOptions options = CheckedStore::Options(16, 5000, 1, {root.path()});
-  options.eviction_threshold = 5;
-  CheckedStore store(options);
+  TableConfig config = CheckedStore::Config(16, 5000, 1, {root.path()});
+  config.eviction_threshold = 5;
+  CheckedStore store(config);
   for (Key first : {0, 5000, 10000}) store.Step(KeyRange(first, 5000), 0);
   store.Step({7}, 10);
   EXPECT_GT(store.Stat("ssd_bytes"), 1 << 20);
@@ -73,7 +73,7 @@ TEST(Ssd, GivesSpaceBackAfterEviction) {
 
 TEST(Ssd, RecordsThatAreUsedStayInDdr) {
   const TemporaryDirectory root(FastTemporaryRoot());
-  CheckedStore store(CheckedStore::Options(2, 20, 400, {root.path()}));
+  CheckedStore store(CheckedStore::Config(2, 20, 400, {root.path()}));
   int64_t misses_when_warm = 0;
   for (Key step = 0; step < 300; ++step) {
     if (step == 100) misses_when_warm = store.Stat("ssd_hits");
@@ -87,14 +87,14 @@ TEST(Ssd, RecordsThatAreUsedStayInDdr) {
 
 TEST(Ssd, DdrShrinksAsTheIndexGrowsIntoTheRamLimit) {
   const TemporaryDirectory root(FastTemporaryRoot());
-  TableOptions options = CheckedStore::Options(8, 200, 0, {root.path()});
-  options.max_ram_bytes = 800'000;
-  CheckedStore store(options);
+  TableConfig config = CheckedStore::Config(8, 200, 0, {root.path()});
+  config.max_ram_bytes = 800'000;
+  CheckedStore store(config);
   int64_t most_ddr_bytes = 0;
   for (Key first = 0; first < 20000; first += 200) {
     store.Step(KeyRange(first, 200));
     store.Step({});
-    ASSERT_LE(store.Stat("ddr_bytes") + store.Stat("index_bytes"), options.max_ram_bytes + 1024);
+    ASSERT_LE(store.Stat("ddr_bytes") + store.Stat("index_bytes"), config.max_ram_bytes + 1024);
     most_ddr_bytes = std::max(most_ddr_bytes, store.Stat("ddr_bytes"));
   }
   EXPECT_GT(most_ddr_bytes, 500'000);
@@ -104,7 +104,7 @@ TEST(Ssd, DdrShrinksAsTheIndexGrowsIntoTheRamLimit) {
 
 TEST(Ssd, AHintedStepDoesNotReadTwice) {
   const TemporaryDirectory root;
-  CheckedStore store(CheckedStore::Options(16, 10, 1, {root.path()}));
+  CheckedStore store(CheckedStore::Config(16, 10, 1, {root.path()}));
   store.Load(KeyRange(0, 3000));
   const std::vector<Key> keys = {100, 500, 900};
   store->ReadAhead(keys.data(), keys.size());
@@ -117,19 +117,19 @@ TEST(Ssd, AHintedStepDoesNotReadTwice) {
 TEST(Ssd, HintsBeyondTheBufferWaitForRoom) {
   const TemporaryDirectory root(FastTemporaryRoot());
   constexpr size_t kBatch = 200;  // 13 MB, so two fit.
-  TableOptions options = CheckedStore::Options(kMaxDim, 1, 1, {root.path()});
-  RowStore store(options, 0);
+  TableConfig config = CheckedStore::Config(kMaxDim, 1, 1, {root.path()});
+  RowStore store(config, 0);
   const std::vector<Key> keys = KeyRange(0, 4 * kBatch);
-  std::vector<float> record(options.record_floats());
+  std::vector<float> record(FloatsOf(config));
   for (Key key : keys) {
     record[0] = key;
-    store.Load(&key, record.data(), 1);
+    store.Load(&key, AsBytes(record.data()), 1);
   }
   for (size_t i = 0; i < 3; ++i) store.ReadAhead(&keys[1 + i * kBatch], kBatch);
   std::vector<float> rows(kBatch * kMaxDim);
   bool found[kBatch];
   for (size_t i = 0; i < 3; ++i) {
-    store.Read(&keys[1 + i * kBatch], kBatch, rows.data(), found);
+    store.Read(&keys[1 + i * kBatch], kBatch, AsBytes(rows.data()), found);
     EXPECT_EQ(rows[7 * kMaxDim], 8 + i * kBatch);
   }
   EXPECT_EQ(StatOf(store, "ssd_read_ahead_hits"), int64_t{3 * kBatch});
@@ -137,10 +137,10 @@ TEST(Ssd, HintsBeyondTheBufferWaitForRoom) {
 
 TEST(Ssd, AThrowFromTheSinkHarmsNothing) {
   const TemporaryDirectory root(FastTemporaryRoot());
-  CheckedStore store(CheckedStore::Options(64, 1, 1, {root.path()}));
+  CheckedStore store(CheckedStore::Config(64, 1, 1, {root.path()}));
   store.Load(KeyRange(0, 2000));
   int calls = 0;
-  const auto sink = [&](const Key*, const float*, size_t) {
+  const auto sink = [&](const Key*, const std::byte*, size_t) {
     if (++calls == 2) Fail(Code::kResourceExhausted, "The sink is full.");
   };
   EXPECT_STREQ(ErrorOf([&] { store->ScanRecords(Selection::kAll, sink); }).value().what(),
@@ -151,16 +151,16 @@ TEST(Ssd, AThrowFromTheSinkHarmsNothing) {
 TEST(RandomReads, BothMethodsReadAndCheck) {
   const TemporaryDirectory root;
   FileSystem& system = FileSystem::OrReal(nullptr);
-  const RecordFormat format(3);
+  const RecordFormat format(3 * sizeof(float));
   constexpr size_t kRecords = 300, kStride = 9001;
-  const Pages bytes(RoundUpTo(kRecords * kStride, kDirectAlignment));
+  const Pages bytes(RoundUp(kRecords * kStride, kDirectAlignment));
   const auto file = system.Create(root / "records", Caching::kDirect);
   std::vector<float> expected(3 * kRecords), records(expected.size());
   std::iota(expected.begin(), expected.end(), 1);
   std::vector<RecordRead> reads;
   for (size_t i = 0; i < kRecords; ++i) {
-    format.Pack(i, &expected[3 * i], bytes.as<char>() + i * kStride);
-    reads.push_back({0, i * kStride, file.get(), Key(i), &records[3 * i]});
+    format.Pack(i, AsBytes(&expected[3 * i]), bytes.as<char>() + i * kStride);
+    reads.push_back({0, i * kStride, file.get(), Key(i), AsBytes(&records[3 * i])});
   }
   file->Write(0, bytes.as<char>(), bytes.bytes());
   for (const ReadMethod method : {ReadMethod::kAioIfPresent, ReadMethod::kThreads}) {

@@ -10,17 +10,19 @@
 
 #include "engine/base/error.h"
 #include "engine/base/parallel.h"
+#include "engine/math/vector.h"
+#include "engine/table/resource.h"
 
 namespace mxrec {
 namespace {
 
-// A table with the planes that TensorFlow would hold.
+// A table with the cache that TensorFlow would hold.
 class Driver {
  public:
-  explicit Driver(const TableOptions& options)
-      : table(options),
-        memory_(options.planes(), std::vector<float>(options.cache_rows * options.dim)) {
-    for (std::vector<float>& plane : memory_) planes_.push_back(plane.data());
+  explicit Driver(const TableConfig& config)
+      : table(config),
+        memory_(config.layout.size(), std::vector<float>(config.cache_rows * config.dim())) {
+    for (std::vector<float>& field : memory_) fields_.push_back(AsBytes(field.data()));
     table.Reset();
   }
 
@@ -31,19 +33,19 @@ class Driver {
 
   Fetched Fetch(const std::vector<Key>& keys) { return Fetch(++step, keys); }
   Fetched Fetch(BatchId id, const std::vector<Key>& keys) {
-    Fetched out{std::vector<float>(keys.size() * table.options().dim),
+    Fetched out{std::vector<float>(keys.size() * table.config().dim()),
                 std::vector<int32_t>(keys.size())};
     const auto found = std::make_unique<bool[]>(keys.size());
-    table.Fetch(id, {planes_, nullptr}, keys.data(), keys.size(), out.values.data(),
+    table.Fetch(id, {fields_, nullptr}, keys.data(), keys.size(), out.values.data(),
                 out.rows.data(), found.get());
     return out;
   }
 
   // Adagrad, with the same gradient in every column.
   void Update(BatchId id, int32_t row, float gradient) {
-    const std::vector<float> gradients(table.options().dim, gradient);
+    const std::vector<float> gradients(table.config().dim(), gradient);
     const float rate = 0.5f;
-    table.Update(id, UpdateRule::From(1, &rate, 1), planes_, &row, gradients.data(), 1);
+    table.Update(id, OptimizerSpec::From(1, &rate, 1), fields_, &row, gradients.data(), 1);
   }
 
   int64_t Figure(const std::string& name) {
@@ -56,18 +58,18 @@ class Driver {
 
  private:
   std::vector<std::vector<float>> memory_;
-  std::vector<float*> planes_;
+  std::vector<std::byte*> fields_;
 };
 
-TableOptions Options(int dim, int64_t cache_rows, int64_t ddr_rows) {
-  TableOptions options;
-  options.name = "t";
-  options.dim = dim;
-  options.initializer = {Distribution::kUniform, 0, 1, {}, 7};
-  options.slots = {{"sum", 0.25f}};
-  options.cache_rows = cache_rows;
-  options.ddr_rows = ddr_rows;
-  return options;
+TableConfig Config(int dim, int64_t cache_rows, int64_t ddr_rows) {
+  TableConfig config;
+  config.name = "t";
+  config.layout = RecordLayout(dim);
+  config.initializer = {Distribution::kUniform, 0, 1, {}, 7};
+  config.layout.AddSlot("sum", 0.25f);
+  config.cache_rows = cache_rows;
+  config.ddr_rows = ddr_rows;
+  return config;
 }
 
 std::vector<Key> Range(Key begin, Key end) {
@@ -79,8 +81,8 @@ std::vector<Key> Range(Key begin, Key end) {
 // The same table as plain maps, beside the real one.
 class Comparison {
  public:
-  Comparison(const TableOptions& options, uint64_t seed)
-      : options_(options), driver_(options), initializer_(options_, 7), random_(seed) {}
+  Comparison(const TableConfig& config, uint64_t seed)
+      : config_(config), driver_(config), initializer_(config_, 7), random_(seed) {}
 
   void Act() {
     const int action = random_() % 16;
@@ -100,7 +102,7 @@ class Comparison {
   std::vector<Key> SomeKeys() {
     const Key odd[] = {kNoKey, 0, INT64_MIN, INT64_MAX};
     std::set<Key> keys;
-    for (int n = random_() % (options_.cache_rows + 3); n > 0; --n) {
+    for (int n = random_() % (config_.cache_rows + 3); n > 0; --n) {
       const uint64_t rank = random_() % (1 + random_() % 300);
       keys.insert(rank < 4 ? odd[rank] : static_cast<Key>(Mix64(rank)));
     }
@@ -121,17 +123,17 @@ class Comparison {
     for (Key key : keys) {
       if (key != kNoKey) history_[key] = {key, history_[key].count + 2, clock_};
       has_row.push_back(key != kNoKey &&
-                        (records_.count(key) || history_[key].count >= options_.access_threshold));
+                        (records_.count(key) || history_[key].count >= config_.access_threshold));
       needed += has_row.back();
       fresh += has_row.back() && !records_.count(key);
     }
-    if (static_cast<int64_t>(needed) > options_.cache_rows ||
-        static_cast<int64_t>(records_.size() + fresh) > options_.capacity()) {
+    if (static_cast<int64_t>(needed) > config_.cache_rows ||
+        static_cast<int64_t>(records_.size() + fresh) > config_.capacity()) {
       EXPECT_THROW(driver_.Fetch(step, keys), Error);
       return;
     }
     const Driver::Fetched fetched = driver_.Fetch(step, keys);
-    const size_t dim = options_.dim;
+    const size_t dim = config_.dim();
     for (size_t i = 0; i < keys.size(); ++i) {
       ASSERT_EQ(fetched.rows[i] != kNoRow, has_row[i]);
       if (!has_row[i]) continue;
@@ -152,11 +154,11 @@ class Comparison {
 
   void Read() {
     for (Key key : SomeKeys()) {
-      std::vector<float> row(options_.dim, 9), expected(options_.dim);
+      std::vector<float> row(config_.dim(), 9), expected(config_.dim());
       bool found;
       driver_.table.Read(&key, 1, row.data(), &found);
       ASSERT_EQ(found, records_.count(key) != 0);
-      if (found) std::copy_n(records_[key].begin(), options_.dim, expected.begin());
+      if (found) std::copy_n(records_[key].begin(), config_.dim(), expected.begin());
       ASSERT_EQ(row, expected);
     }
   }
@@ -164,8 +166,8 @@ class Comparison {
   void Evict() {
     const size_t before = records_.size();
     for (auto entry = history_.begin(); entry != history_.end();) {
-      const bool is_old = options_.eviction_threshold != kOff &&
-                          clock_ - entry->second.stamp >= options_.eviction_threshold;
+      const bool is_old = config_.eviction_threshold != kOff &&
+                          clock_ - entry->second.stamp >= config_.eviction_threshold;
       if (is_old) records_.erase(entry->first);
       entry = is_old ? history_.erase(entry) : std::next(entry);
     }
@@ -176,9 +178,10 @@ class Comparison {
   void ScanChanges() {
     Table::Locked locked(driver_.table);
     for (Key key : locked.store().removed_keys()) saved_.erase(key);
-    const size_t floats = options_.record_floats();
+    const size_t floats = 2 * config_.dim();
     locked.rows().ScanRecords(
-        Selection::kChanged, [&](const Key* keys, const float* data, size_t n) {
+        Selection::kChanged, [&](const Key* keys, const std::byte* records, size_t n) {
+          const auto* data = reinterpret_cast<const float*>(records);
           for (size_t i = 0; i < n; ++i)
             saved_[keys[i]].assign(data + i * floats, data + (i + 1) * floats);
         });
@@ -186,7 +189,7 @@ class Comparison {
     ASSERT_EQ(saved_, records_);
   }
 
-  const TableOptions options_;
+  const TableConfig config_;
   Driver driver_;
   Initializer initializer_;
   std::mt19937_64 random_;
@@ -199,18 +202,18 @@ TEST(TableTest, RandomOperationsMatchAPlainMap) {
   for (uint64_t seed = 0; seed < 40; ++seed) {
     SCOPED_TRACE(seed);
     std::mt19937_64 random(seed);
-    TableOptions options = Options(1 + random() % 21, 1 + random() % 60, random() % 3 * 110);
-    options.unlimited = random() % 4 == 0;
-    options.access_threshold = random() % 2 ? kOff : 1 + random() % 6;
-    options.eviction_threshold = random() % 3 == 0 ? kOff : random() % 12;
-    options.max_increments = 1;
-    Comparison comparison(options, seed);
+    TableConfig config = Config(1 + random() % 21, 1 + random() % 60, random() % 3 * 110);
+    config.unlimited = random() % 4 == 0;
+    config.access_threshold = random() % 2 ? kOff : 1 + random() % 6;
+    config.eviction_threshold = random() % 3 == 0 ? kOff : random() % 12;
+    config.max_increments = 1;
+    Comparison comparison(config, seed);
     for (int i = 0; i < 200; ++i) ASSERT_NO_FATAL_FAILURE(comparison.Act());
   }
 }
 
 TEST(TableTest, AScanDoesNotFlushFrequentKeys) {
-  Driver driver(Options(1, 100, 100000));
+  Driver driver(Config(1, 100, 100000));
   for (int i = 0; i < 3; ++i) driver.Fetch(Range(0, 50));
   for (Key start = 100; start < 20000; start += 20) driver.Fetch(Range(start, start + 20));
   driver.Fetch(Range(0, 50));
@@ -218,7 +221,7 @@ TEST(TableTest, AScanDoesNotFlushFrequentKeys) {
 }
 
 TEST(TableTest, NewFrequentKeysReplaceOldOnes) {
-  Driver driver(Options(1, 100, 1000));
+  Driver driver(Config(1, 100, 1000));
   for (int i = 0; i < 60; ++i) driver.Fetch(Range(i % 5 * 20, i % 5 * 20 + 20));
   for (int i = 0; i < 60; ++i) driver.Fetch(Range(500 + i % 3 * 20, 520 + i % 3 * 20));
   const int64_t misses = driver.Figure("ddr_hits");
@@ -227,7 +230,7 @@ TEST(TableTest, NewFrequentKeysReplaceOldOnes) {
 }
 
 TEST(TableTest, RowsStayPinnedWhenTheEpochWraps) {
-  Driver driver(Options(1, 2, 10));
+  Driver driver(Config(1, 2, 10));
   for (Key i = 0; i < 9000; ++i) {
     const int32_t first = driver.Fetch({i % 5}).rows[0];
     ASSERT_NE(driver.Fetch(driver.step, {5 + i % 3}).rows[0], first);
@@ -235,7 +238,7 @@ TEST(TableTest, RowsStayPinnedWhenTheEpochWraps) {
 }
 
 TEST(TableTest, AStepThatAnotherHasOvertakenIsRefused) {
-  Driver driver(Options(2, 1, 10));
+  Driver driver(Config(2, 1, 10));
   driver.Fetch(1, {10});
   driver.Fetch(2, {20});
   EXPECT_THROW(driver.Update(1, 0, 1), Error);
@@ -246,11 +249,111 @@ TEST(TableTest, AStepThatAnotherHasOvertakenIsRefused) {
   driver.Fetch(3, {10});
 }
 
+TEST(BatchTest, ItsRowsStayPinnedUntilTheNextBegins) {
+  Driver driver(Config(1, 2, 10));
+  const BatchId first = NewBatchId(), second = NewBatchId();
+  const int32_t row = driver.Fetch(first, {10}).rows[0];
+  driver.Fetch(first, {11});
+  EXPECT_THROW(driver.Fetch(first, {12}), Error);
+  driver.Update(first, row, 1);
+  EXPECT_THROW(driver.Update(second, row, 1), Error);  // It has an id, and has not begun.
+  driver.Fetch(second, {12, 13});
+  EXPECT_EQ(driver.Figure("steps"), 2);
+}
+
+TEST(BatchTest, AccumulatedGradientsPassItsPinsToTheNext) {
+  Driver driver(Config(1, 2, 10));
+  const float gradient = 1;
+  const int32_t row = driver.Fetch(1, {10}).rows[0];
+  driver.table.Accumulate(1, &row, &gradient, 1, 0, 2);
+  EXPECT_THROW(driver.Fetch(2, {11, 12}), Error);
+  EXPECT_EQ(driver.table.Accumulate(2, &row, &gradient, 1, 1, 2).sums(), std::vector<float>{2});
+  driver.Fetch(3, {11, 12});
+}
+
+TEST(BatchTest, AnEvictionOrAResetEndsIt) {
+  Driver driver(Config(1, 2, 10));
+  driver.Fetch(1, {10});
+  driver.table.Evict();
+  EXPECT_THROW(driver.Update(1, 0, 1), Error);
+  driver.Fetch(2, {10});
+  driver.table.Reset();
+  EXPECT_THROW(driver.Fetch(2, {10}), Error);
+}
+
+std::string TextWith(int cache_rows, int revision = 0) {
+  return "version=2\nid=5\nrevision=" + std::to_string(revision) +
+         "\ncache_rows=" + std::to_string(cache_rows);
+}
+
+int64_t RowsOpenedFrom(const std::string& text) {
+  return TableOf(TableResource::OpenStored(text)->number())->config().cache_rows;
+}
+
+TEST(TableResourceTest, AStoredConfigGivesWayToTheOwnersUnlessItWasOpened) {
+  auto resource = TableResource::Create(TextWith(1));
+  resource->Configure(TextWith(2));
+  EXPECT_EQ(RowsOpenedFrom(TextWith(1)), 2);
+  EXPECT_EQ(RowsOpenedFrom(TextWith(2)), 2);
+  resource->Configure(TextWith(3, 1));
+  EXPECT_EQ(RowsOpenedFrom(TextWith(2)), 2);
+  EXPECT_THROW(RowsOpenedFrom(TextWith(1)), Error);
+  resource.reset();
+  EXPECT_EQ(TableResource::Find(5), nullptr);
+  EXPECT_EQ(RowsOpenedFrom(TextWith(1)), 1);
+}
+
+TEST(TableResourceTest, ATableLivesAsLongAsItsHandleOrWhileItIsKept) {
+  const auto resource = TableResource::Create(TextWith(1));
+  auto plain = resource->Open();
+  resource->KeepTables();
+  auto kept = resource->Open();
+  const int64_t plain_number = plain->number(), kept_number = kept->number();
+  EXPECT_EQ(resource->latest(), TableOf(kept_number));
+  plain->MarkUsed();
+  EXPECT_EQ(resource->latest(), TableOf(plain_number));
+  resource->DropKept(0);
+  plain.reset();
+  kept.reset();
+  EXPECT_EQ(resource->latest(), nullptr);
+  EXPECT_THROW(TableOf(plain_number), Error);
+  EXPECT_NO_THROW(TableOf(kept_number));
+  resource->DropKept(0);
+  EXPECT_THROW(TableOf(kept_number), Error);
+}
+
+TEST(RecordLayoutTest, FieldsFollowEachOtherAndSlotsHaveTheirInitialValues) {
+  const RecordLayout layout = ParseConfig("version=2\nslot=m 0.5\nslot=v 2\ndim=3").layout;
+  ASSERT_EQ(layout.size(), 3u);
+  EXPECT_EQ(layout[2].name, "v");
+  EXPECT_EQ(layout[2].offset, 24u);
+  EXPECT_EQ(layout.BytesOf({0, 2}), 24u);
+  const float expected[] = {0, 0, 0, 0.5, 0.5, 0.5, 2, 2, 2};
+  ASSERT_EQ(layout.record_bytes(), sizeof(expected));
+  EXPECT_EQ(std::memcmp(layout.initial_record(), expected, sizeof(expected)), 0);
+}
+
+TEST(RecordLayoutTest, BytesOfAnyLengthAreCopiedAndSwappedAndNoMore) {
+  const auto filled = [](size_t n, int first, int rest) {
+    std::vector<std::byte> bytes(160, std::byte(rest));
+    for (size_t i = 0; i < n; ++i) bytes[i] = std::byte(first + i);
+    return bytes;
+  };
+  for (size_t n = 0; n < 160; ++n) {
+    auto first = filled(n, 1, 200), second = filled(n, 2, 201), third = filled(0, 0, 202);
+    SwapRows(first.data(), second.data(), n);
+    CopyRow(third.data(), first.data(), n);
+    ASSERT_EQ(first, filled(n, 2, 200));
+    ASSERT_EQ(second, filled(n, 1, 201));
+    ASSERT_EQ(third, filled(n, 2, 202));
+  }
+}
+
 TEST(TableTest, ThreadsAndReadersChangeNoBit) {
   std::vector<std::vector<float>> results;
   for (int threads : {1, 4}) {
     SetThreads(threads);
-    Driver driver(Options(8, 12000, 100000));
+    Driver driver(Config(8, 12000, 100000));
     std::thread reader([&] {
       float row[8];
       bool found;
@@ -264,18 +367,18 @@ TEST(TableTest, ThreadsAndReadersChangeNoBit) {
   EXPECT_TRUE(std::equal(results.begin(), results.begin() + 4, results.begin() + 4));
 }
 
-TEST(OptionsTest, DamagedTextIsRefusedOrValid) {
+TEST(ConfigTest, DamagedTextIsRefusedOrValid) {
   const std::string text =
       "version=1\nname=a%20b\ndim=2\nconstant=1\nconstant=2\nslot=s 0.5\ncache_rows=3\nranks=2";
-  EXPECT_EQ(ParseOptions(text).name, "a b");
+  EXPECT_EQ(ParseConfig(text).name, "a b");
   std::mt19937 random(1);
   int refused = 0;
   for (int i = 0; i < 2000; ++i) {
     std::string damaged = text.substr(0, text.size() - random() % 8);
     damaged[random() % damaged.size()] = "0-9%=\n ex"[random() % 10];
     try {
-      const TableOptions options = ParseOptions(damaged);
-      ASSERT_TRUE(options.dim >= 1 && options.cache_rows >= 1 && options.rank < options.ranks);
+      const TableConfig config = ParseConfig(damaged);
+      ASSERT_TRUE(config.dim() >= 1 && config.cache_rows >= 1 && config.rank < config.ranks);
     } catch (const Error&) {
       ++refused;
     }

@@ -32,12 +32,12 @@ class EngineLoop {
  public:
   explicit EngineLoop(Workload& work)
       : work_(work),
-        table_(Options(work.dim)),
+        table_(Config(work.dim)),
         weights_(kRows * work.dim * 4),
         accumulators_(kRows * work.dim * 4),
         values_(work.n * work.dim * 4),
         sums_(work.n * work.dim * 4),
-        positions_(work.n),
+        inverse_indices_(work.n),
         rows_(work.n),
         summed_rows_(work.n),
         found_(new bool[work.n]) {
@@ -45,36 +45,37 @@ class EngineLoop {
   }
 
   void Step(const Key* keys) {
-    const std::vector<float*> planes = {weights_.as<float>(), accumulators_.as<float>()};
+    const std::vector<std::byte*> fields = {weights_.as<std::byte>(),
+                                            accumulators_.as<std::byte>()};
     dedup_.Begin(work_.n);
-    dedup_.Add(keys, work_.n, positions_.data());
+    dedup_.Add(keys, work_.n, inverse_indices_.data());
     const size_t unique = dedup_.size();
-    table_.Fetch(++step_, {planes, nullptr}, dedup_.keys(), unique, values_.as<float>(),
+    table_.Fetch(++step_, {fields, nullptr}, dedup_.keys(), unique, values_.as<float>(),
                  rows_.data(), found_.get());
-    GatherRows({values_.as<float>(), unique, work_.dim}, positions_.data(), work_.n,
+    GatherRows({values_.as<float>(), unique, work_.dim}, inverse_indices_.data(), work_.n,
                work_.expanded.as<float>());
-    const std::vector<GradientTerm> terms = {
-        {{work_.n, positions_.data()}, work_.gradients.as<float>()}};
-    const GradientSum sum(rows_.data(), unique, terms);
+    const std::vector<LookupGradient> lookups = {
+        {{work_.n, inverse_indices_.data()}, work_.gradients.as<float>()}};
+    const GradientSum sum(rows_.data(), unique, lookups);
     sum.Write(work_.dim, summed_rows_.data(), sums_.as<float>());
-    table_.Update(step_, UpdateRule::From(1, &kRate, 1), planes, summed_rows_.data(),
+    table_.Update(step_, OptimizerSpec::From(1, &kRate, 1), fields, summed_rows_.data(),
                   sums_.as<float>(), sum.size());
   }
 
  private:
-  static TableOptions Options(size_t dim) {
-    TableOptions options;
-    options.dim = static_cast<int>(dim);
-    options.cache_rows = kRows;
-    options.slots = {{"accumulator", kAccumulator}};
-    return options;
+  static TableConfig Config(size_t dim) {
+    TableConfig config;
+    config.layout = RecordLayout(dim);
+    config.cache_rows = kRows;
+    config.layout.AddSlot("accumulator", kAccumulator);
+    return config;
   }
 
   Workload& work_;
   Table table_;
   Dedup dedup_;
   Pages weights_, accumulators_, values_, sums_;
-  std::vector<int32_t> positions_, rows_, summed_rows_;
+  std::vector<int32_t> inverse_indices_, rows_, summed_rows_;
   std::unique_ptr<bool[]> found_;
   BatchId step_ = 0;
 };
@@ -88,7 +89,7 @@ class BareLoop {
         index_(kIndexSlots * sizeof(Entry)),
         records_(kRows * 2 * work.dim * 4),
         sums_(work.n * work.dim * 4),
-        positions_(work.n),
+        inverse_indices_(work.n),
         rows_(work.n) {
     for (size_t row = 0; row < kRows; ++row)
       std::fill_n(Record(row) + work.dim, work.dim, kAccumulator);
@@ -121,7 +122,7 @@ class BareLoop {
     for (size_t batch = 0; batch < work_.batches; ++batch) {
       if (half == 0) {
         dedup_.Begin(work_.n);
-        dedup_.Add(&work_.keys[batch * work_.n], work_.n, positions_.data());
+        dedup_.Add(&work_.keys[batch * work_.n], work_.n, inverse_indices_.data());
       }
       Meet(&meetings);
       Probe(half);
@@ -165,29 +166,29 @@ class BareLoop {
 
   MXREC_VECTORIZED void Expand(size_t half) {
     const size_t dim = work_.dim, ahead = 2 * RowsAhead(dim);
-    const int32_t *rows = rows_.data(), *positions = positions_.data();
+    const int32_t *rows = rows_.data(), *inverse_indices = inverse_indices_.data();
     const float* records = records_.as<float>();
     float* out = work_.expanded.as<float>();
     for (size_t i = half * work_.n / 2, end = (half + 1) * work_.n / 2; i < end; ++i) {
-      if (i + ahead < end) PrefetchRow(records + rows[positions[i + ahead]] * 2 * dim, dim);
-      CopyRow(out + i * dim, records + rows[positions[i]] * 2 * dim, dim);
+      if (i + ahead < end) PrefetchRow(records + rows[inverse_indices[i + ahead]] * 2 * dim, dim);
+      CopyRow(out + i * dim, records + rows[inverse_indices[i]] * 2 * dim, dim);
     }
   }
 
   MXREC_VECTORIZED void Sum(size_t half, uint32_t* own) {
     const size_t dim = work_.dim, ahead = RowsAhead(2 * dim);
-    const int32_t* positions = positions_.data();
+    const int32_t* inverse_indices = inverse_indices_.data();
     const float* gradients = work_.gradients.as<float>();
     float* sums = sums_.as<float>();
     size_t count = 0;
     for (size_t i = 0, n = work_.n; i < n; ++i) {
       own[count] = static_cast<uint32_t>(i);
-      count += positions[i] / kStripe % 2 == half;
+      count += inverse_indices[i] / kStripe % 2 == half;
     }
     for (size_t j = 0; j < count; ++j) {
       PrefetchRow(gradients + own[j + ahead] * dim, dim);
-      PrefetchRow(sums + positions[own[j + ahead]] * dim, dim);
-      float* sum = sums + positions[own[j]] * dim;
+      PrefetchRow(sums + inverse_indices[own[j + ahead]] * dim, dim);
+      float* sum = sums + inverse_indices[own[j]] * dim;
       const float* gradient = gradients + own[j] * dim;
       ForEachColumn(dim, [&](size_t c) MXREC_INLINE { sum[c] += gradient[c]; });
     }
@@ -212,7 +213,7 @@ class BareLoop {
   Workload& work_;
   Dedup dedup_;
   Pages index_, records_, sums_;
-  std::vector<int32_t> positions_, rows_;
+  std::vector<int32_t> inverse_indices_, rows_;
   int32_t used_rows_ = 0;
   std::atomic<bool> has_new_keys_{false};
   std::atomic<size_t> arrivals_{0};

@@ -4,7 +4,7 @@
 #include <cstring>
 #include <set>
 
-#include "engine/table/options.h"
+#include "engine/table/config.h"
 
 namespace mxrec::checkpoint::rec_sdk {
 namespace {
@@ -38,7 +38,7 @@ int CheckAttribute(const std::string& column, bool is_keys) {
 }
 
 // Adds a column of floats to each part of `table`, whose keys are there already.
-void AddPlane(Columns& table, const std::string& column) {
+void AddField(Columns& table, const std::string& column) {
   const std::vector<std::string> slices = SlicesIn(column);
   const bool is_merged = slices[0] == column + kMerged;
   if (slices.size() != table.parts.size() ||
@@ -62,7 +62,7 @@ void AddPlane(Columns& table, const std::string& column) {
     }
   }
   table.dim = dim;
-  for (size_t i = 0; i < slices.size(); ++i) table.parts[i].planes.push_back(slices[i]);
+  for (size_t i = 0; i < slices.size(); ++i) table.parts[i].field_files.push_back(slices[i]);
 }
 
 // What file managers and archivers leave behind, and what `export()` writes.
@@ -121,7 +121,7 @@ Columns OpenColumns(const std::string& folder, const std::vector<std::string>& s
     return part.count == table.parts[0].count;
   });
   for (Part& part : table.parts) part.is_copy = may_be_copies;
-  AddPlane(table, folder + "/embedding");
+  AddField(table, folder + "/embedding");
 
   for (const std::string& name : Disk().List(folder)) {
     if (IsLitter(name) || IsAmong(name, {"key", "embedding", "table_2_threshold", "history_record",
@@ -134,7 +134,7 @@ Columns OpenColumns(const std::string& folder, const std::vector<std::string>& s
       continue;
     }
     try {
-      AddPlane(table, folder + "/" + name);
+      AddField(table, folder + "/" + name);
       table.slots.push_back(name);
     } catch (const Error&) {
       if (is_slot) throw;

@@ -60,9 +60,9 @@ inline std::optional<uint64_t> NumberBetween(std::string_view start, std::string
 struct Part {
   std::string keys;  // A file of keys. On SSD each is followed by its record's offset.
   uint64_t count = 0;
-  std::vector<std::string> planes;  // The file of the rows, then each slot's. On SSD one has all.
+  std::vector<std::string> field_files;  // The weights', then each slot's. On SSD one has all.
   bool is_on_ssd = false;
-  uint64_t places = 0;   // How many records those files hold, stale ones too.
+  uint64_t stored = 0;   // How many records those files hold, stale ones too.
   bool is_copy = false;  // It may repeat keys of the parts before it, which then count.
 };
 

@@ -19,13 +19,13 @@ class Words {
 
   uint64_t size() const { return size_; }
 
-  int64_t operator[](uint64_t place) {
-    if (place < first_ || place - first_ >= window_.size()) {
-      first_ = place - std::min<uint64_t>(place, kMostHistories + 3);
+  int64_t operator[](uint64_t index) {
+    if (index < first_ || index - first_ >= window_.size()) {
+      first_ = index - std::min<uint64_t>(index, kMostHistories + 3);
       window_.resize(std::min<uint64_t>(size_ - first_, 1 << 17));
       file_->Read(first_ * 8, window_.data(), window_.size() * 8);
     }
-    return window_[place - first_];
+    return window_[index - first_];
   }
 
  private:
@@ -52,7 +52,7 @@ class Divider {
     for (const std::string& owner : owners_) rank_of_part_.push_back(std::stoull(owner));
   }
 
-  // The place of each rank's clock.
+  // The index of each rank's clock.
   std::vector<uint64_t> Divide() {
     const uint64_t triples = (words_.size() - ranks_) / 3;
     first_clock_ = words_[0];
@@ -68,18 +68,18 @@ class Divider {
            " ranks, which cannot be "
            "told apart. To go on with no counts and stamps, move its folder away.");
     }
-    std::vector<uint64_t> places;
+    std::vector<uint64_t> indices;
     for (const Start* start = whole.start.get(); start != nullptr; start = start->before.get()) {
-      places.push_back(start->place);
+      indices.push_back(start->index);
     }
-    return {places.rbegin(), places.rend()};
+    return {indices.rbegin(), indices.rend()};
   }
 
  private:
   static constexpr uint64_t kBeam = 400, kUnlikely = 64, kImpossible = 200;
 
   struct Start {
-    uint64_t place;
+    uint64_t index;
     std::shared_ptr<const Start> before;
   };
   // The best way to have read so many triples and to be in some part.
@@ -98,13 +98,13 @@ class Divider {
         continue;
       }
       if (part + 1 < ranks_) {
-        const uint64_t place = part + 1 + 3 * triples;
-        const uint64_t bits = from.bits + 2 * BitsBetween(words_[place], first_clock_);
+        const uint64_t index = part + 1 + 3 * triples;
+        const uint64_t bits = from.bits + 2 * BitsBetween(words_[index], first_clock_);
         const auto [entry, is_new] = guesses_.try_emplace(part + 1);
         Guess& next = entry->second;
         if (is_new || bits < next.bits) {
-          next = {bits, words_[place], from.is_tied,
-                  std::make_shared<Start>(Start{place, from.start})};
+          next = {bits, words_[index], from.is_tied,
+                  std::make_shared<Start>(Start{index, from.start})};
         } else if (bits == next.bits) {
           next.is_tied = true;
         }
@@ -116,8 +116,8 @@ class Divider {
   void TakeTriple(uint64_t triples) {
     fewest_bits_ = UINT64_MAX;
     for (auto& [part, guess] : guesses_) {
-      const uint64_t place = part + 1 + 3 * triples;
-      const int64_t key = words_[place], count = words_[place + 1], stamp = words_[place + 2];
+      const uint64_t index = part + 1 + 3 * triples;
+      const int64_t key = words_[index], count = words_[index + 1], stamp = words_[index + 2];
       guess.bits += BitsBetween(count, 0) + BitsBetween(stamp, first_clock_);
       if (count == 0 || (key >= 0 && key % ranks_ != rank_of_part_[part])) guess.bits += kUnlikely;
       if (count < 0 || count > kMostCount || stamp > guess.clock) guess.bits += kImpossible;

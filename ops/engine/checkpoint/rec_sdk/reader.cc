@@ -10,8 +10,8 @@ constexpr size_t kBytesInBlock = 1 << 20;
 
 }  // namespace
 
-Reader::Reader(SavedTable table, Share share, bool with_history)
-    : table_(std::move(table)), share_(share) {
+Reader::Reader(SavedTable table, Partition partition, bool with_history)
+    : table_(std::move(table)), partition_(partition) {
   for (const Part& part : table_.parts) {
     groups_.push_back(groups_.empty() ? 0 : groups_.back() + part.is_copy);
   }
@@ -41,12 +41,12 @@ const Block* Reader::NextRecords() {
   }
   if (part_ == table_.parts.size()) return nullptr;
   const Part& part = table_.parts[part_];
-  const size_t floats = manifest().record_floats();
-  const size_t n = std::min<uint64_t>(part.count - done_, 1 + kBytesInBlock / (16 + 4 * floats));
+  const size_t bytes = manifest().record_bytes();
+  const size_t n = std::min<uint64_t>(part.count - done_, 1 + kBytesInBlock / (16 + bytes));
   block_.kind = BlockKind::kRecords;
   block_.keys.resize(n);
-  block_.records.resize(n * floats);
-  places_.resize(n);
+  block_.records.resize(n * bytes);
+  record_numbers_.resize(n);
   part.is_on_ssd ? ReadSsd(part, n) : ReadColumns(part, n);
   done_ += n;
   Filter();
@@ -54,18 +54,18 @@ const Block* Reader::NextRecords() {
 }
 
 void Reader::ReadColumns(const Part& part, size_t n) {
-  const size_t dim = manifest().dim, floats = manifest().record_floats();
+  const size_t bytes = manifest().field_bytes(), record_bytes = manifest().record_bytes();
   OpenFile(part.keys)->Read(done_ * sizeof(Key), block_.keys.data(), n * sizeof(Key));
-  std::vector<float> plane(n * dim);
-  for (size_t p = 0; p < part.planes.size(); ++p) {
-    OpenFile(part.planes[p])->Read(done_ * dim * 4, plane.data(), plane.size() * 4);
+  std::vector<std::byte> field(n * bytes);
+  for (size_t f = 0; f < part.field_files.size(); ++f) {
+    OpenFile(part.field_files[f])->Read(done_ * bytes, field.data(), field.size());
     for (size_t i = 0; i < n; ++i) {
-      std::copy_n(&plane[i * dim], dim, &block_.records[i * floats + p * dim]);
+      std::copy_n(&field[i * bytes], bytes, &block_.records[i * record_bytes + f * bytes]);
     }
   }
   const uint64_t ranks = table_.ssd ? table_.ssd->ranks_implied() : 0;
   for (size_t i = 0; i < n; ++i) {
-    places_[i] = done_ + i;
+    record_numbers_[i] = done_ + i;
     if (ranks != 0 && block_.keys[i] >= 0 && block_.keys[i] % ranks >= table_.ssd->ranks()) {
       table_.ssd->RejectMissingRank(table_.ssd->ranks());
     }
@@ -73,30 +73,31 @@ void Reader::ReadColumns(const Part& part, size_t n) {
 }
 
 void Reader::ReadSsd(const Part& part, size_t n) {
-  const size_t floats = manifest().record_floats(), bytes = SsdRecordBytes(floats);
+  const size_t record_bytes = manifest().record_bytes(), floats = record_bytes / sizeof(float);
+  const size_t bytes = SsdRecordBytes(record_bytes);
   std::vector<SsdEntry> entries(n);
   OpenFile(part.keys)->Read(done_ * sizeof(SsdEntry), entries.data(), n * sizeof(SsdEntry));
   std::sort(entries.begin(), entries.end(), [](auto a, auto b) { return a.offset < b.offset; });
-  const std::unique_ptr<File> data = OpenFile(part.planes[0]);
+  const std::unique_ptr<File> data = OpenFile(part.field_files[0]);
   std::vector<char> record(bytes);
   for (size_t i = 0; i < n; ++i) {
     const auto [key, offset] = std::pair<Key, uint64_t>(+entries[i].key, +entries[i].offset);
     block_.keys[i] = key;
-    places_[i] = offset / bytes;
-    if (offset % bytes != 0 || places_[i] >= part.places ||
-        (i > 0 && places_[i] == places_[i - 1])) {
-      Damaged(part.planes[0], "has no record of key ", key, " at ", offset, ", where '", part.keys,
-              "' puts it");
+    record_numbers_[i] = offset / bytes;
+    if (offset % bytes != 0 || record_numbers_[i] >= part.stored ||
+        (i > 0 && record_numbers_[i] == record_numbers_[i - 1])) {
+      Damaged(part.field_files[0], "has no record of key ", key, " at ", offset, ", where '",
+              part.keys, "' puts it");
     }
-    if (!share_.Owns(key)) continue;
+    if (!partition_.Owns(key)) continue;
     data->Read(offset, record.data(), bytes);
     uint64_t stated;
     std::memcpy(&stated, record.data(), sizeof(stated));
     if (stated != floats) {
-      Damaged(part.planes[0], "gives key ", key, " ", stated,
+      Damaged(part.field_files[0], "gives key ", key, " ", stated,
               " floats, and a row with the slots of '", table_.folder, "' has ", floats);
     }
-    std::memcpy(&block_.records[i * floats], &record[sizeof(stated)], floats * sizeof(float));
+    std::memcpy(&block_.records[i * record_bytes], &record[sizeof(stated)], record_bytes);
   }
 }
 
@@ -107,7 +108,7 @@ void Reader::Filter() {
     const Location found = seen_.Find(key);
     if (found == group) RejectRepeatedKey();
     if (found != kNowhere) seen_.Set(key, group);
-    if (found != kNowhere || !share_.Owns(key)) {
+    if (found != kNowhere || !partition_.Owns(key)) {
       key = kNoKey;
     } else if (group != groups_.back()) {
       seen_.Insert(key, group);
@@ -124,7 +125,7 @@ const Block* Reader::NextHistory() {
   ReadHistory(part, done_, block_.history.size(), block_.history.data());
   done_ += block_.history.size();
   for (KeyHistory& entry : block_.history) {
-    if (entry.key == kNoKey || !share_.Owns(entry.key) || seen_.Find(entry.key) != kNowhere) {
+    if (entry.key == kNoKey || !partition_.Owns(entry.key) || seen_.Find(entry.key) != kNowhere) {
       entry.key = kNoKey;
     } else if (history_ + 1 < histories_.size()) {
       seen_.Insert(entry.key, 0);

@@ -7,15 +7,15 @@
 namespace mxrec::checkpoint::rec_sdk {
 
 RowsInPlace::RowsInPlace(Reader& reader, uint64_t seed, int64_t hidden_below)
-    : dim_(reader.manifest().dim), seed_(seed) {
-  const uint64_t ssd_stride = SsdRecordBytes(reader.manifest().record_floats());
-  uint64_t places = 0;
+    : weight_bytes_(reader.manifest().field_bytes()), seed_(seed) {
+  const uint64_t ssd_stride = SsdRecordBytes(reader.manifest().record_bytes());
+  uint64_t records = 0;
   for (const Part& part : reader.table().parts) {
-    extents_.push_back({places, part.planes[0], part.is_on_ssd ? SsdRecordBytes(0) : 0,
-                        part.is_on_ssd ? ssd_stride : dim_ * sizeof(float)});
-    places += part.places;
+    extents_.push_back({records, part.field_files[0], part.is_on_ssd ? SsdRecordBytes(0) : 0,
+                        part.is_on_ssd ? ssd_stride : weight_bytes_});
+    records += part.stored;
   }
-  if (places >= kNowhere) {
+  if (records >= kNowhere) {
     Fail(Code::kResourceExhausted, "At most ", kNowhere, " rows of '", reader.table().folder,
          "' can be read in place. Restore it for training, and save it.");
   }
@@ -32,12 +32,13 @@ RowsInPlace::RowsInPlace(Reader& reader, uint64_t seed, int64_t hidden_below)
       const Key key = block->keys[i];
       if (key == kNoKey) continue;
       if (index_.Find(key) != kNowhere) reader.RejectRepeatedKey();
-      index_.Insert(key, static_cast<Location>(extents_[reader.part()].first + reader.places()[i]));
+      index_.Insert(
+          key, static_cast<Location>(extents_[reader.part()].first + reader.record_numbers()[i]));
     }
   }
 }
 
-void RowsInPlace::ReadRow(Location location, float* row) {
+void RowsInPlace::ReadRow(Location location, std::byte* row) {
   constexpr size_t kMostOpen = 16;
   const Extent& extent = *--std::partition_point(
       extents_.begin(), extents_.end(), [&](const Extent& e) { return e.first <= location; });
@@ -46,26 +47,26 @@ void RowsInPlace::ReadRow(Location location, float* row) {
     open_.emplace(&extent, OpenFile(extent.path));
   }
   open_[&extent]->Read(extent.start + (location - extent.first) * extent.stride, row,
-                       dim_ * sizeof(float));
+                       weight_bytes_);
 }
 
-void RowsInPlace::Read(const Key* keys, size_t n, float* values, bool* found) {
+void RowsInPlace::Read(const Key* keys, size_t n, std::byte* weights, bool* found) {
   std::vector<std::pair<Location, size_t>> wanted;
   for (size_t i = 0; i < n; ++i) {
     const Location location = index_.Find(keys[i]);
     found[i] = location != kNowhere;
     if (found[i]) wanted.emplace_back(location, i);
   }
-  std::fill_n(values, n * dim_, 0.0f);
+  std::fill_n(weights, n * weight_bytes_, std::byte{0});
   std::sort(wanted.begin(), wanted.end());
-  for (const auto& [location, i] : wanted) ReadRow(location, values + i * dim_);
+  for (const auto& [location, i] : wanted) ReadRow(location, weights + i * weight_bytes_);
 }
 
 void RowsInPlace::ScanRecords(Selection selection, const RecordSink& sink) {
   if (selection == Selection::kChanged) return;
-  const size_t batch = 1 + (4 << 20) / (sizeof(Key) + dim_ * sizeof(float));
+  const size_t batch = 1 + (4 << 20) / (sizeof(Key) + weight_bytes_);
   std::vector<Key> keys;
-  std::vector<float> rows(batch * dim_);
+  std::vector<std::byte> rows(batch * weight_bytes_);
   const auto found = std::make_unique<bool[]>(batch);
   const auto flush = [&] {
     Read(keys.data(), keys.size(), rows.data(), found.get());

@@ -11,11 +11,9 @@ class RowsInPlace final : public Rows {
 
   size_t size() const override { return index_.size(); }
   uint64_t seed() const override { return seed_; }
-  int64_t clock() const override { return kNoTime; }
 
-  void Read(const Key* keys, size_t n, float* values, bool* found) override;
+  void Read(const Key* keys, size_t n, std::byte* weights, bool* found) override;
   void ScanRecords(Selection selection, const RecordSink& sink) override;
-  void ScanHistory(Selection, const HistorySink&) override {}
 
  private:
   // One part's rows. A key's location is its record's number among those of all the extents.
@@ -26,9 +24,9 @@ class RowsInPlace final : public Rows {
     uint64_t stride;
   };
 
-  void ReadRow(Location location, float* row);
+  void ReadRow(Location location, std::byte* row);
 
-  size_t dim_;
+  size_t weight_bytes_;
   uint64_t seed_;
   KeyIndex index_;
   std::vector<Extent> extents_;

@@ -19,15 +19,15 @@ std::string SlotName(const std::string& folder_name) {
 }
 
 // Sets the counters. Gives what is in doubt about them.
-std::string CountSteps(const std::vector<Save>& saves, Manifest& layout) {
+std::string CountSteps(const std::vector<Save>& saves, Manifest& schema) {
   const bool has_adam = std::any_of(saves.begin(), saves.end(), [&](const Save& save) {
-    const std::string folder = save.folder + "/" + layout.name;
+    const std::string folder = save.folder + "/" + schema.name;
     return IsDirectory(folder) && (Exists(folder + "/LazyAdam_momentum") ||
                                    Exists(folder + "/LazyAdamByAddress_momentum"));
   });
   if (!has_adam) return "";
-  const AdamSteps found = ReadAdamSteps(saves[0].prefix, layout.name);
-  if (found.steps) layout.counters["LazyAdam_steps"] = *found.steps;
+  const AdamSteps found = ReadAdamSteps(saves[0].prefix, schema.name);
+  if (found.steps) schema.counters["LazyAdam_steps"] = *found.steps;
   return found.doubt;
 }
 
@@ -52,14 +52,23 @@ bool OrderSlots(Columns& columns, const std::vector<std::string>& order) {
     return slots.size() < 2 || std::all_of(slots.begin(), slots.end(), IsBuiltInSlot);
   }
   for (Part& part : columns.parts) {
-    const std::vector<std::string> planes = part.planes;
+    const std::vector<std::string> field_files = part.field_files;
     for (size_t i = 0; i < order.size(); ++i) {
-      part.planes[1 + i] =
-          planes[1 + std::find(slots.begin(), slots.end(), order[i]) - slots.begin()];
+      part.field_files[1 + i] =
+          field_files[1 + std::find(slots.begin(), slots.end(), order[i]) - slots.begin()];
     }
   }
   slots = order;
   return true;
+}
+
+// The folder of the tables of `prefix`, if that is a checkpoint of Rec SDK's and not one of ours.
+std::optional<std::string> ForeignFolder(const std::string& prefix) {
+  const std::string local = LocalPath(prefix);
+  for (const auto& [name, tensor] : ListTensors(Disk(), local).entries) {
+    if (tensor.type == kUint8Tensor && name.find(':') != std::string::npos) return std::nullopt;
+  }
+  return FolderOf(local);
 }
 
 }  // namespace
@@ -91,17 +100,17 @@ SavedTable::SavedTable(const std::string& given, const std::string& name, const 
   const auto has_keys = [](const Columns& columns) { return columns.keys != 0; };
   const auto found = std::find_if(all.begin(), all.end(), has_keys);
   const Columns& model = found == all.end() ? all.back() : *found;
-  layout.name = name;
-  layout.dim = model.dim != 0 ? model.dim : hints.dim;
-  if (layout.dim == 0) {
+  schema.name = name;
+  schema.dim = model.dim != 0 ? model.dim : hints.dim;
+  if (schema.dim == 0) {
     Fail(Code::kFailedPrecondition, "'", model.folder,
          "' has no rows, and no slice.attribute to "
          "give their dim. Leave that table out.");
   }
-  for (const std::string& slot : model.slots) layout.slots.push_back(SlotName(slot));
-  if (layout.record_floats() > kMaxRecordFloats) Damaged(model.folder, "has too many slots");
-  layout.has_history = !folders_with_history.empty();
-  doubt = CountSteps(saves, layout);
+  for (const std::string& slot : model.slots) schema.slots.push_back(SlotName(slot));
+  if (schema.record_bytes() > kMaxRecordBytes) Damaged(model.folder, "has too many slots");
+  schema.has_history = !folders_with_history.empty();
+  doubt = CountSteps(saves, schema);
 
   for (size_t i = 0; i < saves.size(); ++i) {
     if (has_keys(all[i])) {
@@ -112,7 +121,7 @@ SavedTable::SavedTable(const std::string& given, const std::string& name, const 
       parts.insert(parts.end(), all[i].parts.begin(), all[i].parts.end());
     }
     if (!ssd) continue;
-    for (Part& part : ssd->PartsOf(saves[i], layout.record_floats()))
+    for (Part& part : ssd->PartsOf(saves[i], schema.record_bytes()))
       parts.push_back(std::move(part));
   }
 }
@@ -130,14 +139,6 @@ TableState SavedTable::State() const {
   if (thresholds->access > 1) state["hidden_below"] = thresholds->access;
   if (thresholds->is_counting == 0) state["counting_stopped"] = 1;
   return state;
-}
-
-std::optional<std::string> ForeignFolder(const std::string& prefix) {
-  const std::string local = LocalPath(prefix);
-  for (const auto& [name, tensor] : ListTensors(Disk(), local).entries) {
-    if (tensor.type == kUint8Tensor && name.find(':') != std::string::npos) return std::nullopt;
-  }
-  return FolderOf(local);
 }
 
 std::string EntryOf(const std::string& prefix, const std::string& table) {

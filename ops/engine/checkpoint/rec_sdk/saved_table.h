@@ -19,7 +19,7 @@ struct SavedTable {
   SavedTable(const std::string& folder, const std::string& name, const Hints& hints);
 
   std::string folder;
-  Manifest layout;            // It has no shard.
+  Manifest schema;            // It has no shard.
   std::vector<Part> parts;    // A key's record is in the first that has the key.
   uint64_t keys_in_base = 0;  // Those on SSD aside.
   bool may_have_ssd = true;   // False for an export of ours, which has every row.
@@ -32,9 +32,6 @@ struct SavedTable {
   uint64_t Records() const;  // Those that a later save replaces too.
   TableState State() const;
 };
-
-// The folder of the tables of `prefix`, if that is a checkpoint of Rec SDK's and not one of ours.
-std::optional<std::string> ForeignFolder(const std::string& prefix);
 
 // Stands for a manifest where Rec SDK has saved `table` at `prefix`. Empty where it has not.
 std::string EntryOf(const std::string& prefix, const std::string& table);

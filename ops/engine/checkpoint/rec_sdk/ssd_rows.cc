@@ -63,7 +63,7 @@ std::vector<uint64_t> SsdFolders::FileIds(const std::string& path) const {
   return {numbers.begin() + 1, numbers.end()};
 }
 
-std::vector<Part> SsdFolders::PartsOf(const Save& save, size_t floats) {
+std::vector<Part> SsdFolders::PartsOf(const Save& save, size_t record_bytes) {
   const std::string step = std::to_string(save.step), list = table_ + ".meta." + step;
   std::vector<Part> parts;
   for (uint64_t rank = 0; rank < ranks(); ++rank) {
@@ -85,14 +85,15 @@ std::vector<Part> SsdFolders::PartsOf(const Save& save, size_t floats) {
         return Find(rank, name).value_or(by_rank_[rank][0] + "/" + name);
       };
       Part part{path_of(".meta."), 0, {path_of(".data.")}, true, 0, std::exchange(is_first, false)};
-      const uint64_t key_bytes = SizeOf(part.keys), data_bytes = SizeOf(part.planes[0]);
+      const uint64_t key_bytes = SizeOf(part.keys), data_bytes = SizeOf(part.field_files[0]);
       if (key_bytes % sizeof(SsdEntry) != 0) Damaged(part.keys, "ends inside a key or its offset");
-      if (data_bytes % SsdRecordBytes(floats) != 0) {
-        Damaged(part.planes[0], "has ", data_bytes, " bytes, which are not whole records of ",
-                floats, " floats: a row and the slots that '", save.folder, "' has");
+      if (data_bytes % SsdRecordBytes(record_bytes) != 0) {
+        Damaged(part.field_files[0], "has ", data_bytes, " bytes, which are not whole records of ",
+                record_bytes / sizeof(float), " floats: a row and the slots that '", save.folder,
+                "' has");
       }
       part.count = key_bytes / sizeof(SsdEntry);
-      part.places = data_bytes / SsdRecordBytes(floats);
+      part.stored = data_bytes / SsdRecordBytes(record_bytes);
       NoteKeys(part, rank);
       parts.push_back(std::move(part));
     }

@@ -15,7 +15,7 @@ struct SsdEntry {
 #pragma pack(pop)
 
 // A record on SSD is its number of floats, and then those.
-inline uint64_t SsdRecordBytes(size_t floats) { return sizeof(uint64_t) + floats * sizeof(float); }
+inline uint64_t SsdRecordBytes(size_t record_bytes) { return sizeof(uint64_t) + record_bytes; }
 
 // The folders in which the ranks kept one table's rows on SSD.
 class SsdFolders {
@@ -26,8 +26,8 @@ class SsdFolders {
   bool empty() const { return by_rank_.empty(); }
   uint64_t ranks() const { return empty() ? 0 : by_rank_.rbegin()->first + 1; }
 
-  // Every rank's rows of this save, in records of `floats`. Any that are missing are an error.
-  std::vector<Part> PartsOf(const Save& save, size_t floats);
+  // Every rank's rows of this save. Any that are missing are an error.
+  std::vector<Part> PartsOf(const Save& save, size_t record_bytes);
 
   // Once PartsOf has seen the keys: the number of ranks that they were divided among, if that is
   // more than were found; or else 0. Rank `key % ranks` owns a key.

@@ -8,28 +8,28 @@
 
 #include "engine/base/fork.h"
 #include "engine/table/clock.h"
+#include "engine/table/config.h"
 #include "engine/table/key_index.h"
-#include "engine/table/options.h"
 #include "engine/table/rows.h"
 
 namespace mxrec {
 
-class Ledger;
+class KeyStats;
 
-// The ledgers of tables that count together. All that know a key have one count for it.
+// The KeyStats of tables that count together. All that know a key have one count for it.
 struct SharedCounts {
   ForkSafeMutex mutex;  // Taken last, and for any use of their entries.
-  std::vector<Ledger*> ledgers;
+  std::vector<KeyStats*> members;
 };
 
 // Counts and time stamps for admission and eviction. They stay in RAM whichever tier holds the
 // row, so no swap can lose them. One thread at a time may call it.
-class Ledger {
+class KeyStats {
  public:
-  explicit Ledger(const TableOptions& options) : clock_(options.name, options.eviction_threshold) {}
-  Ledger(const Ledger&) = delete;
-  Ledger& operator=(const Ledger&) = delete;
-  ~Ledger();
+  explicit KeyStats(const TableConfig& config) : clock_(config.name, config.eviction_threshold) {}
+  KeyStats(const KeyStats&) = delete;
+  KeyStats& operator=(const KeyStats&) = delete;
+  ~KeyStats();
 
   size_t size() const { return index_.size(); }
   size_t bytes() const { return index_.bytes() + entries_.size() * sizeof(Entry); }
@@ -55,7 +55,7 @@ class Ledger {
   void Put(const KeyHistory& history);
   void PutIfAbsent(Key key);
   void Scan(Selection selection, const HistorySink& sink) const;
-  void ClearMarks();
+  void ClearDirtyBits();
 
  private:
   struct Entry {

@@ -1,4 +1,4 @@
-#include "engine/table/ledger.h"
+#include "engine/table/key_stats.h"
 
 #include <algorithm>
 #include <limits>
@@ -7,42 +7,42 @@
 
 namespace mxrec {
 
-Ledger::~Ledger() {
+KeyStats::~KeyStats() {
   if (!shared_) return;
   const auto lock = Lock();
-  std::vector<Ledger*>& ledgers = shared_->ledgers;
-  ledgers.erase(std::find(ledgers.begin(), ledgers.end(), this));
+  std::vector<KeyStats*>& members = shared_->members;
+  members.erase(std::find(members.begin(), members.end(), this));
 }
 
-std::unique_lock<ForkSafeMutex> Ledger::Lock() const {
+std::unique_lock<ForkSafeMutex> KeyStats::Lock() const {
   return shared_ ? std::unique_lock(shared_->mutex) : std::unique_lock<ForkSafeMutex>();
 }
 
-void Ledger::Join(std::shared_ptr<SharedCounts> shared) {
+void KeyStats::Join(std::shared_ptr<SharedCounts> shared) {
   if (shared_) return;
   std::lock_guard lock(shared->mutex);
-  shared->ledgers.push_back(this);
+  shared->members.push_back(this);
   shared_ = std::move(shared);
 }
 
-int64_t Ledger::SharedCount(Key key) const {
+int64_t KeyStats::SharedCount(Key key) const {
   int64_t count = 0;
-  for (const Ledger* ledger : shared_->ledgers) {
-    const Location number = ledger->index_.Find(key);
-    if (number != kNowhere) count = std::max(count, ledger->entries_[number].count);
+  for (const KeyStats* member : shared_->members) {
+    const Location number = member->index_.Find(key);
+    if (number != kNowhere) count = std::max(count, member->entries_[number].count);
   }
   return count;
 }
 
-void Ledger::Share(Key key, int64_t count) {
-  for (Ledger* ledger : shared_->ledgers) {
+void KeyStats::Share(Key key, int64_t count) {
+  for (KeyStats* member : shared_->members) {
     Location number;
-    ledger->index_.FindAndMark(&key, 1, &number);
-    if (number != kNowhere) ledger->entries_[number].count = count;
+    member->index_.FindAndSetDirty(&key, 1, &number);
+    if (number != kNowhere) member->entries_[number].count = count;
   }
 }
 
-void Ledger::Advance(int64_t time) {
+void KeyStats::Advance(int64_t time) {
   const bool restarted = clock_.Advance(time) == Clock::Move::kRestarted;
   if (!restarted && (!has_unstamped_ || time == kNoTime)) return;
   const auto lock = Lock();
@@ -52,12 +52,12 @@ void Ledger::Advance(int64_t time) {
     const bool is_void = restarted && (stamp > now || IsImplausible(stamp, now));
     if (stamp != kNoTime && !is_void) return;
     entries_[number].stamp = now;
-    index_.FindAndMark(&key, 1, &number);
+    index_.FindAndSetDirty(&key, 1, &number);
   });
   has_unstamped_ = false;
 }
 
-Ledger::Entry& Ledger::Add(Key key) {
+KeyStats::Entry& KeyStats::Add(Key key) {
   if (free_head_ == kNowhere) {
     if (entries_.size() == kNowhere) {
       Fail(Code::kResourceExhausted, "A table counts at most ", kNowhere,
@@ -72,12 +72,12 @@ Ledger::Entry& Ledger::Add(Key key) {
   return entry = {0, kNoTime};
 }
 
-void Ledger::Observe(const Key* keys, const int32_t* occurrences, size_t n, int64_t weight) {
+void KeyStats::Observe(const Key* keys, const int32_t* occurrences, size_t n, int64_t weight) {
   constexpr size_t kAhead = 16;
   const auto lock = Lock();
   const int64_t now = clock_.now();
   std::vector<Location> numbers(n);
-  index_.FindAndMark(keys, n, numbers.data());
+  index_.FindAndSetDirty(keys, n, numbers.data());
   has_unstamped_ |= now == kNoTime;
   for (size_t i = 0; i < n; ++i) {
     if (i + kAhead < n && numbers[i + kAhead] != kNowhere) {
@@ -96,18 +96,18 @@ void Ledger::Observe(const Key* keys, const int32_t* occurrences, size_t n, int6
   }
 }
 
-int64_t Ledger::CountOf(Key key) const {
+int64_t KeyStats::CountOf(Key key) const {
   const auto lock = Lock();
   const Location number = index_.Find(key);
   return number != kNowhere ? entries_[number].count : 0;
 }
 
-void Ledger::SetCount(Key key, int64_t count) {
+void KeyStats::SetCount(Key key, int64_t count) {
   const auto lock = Lock();
   entries_[index_.Find(key)].count = count;
 }
 
-std::vector<Key> Ledger::OlderThan(int64_t age) const {
+std::vector<Key> KeyStats::OlderThan(int64_t age) const {
   std::vector<Key> keys;
   if (clock_.is_in_doubt()) return keys;
   const auto lock = Lock();
@@ -122,7 +122,7 @@ std::vector<Key> Ledger::OlderThan(int64_t age) const {
   return keys;
 }
 
-void Ledger::Erase(Key key) {
+void KeyStats::Erase(Key key) {
   const auto lock = Lock();
   const Location number = index_.Find(key);
   if (number == kNowhere) return;
@@ -131,24 +131,24 @@ void Ledger::Erase(Key key) {
   free_head_ = number;
 }
 
-void Ledger::Put(const KeyHistory& history) {
+void KeyStats::Put(const KeyHistory& history) {
   const auto lock = Lock();
   Location number;
-  index_.FindAndMark(&history.key, 1, &number);
+  index_.FindAndSetDirty(&history.key, 1, &number);
   (number != kNowhere ? entries_[number] : Add(history.key)) = {history.count, history.stamp};
   has_unstamped_ |= history.stamp == kNoTime;
 }
 
-void Ledger::PutIfAbsent(Key key) {
+void KeyStats::PutIfAbsent(Key key) {
   if (index_.Find(key) == kNowhere) Put({key, 0, kNoTime});
 }
 
-void Ledger::Scan(Selection selection, const HistorySink& sink) const {
+void KeyStats::Scan(Selection selection, const HistorySink& sink) const {
   constexpr size_t kBatch = 16384;
   const auto lock = Lock();
   std::vector<KeyHistory> batch;
-  index_.ForEach([&](Key key, Location number, bool changed) {
-    if (selection == Selection::kChanged && !changed) return;
+  index_.ForEach([&](Key key, Location number, bool is_dirty) {
+    if (selection == Selection::kChanged && !is_dirty) return;
     batch.push_back({key, entries_[number].count, entries_[number].stamp});
     if (batch.size() < kBatch) return;
     sink(batch.data(), batch.size());
@@ -157,9 +157,9 @@ void Ledger::Scan(Selection selection, const HistorySink& sink) const {
   if (!batch.empty()) sink(batch.data(), batch.size());
 }
 
-void Ledger::ClearMarks() {
+void KeyStats::ClearDirtyBits() {
   const auto lock = Lock();
-  index_.ClearMarks();
+  index_.ClearDirtyBits();
 }
 
 }  // namespace mxrec

@@ -1,4 +1,4 @@
-#include "engine/checkpoint/wishes.h"
+#include "engine/checkpoint/settings.h"
 
 #include <atomic>
 #include <filesystem>
@@ -12,17 +12,13 @@
 namespace mxrec::checkpoint {
 namespace {
 
-struct Wishes {
-  static Wishes& Instance() {
-    static auto* wishes = new Wishes;
-    return *wishes;
-  }
-
+struct Settings {
   ForkSafeMutex mutex;
   std::optional<int64_t> step;
   std::set<std::string> saved_into;
   std::atomic<bool> in_full{false};
 };
+auto& settings = *new Settings;
 
 std::string DirectoryOf(const Folder& folder) {
   std::error_code ignored;
@@ -32,29 +28,26 @@ std::string DirectoryOf(const Folder& folder) {
 }  // namespace
 
 void SetStepToRestore(std::optional<int64_t> step) {
-  Wishes& wishes = Wishes::Instance();
-  std::lock_guard lock(wishes.mutex);
-  wishes.step = step;
-  wishes.saved_into.clear();
+  std::lock_guard lock(settings.mutex);
+  settings.step = step;
+  settings.saved_into.clear();
 }
 
 void NoteSaveInto(const Folder& folder) {
-  Wishes& wishes = Wishes::Instance();
-  std::lock_guard lock(wishes.mutex);
-  if (wishes.step) wishes.saved_into.insert(DirectoryOf(folder));
+  std::lock_guard lock(settings.mutex);
+  if (settings.step) settings.saved_into.insert(DirectoryOf(folder));
 }
 
 std::string PrefixToRestore(const std::string& prefix) {
-  Wishes& wishes = Wishes::Instance();
-  std::lock_guard lock(wishes.mutex);
+  std::lock_guard lock(settings.mutex);
   const Folder given(prefix, nullptr);
-  if (!wishes.step || wishes.saved_into.count(DirectoryOf(given)) != 0) return prefix;
+  if (!settings.step || settings.saved_into.count(DirectoryOf(given)) != 0) return prefix;
   const size_t dash = prefix.find_last_not_of("0123456789");
   if (dash == std::string::npos || dash + 1 == prefix.size() || prefix[dash] != '-') {
     Warn("init's restore_model_version does not apply to '", prefix, "', which names no step.");
     return prefix;
   }
-  const std::string series = prefix.substr(0, dash + 1), step = std::to_string(*wishes.step);
+  const std::string series = prefix.substr(0, dash + 1), step = std::to_string(*settings.step);
   const std::string padded = std::string(8 - std::min<size_t>(8, step.size()), '0') + step;
   for (const std::string& chosen : {series + step, series + padded}) {
     if (given.system().TypeOf(LocalPath(chosen) + ".index") == FileType::kRegular) return chosen;
@@ -63,7 +56,7 @@ std::string PrefixToRestore(const std::string& prefix) {
        series + step, "'. Give the step of a checkpoint that is kept, or None for the latest.");
 }
 
-void SetSavesInFull(bool in_full) { Wishes::Instance().in_full = in_full; }
-bool SavesInFull() { return Wishes::Instance().in_full; }
+void SetSavesInFull(bool in_full) { settings.in_full = in_full; }
+bool SavesInFull() { return settings.in_full; }
 
 }  // namespace mxrec::checkpoint

@@ -1,4 +1,4 @@
-#include "engine/table/options.h"
+#include "engine/table/config.h"
 
 #include <algorithm>
 #include <cmath>
@@ -86,12 +86,14 @@ Setter Each(std::vector<T>* list) {
   return [=](const std::string& text) { list->push_back(Number<T>(text)); };
 }
 
-std::map<std::string, Setter> SettersOf(TableOptions& o) {
+using Slots = std::vector<std::pair<std::string, float>>;  // Names and initial values.
+
+std::map<std::string, Setter> SettersOf(TableConfig& o, int& dim, Slots& slots) {
   return {
       {"name", [&](const std::string& text) { o.name = Unescape(text); }},
       {"id", Any(&o.id)},
-      {"revision", [](const std::string& text) { Number<int64_t>(text); }},  // See OptionsToOpen.
-      {"dim", Within(&o.dim, 1, kMaxDim)},
+      {"revision", [](const std::string& text) { Number<int64_t>(text); }},  // See TableResource.
+      {"dim", Within(&dim, 1, kMaxDim)},
       {"distribution", Within(&o.initializer.distribution, 0, 3)},
       {"center", Any(&o.initializer.center)},
       {"spread", Any(&o.initializer.spread)},
@@ -103,8 +105,7 @@ std::map<std::string, Setter> SettersOf(TableOptions& o) {
        [&](const std::string& text) {
          const size_t space = text.find(' ');
          if (space == std::string::npos) Reject("slot '", text, "' has no initial value");
-         o.slots.push_back(
-             {Unescape(text.substr(0, space)), Number<float>(text.substr(space + 1))});
+         slots.emplace_back(Unescape(text.substr(0, space)), Number<float>(text.substr(space + 1)));
        }},
       {"padding_key", Each(&o.padding_keys)},
       {"cache_rows", Within(&o.cache_rows, 1, kMaxRamRows)},
@@ -128,14 +129,16 @@ std::map<std::string, Setter> SettersOf(TableOptions& o) {
 
 }  // namespace
 
-int64_t TableOptions::capacity() const {
+int64_t TableConfig::capacity() const {
   if (unlimited) return kLargest;
   return ddr_rows + ssd_rows > 0 ? ddr_rows + ssd_rows : cache_rows;
 }
 
-TableOptions ParseOptions(std::string_view text) {
-  TableOptions options;
-  const auto setters = SettersOf(options);
+TableConfig ParseConfig(std::string_view text) {
+  TableConfig config;
+  int dim = 1;
+  Slots slots;
+  const auto setters = SettersOf(config, dim, slots);
   std::istringstream lines{std::string(text)};
   std::string line;
   if (!std::getline(lines, line) || (line != "version=1" && line != "version=2")) {
@@ -147,15 +150,17 @@ TableOptions ParseOptions(std::string_view text) {
     if (equals == std::string::npos || setter == setters.end()) Reject("'", line, "' is unknown");
     setter->second(line.substr(equals + 1));
   }
-  const size_t constants = options.initializer.constant_row.size();
-  if (constants != 0 && constants != static_cast<size_t>(options.dim)) {
-    Reject("it has ", constants, " constants for dim ", options.dim);
+  config.layout = RecordLayout(dim);
+  for (const auto& [name, initial_value] : slots) config.layout.AddSlot(name, initial_value);
+  const size_t constants = config.initializer.constant_row.size();
+  if (constants != 0 && constants != static_cast<size_t>(dim)) {
+    Reject("it has ", constants, " constants for dim ", dim);
   }
-  if (options.initializer.sample.size() % options.dim != 0) Reject("its sample is not whole rows");
-  if (options.rank >= options.ranks) Reject("rank ", options.rank, " of ", options.ranks);
-  if (options.ssd_rows > 0 && options.ssd_directories.empty()) Reject("its SSD has no directory");
-  std::sort(options.padding_keys.begin(), options.padding_keys.end());
-  return options;
+  if (config.initializer.sample.size() % dim != 0) Reject("its sample is not whole rows");
+  if (config.rank >= config.ranks) Reject("rank ", config.rank, " of ", config.ranks);
+  if (config.ssd_rows > 0 && config.ssd_directories.empty()) Reject("its SSD has no directory");
+  std::sort(config.padding_keys.begin(), config.padding_keys.end());
+  return config;
 }
 
 }  // namespace mxrec

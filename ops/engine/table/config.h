@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "engine/base/keys.h"
+#include "engine/table/record_layout.h"
 
 namespace mxrec {
 
@@ -23,7 +24,7 @@ enum class Sampling { kRows, kSignedRows, kColumns };
 
 // A new row is `center + spread * x`, where x is 0, uniform on [-1, 1), standard normal, or
 // standard normal cut at two deviations. Or else it comes from `sample`.
-struct InitializerOptions {
+struct InitializerConfig {
   Distribution distribution = Distribution::kConstant;
   float center = 0;
   float spread = 0;
@@ -33,18 +34,12 @@ struct InitializerOptions {
   Sampling sampling = Sampling::kRows;
 };
 
-struct SlotOptions {
-  std::string name;  // As checkpoints know it, such as "Adagrad_accumulator".
-  float initial_value = 0;
-};
-
-// One rank's share of one table. Mirrors `mx_rec.core.options.TableOptions`.
-struct TableOptions {
+// One rank's share of one table. Mirrors `mx_rec.config.table.TableConfig`.
+struct TableConfig {
   std::string name;
   uint64_t id = 0;  // Names the table in this process, across the sessions that run its graph.
-  int dim = 1;
-  InitializerOptions initializer;
-  std::vector<SlotOptions> slots;
+  RecordLayout layout;
+  InitializerConfig initializer;
   std::vector<Key> padding_keys;  // Sorted. Their rows are never updated.
 
   int64_t cache_rows = 1;
@@ -69,14 +64,12 @@ struct TableOptions {
 
   FileSystem* file_system = nullptr;  // Not owned; null for the real one. Tests inject faults here.
 
-  // A record is a row followed by its slots.
-  size_t planes() const { return 1 + slots.size(); }
-  size_t record_floats() const { return planes() * dim; }
+  int dim() const { return static_cast<int>(layout.weights().width); }
   int64_t capacity() const;
   bool keeps_history() const { return access_threshold != kOff || eviction_threshold != kOff; }
 };
 
 // Reads the `name=value` lines that a graph stores (see docs/formats.md). Throws on anything else.
-TableOptions ParseOptions(std::string_view text);
+TableConfig ParseConfig(std::string_view text);
 
 }  // namespace mxrec
