@@ -48,20 +48,30 @@ class GraphModifierHook(tf.train.SessionRunHook):
     """Rewrites each graph that it is used with, and holds none. See docs/rewrite.md.
 
     It also initializes each iterator of the lookups that has one initializer, needs no feed, and
-    was not yet started or restored. Its `report` is the `Report` on the latest graph.
+    was not yet started or restored.
 
     Args:
         dump_graph: Whether to write `./export_graph`, which `mx-rec graph` shows.
         modify_graph: With False it moves nothing, and does what `start_asc_pipeline` does.
 
+    Attributes:
+        report: The `Report` on the latest graph. Print it for a summary. Each of its `lookups` has
+            `moved`, the names of the ops that now run in `tf.data`, and `is_prepared_ahead`, which
+            says whether the keys are deduplicated there too.
+
     Raises:
         ValueError: As the session is made, if no optimizer updates a table that is trained.
 
     Example:
-        >>> table, loss, train = small_model()
+        >>> from mx_rec.optimizers.adagrad import create_hash_optimizer
+        >>> table = create_table(tf.int64, 2, "t", tf.ones_initializer(), device_vocabulary_size=9)
+        >>> iterator = tf.data.make_initializable_iterator(tf.data.Dataset.range(6).batch(3))
+        >>> loss = tf.reduce_sum(sparse_lookup(table, iterator.get_next()))
+        >>> train = create_hash_optimizer(learning_rate=0.5).minimize(loss)
         >>> hook = GraphModifierHook()
         >>> with tf.train.MonitoredTrainingSession(hooks=[hook]) as session:
-        ...     session.run(train)
+        ...     print(session.run([loss, train])[0])  # The hook has started the iterator.
+        6.0
         >>> hook.report.lookups[0].is_prepared_ahead
         True
     """
