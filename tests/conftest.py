@@ -82,10 +82,6 @@ def _require_gpu(device):
         )
 
 
-def pytest_collection_finish():
-    gc.freeze()  # Or each full collection would walk all of TensorFlow.
-
-
 @pytest.hookimpl(tryfirst=True)
 def pytest_timeout_set_timer(item, settings):
     """The timeout is a signal, whose handler cannot run during a call of native code.
@@ -108,6 +104,13 @@ def pytest_runtest_setup(item):
         pytest.skip(item.get_closest_marker("not_on_card").args[0])
     if item.get_closest_marker("estimator") and not hasattr(tf, "estimator"):
         pytest.skip("this TensorFlow has no tf.estimator")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _small_heap():
+    """Or each rewrite and each full collection would walk all that TensorFlow has imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -30,6 +30,7 @@ def _config_with(**settings):
     return config
 
 
+@pytest.mark.releases
 def test_session_config():
     mixed = {
         "mix_compile_mode": True,
@@ -72,6 +73,7 @@ def test_settings_that_cannot_be_served_are_refused_up_front(card, name, value, 
     assert model.table.size() == 0
 
 
+@pytest.mark.releases
 @pytest.mark.parametrize("offloads", [True, False])
 def test_training_under_the_hook(card, caplog, offloads):
     model, batches = Model(make_table(tier="ddr")), zipf_batches(10)
@@ -82,6 +84,7 @@ def test_training_under_the_hook(card, caplog, offloads):
     assert ("nothing runs on the card" in caplog.text) != offloads
 
 
+@pytest.mark.releases
 @pytest.mark.estimator
 def test_npu_estimator(card):
     batches, references = zipf_batches(10), []

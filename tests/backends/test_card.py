@@ -41,6 +41,7 @@ def card_session():
     return started_session(ascend.session_config())
 
 
+@pytest.mark.smoke
 def test_every_kind_of_op_gives_what_the_cpu_does():
     def results(config):
         program = build_program()
@@ -58,6 +59,7 @@ def test_every_kind_of_op_gives_what_the_cpu_does():
     assert_allclose(rows, expected_rows, **CLOSE)
 
 
+@pytest.mark.releases
 def test_an_optimizers_step_count_is_initialized_saved_and_restored():
     model, batches = Model(make_table(tier="ddr"), "adam"), zipf_batches(6)
     reference, saver = ReferenceTable(model.table, "adam"), tf.train.Saver()
@@ -81,6 +83,7 @@ class _Descent(tf.train.Optimizer, CustomizedOptimizer):
         return tf.scatter_update(var, grad.indices, new)
 
 
+@pytest.mark.releases
 @pytest.mark.parametrize("is_custom", [False, True])
 def test_the_cache_is_read_and_updated_in_place(is_custom):
     table = make_table(device_vocabulary_size=100_000)

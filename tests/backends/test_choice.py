@@ -61,6 +61,7 @@ def test_the_cpu_backend_says_that_it_pads_nothing(caplog):
     assert "use_dynamic=False has no effect on the CPU backend" in caplog.text
 
 
+@pytest.mark.releases
 @pytest.mark.parametrize(
     ("arguments", "backend"),
     [([], "cpu"), (["--device", "CPU:1", "--static"], "gpu, on /device:CPU:1, static shapes")],
@@ -74,6 +75,7 @@ def test_doctor(capsys, arguments, backend):
     assert all(report[check].startswith("ok") for check in ("training", "reading", "checkpoint"))
 
 
+@pytest.mark.releases
 @pytest.mark.parametrize("arguments", [[], ["--static"]])
 def test_doctor_on_the_card(card, capsys, arguments):
     assert main(["doctor", *arguments]) == 0
@@ -82,14 +84,12 @@ def test_doctor_on_the_card(card, capsys, arguments):
     assert report["card"].startswith("ok")
 
 
-@pytest.mark.one_release
 def test_doctor_finds_a_plug_in_that_runs_nothing(plugin_folder, capsys):
     (plugin_folder / "npu_bridge.py").touch()
     assert main(["doctor"]) == 1
     assert "FAILED: no op ran on the card" in capsys.readouterr().out
 
 
-@pytest.mark.one_release
 def test_doctor_finds_a_device_that_computes_wrongly(monkeypatch, capsys):
     monkeypatch.setattr(rules, "applied", lambda rule, g, old: ([old[0] - g, old[1]], False))
     assert main(["doctor", "--device", "CPU:1"]) == 1
@@ -100,7 +100,6 @@ def test_doctor_finds_a_device_that_computes_wrongly(monkeypatch, capsys):
     ("arguments", "cause"),
     [(["--backend", "gpu"], "sees no GPU"), (["--device", "GPU:7"], "no GPU:7 among the 0")],
 )
-@pytest.mark.one_release
 def test_doctor_reports_a_device_that_is_not_there(capsys, arguments, cause):
     assert main(["doctor", *arguments]) == 1
     assert cause in capsys.readouterr().out.split("FAILED")[1]

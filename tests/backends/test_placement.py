@@ -41,7 +41,6 @@ def test_same_numbers_as_the_cpu_backend(shapes):
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
-@pytest.mark.one_release
 def test_each_rule_follows_its_formula(shapes, optimizer):
     model = Model(make_table(tier="ssd"), optimizer, send_count=32)
     reference, batches = ReferenceTable(model.table, optimizer), zipf_batches()
@@ -67,7 +66,6 @@ def test_the_device_runs_stock_ops_and_only_numbers_cross(shapes, device):
             assert consumer.device.endswith(device), consumer.name
 
 
-@pytest.mark.one_release
 def test_a_gpu_has_a_kernel_for_every_op_on_the_device(shapes, device):
     def on_gpu(op_type):
         registered = kernels.get_registered_kernels_for_op(op_type).kernel
@@ -89,6 +87,7 @@ def test_a_gpu_has_a_kernel_for_every_op_on_the_device(shapes, device):
     assert not lacking
 
 
+@pytest.mark.releases
 def test_rows_cross_in_one_transfer_each_way(shapes, device):
     model = Model(make_table(tier="ddr"), "adam", send_count=32)
     with two_device_session() as session:
@@ -130,7 +129,6 @@ def _shapes_on_device(run, device):
     }
 
 
-@pytest.mark.one_release
 def test_only_static_shapes_are_the_same_in_every_step(shapes, device):
     program, seen = build_program(), {}
     with _started(program) as session:

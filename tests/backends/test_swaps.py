@@ -55,7 +55,6 @@ def _saved_and_restored(session, saver):
 
 
 @pytest.mark.parametrize("tier", ["cache", "ddr", "ssd"])
-@pytest.mark.one_release
 def test_a_step_that_ends_after_any_op_of_its_swap_loses_nothing(shapes, tier):
     model = Model(make_table(tier=tier), "adam", send_count=24)
     reference, batches = ReferenceTable(model.table, "adam"), _random_batches()
@@ -85,7 +84,6 @@ def test_a_step_that_ends_after_any_op_of_its_swap_loses_nothing(shapes, tier):
 
 
 @pytest.mark.parametrize("stop_at", ["MxRecPlanSwap", "MxRecSwapRecords"])
-@pytest.mark.one_release
 def test_eviction_during_a_pending_swap(shapes, stop_at):
     time = tf.placeholder_with_default(np.int64(0), [])
     tf.add_to_collection(ASCEND_TIMESTAMP, time)
@@ -138,7 +136,6 @@ def test_groups_of_one_table_swap_in_one_step(shapes, threads):
         assert_allclose(session.run(read), reference.read(KEYS), atol=1e-4)
 
 
-@pytest.mark.one_release
 def test_reads_from_another_thread_never_see_another_key_s_row(shapes):
     model = Model(make_table(tier="ddr"), is_grad=True)
     with two_device_session() as session, concurrent.futures.ThreadPoolExecutor(1) as pool:
@@ -151,7 +148,6 @@ def test_reads_from_another_thread_never_see_another_key_s_row(shapes):
         swaps.result()
 
 
-@pytest.mark.one_release
 def test_a_large_cache_is_saved_in_pieces(shapes, monkeypatch):
     monkeypatch.setattr(device_cache, "LEAST_PIECE_BYTES", 1)
     model = Model(make_table(device_vocabulary_size=205), "adam")
@@ -178,7 +174,6 @@ def test_the_host_refuses_to_read_an_old_copy(shapes):
 
 
 @pytest.mark.parametrize("optimizer", ["adam", "stock"])
-@pytest.mark.one_release
 def test_a_mirror_lets_the_host_read_at_any_time(shapes, optimizer):
     """As a rank does for its peers."""
     table = make_table(tier="ddr")
@@ -209,7 +204,6 @@ def test_an_update_that_is_not_finite_is_skipped_and_counted(shapes):
     assert table.stats()["skipped_updates"] == 2
 
 
-@pytest.mark.one_release
 def test_a_bad_update_is_refused_on_the_host(shapes):
     table, rate = make_table(), tf.placeholder_with_default(0.1, [])
     rows = sparse_lookup(table, KEYS)

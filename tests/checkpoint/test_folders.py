@@ -152,6 +152,7 @@ def test_evaluation_reads_in_place_outlives_the_files_and_saves_again():
     assert_array_equal(Reader().restore(reader.save()).rows(), job.rows())
 
 
+@pytest.mark.card
 def test_a_save_holds_one_step_while_the_input_is_prefetched():
     dataset = tf.data.Dataset.from_tensor_slices(BATCHES).prefetch(20)
     table = make_table(tier="ddr")
@@ -180,7 +181,6 @@ def peak_growth(work):
     return status_bytes("VmHWM") - before
 
 
-@pytest.mark.one_release
 def test_saving_and_evaluating_take_fixed_buffers():
     sizes = {"dim": 1024, "device_vocabulary_size": 1000, "host_vocabulary_size": 40_000}
     zeros = {"emb_initializer": tf.zeros_initializer(), **sizes}
@@ -194,7 +194,6 @@ def test_saving_and_evaluating_take_fixed_buffers():
     shutil.rmtree("model.sparse")
 
 
-@pytest.mark.one_release
 def test_kill_9_leaves_the_latest_checkpoint_whole():
     command = [*forks.python(), ROOT / "tools/crash_test.py", "--rounds", "4", "--directory", "."]
     result = subprocess.run(

@@ -16,6 +16,8 @@ from tests.checkpoint.helpers import KEYS, Job, contents
 from tests.support.models import Model, loss_of, make_table, started_session, zipf_batches
 from tests.support.reference import OPTIMIZERS
 
+pytestmark = pytest.mark.releases
+
 BATCHES = zipf_batches()
 
 
@@ -46,6 +48,7 @@ def served_rows(export):
         return session.run(signature.outputs["rows"].name, {signature.inputs["ids"].name: KEYS})
 
 
+@pytest.mark.smoke
 @pytest.mark.estimator
 def test_estimator_resumes_evaluates_and_exports(capfd):
     init(incremental_saves=2)
@@ -68,6 +71,8 @@ def test_estimator_resumes_evaluates_and_exports(capfd):
     assert "mx_rec WARNING" not in capfd.readouterr().err
 
 
+@pytest.mark.card
+@pytest.mark.smoke
 def test_a_monitored_session_resumes_from_its_directory():
     def run(batches):
         with tf.Graph().as_default():
@@ -105,6 +110,7 @@ def test_a_remote_model_dir_is_refused_before_training():
         estimator.train(input_of(BATCHES), hooks=[NoStep()])
 
 
+@pytest.mark.smoke
 def test_a_saved_model_of_a_training_graph_loads_in_a_fresh_graph():
     model = Model(make_table(tier="ddr"), "adam")
     with started_session() as session:

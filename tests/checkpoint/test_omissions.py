@@ -29,6 +29,7 @@ def warnings_in(caplog):
     return [one for one in found if "mx-rec run" not in one and "send_count" not in one]
 
 
+@pytest.mark.releases
 @pytest.mark.parametrize(
     ("lists", "is_reported"),
     [
@@ -48,17 +49,20 @@ def test_a_saver_that_leaves_a_table_out_says_so(lists, is_reported, caplog):
     ] * is_reported
 
 
+@pytest.mark.releases
 def test_a_saver_says_that_it_does_not_rename_a_table(caplog):
     tf.train.Saver({"goods": make_table().variable})
     assert "table 'items' under that name, and not as 'goods'" in caplog.text
 
 
+@pytest.mark.releases
 def test_a_saver_that_is_older_than_a_table_says_so(caplog):
     tf.train.Saver([tf.Variable(0.0)])
     make_table()
     assert "A Saver was built before table 'items'" in caplog.text
 
 
+@pytest.mark.smoke
 @pytest.mark.skipif(not hasattr(tf, "estimator"), reason="needs Keras 2")
 @pytest.mark.parametrize("holds_it", [False, True])
 def test_keras_refuses_to_save_a_model_without_its_table(holds_it):
@@ -85,6 +89,7 @@ def test_keras_refuses_to_save_a_model_without_its_table(holds_it):
         assert "items" in open_checkpoint(tf.train.Saver(model.weights).save(session, "./s")).tables
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("way", ["attribute", "lookup"])
 def test_an_object_checkpoint_refuses_a_module_with_a_table(way):
     table = make_table()
@@ -212,6 +217,7 @@ def test_a_warm_start_that_does_nothing_says_so(ask, message, caplog):
     assert [message in one for one in warnings_in(caplog)] == [True]
 
 
+@pytest.mark.releases
 def test_a_hook_says_when_a_restore_wins_over_it(caplog):
     make_checkpoint("source/model", items=(KEYS, ROWS))
     for is_resumed in (False, True):

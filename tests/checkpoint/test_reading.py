@@ -155,7 +155,6 @@ def test_a_tables_name_cannot_leave_the_folder():
         TableWriter("model", "../items", 4)
 
 
-@pytest.mark.one_release
 def test_importing_it_does_not_import_tensorflow():
     code = "import sys, mx_rec.saver.checkpoint; sys.exit('tensorflow' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], check=True)

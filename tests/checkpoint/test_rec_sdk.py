@@ -83,7 +83,6 @@ def test_training_goes_on_as_if_it_had_never_stopped():
     assert os.path.exists("run/sparse-model-6/items/key/slice.data")
 
 
-@pytest.mark.one_release
 @pytest.mark.parametrize(
     ("steps", "global_step", "betas"),
     [
@@ -102,7 +101,6 @@ def test_beta_powers_give_lazy_adams_steps(steps, global_step, betas):
     assert imported(prefix).tables["items"].counters == {"LazyAdam_steps": steps}
 
 
-@pytest.mark.one_release
 @pytest.mark.parametrize("is_merged", [True, False])
 @pytest.mark.parametrize("clock", [0, NOW, NOW + 1])
 @pytest.mark.parametrize(("ranks", "count"), [(1, 50), (2, 300), (8, 3), (12, 30_000)])
@@ -202,7 +200,6 @@ LOSSES = [
 ]
 
 
-@pytest.mark.one_release
 def test_what_cannot_be_brought_over_is_an_error_and_changes_nothing(tmp_path):
     files.write_series("whole/run", ssd="whole")
     job = Job("adam", {"access_threshold": 1}).train([[7]])
@@ -218,7 +215,6 @@ def test_what_cannot_be_brought_over_is_an_error_and_changes_nothing(tmp_path):
         assert not os.path.exists("imported")
 
 
-@pytest.mark.one_release
 def test_unmerged_slices_must_all_be_there():
     files.write_table("sparse-m/items", files.records_for(range(9)), ranks=3, is_merged=False)
     os.remove("sparse-m/items/embedding/slice_2.data")

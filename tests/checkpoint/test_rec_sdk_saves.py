@@ -26,18 +26,17 @@ def run_in_mode(scenarios, launcher=()):
         env={**os.environ, "PYTHONPATH": str(Path(__file__).parents[2])},
         capture_output=True,
         text=True,
-        timeout=300,
     )
     assert done.returncode == 0, done.stderr[-4000:]
     assert f"{scenarios[-1]} passed" in done.stdout
 
 
+@pytest.mark.releases
 def test_in_the_mode():
     estimators = ["timers", "warm_start_from_lists", "resume_and_export"] * hasattr(tf, "estimator")
     run_in_mode(["deltas_on_request", "direct_warm_start_from_lists", *estimators])
 
 
-@pytest.mark.one_release
 @pytest.mark.estimator
 def test_in_the_mode_on_two_ranks():
     pytest.importorskip("mpi4py")

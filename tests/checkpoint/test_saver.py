@@ -18,6 +18,8 @@ from tests.support.reference import OPTIMIZERS
 BATCHES = zipf_batches()
 
 
+@pytest.mark.gpu_path
+@pytest.mark.card
 @pytest.mark.parametrize(
     ("optimizer", "saved_tier", "restored_tier", "saver"),
     [
@@ -37,6 +39,7 @@ def test_a_restored_run_continues_with_the_same_bits(optimizer, saved_tier, rest
     assert contents(second.save("second")) == contents(first.save("first"))
 
 
+@pytest.mark.releases
 @pytest.mark.parametrize("listed", [False, True])
 def test_a_saver_may_come_before_the_optimizer_and_a_restore_needs_no_initializer(listed):
     table = make_table(tier="ddr")
@@ -52,6 +55,7 @@ def test_a_saver_may_come_before_the_optimizer_and_a_restore_needs_no_initialize
         assert model.train(session, BATCHES[10:]) == expected
 
 
+@pytest.mark.releases
 @pytest.mark.parametrize("arguments", [{"name": "save/"}, {"write_version": tf.train.SaverDef.V1}])
 def test_a_second_saver_in_the_same_scope_or_the_old_format_works(arguments):
     job = Job().train(BATCHES[:5])
@@ -62,12 +66,14 @@ def test_a_second_saver_in_the_same_scope_or_the_old_format_works(arguments):
     assert_array_equal(job.train(BATCHES[5:]).restore(prefixes[0]).rows(), before)
 
 
+@pytest.mark.releases
 def test_an_object_based_checkpoint_is_refused():
     table = make_table()
     with started_session().as_default(), pytest.raises(TypeError, match="cannot save"):
         tf.train.Checkpoint(table=table.variable).save("./objects")
 
 
+@pytest.mark.card
 def test_another_optimizer_keeps_the_rows_starts_fresh_slots_and_warns(capfd):
     first = Job("adagrad").train(BATCHES)
     second = Job("adam").train(BATCHES[:2]).restore(first.save())
@@ -168,6 +174,7 @@ def test_a_damaged_or_missing_file_is_named_and_nothing_changes(sharded):
         np.testing.assert_equal(train([]), before)
 
 
+@pytest.mark.releases
 def test_a_missing_dense_variable_leaves_the_table_as_it_was():
     prefix = Reader().save()
     job = Job().train(BATCHES)

@@ -16,10 +16,11 @@ from tests.support.models import (
 )
 from tests.support.reference import OPTIMIZERS, ReferenceTable
 
-pytestmark = pytest.mark.usefixtures("control_flow")
+pytestmark = [pytest.mark.smoke, pytest.mark.usefixtures("control_flow")]
 ALL_KEYS = np.arange(300)
 
 
+@pytest.mark.card
 def test_only_the_branch_taken_moves_rows():
     table, ids, is_even = (
         make_table(tier="ddr"),

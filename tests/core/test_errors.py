@@ -163,6 +163,7 @@ def test_a_table_that_nothing_updates():
         lazy_adam.create_hash_optimizer().minimize(loss)
 
 
+@pytest.mark.releases
 @pytest.mark.parametrize("stock", [tf.train.AdagradOptimizer, tf.train.AdamOptimizer])
 def test_a_plain_optimizer_with_slots(stock):
     Model(optimizer=stock(0.1))
@@ -184,6 +185,7 @@ def test_a_dense_gradient():
         start_asc_pipeline()
 
 
+@pytest.mark.releases
 def test_contexts_that_cannot_hold_a_table():
     table = make_table()
     with pytest.raises(RuntimeError, match=r"'items' cannot be used inside tf\.function"):
@@ -195,6 +197,7 @@ def test_contexts_that_cannot_hold_a_table():
             make_table("other")
 
 
+@pytest.mark.releases
 def test_eager_mode():
     from tensorflow.python.eager import context
 

@@ -41,6 +41,7 @@ def test_set_threshold_replaces_the_threshold_and_zero_stops_the_counting():
     assert sizes == [1, 2, 3]
 
 
+@pytest.mark.card
 @pytest.mark.parametrize("tier", TIERS)
 def test_admission_and_eviction_through_the_rewrite(tier):
     batches, random = zipf_batches(60), np.random.RandomState(0)

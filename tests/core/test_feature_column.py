@@ -16,6 +16,8 @@ from mx_rec.v1 import graph_model
 from tests.support.models import loss_of, started_session
 from tests.support.reference import initial_rows
 
+pytestmark = pytest.mark.releases
+
 columns = tf.feature_column
 SIZES = {"device_vocabulary_size": 16, "host_vocabulary_size": 100}
 
@@ -26,6 +28,7 @@ def dense_features(features, listed):
     return tf.keras.layers.DenseFeatures(listed)(features)
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("layer", [columns.input_layer, dense_features])
 def test_same_losses_as_stock_columns(layer):
     random = np.random.RandomState(0)

@@ -30,6 +30,7 @@ INITIALIZERS = {
 }
 
 
+@pytest.mark.releases
 def test_rows_follow_each_initializer():
     pairs = {}
     for i, (name, make) in enumerate(INITIALIZERS.items()):
@@ -142,6 +143,7 @@ def test_a_matrix_gives_each_key_the_row_of_its_number():
         assert_array_equal(np.unique(initial_rows(table, range(5000, 6000)), axis=0), matrix)
 
 
+@pytest.mark.releases
 def test_an_initializer_with_its_own_generator_is_drawn_from_once(caplog):
     generator, rows = np.random.RandomState(1), []
 

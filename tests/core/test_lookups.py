@@ -32,6 +32,7 @@ def reader(table, keys=ALL_KEYS):
     return sparse_lookup(table, keys, is_train=False)
 
 
+@pytest.mark.card
 def test_lookups_of_one_table_share_one_row_and_one_step(accelerator):
     table, ids = make_table(tier="ddr"), tf.placeholder(tf.int32, [8, 4])
     parts = [ids[0, 0], ids[1], ids[2:]]
@@ -51,6 +52,7 @@ def test_lookups_of_one_table_share_one_row_and_one_step(accelerator):
         assert_allclose(session.run(rows), reference.read(ALL_KEYS), atol=1e-4)
 
 
+@pytest.mark.card
 def test_lookups_fed_apart_run_apart_and_clip_as_one():
     table, left, right = make_table(), ids_placeholder(), ids_placeholder()
     left_rows, right_rows = sparse_lookup(table, left), sparse_lookup(table, right)
@@ -68,6 +70,7 @@ def test_lookups_fed_apart_run_apart_and_clip_as_one():
         assert_allclose(session.run(left_rows, {left: [1, 2]}), expected, atol=1e-6)
 
 
+@pytest.mark.card
 def test_keys_may_depend_on_an_earlier_lookup():
     table, ids = make_table(device_vocabulary_size=40, host_vocabulary_size=999), ids_placeholder()
     first = sparse_lookup(table, ids)
@@ -107,6 +110,7 @@ def test_two_losses_may_each_take_a_gradient():
         assert_allclose(session.run(rows), reference.read(ALL_KEYS), atol=1e-5)
 
 
+@pytest.mark.card
 def test_every_int64_but_minus_one_is_a_key():
     keys = [-(2**63), 2**63 - 1, 0, -2, -1]
     model = Model(serving_default_value=[1.0, 2, 3, 4])
@@ -119,6 +123,7 @@ def test_every_int64_but_minus_one_is_a_key():
     assert model.table.size() == 4
 
 
+@pytest.mark.card
 def test_padding_keys_keep_their_first_row():
     model = Model(make_table(padding_keys=[0, 7], padding_keys_mask=True), "ftrl")
     with started_session() as session:
@@ -176,6 +181,7 @@ def test_programs_with_dynamic_expansion_train_by_address(name, limit):
         assert_allclose(session.run(rows), reference.read(ALL_KEYS), atol=1e-4)
 
 
+@pytest.mark.card
 @pytest.mark.parametrize("enable_merge", [False, True])
 def test_merged_tables_share_ops_and_keep_their_own_keys(enable_merge, graph):
     tables = [

@@ -38,6 +38,7 @@ def prepares_in_the_step():
     return any(op.type == "MxRecPrepare" for op in tf.get_default_graph().get_operations())
 
 
+@pytest.mark.releases
 @pytest.mark.parametrize("used", [1, 2])
 def test_feature_specs(used):
     table, (features, _) = make_table(tier="ddr"), next_batch(get_asc_insert_func(SPECS))

@@ -22,6 +22,8 @@ from tests.support.models import (
 )
 from tests.support.reference import OPTIMIZERS, ReferenceTable, initial_rows
 
+pytestmark = pytest.mark.releases
+
 KEYS = np.arange(300)
 READS = "cannot compute with table 'items'.*sparse_lookup"
 WRITES = "cannot write to table 'items'.*TableWriter"
@@ -76,6 +78,7 @@ WRITERS = [
 ]
 
 
+@pytest.mark.smoke
 def test_reads_and_writes_of_a_cache_or_a_slot_are_refused_and_change_nothing(control_flow):
     model = Model(make_table(tier="ddr"))
     reference, batches = ReferenceTable(model.table), zipf_batches(4)
@@ -318,6 +321,7 @@ def test_a_schedule_in_a_stock_optimizer_is_refused():
             for_tables(stock(schedule))
 
 
+@pytest.mark.smoke
 def test_a_tape_and_keras_optimizers_are_refused():
     table = make_table()
     with tf.GradientTape(persistent=True) as tape:

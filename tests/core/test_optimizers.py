@@ -18,6 +18,8 @@ from tests.support.models import (
 )
 from tests.support.reference import OPTIMIZERS, ReferenceTable, initial_rows
 
+pytestmark = pytest.mark.releases
+
 ALL_KEYS = np.arange(300)
 
 
@@ -44,6 +46,8 @@ class OwnAdagrad(tf.train.AdagradOptimizer, CustomizedOptimizer):
         )
 
 
+@pytest.mark.card
+@pytest.mark.smoke
 def test_the_slots_of_a_users_optimizer_follow_the_rows():
     model = Model(make_table(tier="ddr"), OwnAdagrad())
     reference, batches = ReferenceTable(model.table), zipf_batches()
@@ -58,6 +62,7 @@ def test_the_slots_of_a_users_optimizer_follow_the_rows():
         )
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("attribute", ["_lr", "_learning_rate"])
 def test_a_wrapper_can_replace_the_learning_rate_with_a_tensor(attribute):
     optimizer, rate = (
@@ -73,6 +78,7 @@ def test_a_wrapper_can_replace_the_learning_rate_with_a_tensor(attribute):
         )
 
 
+@pytest.mark.card
 @pytest.mark.parametrize("name", ["adam", "own"])
 def test_accumulated_micro_batches_equal_one_batch(name):
     table, ids = make_table(device_vocabulary_size=24, host_vocabulary_size=999), ids_placeholder()
@@ -97,6 +103,7 @@ def test_accumulated_micro_batches_equal_one_batch(name):
     assert table.stats()["swapped_out"] > 0
 
 
+@pytest.mark.card
 def test_an_update_that_is_not_finite_can_be_skipped():
     table, scale = make_table(), tf.placeholder(tf.float32, [])
     optimizer = gradient_descent.create_hash_optimizer(1.0)

@@ -58,6 +58,7 @@ def test_values_and_gradients_match_stock_pooling(combiner, form, is_weighted):
             assert_allclose(*session.run(by_weight), atol=1e-5)
 
 
+@pytest.mark.card
 def test_an_unknown_key_counts_as_the_default_value():
     table = make_table()
     known = sparse_lookup(table, [3], is_grad=False)
@@ -79,6 +80,7 @@ def test_a_batch_may_have_no_keys_and_a_bad_bag_is_an_error():
             session.run(pooled, {ids: ([[7, 0]], [1], [3, 1])})
 
 
+@pytest.mark.releases
 def test_sparse_ids_with_no_static_rank_pool_as_a_matrix_and_must_be_one():
     table, ids = make_table(), tf.sparse_placeholder(tf.int64)
     pooled = sparse_lookup(table, ids, combiner="sum", is_grad=False)

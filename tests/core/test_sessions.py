@@ -28,6 +28,7 @@ from tests.support.reference import initial_rows
 from tools.usage import resident_bytes
 
 
+@pytest.mark.card
 def test_reading_never_writes():
     model, batches = (
         Model(make_table(tier="ddr"), access_and_evict_config={"access_threshold": 2}),
@@ -81,6 +82,8 @@ def test_steps_at_once_are_whole_or_refused(make):
         assert_array_equal(session.run(rows)[:, 0], np.bincount(np.ravel(applied), minlength=300))
 
 
+@pytest.mark.card
+@pytest.mark.releases
 def test_a_step_that_fails_after_its_swap_loses_nothing():
     table, ids = make_table(tier="ddr"), ids_placeholder()
     scale = tf.placeholder(tf.float32, [])
@@ -106,6 +109,7 @@ def test_a_step_that_fails_after_its_swap_loses_nothing():
         )
 
 
+@pytest.mark.releases
 def test_a_table_is_freed_with_its_graph():
     def train():
         with tf.Graph().as_default() as graph:
@@ -156,6 +160,7 @@ assert tf.get_default_graph().get_operations() == [] and "mpi4py.MPI" not in sys
 """
 
 
+@pytest.mark.smoke
 @pytest.mark.not_on_card("the emulator patches sessions")
 def test_importing_changes_nothing(pytestconfig):
     subprocess.run(
@@ -163,6 +168,7 @@ def test_importing_changes_nothing(pytestconfig):
     )
 
 
+@pytest.mark.releases
 @pytest.mark.cpu_backend
 @pytest.mark.parametrize("preallocate", [False, True])
 def test_a_cache_takes_its_ram_at_the_start_only_if_asked(preallocate):
@@ -181,6 +187,7 @@ def test_a_cache_takes_its_ram_at_the_start_only_if_asked(preallocate):
     assert whole_planes == (2 if preallocate or tf.VERSION.startswith("1.") else 0)
 
 
+@pytest.mark.releases
 def test_options_that_are_set_after_an_unrelated_run_hold():
     table = make_table()
     with tf.Session() as session:
@@ -193,6 +200,7 @@ def test_options_that_are_set_after_an_unrelated_run_hold():
         assert table.size() == 1
 
 
+@pytest.mark.releases
 def test_a_session_that_missed_a_tables_slots_says_so():
     table = make_table()
     with tf.Session() as session:

@@ -2,13 +2,10 @@
 
 import itertools
 
-import pytest
-
 from mx_rec.util.initialize import init
 from tools import soak
 
 
-@pytest.mark.one_release
 def test_fifty_cycles_leave_nothing_behind(tmp_path):
     init(incremental_saves=2)
     rounds = soak.Job(tmp_path, batch=2048, steps=3).rounds(rounds_a_session=3)

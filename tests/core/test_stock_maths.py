@@ -106,6 +106,7 @@ def test_a_skipped_update_is_no_step_of_its_table():
                 assert_allclose(session.run(read), reference.lookup([1, 2]), rtol=1e-5)
 
 
+@pytest.mark.releases
 def test_a_keras_schedule_counts_the_updates_across_a_restore():
     schedule = tf.keras.optimizers.schedules.ExponentialDecay(0.5, 1, 0.5)
     table = make_table()
@@ -123,6 +124,7 @@ def test_a_keras_schedule_counts_the_updates_across_a_restore():
         lazy_adam.create_hash_optimizer(beta1=schedule)
 
 
+@pytest.mark.releases
 @pytest.mark.parametrize("wrap", [for_tables, lambda inner: AccumulatingOptimizer(inner, 2)])
 def test_wrappers_refuse_a_keras_optimizer_by_name(wrap):
     with pytest.raises(TypeError, match=r"Keras optimizer.*mx_rec\.optimizers"):

@@ -21,6 +21,8 @@ from tests.support.reference import OPTIMIZERS, ReferenceTable, initial_rows
 ALL_KEYS = np.arange(300)
 
 
+@pytest.mark.gpu_path
+@pytest.mark.card
 @pytest.mark.parametrize("dim", [1, 7, 37])
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_training_follows_the_formula(optimizer, dim):

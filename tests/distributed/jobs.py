@@ -63,7 +63,7 @@ def main(names):
     tf.logging.set_verbosity(tf.logging.ERROR)
     results = {}
     for name in names:
-        _, function, arguments = scenarios()[name]
+        _, function, arguments, _ = scenarios()[name]
         init()
         start = time.process_time()
         try:

@@ -9,8 +9,6 @@ from tests.distributed import jobs
 from tests.distributed.scenarios.saving import assert_saved
 from tests.support.models import make_table, zipf_batches
 
-pytestmark = pytest.mark.one_release
-
 KILLED = r"(?i)signal 9|exit code: 9|killed"  # The launcher says so.
 CAUSES = {
     "never_starts": r"rank 0 waited 1 s for the other ranks to start",

@@ -1,4 +1,4 @@
-"""Each job starts once, and runs all the scenarios for its number of ranks."""
+"""Each job starts once, and runs all the selected scenarios for its number of ranks."""
 
 import functools
 import json
@@ -14,73 +14,71 @@ from tests.distributed.scenarios import saving
 from tests.distributed.scenarios.tables import CLOSE, KEYS, trained
 from tests.support.models import make_table
 
+SAVES, EXPORTS = "rank_0_alone_saves", "estimator_trains_twice_and_rank_0_exports"
+
+
+def marks_of(ranks, name):
+    """A scenario is repeated elsewhere with the fewest ranks that it takes."""
+    sizes, _, _, marks = jobs.scenarios()[name]
+    marks = [*marks] * (ranks == min(sizes)) + ["estimator"] * ("estimator" in name)
+    return [getattr(pytest.mark, mark) for mark in marks]
+
+
 CASES = [
-    pytest.param(ranks, name, marks=[pytest.mark.estimator] if "estimator" in name else [])
+    pytest.param(ranks, name, marks=marks_of(ranks, name))
     for ranks in (2, 3, 4)
-    for name, (sizes, _, _) in jobs.scenarios().items()
-    if ranks in sizes and name != "smoke" and "two_cards" not in name
+    for name, (sizes, *_) in jobs.scenarios().items()
+    if ranks in sizes
 ]
 
 
-def check(job, directory, ranks, name):
+@pytest.fixture(scope="module")
+def job_of(mpi, request, tmp_path_factory):
+    """Gives a finished job and its directory. It has run the selected scenarios, and the one named."""
+    selected = {
+        (item.callspec.params["ranks"], item.callspec.params["name"])
+        for item in request.session.items
+        if getattr(item, "function", None) is test_scenario
+        and (hasattr(tf, "estimator") or not item.get_closest_marker("estimator"))
+    }
+
+    @functools.lru_cache(maxsize=None)
+    def run(ranks, *names):
+        directory = tmp_path_factory.mktemp(f"ranks{ranks}")
+        if "resume_what_two_ranks_saved" in names:
+            (directory / "on_two").symlink_to(job_with(2, SAVES)[1] / "on_two")
+        job = jobs.run(ranks, jobs.__name__, *names, directory=directory)
+        (directory / "output.txt").write_text(job.stdout)
+        return job, directory
+
+    def job_with(ranks, needed):
+        return run(ranks, *[n for n in jobs.scenarios() if (ranks, n) in selected or n == needed])
+
+    return job_with
+
+
+@pytest.mark.parametrize("ranks, name", CASES)
+def test_scenario(job_of, ranks, name):
+    job, directory = job_of(ranks, name)
     paths = [directory / f"results-{rank}.json" for rank in range(ranks)]
     results = [json.loads(path.read_text()).get(name) if path.exists() else None for path in paths]
     assert not any(results), "\n".join(filter(None, results))
     assert None not in results, f"The job ended before this scenario:\n{job.stdout[-6000:]}"
 
 
-def test_two_ranks_train_save_and_use_two_cards(mpi, tmp_path):
-    """The few scenarios that run on every release."""
-    on_cards = "rows_and_gradients_go_through_hccl_on_two_cards"
-    names = ["smoke", "rank_0_alone_saves", f"{on_cards}-True", f"{on_cards}-False"]
-    names.append("dense_variables_are_broadcast_and_averaged_on_two_cards")
-    job = jobs.run(2, jobs.__name__, *names, directory=tmp_path)
-    for name in names:
-        check(job, tmp_path, 2, name)
-    assert job.returncode == 0, job.stdout
-
-
-@pytest.fixture(scope="module")
-def job_of(mpi, tmp_path_factory):
-    @functools.lru_cache(maxsize=None)
-    def run(ranks):
-        directory = tmp_path_factory.mktemp(f"ranks{ranks}")
-        if ranks == 3:
-            (directory / "on_two").symlink_to(run(2)[1] / "on_two")
-        names = [
-            case.values[1]
-            for case in CASES
-            if case.values[0] == ranks and (not case.marks or hasattr(tf, "estimator"))
-        ]
-        job = jobs.run(ranks, jobs.__name__, *names, directory=directory)
-        (directory / "output.txt").write_text(job.stdout)
-        return job, directory
-
-    return run
-
-
-@pytest.mark.one_release
-@pytest.mark.parametrize("ranks, name", CASES)
-def test_scenario(job_of, ranks, name):
-    check(*job_of(ranks), ranks, name)
-
-
-@pytest.mark.one_release
-@pytest.mark.parametrize("ranks", [2, 3, 4])
+@pytest.mark.parametrize("ranks", [pytest.param(2, marks=marks_of(2, "smoke")), 3, 4])
 def test_the_job_exits_cleanly(job_of, ranks):
-    job, _ = job_of(ranks)
+    job, _ = job_of(ranks, "smoke")
     assert job.returncode == 0, job.stdout[-6000:]
 
 
-@pytest.mark.one_release
 def test_one_process_resumes_what_two_ranks_saved(job_of):
-    saving.resume_what_two_ranks_saved(str(job_of(2)[1] / "on_two" / "model"))
+    saving.resume_what_two_ranks_saved(str(job_of(2, SAVES)[1] / "on_two" / "model"))
 
 
-@pytest.mark.one_release
 @pytest.mark.estimator
 def test_one_process_evaluates_exports_and_freezes_with_every_key(job_of):
-    directory = job_of(2)[1]
+    directory = job_of(2, EXPORTS)[1]
     expected = trained(make_table(), saving.BATCHES[:7])
     estimator = tf.estimator.Estimator(saving.model_fn, str(directory / "estimator"))
     loss = estimator.evaluate(saving.input_of([KEYS[None]]))["loss"]

@@ -94,6 +94,7 @@ def test_a_host_op_takes_what_shares_its_ref_and_a_read_by_value_ties_nothing():
         assert card.run(gathered) == 2.0
 
 
+@pytest.mark.releases
 def test_one_host_op_keeps_its_loop_and_the_enclosing_loop_on_the_host(control_flow):
     def loop(body, start, name):
         return tf.while_loop(
@@ -246,6 +247,7 @@ def merged(*tensors):
     return tf.raw_ops.Merge(inputs=tensors, name="merge")[0]
 
 
+@pytest.mark.releases
 def test_a_cond_on_the_card_or_around_a_cluster_skips_its_branch(control_flow):
     x, condition = fed(), fed("condition", tf.bool)
     whole = tf.cond(condition, lambda: x * 3, lambda: x)

@@ -56,6 +56,7 @@ def test_a_monitored_session_trains_saves_and_resumes_as_on_the_host(use_resourc
     assert sum(any("ApplyAdam" in op for op in run.card_ops.values()) for run in runs) == 8
 
 
+@pytest.mark.releases
 @pytest.mark.estimator
 def test_an_estimator_trains_and_evaluates():
     def model(features, mode):
@@ -72,6 +73,7 @@ def test_an_estimator_trains_and_evaluates():
     assert sum("ApplyAdam" in run.card_ops.values() for run in runs) == 4
 
 
+@pytest.mark.releases
 def test_callables_run_on_the_card():
     x, y = two_clusters()
     counter = ref_variable(0)
@@ -92,6 +94,7 @@ def test_callables_run_on_the_card():
     ]
 
 
+@pytest.mark.releases
 def test_any_tensor_can_be_fed():
     x, y = two_clusters()
     left, right = tf.split(tf.constant([1.0, 2.0]), 2)
@@ -125,6 +128,7 @@ def test_host_state_is_shared_by_distinct_runs_of_a_growing_graph():
     assert "mx_rec" not in raised.value.message
 
 
+@pytest.mark.releases
 def test_run_options_and_metadata_reach_the_run():
     x, y = two_clusters()
     waiting = tf.FIFOQueue(1, tf.float32).dequeue() + 1
@@ -146,6 +150,7 @@ def test_threads_share_the_card():
         assert card.run(counter) == 250
 
 
+@pytest.mark.releases
 def test_closing_cancels_a_run_and_frees_the_card():
     started = threading.Event()
     with tf.control_dependencies([tf.py_func(started.set, [], [])]):
@@ -192,6 +197,7 @@ def test_what_is_not_emulated_is_refused():
             card.partial_run_setup([y], [x])
 
 
+@pytest.mark.releases
 @pytest.mark.parametrize("mixed", [False, True])
 def test_enable_data_pre_proc_moves_the_read_of_a_batch_to_the_card(mixed):
     dataset = tf.data.Dataset.range(2).map(lambda n: (n + 2, tf.as_string(n)))

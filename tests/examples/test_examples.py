@@ -19,6 +19,7 @@ def exact_auc(labels, scores):
     return np.mean(np.sign(differences)) / 2 + 0.5
 
 
+@pytest.mark.releases
 def test_the_quickstart_learns_with_more_keys_than_its_cache_holds():
     done = run("quickstart.py", runner=[sys.executable])
     first, last, keys = re.fullmatch(r"loss (.+) -> (.+), (\d+) keys\n", done.stdout).groups()
@@ -27,7 +28,6 @@ def test_the_quickstart_learns_with_more_keys_than_its_cache_holds():
     assert "1 of 1 lookups are prepared in the input pipeline" in done.stderr
 
 
-@pytest.mark.one_release
 @pytest.mark.estimator
 @pytest.mark.skipif(not REAL_RATINGS.is_dir(), reason=f"MovieTweetings is not in {REAL_RATINGS}")
 def test_the_movie_model_reaches_its_auc_on_real_ratings():
@@ -38,7 +38,6 @@ def test_the_movie_model_reaches_its_auc_on_real_ratings():
     assert all(figures_of(done, table)["swapped out"] > 10_000 for table in ("users", "movies"))
 
 
-@pytest.mark.one_release
 @pytest.mark.estimator
 @pytest.mark.skipif(not REAL_RATINGS.is_dir(), reason=f"MovieTweetings is not in {REAL_RATINGS}")
 def test_the_movie_model_reaches_its_auc_on_the_emulated_card(monkeypatch):
@@ -51,7 +50,6 @@ def test_the_movie_model_reaches_its_auc_on_the_emulated_card(monkeypatch):
     assert all(figures_of(done, table)["swapped out"] > 10_000 for table in ("users", "movies"))
 
 
-@pytest.mark.one_release
 @pytest.mark.estimator
 def test_the_movie_model_admits_evicts_and_exports():
     history = ("--admit-after", 2, "--evict-after-days", 30)
@@ -74,7 +72,6 @@ def test_the_movie_model_admits_evicts_and_exports():
     assert auc_of(done) > 0.6
 
 
-@pytest.mark.one_release
 @pytest.mark.estimator
 def test_two_ranks_train_the_movie_model_as_one_does():
     pytest.importorskip("mpi4py")
@@ -91,7 +88,6 @@ def test_two_ranks_train_the_movie_model_as_one_does():
     assert min(shares) > 0 and sum(shares) == figures_of(alone, "users")["keys"]
 
 
-@pytest.mark.one_release
 def test_the_sequence_model_learns_from_histories():
     done = run("movie_ratings/sequence.py", *SMALL[:-1], 512)
     train, test = ratings.load(None, 8000, 8)
@@ -104,7 +100,6 @@ def test_the_sequence_model_learns_from_histories():
     assert auc_of(done) > exact_auc(test["liked"], shares) + 0.03
 
 
-@pytest.mark.one_release
 def test_dlrm_learns_from_several_files():
     rows = list(criteo.synthetic(8000))
     lines = [[f"{n:g}" for n in (row.label, *row.numbers)] + row.categories for row in rows]
@@ -116,7 +111,6 @@ def test_dlrm_learns_from_several_files():
     assert re.search(rf"^{len(keys)} keys, [1-9]\d* rows swapped out$", done.stdout, re.MULTILINE)
 
 
-@pytest.mark.one_release
 def test_a_bad_line_ends_an_example_with_a_message():
     Path("day").write_text("\n1\t2\n")
     done = run("dlrm/train.py", "--data", "day", status=1)

@@ -9,7 +9,6 @@ from tests.examples.processes import MX_REC_RUN, REAL_RATINGS, SMALL, auc_of, ru
 SCRIPT = "movie_ratings/rec_sdk_style.py"
 
 
-@pytest.mark.one_release
 @pytest.mark.skipif(not REAL_RATINGS.is_dir(), reason=f"MovieTweetings is not in {REAL_RATINGS}")
 def test_it_reaches_its_auc_on_real_ratings():
     done = run(SCRIPT, "--data", REAL_RATINGS, runner=MX_REC_RUN)
@@ -17,7 +16,6 @@ def test_it_reaches_its_auc_on_real_ratings():
     assert "94 runs, from step 0 to step 940" in done.stdout and "synthetic" not in done.stdout
 
 
-@pytest.mark.one_release
 def test_ten_steps_a_run_resumed_on_two_ranks_train_as_single_steps_on_the_card_do():
     pytest.importorskip("mpi4py")
     if not launcher():

@@ -20,7 +20,6 @@ def test_the_readme_shows_the_quickstart():
     assert readme_program() == (ROOT / "examples" / "quickstart.py").read_text()
 
 
-@pytest.mark.one_release
 @pytest.mark.skipif("MXREC_TEST_WHEEL" not in os.environ, reason="MXREC_TEST_WHEEL names no wheel")
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_readme_program_runs_once_installed(source, tmp_path):
@@ -33,6 +32,7 @@ def test_the_readme_program_runs_once_installed(source, tmp_path):
     # TensorFlow comes from this environment. Its own .pth files, which name the checkout, are not read.
     (packages,) = tmp_path.glob("env/lib/*/site-packages")
     (packages / "tensorflow.pth").write_text(sysconfig.get_paths()["purelib"])
+    assert all((packages / name / "py.typed").exists() for name in ("mx_rec", "rec_sdk_common"))
     program = readme_program() + "import mx_rec, rec_sdk_common; print(mx_rec.__file__)"
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     output = subprocess.check_output([python, "-c", program], text=True, env=environment)

@@ -108,6 +108,7 @@ def test_the_tolerance_is_an_argument():
     assert [event.step for event in hook.events] == [3]
 
 
+@pytest.mark.releases
 def test_three_strikes_verify_the_backward_pass_for_a_while():
     clock, factor = Clock(), tf.placeholder_with_default(1.0, [])
     weights = tf.get_variable("weights", [4, 4], initializer=tf.ones_initializer())

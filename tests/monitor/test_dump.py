@@ -46,6 +46,7 @@ def compared(capsys, *arguments):
     return code, captured.out + captured.err
 
 
+@pytest.mark.releases
 def test_it_holds_the_steps_tensors_and_the_state_after_it(tmp_path):
     model, step = FedGradients(), tf.train.get_or_create_global_step()
     train = model.apply(global_step=step)
@@ -109,7 +110,6 @@ def test_compare_finds_the_first_step_that_differs(capsys):
     assert "step 3\n  rank 1: only in B\n" in compared(capsys, "a", "same")[1]
 
 
-@pytest.mark.one_release
 @pytest.mark.parametrize(
     "a, b, options, expected",
     [
@@ -135,7 +135,6 @@ def test_what_counts_as_equal(a, b, options, expected, capsys):
     assert code == (expected is not None) and (expected or "Equal: step 1") in text
 
 
-@pytest.mark.one_release
 def test_bad_dumps_are_errors_that_name_the_file(capsys):
     dump_values("a", x=[1.0, 2.0])
     dump_values("b", y=[1.0, 2.0])
@@ -177,7 +176,6 @@ def test_bad_dumps_are_errors_that_name_the_file(capsys):
         assert code == 2 and message in text
 
 
-@pytest.mark.one_release
 def test_compare_needs_no_tensorflow(tmp_path):
     dump_values("a", x=1.0)
     program = (

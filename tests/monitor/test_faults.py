@@ -86,7 +86,6 @@ def events_of(magnitudes, **arguments):
         ([np.nan, np.inf, -np.inf] + [1] * 10 + [1001], [1, 2, 3, 14]),
     ],
 )
-@pytest.mark.one_release
 def test_what_is_an_event(magnitudes, expected):
     assert events_of(magnitudes) == reference_events(magnitudes) == expected
 
@@ -122,7 +121,6 @@ def test_exponent_flips_past_the_threshold_are_all_caught(name):
     assert {(event.rank, event.kind) for event in hook.events} == {(0, "gradient")}
 
 
-@pytest.mark.one_release
 @pytest.mark.skipif(not RATINGS.exists(), reason="MovieTweetings is not beside the checkout")
 def test_ten_thousand_healthy_steps_raise_no_event():
     ratings = np.array(
@@ -161,7 +159,6 @@ def test_ten_thousand_healthy_steps_raise_no_event():
         ([0, 10, 20, 34, 36, 199, 205], 6, [20, 34, 205]),
     ],
 )
-@pytest.mark.one_release
 def test_strikes_turn_on_verification(minutes, strikes, verifying):
     model, clock = FedGradients(), Clock()
     train, hook, on = model.apply(), SilentFaultHook(checksums=True, clock=clock), []
@@ -261,7 +258,6 @@ def test_its_thread_ends_with_the_session_or_else_with_the_hook():
 
 
 @pytest.mark.estimator
-@pytest.mark.one_release
 def test_under_estimator_it_keeps_the_last_good_checkpoint_and_no_graph(tmp_path):
     graphs = []
 
@@ -290,7 +286,6 @@ def test_under_estimator_it_keeps_the_last_good_checkpoint_and_no_graph(tmp_path
 
 @pytest.mark.parametrize("optimizer", ["adagrad", "lazy_adam", "ftrl", "gradient_descent"])
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
-@pytest.mark.one_release
 def test_a_sparse_optimizer_can_skip_and_count_non_finite_updates(optimizer, bad):
     made = importlib.import_module(f"mx_rec.optimizers.{optimizer}").create_hash_optimizer(0.1)
     made.skip_non_finite = True

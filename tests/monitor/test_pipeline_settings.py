@@ -73,7 +73,6 @@ def traced_cuts(**settings):
     return json.loads(Path("out/trace.rank-0.json").read_text())["traceEvents"]
 
 
-@pytest.mark.one_release
 @pytest.mark.parametrize("threads", [1, 3])
 def test_prepare_threads_is_how_many_batches_are_cut_at_once(threads):
     events = traced_cuts(prepare_threads=threads, pipeline_threads=8)
@@ -81,7 +80,6 @@ def test_prepare_threads_is_how_many_batches_are_cut_at_once(threads):
     assert min(threads, 2) <= np.cumsum([change for _, change in edges]).max() <= threads
 
 
-@pytest.mark.one_release
 def test_pipeline_threads_gives_the_pipeline_a_pool_of_its_own():
     events = traced_cuts(prepare_threads=4, pipeline_threads=1)
     ahead, in_step = (

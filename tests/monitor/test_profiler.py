@@ -115,13 +115,7 @@ def profiled(step, runs=6, pause=0.0, **arguments):
     return hook.profile()
 
 
-@pytest.mark.parametrize(
-    "stage",
-    [
-        s if s in ("read", "prepare") else pytest.param(s, marks=pytest.mark.one_release)
-        for s in SLOWED
-    ],
-)
+@pytest.mark.parametrize("stage", SLOWED)
 def test_it_names_the_stage_that_is_slowed(stage, caplog):
     caplog.set_level(logging.INFO, "mx_rec")
     init(backend="cpu", prefetch_batches=1)
@@ -174,6 +168,7 @@ def test_prepare_is_in_the_step_for_fed_keys():
     assert all(profile.in_step[stage] > 0 for stage in ("prepare", "acquire", "swap", "model"))
 
 
+@pytest.mark.releases
 def test_the_trace_and_the_summaries(tmp_path):
     step = trained(next_of(repeating()))
     profiled(step, runs=12, every_n_steps=4, output_dir=tmp_path / "out", trace_steps=5)
@@ -207,6 +202,7 @@ def test_it_changes_no_batch_and_the_input_still_ends():
     assert losses(ProfilerHook(), ProfilerHook()) == expected and len(expected) == 15
 
 
+@pytest.mark.releases
 def test_the_iterator_can_still_be_saved(tmp_path):
     iterator = tf.data.make_initializable_iterator(tf.data.Dataset.range(20).batch(2))
     keys = iterator.get_next()

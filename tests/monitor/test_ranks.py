@@ -16,7 +16,6 @@ from tests.monitor.test_dump import loaded
 from tests.support import models
 
 
-@pytest.mark.one_release
 def test_two_ranks(tmp_path):
     if importlib.util.find_spec("mpi4py") is None or not jobs.launcher():
         pytest.skip("needs mpi4py and mpiexec")

@@ -27,6 +27,7 @@ def run_steps(hook, train, feeds):
             session.run(train, feed)
 
 
+@pytest.mark.releases
 @pytest.mark.parametrize("optimizer", DENSE_OPTIMIZERS)
 def test_dense_and_sparse_updates_of_either_kind_of_variable(optimizer):
     factor, losses = tf.placeholder(tf.float32, []), []
@@ -114,6 +115,7 @@ def test_a_step_that_a_cond_skips_is_no_event(control_flow, accelerator):
     assert found(hook) == [(12, "items"), (13, "weights")]
 
 
+@pytest.mark.releases
 def test_tensorflows_own_loss_scaler(control_flow):
     module = tf.mixed_precision if hasattr(tf, "mixed_precision") else tf.train.experimental
     scale = module.DynamicLossScale(2.0**10, increment_period=2)

@@ -6,8 +6,6 @@ from tests.distributed import jobs
 from tests.distributed.conftest import mpi  # noqa: F401
 from tests.random_programs import run
 
-pytestmark = pytest.mark.one_release
-
 
 @pytest.mark.parametrize("seed", range(1, 7))
 def test_one_process(seed, tmp_path):

@@ -36,6 +36,7 @@ def nothing_reported_yet(monkeypatch):
     monkeypatch.setattr(arguments, "_reported", set())
 
 
+@pytest.mark.releases
 @pytest.mark.parametrize(
     ("short", "long"),
     [
@@ -73,6 +74,7 @@ def test_a_bare_import_reaches_the_ranks_without_tensorflow(pytestconfig):
     subprocess.run([sys.executable, "-c", program], check=True, cwd=str(pytestconfig.rootpath))
 
 
+@pytest.mark.releases
 def test_the_ops_come_by_any_librarys_name():
     for name in dir(constants):
         if name.endswith("_SO"):
@@ -134,6 +136,7 @@ def test_a_table_tells_how_it_was_made(tmp_path):
     assert tiered.config.ssd_directories == (str(tmp_path),)
 
 
+@pytest.mark.releases
 @pytest.mark.parametrize("wrapped", [False, True])
 def test_the_pipeline_may_start_before_the_optimizers(wrapped):
     init(max_steps=10)

@@ -18,6 +18,8 @@ from mx_rec.util.initialize import init
 from tests.released import model
 from tests.released.model import KEYS, Expected, Trainer
 
+pytestmark = pytest.mark.smoke
+
 # Each one's steps, shards and increments.
 CHECKPOINTS = {"run/model-3": (3, 1, 0), "run/model-6": (6, 1, 1), "two_ranks/model-3": (3, 2, 0)}
 

@@ -9,6 +9,8 @@ from mx_rec.cli import main as cli
 from mx_rec.native import library  # noqa: F401
 from tests.released import surface
 
+pytestmark = pytest.mark.smoke
+
 RELEASE = Path(__file__).with_name("b7fc3a1")
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 

@@ -27,6 +27,7 @@ from tests.support.models import initialized_session, loss_of, make_table
 from tests.support.reference import OPTIMIZERS, ReferenceTable
 
 
+@pytest.mark.smoke
 def test_training_through_the_pipeline_matches_the_formulas():
     table = make_table(tier="ddr", device_vocabulary_size=4)
     loss = loss_of(sparse_lookup(table, parsed(one_shot_batch(dataset().repeat(2)))))
@@ -51,6 +52,7 @@ def test_the_step_runs_one_get_next_and_nothing_that_moved():
     assert not {"StringToNumber", "MxRecPrepare", "MakeIterator", "TensorDataset"} & set(types)
 
 
+@pytest.mark.releases
 def test_old_tensors_give_the_same_batch_and_consume_no_other():
     batch = one_shot_batch()
     keys = parsed(batch)
@@ -100,6 +102,7 @@ def test_an_assert_fails_its_own_batch_and_no_other(waiter, control_flow):
     assert "NotEqual" in types[0] and "NotEqual" not in types[1]
 
 
+@pytest.mark.releases
 def test_a_cond_with_two_results_is_computed_once(control_flow):
     def build():
         batch = one_shot_batch()
@@ -120,6 +123,7 @@ def test_a_cond_with_two_results_is_computed_once(control_flow):
     assert not {"StringToNumber", "Switch", "StatelessIf", "If"} & types[1]
 
 
+@pytest.mark.releases
 def test_a_cond_that_is_differentiated_stays_whole(control_flow):
     def build():
         ids, scale = parsed(one_shot_batch()), tf.Variable(1.0, use_resource=True)
@@ -136,6 +140,7 @@ def test_a_cond_that_is_differentiated_stays_whole(control_flow):
     assert outcome.is_ahead == [False] and "parse" in outcome.moved
 
 
+@pytest.mark.releases
 def test_a_lookup_inside_a_loop_has_its_keys_prepared_ahead(control_flow):
     def build():
         keys, table = parsed(one_shot_batch()), make_table()
@@ -149,6 +154,7 @@ def test_a_lookup_inside_a_loop_has_its_keys_prepared_ahead(control_flow):
     assert all(both_ways(build).is_ahead)
 
 
+@pytest.mark.releases
 def test_imported_switches_stay_in_the_step(control_flow):
     with tf.Graph().as_default() as other:
         ids = tf.placeholder(tf.int64, [None], "ids")
@@ -215,7 +221,6 @@ def diamonds(count):
     return trained(keys)
 
 
-@pytest.mark.one_release
 def test_a_thousand_diamonds_move():
     fetches = diamonds(1000)
     report, session = started(True)
@@ -224,7 +229,6 @@ def test_a_thousand_diamonds_move():
     assert len(report.pipelines[0].moved) > 3000
 
 
-@pytest.mark.one_release
 def test_the_work_grows_linearly():
     def calls(size):
         with tf.Graph().as_default():

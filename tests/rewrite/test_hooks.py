@@ -30,6 +30,8 @@ from tests.rewrite.harness import (
 )
 from tests.support.models import initialized_session, loss_of, make_table
 
+pytestmark = pytest.mark.releases
+
 
 def run_with(hooks, fetches):
     """The results of every step, and the report."""
@@ -72,6 +74,7 @@ def test_bad_arguments_are_named(call):
         call()
 
 
+@pytest.mark.smoke
 def test_a_rec_sdk_program_gets_its_initializers_and_batches():
     table, iterators, fetches = make_table(), {}, {}
     for is_train in (True, False):
@@ -99,6 +102,7 @@ def test_the_target_batch_outlives_the_iterator_object():
         assert session.run(found["row"]).tolist() == [0, 1, 2, 3]
 
 
+@pytest.mark.smoke
 def test_the_hook_starts_an_iterator_unless_the_program_has():
     iterators = [tf.data.make_initializable_iterator(dataset()) for _ in range(2)]
     batches = [iterator.get_next() for iterator in iterators]
@@ -249,7 +253,6 @@ def test_an_estimator_trains_evaluates_and_predicts_the_same_either_way():
 
 
 @pytest.mark.estimator
-@pytest.mark.one_release
 def test_hooks_keep_no_graph_alive_over_many_rounds():
     graphs = []
     model = estimator("model", graphs)

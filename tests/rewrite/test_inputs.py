@@ -25,6 +25,8 @@ from tests.rewrite.harness import (
 )
 from tests.support.models import loss_of, make_table
 
+pytestmark = pytest.mark.releases
+
 
 def structure():
     return tf.data.get_output_types(dataset()), tf.data.get_output_shapes(dataset())
@@ -134,6 +136,7 @@ def test_an_optional_batch(is_guarded, control_flow):
     assert [step[0] for step in outcome.results] == [True] * STEPS + [False] * is_guarded
 
 
+@pytest.mark.smoke
 def test_nested_sparse_and_ragged_batches_with_an_empty_last_one():
     def nest(batch):
         lists = tf.ragged.range(batch["id"] % 3)
@@ -208,6 +211,7 @@ def saveable_model():
     return trained(parsed(batch))["train"], batch["row"]
 
 
+@pytest.mark.smoke
 def test_a_checkpointed_iterator_resumes_at_the_next_batch():
     seen = []
     for _ in range(2):
@@ -222,7 +226,6 @@ def test_a_checkpointed_iterator_resumes_at_the_next_batch():
 
 
 @pytest.mark.estimator
-@pytest.mark.one_release
 def test_an_estimator_that_checkpoints_its_input_resumes_at_the_next_batch():
     seen = []
 

@@ -65,7 +65,6 @@ def test_every_kind_of_op(seed, control_flow):
     check(seed)
 
 
-@pytest.mark.one_release
 @pytest.mark.parametrize("seed", range(SEEDS, 2 * SEEDS))
 def test_more_combinations(seed, control_flow):
     check(seed)

@@ -55,7 +55,6 @@ def test_a_folder_that_cannot_be_written_stops_the_rewrite_first(tmp_path):
     assert modify_graph_and_start_emb_cache().lookups[0].is_prepared_ahead
 
 
-@pytest.mark.one_release
 def test_a_damaged_report_is_refused(report):
     text = report.to_json()
     fields = json.loads(text)
@@ -73,7 +72,6 @@ def test_a_damaged_report_is_refused(report):
         assert Report.from_json(windows.encode(encoding)) == report
 
 
-@pytest.mark.one_release
 def test_reading_a_report_needs_no_tensorflow():
     code = "import sys, mx_rec.graph.report; sys.exit('tensorflow' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parents[2])

@@ -1,5 +1,6 @@
 """A program for `mx-rec run --emulate`, which imports mx_rec before TensorFlow."""
 
+import gc
 import os
 
 import numpy as np
@@ -109,6 +110,7 @@ def a_dense_estimator_runs_with_the_default_settings():
 
 
 if __name__ == "__main__":
+    gc.freeze()  # As in conftest.py.
     checks = [
         main,
         a_dense_step_is_repeated,

@@ -1,5 +1,6 @@
 """One rank of a job under `mx-rec run`. It checks what the stand-ins do between ranks."""
 
+import gc
 import time
 
 import numpy as np
@@ -126,6 +127,7 @@ def a_dense_step_is_wholly_on_the_card():
 
 
 if __name__ == "__main__":
+    gc.freeze()  # As in conftest.py.
     tf.logging.set_verbosity(tf.logging.ERROR)
     init(peer_timeout_seconds=120)
     checks = [collectives, inputs_end_together]

@@ -24,7 +24,7 @@ def environment(*paths, **variables):
 
 
 def finished(command, **options):
-    options = {"env": environment(), "input": "", "timeout": 600, **options}
+    options = {"env": environment(), "input": "", **options}
     return subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
 
 

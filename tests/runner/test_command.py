@@ -9,8 +9,6 @@ import pytest
 
 from tests.runner.support import RUN, environment, finished
 
-pytestmark = pytest.mark.one_release
-
 SELF_PORTRAIT = """
 import multiprocessing, os, pickle, signal, sys
 

@@ -18,6 +18,7 @@ ACTIVATING = [
 ]
 
 
+@pytest.mark.smoke
 def test_in_the_mode():
     options = ["-q", "-p", "no:cacheprovider", "--basetemp", Path.cwd() / "cases"]
     done = finished([*RUN, "-m", "pytest", *options, HERE / "in_mode.py"], cwd=ROOT)
@@ -25,14 +26,13 @@ def test_in_the_mode():
 
 
 @pytest.mark.skipif(not (launcher() and importlib.util.find_spec("mpi4py")), reason="needs MPI")
-@pytest.mark.parametrize("flags", [[], pytest.param(["--emulate"], marks=pytest.mark.one_release)])
+@pytest.mark.parametrize("flags", [pytest.param([], marks=pytest.mark.releases), ["--emulate"]])
 def test_on_two_ranks(flags):
     done = finished([*launcher(), "-n", 2, *RUN, *flags, HERE / "on_two_ranks.py"])
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.count("passed") == 2
 
 
-@pytest.mark.one_release
 @pytest.mark.parametrize(
     "start, variables", [([*RUN, "--emulate"], {}), (ACTIVATING, {"MXREC_EMULATE": "1"})]
 )

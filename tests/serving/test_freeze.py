@@ -123,6 +123,7 @@ def export_everything(directory):
     return values, live
 
 
+@pytest.mark.smoke
 def test_a_process_without_mx_rec_predicts_the_same():
     jobs, expected = [], []
     was_function_style = tf.control_flow_v2_enabled()
@@ -162,6 +163,7 @@ def test_each_key_gives_its_row_or_the_default(held, float16, monkeypatch):
     assert table.rms_error == pytest.approx(np.sqrt(np.square(errors).sum() / max(errors.size, 1)))
 
 
+@pytest.mark.releases
 @pytest.mark.parametrize("is_lowered", [False, True])
 def test_training_lookups_only_read_once_frozen(is_lowered):
     table, ids = make_table(), tf.placeholder(tf.int64, [None, 3])
@@ -182,6 +184,7 @@ def test_training_lookups_only_read_once_frozen(is_lowered):
     assert_same(serve("frozen", {"ids": ASKED}), expected)
 
 
+@pytest.mark.releases
 @pytest.mark.parametrize("fed", ["own batch", "target batch", "nothing"])
 def test_a_training_graph_that_went_through_the_hook(fed):
     examples = {
@@ -215,6 +218,7 @@ def test_a_training_graph_that_went_through_the_hook(fed):
     assert_same(serve("frozen", {"ids": ASKED, "x": [2.0] * 4}), {"rows": 2 * live})
 
 
+@pytest.mark.releases
 def test_a_lookup_in_a_body_that_has_a_gradient(control_flow):
     table, ids, scale = make_table(), tf.placeholder(tf.int64, [None]), tf.Variable(2.0)
 
@@ -232,6 +236,7 @@ def test_a_lookup_in_a_body_that_has_a_gradient(control_flow):
     assert_same(serve("frozen", {"ids": KEYS}), live)
 
 
+@pytest.mark.releases
 def test_several_signatures_and_meta_graphs():
     def signatures(*scales):
         table, made = make_table(), {}
@@ -289,6 +294,7 @@ def test_a_table_that_is_not_saved_is_frozen_empty(caplog):
     assert_same(serve("frozen", {"ids": KEYS}), {"rows": np.zeros_like(ROWS)})
 
 
+@pytest.mark.releases
 @pytest.mark.estimator
 def test_an_estimators_export_serves_before_and_after_freezing():
     def model_fn(features, mode):

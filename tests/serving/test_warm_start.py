@@ -31,6 +31,7 @@ def assert_rows(session, models, expected):
         np.testing.assert_array_equal(model.read(session, KEYS), rows)
 
 
+@pytest.mark.releases
 def test_the_hook_picks_and_renames_tables_from_several_checkpoints(tmp_path):
     first = make_checkpoint("first/model", items=(KEYS, A), tags=(KEYS, C))
     make_checkpoint("second/model", people=(KEYS, B))
@@ -118,6 +119,7 @@ def test_two_hooks_cannot_name_one_table():
         WarmStartHook({"items": None}).begin()
 
 
+@pytest.mark.releases
 @pytest.mark.parametrize("names_it", [False, True])
 def test_tf_train_warm_start_loads_a_table_or_says_that_it_does_not(names_it, caplog):
     source = make_checkpoint("source/model", WEIGHT, items=(KEYS, A))
@@ -176,6 +178,7 @@ def test_warm_start_from_brings_the_tables_that_it_matches(settings, items, user
     assert_saved(items=items, users=users)
 
 
+@pytest.mark.releases
 @pytest.mark.estimator
 def test_warm_start_from_serves_until_the_model_has_a_checkpoint(caplog):
     source = make_checkpoint("source/model", WEIGHT, items=(KEYS, A), users=(KEYS, B))

@@ -3,7 +3,6 @@ import pytest
 from tools import bench_storage
 
 
-@pytest.mark.one_release
 @pytest.mark.cpu_backend
 def test_the_benchmark_runs_and_its_sizes_meet_their_targets(tmp_path):
     figures = {figure.name: figure for figure in bench_storage.figures(12_000_000, 64, tmp_path)}

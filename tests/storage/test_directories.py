@@ -96,7 +96,6 @@ def test_tables_of_one_name_share_a_directory():
     assert not _names("shared")
 
 
-@pytest.mark.one_release
 def test_only_a_dead_jobs_files_are_cleaned_up():
     def start():
         job = subprocess.Popen(

@@ -58,7 +58,6 @@ def test_an_index_that_outgrows_the_limit_is_refused_even_with_ssd():
         assert model.read(session, BATCHES[0]).all()
 
 
-@pytest.mark.one_release
 @pytest.mark.parametrize("ssd_rows", [0, 1])
 def test_an_unlimited_table_keeps_to_it(ssd_rows):
     init(use_dynamic_expansion=True)

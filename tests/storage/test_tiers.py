@@ -54,6 +54,8 @@ def test_every_tier_gives_the_same_bits(optimizer, dim):
         assert sizes == "ddr" or (stats["ssd_reads"] > 0 and stats["ssd_compacted"] > 0)
 
 
+@pytest.mark.card
+@pytest.mark.releases
 def test_training_on_ssd_follows_the_formula():
     model = Model(make_table(dim=5, **SIZES["ssd"]), "ftrl")
     reference = ReferenceTable(model.table, "ftrl")
@@ -84,6 +86,7 @@ def test_a_restore_into_other_tiers_changes_no_bit(first, second):
         assert_array_equal(model.read(session, range(KEYS)), rows)
 
 
+@pytest.mark.card
 def test_the_pipeline_reads_ahead_and_leaves_no_trace():
     losses, rows, _ = _trained("cache", "adagrad", 17)
     table = make_table(dim=17, **SIZES["ssd"])

@@ -13,8 +13,6 @@ from mx_rec.graph.modifier import modify_graph_and_start_emb_cache
 from tests.examples.processes import run
 from tests.view.models import MODELS, graph_command, many_lookups, two_lookups
 
-pytestmark = pytest.mark.one_release
-
 # Each box in a pane: its kind, its caption, its tooltip and its place.
 BOXES = """return [...arguments[0].querySelectorAll(".box")].map((box) => ({
   kind: box.getAttribute("class"), label: box.querySelector("text").textContent,

@@ -4,14 +4,14 @@ from mx_rec.compat import tf
 from mx_rec.util import get_rank_id, get_rank_size
 
 RANK, RANKS = get_rank_id(), get_rank_size()
-SCENARIOS = {}  # By name: the numbers of ranks, the function, and its arguments.
+SCENARIOS = {}  # By name: the numbers of ranks, the function, its arguments and its markers.
 
 
-def scenario(ranks=(2,), cases=((),)):
+def scenario(ranks=(2,), cases=((),), marks=()):
     def register(function):
         for case in cases:
             name = "-".join([function.__name__, *map(str, case)])
-            SCENARIOS[name] = (ranks, function, case)
+            SCENARIOS[name] = (ranks, function, case, marks)
         return function
 
     return register

@@ -25,7 +25,7 @@ def values_of(rank, size):
     return np.random.RandomState(rank).uniform(1, 2, size).astype(np.float32)
 
 
-@scenario(ranks=(2, 3))
+@scenario(ranks=(2, 3), marks=["releases"])
 def collectives_give_numpys_results():
     cases = [(name, size) for name in ("sum", "prod", "min", "max") for size in (0, 5)]
     cases.append(("sum", 300_001))
@@ -77,7 +77,7 @@ def ranks_that_start_collectives_in_opposite_orders_finish_on_one_thread():
             assert session.run(totals[::order], feed) == [3, 6][::order]
 
 
-@scenario()
+@scenario(marks=["releases"])
 def collectives_have_gradients_and_refuse_unequal_shapes():
     x = tf.constant([1.0, 2.0]) + RANK
     loss = tf.reduce_sum(hccl_ops.allreduce(x, "sum") ** 2) + hccl_ops.allgather(x, RANKS)[1]
@@ -91,7 +91,7 @@ def collectives_have_gradients_and_refuse_unequal_shapes():
         assert session.run(gradient).tolist() == [12, 20 if RANK else 22]
 
 
-@scenario(ranks=(3,))
+@scenario(ranks=(3,), marks=["gpu_path"])
 def a_clipped_model_with_dense_weights_equals_one_process():
     table, ids, batches = make_table(), ids_placeholder(), zipf_batches(8)
     weights = tf.Variable(values_of(RANK, 4))
@@ -133,7 +133,7 @@ def the_stock_clip_gets_a_warning_and_reducing_a_table_an_error():
     assert "mx_rec.distributed.clip_by_global_norm" in warning.call_args[0][0]
 
 
-@scenario()
+@scenario(marks=["releases"])
 def sparse_dense_gradients_and_periodic_averaging():
     gathered, averaged = tf.Variable(np.zeros(3, np.float32)), tf.Variable([0.0], use_resource=True)
     sgd = tf.train.GradientDescentOptimizer(1.0)
@@ -153,7 +153,7 @@ def sparse_dense_gradients_and_periodic_averaging():
         assert session.run(averaged) == [-10]
 
 
-@scenario()
+@scenario(marks=["smoke"])
 def dense_variables_are_broadcast_and_averaged_on_two_cards():
     with emulated_card(), pytest.MonkeyPatch.context() as patch:
         offload_every_session(patch)
@@ -170,7 +170,7 @@ def dense_variables_are_broadcast_and_averaged_on_two_cards():
     assert seen == [1, -1, [-2, -4][RANK], -5]
 
 
-@scenario()
+@scenario(marks=["releases", "gpu_path"])
 def each_dense_gradient_is_reduced_once_however_it_came():
     weight, scale = tf.Variable([0.0, 0.0]), RANK + 1.0
     loss = tf.reduce_sum(weight) * scale

@@ -32,7 +32,7 @@ from tests.support.models import (
 from tests.support.reference import OPTIMIZERS
 
 
-@scenario(ranks=(3,))
+@scenario(ranks=(3,), marks=["gpu_path"])
 def training_ends_where_the_first_rank_runs_out_and_can_start_again():
     batches, own, table = zipf_batches(10), [], make_table()
     iterator = tf.data.make_initializable_iterator(from_list(own))
@@ -84,7 +84,7 @@ def each_rank_evaluates_its_own_input_while_the_others_have_closed_their_session
     )
 
 
-@scenario()
+@scenario(marks=["gpu_path"])
 def a_read_waits_for_the_owners_update():
     table, batches, ids = make_table(), zipf_batches(3), tf.placeholder(tf.int64, None)
     (gradient,) = tf.gradients(loss_of(sparse_lookup(table, ids)), [table.variable])
@@ -124,10 +124,10 @@ def graphs_shards_and_threads_are_freed():
     threads = threading.active_count()
     graphs, ids = zip(*[cycle() for _ in range(3)])
     deadline = time.monotonic() + 60
-    while any(map(engine.kept_tables, ids)) and time.monotonic() < deadline:
+    while any(map(engine.TableResource.find, ids)) and time.monotonic() < deadline:
         gc.collect()
         time.sleep(0.2)
-    assert not any(map(engine.kept_tables, ids)) and not any(graph() for graph in graphs)
+    assert not any(map(engine.TableResource.find, ids)) and not any(graph() for graph in graphs)
     assert threading.active_count() <= threads
 
 

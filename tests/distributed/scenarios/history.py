@@ -37,7 +37,7 @@ def timed_model(**arguments):
     )
 
 
-@scenario(cases=[(False,), (True,)])
+@scenario(cases=[(False,), (True,)], marks=["gpu_path"])
 def counts_add_up_over_ranks_lookups_and_tables_in_order(is_dp):
     with mock.patch.dict(os.environ, {"USE_COMBINE_FAAE": "1", mode.REC_SDK_VARIABLE: "1"}):
         a, b = (ones_table(name, is_dp=is_dp) for name in "ab")
@@ -74,7 +74,7 @@ def one_ranks_milliseconds_do_not_move_the_clock(sync_mode):
         assert held(model, session) == list(range(20, 40))
 
 
-@scenario()
+@scenario(marks=["gpu_path"])
 def a_replicas_waiting_eviction_follows_a_restore():
     model, train = timed_model(is_dp=True)
     saver, hooks = tf.train.Saver(), [GraphModifierHook(), EvictHook(True, 1e-9)]

@@ -77,7 +77,7 @@ def every_gradient_is_applied_exactly_once(mode):
         assert_array_equal(session.run(reads[2])[:, 0], 2 * occurrences([7] * RANKS))
 
 
-@scenario(cases=RELAXED)
+@scenario(cases=RELAXED, marks=["releases"])
 def a_save_by_one_rank_has_the_gradients_of_a_slower_one(mode):
     init(sync_mode=mode, sync_every_steps=100, backend="cpu")
     ids = ids_placeholder()

@@ -36,7 +36,7 @@ def assert_saved(prefix, table, batches, optimizer="adagrad"):
     assert_allclose(rows, trained(table, batches, optimizer), **CLOSE, err_msg=str(table))
 
 
-@scenario()
+@scenario(marks=["smoke", "gpu_path"])
 def rank_0_alone_saves():
     ids, models = every_kind()
     saver = tf.train.Saver()
@@ -104,7 +104,7 @@ def serving_input():
     return tf.estimator.export.ServingInputReceiver(features, features)
 
 
-@scenario()
+@scenario(marks=["releases"])
 def estimator_trains_twice_and_rank_0_exports():
     config = distributed.run_config(model_dir="estimator", save_checkpoints_secs=0.001)
     estimator = tf.estimator.Estimator(model_fn, config=config)

@@ -59,7 +59,7 @@ def exchanges():
     return distributed.traffic()["exchanges"]
 
 
-@scenario(ranks=(2, 3, 4))
+@scenario(ranks=(2, 3), marks=["gpu_path"])
 def every_optimizer_and_tier_in_three_exchanges():
     batches = zipf_batches(40)
     keys = tf.data.make_one_shot_iterator(from_list(mine(batches))).get_next()
@@ -83,7 +83,7 @@ def every_optimizer_and_tier_in_three_exchanges():
         assert tables[-1].stats()["ssd_keys"] > 0
 
 
-@scenario()
+@scenario(ranks=(2, 3, 4), marks=["smoke", "gpu_path"])
 def smoke():
     model, batches = Model(), zipf_batches(3)
     total = collectives.allreduce(model.loss)
@@ -95,7 +95,7 @@ def smoke():
         assert_allclose(model.read(session), reference.read(KEYS), **CLOSE)
 
 
-@scenario(ranks=(3,))
+@scenario(ranks=(3,), marks=["gpu_path"])
 def extreme_keys_padding_and_empty_batches():
     keys = np.array([-(2**63), 2**63 - 1, 0, -2, 7, -1])
     model = Model(make_table(padding_keys=[7]))
@@ -108,7 +108,7 @@ def extreme_keys_padding_and_empty_batches():
         assert model.read(session, []).shape == (0, 4)
 
 
-@scenario(ranks=(3,))
+@scenario(ranks=(3,), marks=["gpu_path"])
 def replicas_stay_identical_and_averaging_divides():
     batches = zipf_batches(10)
     replicated = Model(make_table("replicated", tier="ddr", is_dp=True))
@@ -127,7 +127,7 @@ def replicas_stay_identical_and_averaging_divides():
         assert_allclose(averaged.read(session), reference.read(KEYS), **CLOSE)
 
 
-@scenario(ranks=(3,), cases=[(False,), (True,)])
+@scenario(ranks=(3,), cases=[(False,), (True,)], marks=["gpu_path"])
 def admission_counts_and_the_clock_span_the_ranks(is_dp):
     time = tf.placeholder(tf.int64, [])
     tf.add_to_collection(constants.ASCEND_TIMESTAMP, time)
@@ -151,7 +151,7 @@ def admission_counts_and_the_clock_span_the_ranks(is_dp):
         assert held_after([], 0) == [1]
 
 
-@scenario()
+@scenario(marks=["releases", "gpu_path"])
 def placeholders_share_exchanges_and_dependent_keys_add_two():
     first, second, third = (make_table(name) for name in "abc")
     ids, batches = [ids_placeholder(), ids_placeholder()], zipf_batches(6)
@@ -178,7 +178,10 @@ def placeholders_share_exchanges_and_dependent_keys_add_two():
     assert_allclose(actual[1], reference.read(KEYS), **CLOSE)
 
 
-@scenario(cases=[(way,) for way in ("stock", "by_address", "in_cond", "by_hand", "pooled")])
+@scenario(
+    cases=[(way,) for way in ("stock", "by_address", "in_cond", "by_hand", "pooled")],
+    marks=["releases", "gpu_path"],
+)
 def other_ways_to_train(way):
     batches, table = zipf_batches(6), make_table(tier="ddr")
     dataset = from_list(mine(batches)).map(lambda keys: {"items": keys})
@@ -213,7 +216,7 @@ def other_ways_to_train(way):
         assert_allclose(session.run(read), trained(table, batches), **CLOSE)
 
 
-@scenario()
+@scenario(marks=["gpu_path"])
 def accumulation():
     batches = zipf_batches(6)
     model = Model(optimizer=AccumulatingOptimizer(OPTIMIZERS["adagrad"][0](), 2))
@@ -222,7 +225,7 @@ def accumulation():
         assert_allclose(model.read(session), trained(model.table, batches.reshape(3, -1)), **CLOSE)
 
 
-@scenario()
+@scenario(marks=["releases", "gpu_path"])
 def a_read_built_before_the_training_lookup_sees_every_shard():
     table, batches = make_table(), zipf_batches(3)
     early, keys = reader(table), tf.constant(KEYS)
@@ -236,7 +239,7 @@ def a_read_built_before_the_training_lookup_sees_every_shard():
         assert_allclose(session.run(in_loop), trained(table, batches)[:9], **CLOSE)
 
 
-@scenario(ranks=(3,))
+@scenario(ranks=(3,), marks=["gpu_path"])
 def a_table_holds_as_many_keys_as_its_size_and_a_full_one_fails_the_step_everywhere():
     sgd = gradient_descent.create_hash_optimizer(0.5)
     model = Model(make_table(device_vocabulary_size=300), sgd)
@@ -258,7 +261,7 @@ def a_table_holds_as_many_keys_as_its_size_and_a_full_one_fails_the_step_everywh
         assert_allclose(model.read(session), (before + 1) / 2, **CLOSE)
 
 
-@scenario(cases=[(True,), (False,)])
+@scenario(cases=[(True,), (False,)], marks=["smoke"])
 def rows_and_gradients_go_through_hccl_on_two_cards(use_dynamic):
     with emulated_card():
         init(use_dynamic=use_dynamic, backend="ascend")
