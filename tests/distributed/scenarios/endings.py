@@ -136,9 +136,12 @@ def a_forked_child_that_crashes_leaves_the_job_alone():
     total = collectives.allreduce(1)
     child = os.fork()
     if child == 0:
-        with mock.patch.object(engine, "send_letter") as send:
-            sys.excepthook(KeyError, KeyError("in the child"), None)
-        os._exit(send.call_count)
+        try:
+            with mock.patch.object(engine, "send_message") as send:
+                sys.excepthook(KeyError, KeyError("in the child"), None)
+            os._exit(send.call_count)
+        finally:
+            os._exit(1)  # Or it would go on to the next scenario, as a second rank of that number.
     assert os.waitpid(child, 0)[1] == 0
     with tf.Session() as session:
         assert session.run(total) == 2
