@@ -69,6 +69,7 @@ class Communicator:
 
     def on(self, kind: str, handler: Callable[[Message], None]) -> None:
         """Before `start`. `handler` is brief, and runs on the communication thread with the lock."""
+        assert kind not in self._handlers, kind
         self._handlers[kind] = handler
 
     def poll_with(self, poller: Callable[[], None]) -> None:
