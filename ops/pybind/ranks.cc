@@ -151,10 +151,6 @@ class Watchdog {
 
 const bool kRanksBound = AddBindings([](py::module_& module) {
   const py::call_guard<py::gil_scoped_release> without_gil;
-  module.def("kept_tables", [](uint64_t id) {
-    const auto resource = TableResource::Find(id);
-    return resource ? resource->kept().size() : 0;
-  });
   module.def("replacements", [](int64_t handle) { return TableOf(handle)->replacements(); });
   module.def("stats_at", [](int64_t handle) { return TableOf(handle)->stats(); }, without_gil);
   module.def("is_bound", [](int64_t handle) { return IsBound(*TableOf(handle)); }, without_gil);
