@@ -63,14 +63,14 @@ py::tuple PullRows(int64_t handle, const Array<Key>& keys, const Array<int32_t>&
 }
 
 void PushGradients(int64_t handle, int algorithm, const Array<float>& parameters,
-                   bool skip_non_finite, const std::vector<size_t>& places, const Array<Key>& keys,
+                   bool skip_non_finite, const std::vector<size_t>& fields, const Array<Key>& keys,
                    const Array<float>& gradients) {
   const auto table = TableOf(handle);
   ExpectSize(gradients, keys.size() * table->config().dim());
-  OptimizerSpec rule = OptimizerSpec::From(algorithm, parameters.data(), parameters.size());
-  rule.skip_non_finite = skip_non_finite;
+  OptimizerSpec optimizer = OptimizerSpec::From(algorithm, parameters.data(), parameters.size());
+  optimizer.skip_non_finite = skip_non_finite;
   py::gil_scoped_release released;
-  Push(*table, rule, places, keys.data(), gradients.data(), keys.size());
+  Push(*table, optimizer, fields, keys.data(), gradients.data(), keys.size());
 }
 
 void AddToRows(int64_t handle, const Array<Key>& keys, const Array<int32_t>& counts, int64_t time,
@@ -82,7 +82,7 @@ void AddToRows(int64_t handle, const Array<Key>& keys, const Array<int32_t>& cou
   AddDifferences(*table, seen, differences.data());
 }
 
-// The distinct keys in the order that they first occur, and each key's place among them.
+// The distinct keys in the order that they first occur, and each key's index among them.
 py::tuple Distinct(const Array<Key>& keys) {
   thread_local Dedup dedup;
   Array<int32_t> inverse(keys.size());
@@ -98,17 +98,17 @@ py::tuple Distinct(const Array<Key>& keys) {
 // Adds up the rows of `parts`, taken as one array, at their `inverse` indices. Each index is used.
 Array<float> SumAt(const Array<int32_t>& inverse, size_t size,
                    const std::vector<Array<float>>& parts, size_t dim) {
-  CheckIndices(inverse.data(), inverse.size(), size, "A key's position");
-  std::vector<LookupGradient> terms;
+  CheckIndices(inverse.data(), inverse.size(), size, "A key's inverse index");
+  std::vector<LookupGradient> gradients;
   size_t next = 0;
   for (const Array<float>& part : parts) {
     const size_t n = part.size() / std::max<size_t>(dim, 1);
-    terms.push_back({{n, inverse.data() + next}, part.data()});
+    gradients.push_back({{n, inverse.data() + next}, part.data()});
     next += n;
   }
   ExpectSize(inverse, next);
   std::vector<int32_t> rows(size), summed(size);
-  const GradientSum sum(rows.data(), size, terms);
+  const GradientSum sum(rows.data(), size, gradients);
   if (sum.size() != size) Fail(Code::kInvalidArgument, "Some keys have no gradient.");
   Array<float> sums({size, dim});
   float* out = sums.mutable_data();
@@ -119,10 +119,10 @@ Array<float> SumAt(const Array<int32_t>& inverse, size_t size,
   return sums;
 }
 
-// Each key's place once they are grouped by owner, and how many each rank owns.
+// Each key's index once they are grouped by owner, and how many each rank owns.
 py::tuple OrderByOwner(const Array<Key>& keys, uint32_t ranks) {
   const OwnerOrder order(keys.data(), keys.size(), ranks);
-  return py::make_tuple(Array<int32_t>(order.places.size(), order.places.data()),
+  return py::make_tuple(Array<int32_t>(order.new_indices.size(), order.new_indices.data()),
                         Array<int32_t>(ranks, order.sizes.data()));
 }
 

@@ -61,10 +61,9 @@ void Exchange(Context& context) {
   const size_t floats = RecordFloats(table->config()), room = context.input(3).size();
   float* incoming =
       context.output<float>(0, {static_cast<int64_t>(room), static_cast<int64_t>(floats)});
-  DeviceCache(*table).Exchange(context.input(1).scalar<int64_t>(), AsBytes(victims.data<float>()),
-                               RecordsIn(victims, floats), AsBytes(incoming), room);
-  const int32_t* rows = context.input(3).data<int32_t>();
-  const size_t moves = std::find(rows, rows + room, SpareRow(table->config())) - rows;
+  const size_t moves = DeviceCache(*table).Exchange(
+      context.input(1).scalar<int64_t>(), AsBytes(victims.data<float>()),
+      RecordsIn(victims, floats), AsBytes(incoming), room);
   std::fill(incoming + moves * floats, incoming + room * floats, kSpareValue);
 }
 

@@ -155,19 +155,19 @@ void SendRows(Context& context) {
 
 // For each group it receives cache rows and their sums over the ranks, as from MxRecSumGradients.
 void SendGradients(Context& context) {
-  enum { kPlaces, kSums, kSent, kInverse, kReceived, kRows, kLists };
+  enum { kIndices, kSums, kSent, kInverse, kReceived, kRows, kLists };
   const Groups groups(context, 2, kLists);
   std::string signature = "gradients of dim";
   std::vector<Column> columns;
   std::vector<RequestedKeys> requested;
   for (int g = 0; g < groups.size(); ++g) {
-    const Tensor &places = groups.at(kPlaces, g), &sums = groups.at(kSums, g);
+    const Tensor &indices = groups.at(kIndices, g), &sums = groups.at(kSums, g);
     const size_t dim = sums.matrix().dim;
-    places.ExpectSize(sums.matrix().rows, "a gradient's places");
+    indices.ExpectSize(sums.matrix().rows, "a gradient's indices");
     requested.push_back(RequestedKeysOf(groups.at(kInverse, g), groups.at(kReceived, g),
                                         groups.at(kRows, g).size()));
     for (Column& column :
-         GradientColumns(places.data<int32_t>(), places.size(), BytesIn<float>(sums), dim,
+         GradientColumns(indices.data<int32_t>(), indices.size(), BytesIn<float>(sums), dim,
                          SizesIn(groups.at(kSent, g), true), TheExchanges().ranks())) {
       columns.push_back(std::move(column));
     }
@@ -177,9 +177,10 @@ void SendGradients(Context& context) {
     StageTimer timer(Stage::kSum);
     for (int g = 0; g < groups.size(); ++g) {
       std::vector<int32_t> inverse;
-      const std::vector<LookupGradient> terms = GradientTerms(requested[g], &got[2 * g], &inverse);
+      const std::vector<LookupGradient> gradients =
+          GradientsByRank(requested[g], &got[2 * g], &inverse);
       const Tensor& rows = groups.at(kRows, g);
-      const GradientSum sum(rows.data<int32_t>(), rows.size(), terms);
+      const GradientSum sum(rows.data<int32_t>(), rows.size(), gradients);
       out.output_sums(2 * g, sum, groups.at(kSums, g).matrix().dim);
     }
   });

@@ -31,11 +31,6 @@ const Status& ThreadStatus() {
   return status;
 }
 
-struct Instance {
-  std::shared_ptr<void> state;
-  std::mutex mutex;
-};
-
 size_t BytesOf(const Shape& shape, size_t element_bytes) {
   size_t bytes = element_bytes;
   for (int64_t length : shape) {
@@ -198,8 +193,7 @@ void RunKernel(void (*kernel)(Context&), void* instance, TF_OpKernelContext* con
     Api().OpKernelContext_Failure(context, status.get());
   };
   try {
-    auto* own = static_cast<Instance*>(instance);
-    Context run(context, &own->state, &own->mutex);
+    Context run(context, *static_cast<KernelState*>(instance));
     kernel(run);
   } catch (const Error& error) {
     fail(error.code(), error.what());
@@ -236,8 +230,8 @@ bool RegisterOp(const char* name, bool is_stateful, Specs inputs, Specs outputs,
   if (!status.ok()) return give_up(status.message());
 
   TF_KernelBuilder* kernel = api.NewKernelBuilder(
-      name, "CPU", [](TF_OpKernelConstruction*) -> void* { return new Instance; }, compute,
-      [](void* instance) { delete static_cast<Instance*>(instance); });
+      name, "CPU", [](TF_OpKernelConstruction*) -> void* { return new KernelState; }, compute,
+      [](void* instance) { delete static_cast<KernelState*>(instance); });
   api.RegisterKernelBuilder(name, kernel, status.get());
   return status.ok() || give_up(status.message());
 }

@@ -52,11 +52,16 @@ class Tensor {
   size_t size_;
 };
 
+// TensorFlow keeps one for each stateful op in each session, and frees it with the session.
+struct KernelState {
+  std::mutex mutex;
+  std::unique_ptr<TableHandle> handle;  // MxRecTable's.
+};
+
 // One run of one op. Lists of inputs or outputs are numbered as if they were flattened.
 class Context {
  public:
-  Context(TF_OpKernelContext* context, std::shared_ptr<void>* state, std::mutex* state_mutex)
-      : context_(context), state_(state), state_mutex_(state_mutex) {}
+  Context(TF_OpKernelContext* context, KernelState& state) : context_(context), state_(state) {}
 
   int inputs() const;
   int outputs() const;
@@ -96,13 +101,7 @@ class Context {
   // Sets an output to an existing tensor, with no copy.
   void forward(int index, const Tensor& tensor);
 
-  // What `make` returned on the first run of this stateful op in this session, which frees it.
-  template <typename State, typename Make>
-  State& state(Make make) {
-    std::lock_guard<std::mutex> lock(*state_mutex_);
-    if (!*state_) *state_ = make();
-    return *static_cast<State*>(state_->get());
-  }
+  KernelState& state() { return state_; }
 
  private:
   void* Allocate(int index, int type, size_t element_bytes, const Shape& shape);
@@ -112,8 +111,7 @@ class Context {
              std::shared_ptr<void> owner);
 
   TF_OpKernelContext* context_;
-  std::shared_ptr<void>* state_;
-  std::mutex* state_mutex_;
+  KernelState& state_;
   std::vector<Tensor> held_;  // Pointers into inputs stay valid for the whole run.
 };
 

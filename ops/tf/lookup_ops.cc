@@ -1,7 +1,6 @@
 // From keys to a lookup's result, and from its gradient back to one sum for each key.
 
 #include <algorithm>
-#include <limits>
 
 #include "engine/base/pages.h"
 #include "engine/base/stages.h"

@@ -30,9 +30,9 @@ void GroupByOwner(Context& context) {
     const Tensor inverse = context.input(lookup);
     const int32_t* before = inverse.data<int32_t>();
     const size_t n = inverse.size();
-    CheckIndices(before, n, keys.size(), "A key's position");
+    CheckIndices(before, n, keys.size(), "A key's inverse index");
     int32_t* after = context.output<int32_t>(lookup, inverse.shape());
-    for (size_t i = 0; i < n; ++i) after[i] = order.places[before[i]];
+    for (size_t i = 0; i < n; ++i) after[i] = order.new_indices[before[i]];
   }
 }
 

@@ -7,10 +7,11 @@ namespace mxrec::tf {
 namespace {
 
 void OpenTable(Context& context) {
-  auto& handle = context.state<TableHandle>(
-      [&] { return TableResource::OpenStored(context.input(0).text()); });
-  handle.MarkUsed();
-  *context.output<int64_t>(0, {}) = handle.number();
+  auto& [mutex, handle] = context.state();
+  std::lock_guard lock(mutex);
+  if (!handle) handle = TableResource::OpenStored(context.input(0).text());
+  handle->MarkUsed();
+  *context.output<int64_t>(0, {}) = handle->number();
 }
 
 // It only allots the id. The batch begins with its first fetch.

@@ -127,8 +127,8 @@ void DeviceCache::CheckTicket(Ticket ticket, bool exchanged) const {
        "time, and initialize or restore only between steps.");
 }
 
-void DeviceCache::Exchange(Ticket ticket, const std::byte* victims, size_t victim_room,
-                           std::byte* incoming, size_t incoming_room) {
+size_t DeviceCache::Exchange(Ticket ticket, const std::byte* victims, size_t victim_room,
+                             std::byte* incoming, size_t incoming_room) {
   StageTimer timer(Stage::kSwap);
   CheckTicket(ticket, false);
   const std::vector<SwapPlan::Move>& moves = swap_.plan.moves;
@@ -155,8 +155,8 @@ void DeviceCache::Exchange(Ticket ticket, const std::byte* victims, size_t victi
   swap_.is_exchanged = true;
 
   if (state_.mirrored) Store(fields, rows.data(), swap_.incoming.data(), rows.size());
-  std::byte* spare = std::copy(swap_.incoming.begin(), swap_.incoming.end(), incoming);
-  std::fill(spare, incoming + incoming_room * bytes, std::byte{0});
+  std::copy(swap_.incoming.begin(), swap_.incoming.end(), incoming);
+  return moves.size();
 }
 
 void DeviceCache::Confirm(Ticket ticket) {

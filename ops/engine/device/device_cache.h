@@ -63,9 +63,9 @@ class DeviceCache {
   // the cache from now on, so that Table::Read and a save work at any time, from any thread.
   Swap Plan(BatchId batch, const std::vector<DeviceFetch>& groups, bool mirrored);
   // Takes the records of `victim_rows`, and fills `incoming` with those for `rows`. Each has room
-  // for this many records, and what `incoming` has to spare is zeroed.
-  void Exchange(Ticket ticket, const std::byte* victims, size_t victim_room, std::byte* incoming,
-                size_t incoming_room);
+  // for this many records, and it returns how many it gave.
+  size_t Exchange(Ticket ticket, const std::byte* victims, size_t victim_room, std::byte* incoming,
+                  size_t incoming_room);
   void Confirm(Ticket ticket);
   void Settle();
 

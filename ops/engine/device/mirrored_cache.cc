@@ -5,6 +5,7 @@
 
 #include "engine/base/error.h"
 #include "engine/base/stages.h"
+#include "engine/math/magnitude.h"
 #include "engine/math/vector.h"
 
 namespace mxrec {

@@ -13,10 +13,7 @@ class Initializer {
   // `config` outlives it. `seed` stands in for the seed in `config`.
   Initializer(const TableConfig& config, uint64_t seed);
 
-  // Fills `row` [dim]. Any thread may call it.
-  void Fill(Key key, float* row) const { Fill(&key, &row, 1); }
-
-  // Fills rows several at a time, which is faster. The last are filled when it is destroyed.
+  // Fills rows several at a time, and the last when it is destroyed. Each thread makes its own.
   class Filler {
    public:
     explicit Filler(const Initializer& initializer) : initializer_(initializer) {}

@@ -4,8 +4,6 @@
 #include <cstdint>
 #include <vector>
 
-#include "engine/math/magnitude.h"
-
 namespace mxrec {
 
 // Graphs store these numbers.

@@ -28,7 +28,7 @@ RequestedKeys::RequestedKeys(const int32_t* inverse, size_t n, std::vector<int32
                              size_t fetched)
     : inverse(inverse), sizes(std::move(sizes)), n(n) {
   CheckSizes(this->sizes, n);
-  CheckIndices(inverse, n, fetched, "A key's position");
+  CheckIndices(inverse, n, fetched, "A key's inverse index");
 }
 
 std::vector<Column> RowColumns(const RequestedKeys& requested, Matrix values, const bool* found,
@@ -56,23 +56,23 @@ void FillOwnRows(const RequestedKeys& requested, Matrix values, const bool* foun
               columns[0].piece(rank), columns[1].piece(rank));
 }
 
-std::vector<Column> GradientColumns(const int32_t* places, size_t n, Bytes sums, size_t dim,
+std::vector<Column> GradientColumns(const int32_t* indices, size_t n, Bytes sums, size_t dim,
                                     const std::vector<int32_t>& sent, size_t ranks) {
   const size_t row_bytes = dim * sizeof(float);
   const Bytes ordered = Bytes::Allocate(n * sizeof(int32_t));
   int32_t* const first = ordered.as<int32_t>();
-  if (n == 0 || (places[0] >= 0 && std::is_sorted(places, places + n))) {
-    std::copy_n(places, n, first);
+  if (n == 0 || (indices[0] >= 0 && std::is_sorted(indices, indices + n))) {
+    std::copy_n(indices, n, first);
   } else {
     std::vector<int32_t> order;
     for (size_t i = 0; i < n; ++i) {
-      if (places[i] >= 0) order.push_back(static_cast<int32_t>(i));
+      if (indices[i] >= 0) order.push_back(static_cast<int32_t>(i));
     }
-    std::sort(order.begin(), order.end(), [&](int a, int b) { return places[a] < places[b]; });
+    std::sort(order.begin(), order.end(), [&](int a, int b) { return indices[a] < indices[b]; });
     const Bytes given = std::exchange(sums, Bytes::Allocate(order.size() * row_bytes));
     GatherRows({given.as<float>(), n, dim}, order.data(), order.size(), sums.as<float>());
     n = order.size();
-    for (size_t i = 0; i < n; ++i) first[i] = places[order[i]];
+    for (size_t i = 0; i < n; ++i) first[i] = indices[order[i]];
   }
   if (sent.empty()) {
     return {Column::ToAll(ordered, sizeof(int32_t), n, ranks),
@@ -90,20 +90,21 @@ std::vector<Column> GradientColumns(const int32_t* places, size_t n, Bytes sums,
           Column::Split(sums, row_bytes, sizes.data(), ranks)};
 }
 
-std::vector<LookupGradient> GradientTerms(const RequestedKeys& requested, const Gathered* columns,
-                                          std::vector<int32_t>* inverse) {
-  std::vector<LookupGradient> terms;
+std::vector<LookupGradient> GradientsByRank(const RequestedKeys& requested, const Gathered* columns,
+                                            std::vector<int32_t>* inverse) {
+  std::vector<LookupGradient> gradients;
   inverse->resize(columns[0].rows());
   for (size_t rank = 0, start = 0; rank < requested.sizes.size();
        start += requested.sizes[rank++]) {
     const Column::Piece piece = columns[0].pieces[rank];
-    const int32_t* places = columns[0].from(rank).as<int32_t>();
-    CheckIndices(places, piece.rows, requested.sizes[rank], "Among another rank's keys, the place");
+    const int32_t* indices = columns[0].from(rank).as<int32_t>();
+    CheckIndices(indices, piece.rows, requested.sizes[rank],
+                 "Among another rank's keys, the index");
     int32_t* out = inverse->data() + piece.first;
-    for (size_t i = 0; i < piece.rows; ++i) out[i] = requested.inverse[start + places[i]];
-    terms.push_back({{piece.rows, out}, columns[1].from(rank).as<float>()});
+    for (size_t i = 0; i < piece.rows; ++i) out[i] = requested.inverse[start + indices[i]];
+    gradients.push_back({{piece.rows, out}, columns[1].from(rank).as<float>()});
   }
-  return terms;
+  return gradients;
 }
 
 }  // namespace mxrec

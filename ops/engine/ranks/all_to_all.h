@@ -26,14 +26,14 @@ std::vector<Column> RowColumns(const RequestedKeys& requested, Matrix values, co
 void FillOwnRows(const RequestedKeys& requested, Matrix values, const bool* found,
                  const Gathered* columns);
 
-// Two columns: places among the keys that each rank got from this one, and their `sums` [n, dim].
-// `places` are distinct, and count through all the `sent` keys. Negative ones are padding. With no
+// Two columns: indices among the keys that each rank got from this one, and their `sums` [n, dim].
+// `indices` are distinct, and count through all the `sent` keys. Negative ones are padding. With no
 // `sent`, every rank got every key.
-std::vector<Column> GradientColumns(const int32_t* places, size_t n, Bytes sums, size_t dim,
+std::vector<Column> GradientColumns(const int32_t* indices, size_t n, Bytes sums, size_t dim,
                                     const std::vector<int32_t>& sent, size_t ranks);
-// What those two columns add to the fetched keys: a term for each rank, which points into them and
-// into `inverse`.
-std::vector<LookupGradient> GradientTerms(const RequestedKeys& requested, const Gathered* columns,
-                                          std::vector<int32_t>* inverse);
+// What those two columns add to the fetched keys: a gradient for each rank, which points into them
+// and into `inverse`.
+std::vector<LookupGradient> GradientsByRank(const RequestedKeys& requested, const Gathered* columns,
+                                            std::vector<int32_t>* inverse);
 
 }  // namespace mxrec

@@ -4,7 +4,6 @@
 #include <chrono>
 #include <map>
 #include <mutex>
-#include <optional>
 #include <tuple>
 
 #include "engine/ranks/columns.h"

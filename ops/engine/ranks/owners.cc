@@ -7,7 +7,7 @@
 namespace mxrec {
 
 OwnerOrder::OwnerOrder(const Key* keys, size_t n, uint32_t ranks, size_t pad_to)
-    : places(n), sizes(ranks) {
+    : new_indices(n), sizes(ranks) {
   constexpr uint32_t kMostPasses = 3;
   constexpr size_t kMost = std::numeric_limits<int32_t>::max();
   if (ranks == 0 || n > kMost || pad_to > kMost / ranks) {
@@ -22,13 +22,13 @@ OwnerOrder::OwnerOrder(const Key* keys, size_t n, uint32_t ranks, size_t pad_to)
       int32_t count = 0;
       for (size_t i = 0; i < n; ++i) {
         const int32_t is_owner = owners[i] == rank;
-        places[i] |= count & -is_owner;
+        new_indices[i] |= count & -is_owner;
         count += is_owner;
       }
       sizes[rank] = count;
     }
   } else {
-    for (size_t i = 0; i < n; ++i) places[i] = sizes[owners[i]]++;
+    for (size_t i = 0; i < n; ++i) new_indices[i] = sizes[owners[i]]++;
   }
   std::vector<int32_t> starts(ranks);
   for (uint32_t rank = 0; rank < ranks; ++rank) {
@@ -40,7 +40,7 @@ OwnerOrder::OwnerOrder(const Key* keys, size_t n, uint32_t ranks, size_t pad_to)
     starts[rank] = static_cast<int32_t>(size);
     size += sizes[rank];
   }
-  for (size_t i = 0; i < n; ++i) places[i] += starts[owners[i]];
+  for (size_t i = 0; i < n; ++i) new_indices[i] += starts[owners[i]];
 }
 
 }  // namespace mxrec

@@ -16,12 +16,12 @@ struct OwnerOrder {
   // Fills `out` [size] with `values` [n] in this order, and with `padding` between.
   template <typename T>
   void Arrange(const T* values, T padding, T* out) const {
-    if (size != places.size()) std::fill_n(out, size, padding);
-    for (size_t i = 0; i < places.size(); ++i) out[places[i]] = values[i];
+    if (size != new_indices.size()) std::fill_n(out, size, padding);
+    for (size_t i = 0; i < new_indices.size(); ++i) out[new_indices[i]] = values[i];
   }
 
-  std::vector<int32_t> places;  // Of each key.
-  std::vector<int32_t> sizes;   // Of each rank's part.
+  std::vector<int32_t> new_indices;  // Of each key.
+  std::vector<int32_t> sizes;        // Of each rank's part.
   size_t size = 0;
 };
 

@@ -4,6 +4,7 @@
 
 #include "engine/base/error.h"
 #include "engine/math/expand.h"
+#include "engine/math/magnitude.h"
 
 namespace mxrec {
 namespace {
@@ -32,15 +33,16 @@ void WithRows(Table& table, Table::Locked& locked, const Key* keys, size_t n, co
 }
 
 // Leaves out the keys with no row to write, which are few.
-void Apply(Table& table, Table::Locked& locked, const OptimizerSpec& rule,
-           const std::vector<std::byte*>& planes, const Key* keys, const float* gradients,
+void Apply(Table& table, Table::Locked& locked, const OptimizerSpec& optimizer,
+           const std::vector<std::byte*>& buffers, const Key* keys, const float* gradients,
            size_t n) {
   const size_t dim = table.config().dim();
   WithRows(table, locked, keys, n, [&](size_t begin, size_t count, int32_t* rows) {
     locked.MaskPadding(keys + begin, count, rows);
     for (size_t first = 0; first < count;) {
       const size_t end = std::find(rows + first, rows + count, kNoRow) - rows;
-      ApplyUpdate(rule, planes, dim, rows + first, gradients + (begin + first) * dim, end - first);
+      ApplyUpdate(optimizer, buffers, dim, rows + first, gradients + (begin + first) * dim,
+                  end - first);
       first = end + 1;
     }
   });
@@ -65,20 +67,20 @@ void Pull(Table& table, const KeyCounts& seen, float* values, bool* found) {
   });
 }
 
-void Push(Table& table, const OptimizerSpec& rule, const std::vector<size_t>& places,
+void Push(Table& table, const OptimizerSpec& optimizer, const std::vector<size_t>& fields,
           const Key* keys, const float* gradients, size_t n) {
   Table::Locked locked(table);
   RowStore& store = BoundStore(table, locked);
   const size_t dim = table.config().dim();
-  std::vector<std::byte*> planes;
-  for (size_t place : places) {
-    if (place < store.buffers().fields.size()) planes.push_back(store.buffers().fields[place]);
+  std::vector<std::byte*> buffers;
+  for (size_t field : fields) {
+    if (field < store.buffers().fields.size()) buffers.push_back(store.buffers().fields[field]);
   }
-  if (planes.size() != 1 + rule.slots()) {
+  if (buffers.size() != 1 + optimizer.slots()) {
     Fail(Code::kInvalidArgument, "Table '", table.config().name,
          "' lacks the slots of another rank's optimizer. Give every rank the same one.");
   }
-  if (rule.skip_non_finite && !AllFinite(gradients, n * dim)) {
+  if (optimizer.skip_non_finite && !AllFinite(gradients, n * dim)) {
     ++store.counters().skipped_updates;
     return;
   }
@@ -91,7 +93,7 @@ void Push(Table& table, const OptimizerSpec& rule, const std::vector<size_t>& pl
     for (size_t i = 0; i < n; ++i) held.push_back(found[i] ? keys[i] : kNoKey);
     keys = held.data();
   }
-  Apply(table, locked, rule, planes, keys, gradients, n);
+  Apply(table, locked, optimizer, buffers, keys, gradients, n);
 }
 
 void AddDifferences(Table& table, const KeyCounts& seen, const float* differences) {

@@ -24,9 +24,9 @@ struct KeyCounts {
 // Counts and admits the keys, and fills `values` [n, dim] and `found` [n].
 void Pull(Table& table, const KeyCounts& seen, float* values, bool* found);
 
-// Applies `gradients` [n, dim] to those of the keys that have a row. `places` are those in a record
-// of the variable, and then of the rule's slots.
-void Push(Table& table, const OptimizerSpec& rule, const std::vector<size_t>& places,
+// Applies `gradients` [n, dim] to those of the keys that have a row. `fields` are the indices of
+// the weights, and then of the optimizer's slots.
+void Push(Table& table, const OptimizerSpec& optimizer, const std::vector<size_t>& fields,
           const Key* keys, const float* gradients, size_t n);
 
 // Counts and admits the keys, and adds `differences` [n, dim] to their rows.

@@ -1,6 +1,6 @@
 #pragma once
 
-// The bytes of a segment file. See docs/storage.md.
+// The bytes of a segment file. See docs/formats.md.
 
 #include <cstring>
 #include <string>
@@ -9,7 +9,6 @@
 #include "engine/base/error.h"
 #include "engine/base/file.h"
 #include "engine/base/keys.h"
-#include "engine/base/pages.h"
 
 namespace mxrec {
 

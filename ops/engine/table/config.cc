@@ -1,7 +1,6 @@
 #include "engine/table/config.h"
 
 #include <algorithm>
-#include <cmath>
 #include <cstring>
 #include <functional>
 #include <limits>

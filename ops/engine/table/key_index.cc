@@ -1,6 +1,5 @@
 #include "engine/table/key_index.h"
 
-#include <cstring>
 #include <utility>
 
 #include "engine/base/error.h"

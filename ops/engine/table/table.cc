@@ -6,6 +6,7 @@
 #include "engine/base/stages.h"
 #include "engine/base/warning.h"
 #include "engine/math/expand.h"
+#include "engine/math/magnitude.h"
 
 namespace mxrec {
 
@@ -131,7 +132,7 @@ Stats Table::stats() {
 }
 
 Rows& Table::Locked::rows() {
-  if (!initialized()) {
+  if (table_.rows_ == nullptr) {
     Fail(Code::kFailedPrecondition, "Table '", table_.config_.name,
          "' is not initialized in this session. Run global_variables_initializer(), or restore a "
          "checkpoint. An export that is loaded with tf.saved_model.load must be frozen first, with "

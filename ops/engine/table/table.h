@@ -89,11 +89,9 @@ class Table {
    public:
     explicit Locked(Table& table) : table_(table), lock_(table.mutex_) {}
 
-    bool initialized() const { return table_.rows_ != nullptr; }
-    Rows& rows();
-    // Null if the contents are read-only.
+    Rows& rows();       // Throws until the first Reset or Replace.
+    RowStore& store();  // So does this, and if the contents are read-only.
     RowStore* store_if_writable() { return table_.store_; }
-    RowStore& store();
     LayerStates& layers() { return table_.layers_; }
     BatchQueue& batches() { return table_.batches_; }
 

@@ -10,7 +10,7 @@
 #include "engine/math/dedup.h"
 #include "engine/math/gradient_sum.h"
 #include "engine/math/initializer.h"
-#include "engine/math/optimizers.h"
+#include "engine/math/magnitude.h"
 
 namespace mxrec {
 namespace {
@@ -120,7 +120,8 @@ std::vector<float> Sample(Distribution distribution) {
   config.initializer = {distribution, 0, 1, {}, 0};
   const Initializer initializer(config, 5);
   std::vector<float> values(2000 * config.dim());
-  for (Key key = 0; key < 2000; ++key) initializer.Fill(key, &values[key * config.dim()]);
+  for (Key key = 0; key < 2000; ++key)
+    Initializer::Filler(initializer).Add(key, AsBytes(&values[key * config.dim()]));
   return values;
 }
 
@@ -136,7 +137,7 @@ TEST(InitializerTest, ARowHasTheSameBitsInAnyBatchAndAtAnyDim) {
     for (Key key = 0; key < 100; ++key) batch.Add(key, AsBytes(&batched[key * narrow.dim()]));
   }
   for (Key key = 0; key < 100; ++key) {
-    of_wide.Fill(key, alone.data());
+    Initializer::Filler(of_wide).Add(key, AsBytes(alone.data()));
     for (int c = 0; c < narrow.dim(); ++c) ASSERT_EQ(batched[key * narrow.dim() + c], alone[c]);
     ASSERT_NE(alone[0], alone[512]);
   }

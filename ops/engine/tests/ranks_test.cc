@@ -241,16 +241,16 @@ TEST_F(ExchangesTest, AnErrorOfTheNetworkIsReportedAndEndsTheWait) {
 }
 
 TEST(AllToAllTest, PaddedAndUnorderedGradientsGoToTheirOwners) {
-  const int32_t places[] = {4, -1, 0, 2, -1};
+  const int32_t indices[] = {4, -1, 0, 2, -1};
   const Bytes sums = BytesWith<float>({4, 9, 0, 2, 9});
-  const std::vector<Column> columns = GradientColumns(places, 5, sums, 1, {2, 0, 3}, 3);
+  const std::vector<Column> columns = GradientColumns(indices, 5, sums, 1, {2, 0, 3}, 3);
   const std::vector<int32_t> expected_places[] = {{0}, {}, {0, 2}};
   const std::vector<float> expected_sums[] = {{0}, {}, {2, 4}};
   for (size_t rank = 0; rank < 3; ++rank) {
     EXPECT_EQ(ValuesIn<int32_t>(columns[0].piece(rank)), expected_places[rank]);
     EXPECT_EQ(ValuesIn<float>(columns[1].piece(rank)), expected_sums[rank]);
   }
-  EXPECT_THROW(GradientColumns(places, 5, sums, 1, {2, 0, 2}, 3), Error);
+  EXPECT_THROW(GradientColumns(indices, 5, sums, 1, {2, 0, 2}, 3), Error);
 }
 
 }  // namespace

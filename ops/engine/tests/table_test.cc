@@ -139,7 +139,7 @@ class Comparison {
       if (!has_row[i]) continue;
       const auto [entry, is_new] = records_.try_emplace(keys[i], 2 * dim, 0.25f);
       float* record = entry->second.data();
-      if (is_new) initializer_.Fill(keys[i], record);
+      if (is_new) Initializer::Filler(initializer_).Add(keys[i], AsBytes(record));
       ASSERT_TRUE(std::equal(record, record + dim, &fetched.values[i * dim]));
       const float gradient = static_cast<float>(random_() % 9) - 4;
       driver_.Update(step, fetched.rows[i], gradient);

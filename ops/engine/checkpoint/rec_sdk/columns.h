@@ -1,7 +1,5 @@
 #pragma once
 
-#include <map>
-
 #include "engine/checkpoint/rec_sdk/files.h"
 
 namespace mxrec::checkpoint::rec_sdk {
