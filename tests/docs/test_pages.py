@@ -12,10 +12,15 @@ In what is printed, `...` stands for any text. Blocks of other languages are not
 one that follows a comment `<!-- Not run: the reason. -->`.
 """
 
+import contextlib
 import doctest
+import json
 import os
 import re
+import shlex
+import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,7 +28,7 @@ import pytest
 
 import mx_rec
 from mx_rec.compat import tf
-from tests.docs.reader import Reader
+from tests.support import forks
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
@@ -35,6 +40,15 @@ NOT_RUN_HERE = {
     "docs/performance.md": "its commands are benchmarks, which take minutes and an idle machine",
 }
 FENCE = re.compile(r"^(<!-- Not run: .+? -->\n)?```(\w*)\n((?s:.*?))^```$", re.MULTILINE)
+# A reader's Python session. It answers each piece of source with what that prints.
+SESSION = """
+import contextlib, io, json, sys
+names = {"__name__": "__main__"}
+for line in sys.stdin:
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        exec(compile(*json.loads(line), "exec"), names)
+    print(json.dumps(output.getvalue()), flush=True)
+"""
 
 
 class Block(NamedTuple):
@@ -62,36 +76,70 @@ def check(shown, printed, where):
     )
 
 
+@contextlib.contextmanager
+def python_session(page):
+    def type_in(block):
+        source = "\n" * (block.line - 1) + block.body  # So a traceback has the page's line numbers.
+        print(json.dumps([source, str(ROOT / page)]), file=python.stdin, flush=True)
+        answer = python.stdout.readline()
+        assert answer, f"{page}:{block.line} failed; its traceback is on stderr"
+        return json.loads(answer)
+
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*forks.python(), "-c", SESSION], **pipes) as python:
+        try:
+            yield type_in
+        finally:
+            python.kill()
+
+
+def run_commands(block, where):
+    assert block.body.startswith("$ "), f"{where} starts with no command"
+    for entry in re.split(r"^\$ ", block.body, flags=re.MULTILINE)[1:]:
+        line, shown = entry.split("\n", 1)
+        status = re.search(r"# Exits with (\d+)\.$", line)
+        with tempfile.TemporaryFile("w+") as output:
+            done = subprocess.run(line, shell=True, stdout=output)
+            output.seek(0)
+            printed = output.read()
+        assert done.returncode == (int(status[1]) if status else 0), (
+            f"{where}, `{line}` exited with {done.returncode}"
+        )
+        check(shown, printed, f"{where}, `{line}`")
+
+
 def follow(text, page):
     """Runs the blocks of a page, and checks what they print."""
     blocks = blocks_of(text)
-    with Reader() as reader:
+    with python_session(page) as type_in:
         for before, block, after in zip([None, *blocks], blocks, [*blocks[1:], None]):
             where = f"{page}:{block.line}"
+            shown = after.body if after and after.language == "text" else ""
             file = re.match(r"# (\w+\.py)\n", block.body)
             if block.language == "text":
                 assert before and before.language == "python", f"{where} is the output of nothing"
             elif block.language == "console":
-                assert block.body.startswith("$ "), f"{where} starts with no command"
-                for entry in re.split(r"^\$ ", block.body, flags=re.MULTILINE)[1:]:
-                    line, shown = entry.split("\n", 1)
-                    line, status = re.fullmatch(r"(.*?)(?: +# Exits with (\d+)\.)?", line).groups()
-                    check(shown, reader.command(line, int(status or 0)), f"{where}, `{line}`")
+                run_commands(block, where)
+            elif file:
+                Path(file[1]).write_text(block.body, encoding="utf-8")
+                check(shown, "", where)
             else:
-                shown = after.body if after and after.language == "text" else ""
-                if file:
-                    Path(file[1]).write_text(block.body, encoding="utf-8")
-                source = "" if file else "\n" * (block.line - 1) + block.body
-                check(shown, reader.type(source, page), where)
+                check(shown, type_in(block), where)
 
 
 @pytest.fixture
-def checkout(monkeypatch):
-    """As in a checkout whose environment is activated."""
+def checkout(monkeypatch, tmp_path_factory):
+    """As in a checkout whose environment is activated. Its Pythons are forks, which start quickly."""
     if not tf.__version__.startswith("2.15."):
         pytest.skip("the pages show what TensorFlow 2.15 prints")
     Path("examples").symlink_to(ROOT / "examples")
-    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    commands = tmp_path_factory.mktemp("bin")
+    for name, arguments in (("python", []), ("mx-rec", ["-m", "mx_rec.cli"])):
+        words = " ".join(map(shlex.quote, [*forks.python(), *arguments]))
+        (commands / name).write_text(f'#!/bin/sh\nexec {words} "$@"\n')
+        (commands / name).chmod(0o755)
+    for folder in (Path(sys.executable).parent, commands):
+        monkeypatch.setenv("PATH", str(folder), prepend=os.pathsep)
     monkeypatch.setenv("PYTHONPATH", str(Path(mx_rec.__file__).parents[1]), prepend=os.pathsep)
 
 
@@ -113,6 +161,7 @@ def test_a_pages_examples_print_what_it_shows(page):
     [
         ("```python\nprint(2)\n```\n```text\n3\n```", r"but it prints:\s+2"),
         ("```python\nprint(2)\n```", r"but it prints:\s+2"),
+        ("```python\n1 / 0\n```", "page:2 failed"),
         ("```console\n$ echo 2\n3\n```", r"but it prints:\s+2"),
         ("```console\n$ mx-rec checkpoint info nowhere\n```", "exited with 2"),
     ],
