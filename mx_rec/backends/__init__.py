@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import re
 from typing import Callable
 
 from mx_rec import environment
@@ -14,49 +13,27 @@ from mx_rec.backends.base import Backend
 from mx_rec.backends.cpu import CpuBackend
 from mx_rec.backends.gpu import GpuBackend
 from mx_rec.compat import devices
+from mx_rec.config import arguments
+from mx_rec.config.settings import Settings
 from mx_rec.log import logger
 
-NAMES = ("auto", "cpu", "gpu", "ascend")
 
-
-def device_name(what: str, value: object) -> str:
-    """Takes "GPU:1", "/gpu:1" or "/device:GPU:1", and gives the last."""
-    match = isinstance(value, str) and re.fullmatch(
-        r"/?(?:device:)?([A-Za-z_]+):([0-9]{1,4})", value
-    )
-    if not match:
-        raise ValueError(f"{what} must name a device of this process, like 'GPU:1', not {value!r}.")
-    return f"/device:{match[1].upper()}:{int(match[2])}"
-
-
-def choose(
-    name: str,
-    static_shapes: bool,
-    device: str | None = None,
-    *,
-    preallocate: bool = False,
-    has_peers: bool = False,
-    get_device_id: Callable[[], int] = lambda: 0,
-) -> Backend:
-    """A new backend for one graph. `get_device_id` is called only if a GPU must be picked.
-
-    `preallocate` matters only on the CPU: an accelerator's cache is always taken whole.
-    """
-    static_shapes = environment.flag("MXREC_STATIC_SHAPES") or static_shapes
-    if device is not None:
-        device = device_name("init's device", device)
-        if name in ("cpu", "ascend"):
-            hint = "ASCEND_DEVICE_ID chooses the card" if name == "ascend" else "Use backend='gpu'"
-            raise ValueError(f"init's device has no meaning with backend={name!r}. {hint}.")
-    elif name in ("auto", "gpu") and os.environ.get("MXREC_DEVICE"):
-        device = device_name("MXREC_DEVICE", os.environ["MXREC_DEVICE"])
+def choose(settings: Settings, has_peers: bool, get_device_id: Callable[[], int]) -> Backend:
+    """A new backend for one graph. `get_device_id` is called only if a GPU must be picked."""
+    name, device = settings.backend, settings.device
+    static_shapes = environment.flag("MXREC_STATIC_SHAPES") or not settings.use_dynamic
+    if device is not None and name in ("cpu", "ascend"):
+        hint = "ASCEND_DEVICE_ID chooses the card" if name == "ascend" else "Use backend='gpu'"
+        raise ValueError(f"init's device has no meaning with backend={name!r}. {hint}.")
+    if device is None and name in ("auto", "gpu") and os.environ.get("MXREC_DEVICE"):
+        device = arguments.device("MXREC_DEVICE", os.environ["MXREC_DEVICE"])
     if name == "auto":
         name = "gpu" if device is not None else _best_available()
 
     if name == "cpu":
         if static_shapes:
             _log_cpu_is_dynamic()
-        return CpuBackend(preallocate)
+        return CpuBackend(settings.preallocate)  # An accelerator's cache is always taken whole.
     if name == "ascend":
         npu.enable()
         return AscendBackend(static_shapes)

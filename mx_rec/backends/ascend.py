@@ -7,16 +7,13 @@ import copy
 from typing import Any, Callable, Iterator
 
 from mx_rec.backends import npu, undoing
-from mx_rec.backends.accelerator import HOST, AcceleratorBackend
-from mx_rec.backends.base import Fetched, TableShard
-from mx_rec.backends.mirrored_cache import MirroredCache
-from mx_rec.compat import devices, tf
+from mx_rec.backends.base import Backend
+from mx_rec.backends.mirrored_swapper import MirroredSwapper
+from mx_rec.backends.stock_kernels import StockKernels
+from mx_rec.compat import devices, plugin, tf
 from mx_rec.log import logger
-from mx_rec.native import ops
 
 __all__ = ["is_available", "run_config", "session_config"]
-
-_OPTIMIZER = "NpuOptimizer"
 
 # The settings that tables cannot do without: each one's field, its value, and the reason.
 _REQUIRED = {
@@ -35,14 +32,16 @@ _REQUIRED = {
 _BRIDGE_DEFAULTS = {"iterations_per_loop": 1, "mix_compile_mode": False}
 
 
-class AscendBackend(AcceleratorBackend):
+class AscendBackend(Backend):
     """The plug-in takes its ops from those placed on the CPU, so a mark is all that parts them."""
 
     name = "ascend"
+    is_clustered = True
 
     def __init__(self, static_shapes: bool) -> None:
-        super().__init__(HOST, static_shapes, has_spare_row=True)
-        self._planes: set[tf.Operation] = set()
+        super().__init__(devices.HOST, static_shapes)
+        self.kernels = kernels = StockKernels(self)
+        self.swapper: MirroredSwapper = MirroredSwapper(self, kernels)
 
     @contextlib.contextmanager
     def host_scope(self) -> Iterator[None]:
@@ -51,41 +50,25 @@ class AscendBackend(AcceleratorBackend):
 
     @contextlib.contextmanager
     def device_scope(self) -> Iterator[None]:
-        with super().device_scope(), devices.unflagged(npu.STAYS_ON_HOST):
+        with super().device_scope(), devices.unflagged(plugin.STAYS_ON_HOST):
             yield
 
-    def _on(self, cache: TableShard) -> MirroredCache:
-        self._planes.update(plane.op for plane in cache.planes)
-        return MirroredCache(self, cache, self.static_shapes)
-
-    def read(self, cache: TableShard, keys: tf.Tensor, most_keys: int | None = None) -> Fetched:
-        self._size(cache, most_keys)  # It warns if there is none.
-        with self.host_scope():
-            values, found = ops.read(cache.handle, keys, cache.dim)
-        return Fetched(
-            self.to_device(values, most_keys, 0.0), self.to_device(found, most_keys, False)
-        )
-
-    def serve_gather(self, cache: TableShard, plane: tf.Variable, gather: tf.Operation) -> None:
-        self._on(cache).serve_gather(plane, gather)
-
-    def show_to_host(self, cache: TableShard) -> tf.Operation:
-        with self.host_scope():
-            return tf.no_op()
+    def collectives(self) -> object | None:
+        return npu.hccl_ops()
 
     def conditionally(
         self, condition: tf.Tensor, build: Callable[[], tf.Operation]
     ) -> tf.Operation:
-        return undoing.unless(condition, build, spared=self._planes)
+        return undoing.unless(condition, build, spared=self.swapper.updated_variables)
 
     def on_session(self, session: tf.Session) -> None:
         options = devices.config_of(session).graph_options.rewrite_options
-        entries = [entry for entry in options.custom_optimizers if entry.name == _OPTIMIZER]
+        entries = [entry for entry in options.custom_optimizers if entry.name == plugin.ENTRY]
         if not entries:
             logger.warning(
                 "This session has no %s, so nothing runs on the card. Create it with "
                 "config=mx_rec.backends.ascend.session_config().",
-                _OPTIMIZER,
+                plugin.ENTRY,
             )
         for entry in entries:
             _check({**_BRIDGE_DEFAULTS, **_settings_of(entry)})
@@ -128,8 +111,8 @@ def session_config(config: tf.ConfigProto | None = None) -> tf.ConfigProto:
         npu.enable()
     result = _without_fusions(config)
     options = result.graph_options.rewrite_options
-    entries = [entry for entry in options.custom_optimizers if entry.name == _OPTIMIZER]
-    for entry in entries or [options.custom_optimizers.add(name=_OPTIMIZER)]:
+    entries = [entry for entry in options.custom_optimizers if entry.name == plugin.ENTRY]
+    for entry in entries or [options.custom_optimizers.add(name=plugin.ENTRY)]:
         _check(_settings_of(entry))
         for name, (field, value, _) in _REQUIRED.items():
             setattr(entry.parameter_map[name], field, value)

@@ -5,28 +5,28 @@ from __future__ import annotations
 import abc
 import enum
 from dataclasses import dataclass
-from typing import Callable, ContextManager, Sequence
+from typing import Callable, Sequence
 
+from mx_rec.backends.placement import Placement
 from mx_rec.compat import graphs, tf
+from mx_rec.config.table import TableConfig
 from mx_rec.native import ops
-from mx_rec.native.ops import LookupGradient
+from mx_rec.native.ops import Fetched, LookupGradient
 
 
 @dataclass(frozen=True, eq=False)
 class TableShard:
-    """One table on this rank, as a backend sees it."""
+    """One rank's part of a table. The engine has its keys, and the records that are not cached."""
 
-    name: str
-    rows: int
-    dim: int
+    config: TableConfig
     handle: tf.Tensor
-    planes: Sequence[tf.Variable]  # The variable, then slots: all for a swap, a rule's own for it.
-    places: Sequence[int] = ()  # Of `planes` in a record.
+    fields: Sequence[tf.Variable]  # The cache: [cache rows, width] for each field of a record.
 
 
 @dataclass(frozen=True, eq=False)
 class FetchRequest:
-    cache: TableShard
+    shard: TableShard
+    batch: tf.Tensor  # From `ops.batch`. It pins the rows until the table's next batch begins.
     keys: tf.Tensor  # [unique]
     counts: tf.Tensor  # [unique], or empty if the table keeps no history.
     times: tf.Tensor  # int64. The largest counts. May be empty.
@@ -34,12 +34,16 @@ class FetchRequest:
 
 
 @dataclass(frozen=True, eq=False)
-class Fetched:
-    """With static shapes each is longer than the keys, by entries that are not found."""
+class UpdateRequest:
+    shard: TableShard
+    batch: tf.Tensor  # The one that fetched the rows.
+    rows: tf.Tensor  # Distinct.
+    gradients: tf.Tensor
+    field_indices: Sequence[int]  # What it may write: the weights, then the optimizer's slots.
 
-    values: tf.Tensor  # [unique, dim]; zeros for a key with no row.
-    found: tf.Tensor  # [unique]
-    rows: tf.Tensor = None  # [unique]: where each gradient goes, or -1. None unless training.
+    @property
+    def fields(self) -> list[tf.Variable]:
+        return [self.shard.fields[index] for index in self.field_indices]
 
 
 class Algorithm(enum.IntEnum):
@@ -58,126 +62,102 @@ class OptimizerSpec:
     skip_non_finite: bool = False
 
 
-@dataclass(frozen=True, eq=False)
-class UpdateRequest:
-    cache: TableShard
-    rows: tf.Tensor  # Distinct.
-    gradients: tf.Tensor
+class Kernels(abc.ABC):
+    """The arithmetic of a step, on tensors. It knows no key and no tier."""
 
-
-class Backend(abc.ABC):
-    """Builds the ops of a step in the default graph. Each graph has its own."""
-
-    name: str
+    def __init__(self, placement: Placement) -> None:
+        self._on = placement
 
     @abc.abstractmethod
-    def host_scope(self) -> ContextManager[object]:
-        """For the engine's ops, and whatever else must stay on the host."""
+    def expand(self, values: tf.Tensor, inverse_indices: tf.Tensor) -> tf.Tensor:
+        """`values[inverse_indices]`. It needs no gradient."""
 
     @abc.abstractmethod
-    def device_scope(self) -> ContextManager[object]:
-        """For the cache and the rows taken from it."""
+    def pool(self, values: tf.Tensor, inverse_indices: tf.Tensor, bags: ops.Bags) -> tf.Tensor:
+        """See `native.ops.pool`. It needs a gradient for the bags' weights alone."""
 
     @abc.abstractmethod
-    def blank_plane(self, rows: int, dim: int) -> tf.Tensor:
-        """The starting value of a cache or a slot."""
+    def sum_gradients(
+        self, rows: tf.Tensor, gradients: Sequence[LookupGradient], dim: int
+    ) -> ops.RowGradient:
+        """See `native.ops.sum_gradients`. With static shapes, what it leaves out is -1 and zeros."""
+
+    @abc.abstractmethod
+    def merge_rows(self, rows: tf.Tensor, gradients: tf.Tensor, dim: int) -> ops.RowGradient:
+        """Sums the gradients of repeated rows. Negative rows go as in `sum_gradients`."""
+
+    @abc.abstractmethod
+    def only_if(self, condition: tf.Tensor, gradient: LookupGradient) -> LookupGradient:
+        """`gradient`, or one that reaches no row."""
+
+
+class Swapper(abc.ABC):
+    """Brings a batch's records into the cache, and keeps them there until they are updated."""
+
+    def __init__(self, placement: Placement) -> None:
+        self._on = placement
+
+    @abc.abstractmethod
+    def allocate(self, rows: int, width: int) -> tf.Tensor:
+        """The starting value of one field of a cache."""
 
     @abc.abstractmethod
     def fetch(self, requests: Sequence[FetchRequest]) -> list[Fetched]:
         """Counts, admits and swaps in the keys. `rows` exist only once every swap is done."""
 
     @abc.abstractmethod
-    def read(self, cache: TableShard, keys: tf.Tensor, most_keys: int | None = None) -> Fetched:
-        """Changes nothing. The cache may yet gain slots."""
+    def read(self, shard: TableShard, keys: tf.Tensor, most_keys: int | None) -> Fetched:
+        """Changes nothing. The table may yet gain slots."""
 
     @abc.abstractmethod
-    def expand(self, values: tf.Tensor, inverse_indices: tf.Tensor) -> tf.Tensor:
-        """`values[positions]`. It needs no gradient."""
+    def update(self, spec: OptimizerSpec, requests: Sequence[UpdateRequest]) -> tf.Operation:
+        """Fails, and changes nothing, if another batch has begun since these rows were fetched."""
 
     @abc.abstractmethod
-    def pool(
-        self,
-        values: tf.Tensor,
-        inverse_indices: tf.Tensor,
-        bags: tf.Tensor,
-        weights: tf.Tensor | None,
-        bag_count: tf.Tensor,
-    ) -> tf.Tensor:
-        """See `native.ops.pool`. It needs a gradient for `weights` alone."""
+    def lease(self, request: UpdateRequest) -> tuple[tf.Tensor, tf.Tensor]:
+        """For an update made of stock ops: a lease, and the rows, which keep their keys under it."""
 
     @abc.abstractmethod
-    def sum_gradients(
-        self, rows: tf.Tensor, terms: Sequence[LookupGradient], dim: int
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        """See `native.ops.sum_gradients`. With static shapes, what it leaves out is -1 and zeros."""
+    def release(self, request: UpdateRequest, lease: tf.Tensor) -> tf.Operation:
+        """Ends a lease. `request` has the leased rows."""
 
-    @abc.abstractmethod
-    def merge_rows(
-        self, rows: tf.Tensor, gradients: tf.Tensor, dim: int
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        """Sums the gradients of repeated rows. Negative rows go as in `sum_gradients`."""
-
-    @abc.abstractmethod
-    def update(self, rule: OptimizerSpec, requests: Sequence[UpdateRequest]) -> tf.Operation:
-        """Fails, and changes nothing, if another step has begun since these rows were fetched."""
-
-    @abc.abstractmethod
-    def show_to_host(self, cache: TableShard) -> tf.Operation:
-        """After this op the engine can read every cached record, as a save must."""
-
-    def evict(self, cache: TableShard) -> tf.Tensor:
-        """Drops the keys that are too old, and gives their number."""
-        with self.host_scope():
-            return ops.evict(cache.handle)
-
-    def accumulate(
-        self,
-        cache: TableShard,
-        rows: tf.Tensor,
-        gradients: tf.Tensor,
-        place: tf.Tensor,
-        micro_batches: int,
-    ) -> tuple[tf.Tensor, tf.Tensor]:
+    def accumulate(self, request: UpdateRequest, index: tf.Tensor, count: int) -> ops.RowGradient:
         """See `native.ops.accumulate`."""
-        with self.host_scope():
-            return ops.accumulate(cache.handle, rows, gradients, place, micro_batches)
+        with self._on.host_scope():
+            return ops.accumulate(request.batch, request.rows, request.gradients, index, count)
 
-    def lease(self, cache: TableShard, rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """See `native.ops.lease`."""
-        with self.host_scope():
-            return ops.lease(cache.handle, rows)
+    def flush(self, shard: TableShard) -> tf.Operation:
+        """After this op the engine can read every cached record, as a save must."""
+        with self._on.host_scope():
+            return tf.no_op()
 
-    def release(self, cache: TableShard, lease: tf.Tensor, rows: tf.Tensor) -> tf.Operation:
-        """Ends a lease, under which `rows` of any plane may have changed."""
-        with self.host_scope():
-            return ops.release(lease)
+    def evict(self, shard: TableShard) -> tf.Tensor:
+        """Drops the keys that are too old, and gives their number."""
+        with self._on.host_scope():
+            return ops.evict(shard.handle)
 
-    def serve_gather(  # noqa: B027
-        self, cache: TableShard, plane: tf.Variable, gather: tf.Operation
-    ) -> None:
-        """Makes a stock gather of `plane`, at this step's rows, find them up to date."""
+    def serve_gather(self, batch: tf.Tensor, field: int, gather: tf.Operation) -> None:  # noqa: B027
+        """Makes a stock gather of a field, at the batch's rows, find them up to date."""
 
-    def to_device(self, tensor: tf.Tensor, most_keys: int | None, fill: object = 0) -> tf.Tensor:
-        """A host tensor with an entry for each key, padded as `fetch` and `read` pad theirs."""
-        return tensor
-
-    def with_shape(self, tensor: tf.Tensor) -> tf.Tensor:
-        """A host op's result. Python knows its shape, and a compiler of the graph now does too."""
-        return tensor
-
-    def as_indices(self, cache: TableShard, rows: tf.Tensor) -> tf.Tensor:
+    def as_indices(self, shard: TableShard, rows: tf.Tensor) -> tf.Tensor:
         """The rows of a gradient, as stock ops can index the cache with them."""
         return rows
 
-    def only_if(self, condition: tf.Tensor, term: LookupGradient) -> LookupGradient:
-        """`term`, or one that reaches no row."""
-        count = tf.size(term.inverse_indices) * tf.cast(condition, tf.int32)
-        if term.bags is None:
-            return LookupGradient(term.inverse_indices[:count], term.gradient[:count])
-        weights = None if term.weights is None else term.weights[:count]
-        return LookupGradient(
-            term.inverse_indices[:count], term.gradient, term.bags[:count], weights
-        )
+
+class Backend(Placement):
+    """Where one graph's ops run, and with which kernels and swaps. Callers ask what it can do."""
+
+    name: str
+    kernels: Kernels
+    swapper: Swapper
+    # The engine can reach the cache by itself, and so outside a step.
+    cache_on_host = False
+    # A compiler joins the device's ops into clusters, and sees no mutex or branch between them.
+    is_clustered = False
+
+    def collectives(self) -> object | None:
+        """`hccl_ops`, or the like, if the devices of several ranks reach each other directly."""
+        return None
 
     def conditionally(
         self, condition: tf.Tensor, build: Callable[[], tf.Operation]
@@ -185,5 +165,5 @@ class Backend(abc.ABC):
         """What `build` makes holds only if `condition` does. Else it must give tables no rows."""
         return graphs.only_if(condition, build)
 
-    def on_session(self, session: tf.Session) -> None:  # noqa: B027
+    def on_session(self, session: tf.Session) -> None:
         """Refuses a session whose settings this backend cannot serve."""

@@ -1,100 +1,98 @@
-"""The cache in host memory, where fused kernels swap, gather and update it in place."""
+"""The cache in host memory, where the engine's kernels swap, gather and update it in place."""
 
 from __future__ import annotations
 
 from typing import ContextManager, Sequence
 
-from mx_rec.backends.base import (
-    Backend,
-    Fetched,
-    FetchRequest,
-    OptimizerSpec,
-    TableShard,
-    UpdateRequest,
-)
-from mx_rec.compat import tf
+from mx_rec.backends import base
+from mx_rec.backends.base import FetchRequest, OptimizerSpec, TableShard, UpdateRequest
+from mx_rec.backends.placement import Placement
+from mx_rec.compat import devices, tf
 from mx_rec.compat.variables import buffer_of
 from mx_rec.native import ops
-from mx_rec.native.library import library, shaped
+from mx_rec.native.ops import Fetched, LookupGradient
 
 
-class CpuBackend(Backend):
+class CpuBackend(base.Backend):
     name = "cpu"
+    cache_on_host = True
 
-    def __init__(self, preallocate: bool = False) -> None:
-        self._preallocate = preallocate
+    def __init__(self, preallocate: bool) -> None:
+        super().__init__()
+        self.kernels, self.swapper = HostKernels(self), HostSwapper(self, preallocate)
 
     def host_scope(self) -> ContextManager[object]:
-        return tf.device("/device:CPU:0")
+        return tf.device(devices.HOST)
 
-    def device_scope(self) -> ContextManager[object]:
-        return self.host_scope()
+    device_scope = host_scope
 
-    def blank_plane(self, rows: int, dim: int) -> tf.Tensor:
-        return ops.allocate(rows, dim, self._preallocate)
 
-    def fetch(self, requests: Sequence[FetchRequest]) -> list[Fetched]:
-        with self.host_scope():
-            values, rows, found = library.mx_rec_fetch(
-                [request.cache.handle for request in requests],
-                [request.keys for request in requests],
-                [request.counts for request in requests],
-                [request.times for request in requests],
-                [buffer_of(plane) for request in requests for plane in request.cache.planes],
-            )
-        return [
-            Fetched(
-                shaped(values[i], [None, request.cache.dim]),
-                shaped(found[i], [None]),
-                shaped(rows[i], [None]),
-            )
-            for i, request in enumerate(requests)
-        ]
-
-    def read(self, cache: TableShard, keys: tf.Tensor, most_keys: int | None = None) -> Fetched:
-        with self.host_scope():
-            return Fetched(*ops.read(cache.handle, keys, cache.dim))
-
+class HostKernels(base.Kernels):
     def expand(self, values: tf.Tensor, inverse_indices: tf.Tensor) -> tf.Tensor:
-        with self.host_scope():
+        with self._on.host_scope():
             return ops.expand(values, inverse_indices)
 
-    def pool(
-        self,
-        values: tf.Tensor,
-        inverse_indices: tf.Tensor,
-        bags: tf.Tensor,
-        weights: tf.Tensor | None,
-        bag_count: tf.Tensor,
-    ) -> tf.Tensor:
-        with self.host_scope():
-            return ops.pool(values, inverse_indices, bags, weights, bag_count)
+    def pool(self, values: tf.Tensor, inverse_indices: tf.Tensor, bags: ops.Bags) -> tf.Tensor:
+        with self._on.host_scope():
+            return ops.pool(values, inverse_indices, bags)
 
     def sum_gradients(
-        self, rows: tf.Tensor, terms: Sequence[ops.LookupGradient], dim: int
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        with self.host_scope():
-            return ops.sum_gradients(rows, terms, dim)
+        self, rows: tf.Tensor, gradients: Sequence[LookupGradient], dim: int
+    ) -> ops.RowGradient:
+        with self._on.host_scope():
+            return ops.sum_gradients(rows, gradients, dim)
 
-    def merge_rows(
-        self, rows: tf.Tensor, gradients: tf.Tensor, dim: int
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        with self.host_scope():
-            (prepared,) = ops.prepare([ops.KeysToDeduplicate([tf.cast(rows, tf.int64)])])
-            term = ops.LookupGradient(prepared.inverse_indices[0], gradients)
-            return ops.sum_gradients(tf.cast(prepared.unique, tf.int32), [term], dim)
+    def merge_rows(self, rows: tf.Tensor, gradients: tf.Tensor, dim: int) -> ops.RowGradient:
+        with self._on.host_scope():
+            distinct, inverse_indices = ops.unique(tf.cast(rows, tf.int64))
+            each = LookupGradient(inverse_indices, gradients)
+            return ops.sum_gradients(tf.cast(distinct, tf.int32), [each], dim)
 
-    def update(self, rule: OptimizerSpec, requests: Sequence[UpdateRequest]) -> tf.Operation:
-        with self.host_scope():
-            return library.mx_rec_update(
-                [int(rule.algorithm), int(rule.skip_non_finite), len(requests)],
-                tf.stack(list(rule.parameters)),
-                [request.cache.handle for request in requests],
-                [request.rows for request in requests],
-                [request.gradients for request in requests],
-                [buffer_of(plane) for request in requests for plane in request.cache.planes],
+    def only_if(self, condition: tf.Tensor, gradient: LookupGradient) -> LookupGradient:
+        count = tf.size(gradient.inverse_indices) * tf.cast(condition, tf.int32)
+        indices, values, bags, weights = gradient
+        if bags is None:
+            return LookupGradient(indices[:count], values[:count])
+        weights = None if weights is None else weights[:count]
+        return LookupGradient(indices[:count], values, bags[:count], weights)
+
+
+class HostSwapper(base.Swapper):
+    """One op serves several tables. The engine keeps the memory that the last fetch gave it."""
+
+    def __init__(self, placement: Placement, preallocate: bool) -> None:
+        super().__init__(placement)
+        self._preallocate = preallocate
+
+    def allocate(self, rows: int, width: int) -> tf.Tensor:
+        return ops.allocate(rows, width, self._preallocate)
+
+    def fetch(self, requests: Sequence[FetchRequest]) -> list[Fetched]:
+        with self._on.host_scope():
+            return ops.fetch(
+                [(each.batch, each.keys, each.counts, each.times) for each in requests],
+                [buffer_of(field) for each in requests for field in each.shard.fields],
+                [each.shard.config.dim for each in requests],
             )
 
-    def show_to_host(self, cache: TableShard) -> tf.Operation:
-        # The engine keeps the memory that the last fetch gave it.
-        return tf.no_op()
+    def read(self, shard: TableShard, keys: tf.Tensor, most_keys: int | None) -> Fetched:
+        with self._on.host_scope():
+            return Fetched(*ops.read(shard.handle, keys, shard.config.dim))
+
+    def update(self, spec: OptimizerSpec, requests: Sequence[UpdateRequest]) -> tf.Operation:
+        with self._on.host_scope():
+            return ops.update(
+                spec.algorithm,
+                spec.skip_non_finite,
+                spec.parameters,
+                [(each.batch, each.rows, each.gradients) for each in requests],
+                [buffer_of(field) for each in requests for field in each.fields],
+            )
+
+    def lease(self, request: UpdateRequest) -> tuple[tf.Tensor, tf.Tensor]:
+        with self._on.host_scope():
+            return ops.lease(request.batch, request.rows)
+
+    def release(self, request: UpdateRequest, lease: tf.Tensor) -> tf.Operation:
+        with self._on.host_scope():
+            return ops.release(lease)

@@ -1,29 +1,179 @@
-"""A GPU, or any other device on which TensorFlow runs each op by itself."""
+"""A GPU, or any device on which TensorFlow runs each op by itself. Ops take a lock on the cache.
+
+See ops/engine/device/device_cache.h.
+"""
 
 from __future__ import annotations
 
-from mx_rec.backends.accelerator import AcceleratorBackend
-from mx_rec.backends.base import Fetched, TableShard
-from mx_rec.backends.device_cache import DeviceCache
-from mx_rec.compat import tf
+import contextlib
+from typing import Iterator, Sequence
+
+from mx_rec.backends.base import Backend, FetchRequest, OptimizerSpec, TableShard, UpdateRequest
+from mx_rec.backends.device_swapper import DeviceSwapper
+from mx_rec.backends.placement import Placement
+from mx_rec.backends.stock_kernels import StockKernels
+from mx_rec.compat import devices, graphs, tf
+from mx_rec.compat.variables import buffer_of
+from mx_rec.native import device_ops, ops
+from mx_rec.native.device_ops import UNPADDED, sized
+from mx_rec.native.ops import Fetched
+
+# A save copies the cache in pieces, each of which the device has to hold beside it.
+LEAST_PIECE_BYTES = 64 * 2**20
+_MOST_PIECES = 16
 
 
-class GpuBackend(AcceleratorBackend):
+class GpuBackend(Backend):
     name = "gpu"
 
     def __init__(self, device: str, static_shapes: bool, has_peers: bool) -> None:
-        super().__init__(device, static_shapes, has_spare_row=static_shapes)
+        super().__init__(device, static_shapes)
+        self.kernels = kernels = StockKernels(self)
         # A rank answers its peers from a thread that has no session to reach the device with.
-        self._mirrored = has_peers
+        self.swapper = LockingSwapper(self, kernels, writes_through=has_peers)
 
-    def _on(self, cache: TableShard) -> DeviceCache:
-        return DeviceCache(self, cache, self.static_shapes, self._mirrored)
 
-    def read(self, cache: TableShard, keys: tf.Tensor, most_keys: int | None = None) -> Fetched:
-        return self._on(cache).read(keys, self._size(cache, most_keys))
+class LockingSwapper(DeviceSwapper):
+    def __init__(self, placement: Placement, kernels: StockKernels, writes_through: bool) -> None:
+        super().__init__(placement, kernels, has_spare_row=placement.static_shapes)
+        self.writes_through = writes_through  # Each update reaches the host's copy too.
 
-    def show_to_host(self, cache: TableShard) -> tf.Operation:
-        return self._on(cache).copy_to_host()
+    def _fetch_table(self, requests: Sequence[FetchRequest], sizes: Sequence[int]) -> list[Fetched]:
+        shard, batch = requests[0].shard, requests[0].batch
+        groups = [(each.keys, each.counts, each.times) for each in requests]
+        widths = shard.config.layout.widths
+        moves = min(sum(sizes), shard.config.cache_rows) if min(sizes) >= 0 else UNPADDED
+        with self._locked(shard, [tensor for group in groups for tensor in group]) as lock:
+            plan = device_ops.plan_swap(batch, self.writes_through, sizes, groups)
+            victims = self._records_at(shard.fields, sized(plan.victim_rows, moves))
+            records = sized(
+                device_ops.swap_records(shard.handle, plan, victims), moves, sum(widths)
+            )
+            rows = sized(plan.incoming_rows, moves)
+            with self._on.device_scope():
+                written = self._kernels.scatter(shard.fields, rows, tf.split(records, widths, 1))
+            with tf.control_dependencies(written):
+                confirmed = device_ops.confirm_swap(shard.handle, plan)
+                fetched = []
+                for size, parts in zip(sizes, plan.groups):
+                    rows, update_rows, found = (sized(part, size) for part in parts)
+                    fetched.append(Fetched(self._values_at(shard, rows, found), found, update_rows))
+        done = self._unlock(lock, [confirmed, *(each.values for each in fetched)])
+        with self._on.device_scope():
+            return [each.after([done]) for each in fetched]
 
-    def evict(self, cache: TableShard) -> tf.Tensor:
-        return self._on(cache).evict()
+    def read(self, shard: TableShard, keys: tf.Tensor, most_keys: int | None) -> Fetched:
+        size = self._size(shard, most_keys)
+        if not devices.CAPTURES_STAY_ON_DEVICE:
+            _refuse_in_function(shard, "read", "compute the keys outside it")
+        with self._locked(shard, [keys]) as lock:
+            stored, found, rows, is_cached = device_ops.read_uncached(
+                shard.handle, keys, size, shard.config.dim
+            )
+            values = self._values_at(shard, rows, is_cached, stored)
+        done = self._unlock(lock, [values])
+        with self._on.device_scope():
+            return Fetched(values, found).after([done])
+
+    def _update_table(self, spec: OptimizerSpec, request: UpdateRequest) -> tf.Operation:
+        shard = request.shard
+        _refuse_in_function(
+            shard, "update", "skip bad updates with the optimizer's skip_non_finite"
+        )
+        # Waiting for the gradients on the host must not bring them there.
+        with self._on.device_scope(), tf.control_dependencies([tf.identity(request.gradients)]):
+            ready = tf.identity(request.rows)
+        with self._locked(shard, [ready, *spec.parameters]) as lock:
+            lease, rows = device_ops.begin_update(
+                request.batch, ready, self._on.static_shapes, spec.algorithm, spec.parameters
+            )
+            old = self._kernels.gather([buffer_of(field) for field in request.fields], rows)
+            new, skipped = self._kernels.update(spec, request.gradients, old)
+            with tf.control_dependencies(self._kernels.scatter(request.fields, rows, new)):
+                finished = self._finish(request, lease, rows, skipped)
+        return self._unlock(lock, [finished])
+
+    def lease(self, request: UpdateRequest) -> tuple[tf.Tensor, tf.Tensor]:
+        with self._on.host_scope():
+            return device_ops.begin_update(request.batch, request.rows, self._on.static_shapes)
+
+    def release(self, request: UpdateRequest, lease: tf.Tensor) -> tf.Operation:
+        with self._on.host_scope():
+            return self._finish(request, lease, request.rows, skipped=False)
+
+    def _finish(
+        self, request: UpdateRequest, lease: tf.Tensor, rows: tf.Tensor, skipped: tf.Tensor | bool
+    ) -> tf.Operation:
+        written = None
+        if self.writes_through:
+            written = list(request.field_indices), rows, self._records_at(request.fields, rows)
+        return device_ops.finish_update(request.shard.handle, lease, skipped, written)
+
+    def flush(self, shard: TableShard) -> tf.Operation:
+        total, is_padded = shard.config.cache_rows, self._on.static_shapes
+        piece = max(
+            LEAST_PIECE_BYTES // shard.config.layout.record_bytes, -(-total // _MOST_PIECES)
+        )
+        copied: list[tf.Operation] = []
+        with self._locked(shard, []) as lock:
+            for begin in range(0, total, piece):
+                end = min(begin + piece, total)
+                with tf.control_dependencies(copied):
+                    rows = device_ops.rows_to_copy(shard.handle, begin, end, is_padded)
+                records = self._records_at(shard.fields, rows)
+                copied = [device_ops.copy_to_host(shard.handle, rows, records, end == total)]
+        return self._unlock(lock, copied)
+
+    def evict(self, shard: TableShard) -> tf.Tensor:
+        with self._locked(shard, []) as lock:
+            with tf.control_dependencies([device_ops.settle_swap(shard.handle)]):
+                count = ops.evict(shard.handle)
+        with self._on.host_scope(), tf.control_dependencies([self._unlock(lock, [count])]):
+            return tf.identity(count)
+
+    @contextlib.contextmanager
+    def _locked(self, shard: TableShard, inputs: Sequence[tf.Tensor]) -> Iterator[tf.Tensor]:
+        """Builds on the host, for ops that have the cache to themselves until `_unlock`.
+
+        TensorFlow's mutex waits without taking one of the session's threads, and a step that fails
+        lets go of it. It is taken only once `inputs` exist, since they may need it themselves.
+        """
+        with self._on.host_scope():
+            mutex = tf.raw_ops.MutexV2(shared_name=f"mx_rec/{shard.config.name}")
+            # The rewrite moves a tensor's consumers, and would leave a control edge behind.
+            with tf.control_dependencies([tf.identity(tensor) for tensor in inputs]):
+                lock = tf.raw_ops.MutexLock(mutex=mutex)
+            with tf.control_dependencies([lock]):
+                yield lock
+
+    def _unlock(self, lock: tf.Tensor, work: Sequence[object]) -> tf.Operation:
+        with self._on.host_scope(), tf.control_dependencies(work):
+            return tf.raw_ops.ConsumeMutexLock(mutex_lock=lock)
+
+    def _values_at(
+        self, shard: TableShard, rows: tf.Tensor, is_cached: tf.Tensor, otherwise: object = 0.0
+    ) -> tf.Tensor:
+        weights = shard.fields[0]
+        if tf.get_default_graph() is weights.graph:
+            source = buffer_of(weights)
+        else:
+            # A function-style loop would give the variable that it captures a dense gradient.
+            with graphs.top_level(weights.graph), self._on.device_scope():
+                source = tf.stop_gradient(buffer_of(weights))
+        (cached,) = self._kernels.gather([source], rows)
+        with self._on.device_scope():
+            return tf.stop_gradient(tf.where_v2(tf.expand_dims(is_cached, 1), cached, otherwise))
+
+    def _records_at(self, fields: Sequence[tf.Variable], rows: tf.Tensor) -> tf.Tensor:
+        """Each row's fields side by side, for one transfer."""
+        with self._on.device_scope():
+            return tf.concat(self._kernels.gather([buffer_of(f) for f in fields], rows), 1)
+
+
+def _refuse_in_function(shard: TableShard, action: str, other_remedy: str) -> None:
+    if tf.get_default_graph() is not shard.fields[0].graph:
+        raise RuntimeError(
+            f"Table '{shard.config.name}' is on an accelerator, where a function-style tf.cond or "
+            f"tf.while_loop cannot {action} it. Call tf.compat.v1.disable_control_flow_v2() "
+            f"before building the model, or {other_remedy}."
+        )

@@ -10,10 +10,9 @@ from typing import ContextManager
 
 from mx_rec import mode
 from mx_rec.compat import devices
+from mx_rec.compat.plugin import STAYS_ON_HOST
 from mx_rec.compat.variables import holds_variable
 from mx_rec.log import logger
-
-STAYS_ON_HOST = "_without_npu_compile"
 
 # Each plug-in, and the package in it that serves graph-mode programs.
 _PLUGINS = {"npu_bridge": "npu_bridge", "npu_device": "npu_device.compat.v1"}

@@ -10,7 +10,6 @@ import numpy as np
 
 from mx_rec import mode
 from mx_rec.backends import ascend, npu
-from mx_rec.backends.accelerator import AcceleratorBackend
 from mx_rec.compat import devices, tf
 from mx_rec.distributed.cards import get_device_id
 from mx_rec.distributed.ranks import get_rank_size
@@ -58,7 +57,7 @@ class Checkup:
 
     def backend_in_words(self) -> str:
         backend = self._table.backend
-        if not isinstance(backend, AcceleratorBackend):
+        if backend.cache_on_host:
             return backend.name
         where = f"on {backend.device}"
         if backend.name == "ascend":

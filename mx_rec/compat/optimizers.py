@@ -1,4 +1,4 @@
-"""Wrapping a `tf.compat.v1.train.Optimizer`, and diverting the private methods of one."""
+"""Wrapping a `tf.compat.v1.train.Optimizer`, and intercepting the private methods of one."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from mx_rec.compat import tf
 
 Method = Callable[..., Any]
 
-_IS_DIVERTING = "_mx_rec_is_diverting"
+_IS_INTERCEPTING = "_mx_rec_is_intercepting"
 
 
 class WrappingOptimizer(tf.train.Optimizer):
@@ -54,7 +54,7 @@ def copy_as(optimizer: tf.train.Optimizer, subclass: type) -> tf.train.Optimizer
 
 
 @dataclass(frozen=True)
-class Diversion:
+class SlotInterceptor:
     """What an optimizer does for variables of one class, in place of its own methods.
 
     `slot(optimizer, variable, name, first_value)` gives a slot. `first_value()` builds what the
@@ -121,15 +121,15 @@ class Diversion:
         is_stock = inspect.unwrap(method) is tf.train.Optimizer._apply_sparse_duplicate_indices
 
         def update(optimizer: Any, grad: Any, var: Any) -> Any:
-            # Each class in a chain of subclasses has a wrapper, and only the outermost diverts.
-            if not isinstance(var, self.variables) or getattr(optimizer, _IS_DIVERTING, False):
+            # Each class in a chain of subclasses has a wrapper, and only the outermost intercepts.
+            if not isinstance(var, self.variables) or getattr(optimizer, _IS_INTERCEPTING, False):
                 return method(optimizer, grad, var)
             apply = type(optimizer)._apply_sparse if is_stock else method
-            setattr(optimizer, _IS_DIVERTING, True)
+            setattr(optimizer, _IS_INTERCEPTING, True)
             try:
                 return self.update(var, grad, lambda rows: apply(optimizer, rows, var))
             finally:
-                setattr(optimizer, _IS_DIVERTING, False)
+                setattr(optimizer, _IS_INTERCEPTING, False)
 
         return update
 

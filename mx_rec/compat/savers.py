@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import sys
-from typing import Any, Callable, Iterator, NoReturn
+from typing import TYPE_CHECKING, Any, Callable, Iterator, NoReturn
 
 from tensorflow.python.framework.ops import strip_name_scope
 from tensorflow.python.training.saving.saveable_object import SaveableObject, SaveSpec
@@ -22,14 +22,17 @@ __all__ = [
     "listed_by_new_saver",
     "names_saved_with",
     "prefix_being_built",
+    "proxy_proto",
     "reads_of",
     "save_by_hook",
-    "stand_in_proto",
 ]
 
 _LISTERS = ("get_collection", "op_list_to_dict")
 
-_Trackable: Any = next(base for base in RefVariable.__mro__ if base.__name__ == "Trackable")
+if TYPE_CHECKING:  # With a base of unknown type, any attribute would pass.
+    _Trackable = object
+else:
+    _Trackable = next(base for base in RefVariable.__mro__ if base.__name__ == "Trackable")
 
 
 class NotTracked(_Trackable):
@@ -164,7 +167,7 @@ def names_saved_with(entry: tf.Tensor) -> list[str] | None:
     return None
 
 
-def stand_in_proto(
+def proxy_proto(
     variable: tf.Variable, read: tf.Tensor, initializer: tf.Operation, export_scope: str | None
 ) -> Any:
     """Describes a resource variable to a MetaGraph, with another initializer and another `read`,

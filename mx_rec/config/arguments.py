@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+import re
 from typing import Any, Mapping, Sequence
 
 import numpy as np
@@ -64,6 +65,16 @@ def choice(what: str, value: Any, choices: Sequence[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{what} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
     return value
+
+
+def device(what: str, value: Any) -> str:
+    """Takes "GPU:1", "/gpu:1" or "/device:GPU:1", and gives the last."""
+    match = isinstance(value, str) and re.fullmatch(
+        r"/?(?:device:)?([A-Za-z_]+):([0-9]{1,4})", value
+    )
+    if not match:
+        raise ValueError(f"{what} must name a device of this process, like 'GPU:1', not {value!r}.")
+    return f"/device:{match[1].upper()}:{int(match[2])}"
 
 
 def without_meaning(function: str, given: Mapping[str, bool]) -> None:

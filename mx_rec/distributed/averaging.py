@@ -6,7 +6,7 @@ from typing import Any, Sequence
 
 import numpy as np
 
-from mx_rec.backends import npu, padding, undoing
+from mx_rec.backends import npu, placement, undoing
 from mx_rec.compat import tf
 from mx_rec.distributed import job as jobs
 from mx_rec.distributed import reductions, waiting
@@ -78,5 +78,5 @@ def after(applied: Any, variables: Sequence[tf.Variable], every: int) -> tf.Oper
     # No cond may span the host and the card, so between averagings each keeps its own value.
     own = tf.concat([tf.reshape(value, [-1]) for value in values], 0)
     with npu.off_card():
-        means = padding.padded(shaped(means, [None]), own.shape.num_elements(), 0)
+        means = placement.padded(shaped(means, [None]), own.shape.num_elements(), 0)
     return tf.group(assign(tf.where_v2(is_due, means, own)))

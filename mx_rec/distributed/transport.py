@@ -6,13 +6,14 @@ import abc
 from dataclasses import dataclass
 from typing import Sequence
 
-from mx_rec.backends.base import Backend, Fetched
+from mx_rec.backends.base import Backend
 from mx_rec.compat import tf
 from mx_rec.distributed import waiting
 from mx_rec.distributed.exchanges import CollectiveKey
 from mx_rec.distributed.job import Job
 from mx_rec.native import rank_ops
 from mx_rec.native.library import shaped
+from mx_rec.native.ops import Fetched, RowGradient
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,9 +22,7 @@ class AllToAllSplits:
 
     sent: tf.Tensor  # [ranks]: how many of this rank's keys went to each, in order.
     received: tf.Tensor  # [ranks]: how many came from each.
-    inverse_indices: (
-        tf.Tensor
-    )  # Of each received key, among the distinct ones that this rank fetched.
+    inverse_indices: tf.Tensor  # Of each received key, among the distinct ones fetched here.
     rows: tf.Tensor  # The cache rows of those.
     dim: int
     is_replicated: bool  # Every rank got all of this rank's keys.
@@ -32,26 +31,20 @@ class AllToAllSplits:
     padded_to: int  # The length of every part of `sent` and `received`, or 0 if they vary.
 
 
-@dataclass(frozen=True, eq=False)
-class Sums:
-    rows: tf.Tensor  # Negative ones are padding.
-    values: tf.Tensor
-
-
 class Transport(abc.ABC):
     """Each call builds one exchange."""
 
     @abc.abstractmethod
     def rows(
-        self, purpose: CollectiveKey, links: Sequence[AllToAllSplits], owned: Sequence[Fetched]
+        self, key: CollectiveKey, splits: Sequence[AllToAllSplits], owned: Sequence[Fetched]
     ) -> list[Fetched]:
         """From what this rank fetched, to the rows of the keys that it sent."""
 
     @abc.abstractmethod
     def gradients(
-        self, purpose: CollectiveKey, links: Sequence[AllToAllSplits], own: Sequence[Sums]
-    ) -> list[Sums]:
-        """From sums by place among the sent keys, to sums over all ranks by cache row."""
+        self, key: CollectiveKey, splits: Sequence[AllToAllSplits], own: Sequence[RowGradient]
+    ) -> list[RowGradient]:
+        """From sums by index among the sent keys, to sums over all ranks by cache row."""
 
 
 class MpiTransport(Transport):
@@ -61,53 +54,48 @@ class MpiTransport(Transport):
         self._job, self._backend = job, backend
 
     def rows(
-        self, purpose: CollectiveKey, links: Sequence[AllToAllSplits], owned: Sequence[Fetched]
+        self, key: CollectiveKey, splits: Sequence[AllToAllSplits], owned: Sequence[Fetched]
     ) -> list[Fetched]:
-        listener, dtypes = (
-            self._job.runs.withdrawing(purpose, False),
-            [tf.float32, tf.bool] * len(links),
-        )
+        listener = self._job.runs.withdrawing(key, False)
+        dtypes = [tf.float32, tf.bool] * len(splits)
         with self._backend.host_scope():
             sent = rank_ops.send_rows(
-                purpose.name,
+                key.name,
                 rank_ops.sentinel(listener.id),
                 [fetched.values for fetched in owned],
                 [fetched.found for fetched in owned],
-                [link.inverse_indices for link in links],
-                [link.received for link in links],
+                [split.inverse_indices for split in splits],
+                [split.received for split in splits],
             )
-            outputs = waiting.received(sent, purpose, listener, dtypes)
+            outputs = waiting.received(sent, key, listener, dtypes)
         return [
-            Fetched(
-                self._backend.to_device(shaped(values, [None, link.dim]), link.most_asked, 0.0),
-                self._backend.to_device(shaped(found, [None]), link.most_asked, False),
+            self._backend.rows_to_device(
+                shaped(values, [None, split.dim]), shaped(found, [None]), split.most_asked
             )
-            for link, values, found in zip(links, outputs[0::2], outputs[1::2])
+            for split, values, found in zip(splits, outputs[0::2], outputs[1::2])
         ]
 
     def gradients(
-        self, purpose: CollectiveKey, links: Sequence[AllToAllSplits], own: Sequence[Sums]
-    ) -> list[Sums]:
-        listener, dtypes = (
-            self._job.runs.withdrawing(purpose, False),
-            [tf.int32, tf.float32] * len(links),
-        )
+        self, key: CollectiveKey, splits: Sequence[AllToAllSplits], own: Sequence[RowGradient]
+    ) -> list[RowGradient]:
+        listener = self._job.runs.withdrawing(key, False)
+        dtypes = [tf.int32, tf.float32] * len(splits)
         with self._backend.host_scope():
             sent = rank_ops.send_gradients(
-                purpose.name,
+                key.name,
                 rank_ops.sentinel(listener.id),
                 [sums.rows for sums in own],
                 [sums.values for sums in own],
-                [None if link.is_replicated else link.sent for link in links],
-                [link.inverse_indices for link in links],
-                [link.received for link in links],
-                [link.rows for link in links],
+                [None if split.is_replicated else split.sent for split in splits],
+                [split.inverse_indices for split in splits],
+                [split.received for split in splits],
+                [split.rows for split in splits],
             )
-            outputs = waiting.received(sent, purpose, listener, dtypes)
+            outputs = waiting.received(sent, key, listener, dtypes)
         return [
-            Sums(
-                self._backend.to_device(shaped(rows, [None]), link.most_owned, -1),
-                self._backend.to_device(shaped(values, [None, link.dim]), link.most_owned, 0.0),
+            RowGradient(
+                self._backend.to_device(shaped(rows, [None]), split.most_owned, -1),
+                self._backend.to_device(shaped(values, [None, split.dim]), split.most_owned, 0.0),
             )
-            for link, rows, values in zip(links, outputs[0::2], outputs[1::2])
+            for split, rows, values in zip(splits, outputs[0::2], outputs[1::2])
         ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import os
 from typing import Any, Iterable
@@ -9,8 +10,9 @@ from typing import Any, Iterable
 from mx_rec import mode
 from mx_rec.config import arguments, settings
 from mx_rec.config.settings import NO_CAP, Settings
-from mx_rec.distributed import cards
+from mx_rec.distributed import cards, job
 from mx_rec.log import logger
+from mx_rec.native import engine
 
 # Rec SDK's environment variables that have no effect, each with what serves in its place.
 _UNREAD_VARIABLES = {
@@ -106,34 +108,10 @@ def init(
         True
     """
     arguments.unknown("init", unknown)
-    has_deltas = arguments.flag("init's is_incremental_checkpoint", is_incremental_checkpoint)
-    chosen = Settings(
-        max_steps=max_steps,
-        eval_steps=eval_steps,
-        use_dynamic=use_dynamic,
-        use_dynamic_expansion=use_dynamic_expansion,
-        backend=backend,
-        device=device,
-        preallocate=preallocate,
-        incremental_saves=(
-            settings.MOST_INCREMENTS if has_deltas and incremental_saves == 0 else incremental_saves
-        ),
-        is_incremental_checkpoint=has_deltas,
-        save_checkpoint_due_time=save_checkpoint_due_time,
-        save_delta_checkpoints_secs=save_delta_checkpoints_secs,
-        restore_model_version=restore_model_version,
-        engine_threads=engine_threads,
-        prepare_threads=prepare_threads,
-        pipeline_threads=pipeline_threads,
-        prefetch_batches=prefetch_batches,
-        pipeline_cpus=settings.cpu_list("pipeline_cpus", pipeline_cpus),
-        engine_cpus=settings.cpu_list("engine_cpus", engine_cpus),
-        sync_mode=sync_mode,
-        sync_every_steps=sync_every_steps,
-        gradient_queue_size=gradient_queue_size,
-        gradient_merge=gradient_merge,
-        peer_timeout_seconds=peer_timeout_seconds,
-    )
+    given = locals()
+    chosen = Settings(**{field.name: given[field.name] for field in dataclasses.fields(Settings)})
+    if chosen.is_incremental_checkpoint and chosen.incremental_saves == 0:
+        chosen = dataclasses.replace(chosen, incremental_saves=settings.MOST_INCREMENTS)
     arguments.without_meaning(
         "init",
         {
@@ -153,7 +131,7 @@ def init(
     cards.announce(chosen.backend)
     if if_load is not None:
         settings.assigned.if_load = arguments.flag("init's if_load", if_load)
-    settings.install(chosen)
+    _install(chosen)
 
 
 def terminate_config_initializer() -> None:
@@ -165,7 +143,15 @@ def terminate_config_initializer() -> None:
         >>> create_table(tf.int64, 8, "items", tf.zeros_initializer(), 100).capacity()
         100
     """
-    settings.reset()
+    _install(Settings())
+    settings.assigned = settings.Assigned()
+
+
+def _install(chosen: Settings) -> None:
+    engine.set_threads(chosen.engine_threads, list(chosen.engine_cpus or ()))
+    engine.set_step_to_restore(chosen.restore_model_version)
+    job.set_timeout(chosen.peer_timeout_seconds)
+    settings.replace(chosen)
 
 
 def _warn_of_deltas(chosen: Settings, least_count: int) -> None:

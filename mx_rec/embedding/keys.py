@@ -9,7 +9,8 @@ from typing import Any, Iterator
 import numpy as np
 
 from mx_rec.compat import tf
-from mx_rec.v1.table import Table
+from mx_rec.config.table import TableConfig
+from mx_rec.native.ops import Bags
 
 NO_KEY = -1
 COMBINERS = ("sum", "mean", "sqrtn")
@@ -19,11 +20,15 @@ _EXACT_BITS = {tf.float32: 24, tf.float64: 53}
 @dataclass(frozen=True, eq=False)
 class Keys:
     values: tf.Tensor
-    # For a pooled lookup: each key's bag and weight, and the shape of the bags.
-    bags: tf.Tensor | None = None
-    weights: tf.Tensor | None = None
+    bags: Bags | None = None  # These three are for a pooled lookup.
     bag_shape: tf.Tensor | None = None
     static_bag_shape: tf.TensorShape | None = None
+
+
+def _pooled(
+    values: tf.Tensor, bags: tf.Tensor, weights: Any, shape: tf.Tensor, static: tf.TensorShape
+) -> Keys:
+    return Keys(values, Bags(bags, weights, tf.reduce_prod(shape)), shape, static)
 
 
 def tensors_in(value: Any) -> list[tf.Tensor]:
@@ -31,8 +36,8 @@ def tensors_in(value: Any) -> list[tf.Tensor]:
     return [part for part in parts if isinstance(part, tf.Tensor)]
 
 
-def parse(table: Table, ids: Any, combiner: str | None, weights: Any) -> Keys:
-    of = f"a lookup of table '{table.table_name}'"
+def parse(table: TableConfig, ids: Any, combiner: str | None, weights: Any) -> Keys:
+    of = f"a lookup of table '{table.name}'"
     ids, weights = _composite(ids), _composite(weights)
     if not isinstance(ids, (tf.SparseTensor, tf.RaggedTensor)):
         values = _as_int64(table, ids)
@@ -49,7 +54,7 @@ def parse(table: Table, ids: Any, combiner: str | None, weights: Any) -> Keys:
         return _sparse_bags(of, table, ids, weights)
     if ids.ragged_rank != 1 or ids.values.shape.ndims not in (1, None):
         raise ValueError(f"Ragged ids of {of} must have rank 2, not {ids.shape}. Use to_sparse().")
-    return Keys(
+    return _pooled(
         _as_int64(table, ids.values),
         tf.cast(ids.value_rowids(), tf.int32),
         None if weights is None else weights_for(of, weights.values, ids.values),
@@ -79,9 +84,9 @@ def _converting(what: str) -> Iterator[None]:
         ) from error
 
 
-def _as_int64(table: Table, ids: Any) -> tf.Tensor:
-    wants_text = table.key_dtype == tf.string
-    with _converting(f"ids of a lookup of table '{table.table_name}'"):
+def _as_int64(table: TableConfig, ids: Any) -> tf.Tensor:
+    wants_text = table.key_dtype == "string"
+    with _converting(f"ids of a lookup of table '{table.name}'"):
         if not tf.is_tensor(ids) and not tensors_in(ids):
             ids = np.asarray(ids)
             ids = ids.astype(object if wants_text else np.int64) if ids.size == 0 else ids
@@ -90,10 +95,10 @@ def _as_int64(table: Table, ids: Any) -> tf.Tensor:
     if not (dtype == tf.string if wants_text else is_number(dtype)):
         hint = "create it with key_dtype=tf.string" if dtype == tf.string else "pass that dtype"
         raise TypeError(
-            f"Table '{table.table_name}' has key_dtype {table.key_dtype.name}, and was looked "
+            f"Table '{table.name}' has key_dtype {table.key_dtype}, and was looked "
             f"up with {dtype.name}. Convert the ids, or {hint}."
         )
-    return _fingerprints(ids) if wants_text else from_numbers(table.table_name, ids)
+    return _fingerprints(ids) if wants_text else from_numbers(table.name, ids)
 
 
 def is_number(dtype: tf.DType) -> bool:
@@ -153,7 +158,7 @@ def _dense_bags(of: str, values: tf.Tensor, weights: Any) -> Keys:
             f"To pool over their last axis, the ids of {of} need a known rank above 0."
         )
     shape = tf.shape(values)
-    return Keys(
+    return _pooled(
         values,
         tf.range(tf.size(values)) // tf.maximum(shape[-1], 1),
         None if weights is None else weights_for(of, weights, values),
@@ -162,7 +167,7 @@ def _dense_bags(of: str, values: tf.Tensor, weights: Any) -> Keys:
     )
 
 
-def _sparse_bags(of: str, table: Table, ids: tf.SparseTensor, weights: Any) -> Keys:
+def _sparse_bags(of: str, table: TableConfig, ids: tf.SparseTensor, weights: Any) -> Keys:
     shape = tf.cast(ids.dense_shape[:-1], tf.int32)
     static = ids.get_shape()
     if static.ndims is None:
@@ -180,7 +185,7 @@ def _sparse_bags(of: str, table: Table, ids: tf.SparseTensor, weights: Any) -> K
     else:
         strides = tf.cumprod(shape, exclusive=True, reverse=True)
         bags = tf.reduce_sum(tf.cast(ids.indices[:, :-1], tf.int32) * strides, axis=1)
-    return Keys(
+    return _pooled(
         _as_int64(table, ids.values),
         bags,
         None if weights is None else weights_for(of, weights.values, ids.values),

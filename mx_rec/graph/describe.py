@@ -93,13 +93,13 @@ def lookups(
     tracer = Tracer(walk, moved, {op for group in plan.groups for op in group.sources})
     swap_ops: dict[Op, Names] = {}
     for group in plan.groups:
-        assert group.prepared is not None
-        prepare, swap = [tensor.op for tensor in group.prepared.tensors], plan.swaps[group]
+        assert group.batch.keys is not None
+        prepare, swap = [tensor.op for tensor in group.batch.keys.tensors], plan.swaps[group]
         if swap not in swap_ops:
             found = _added_before(swap, added, set(prepare))
             swap_ops[swap] = names(op for op in found if op not in walk.before)
         # Keys that were prepared by hand come with the batch, wherever their check runs.
-        is_ahead = all(tracer.is_ahead(each.op) for each in group.prepared.inverse_indices)
+        is_ahead = all(tracer.is_ahead(each.op) for each in group.batch.keys.inverse_indices)
         sources = tuple(sorted(names(group.sources)))
         for index, lookup in enumerate(group.lookups):
             yield LookupReport(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from mx_rec.compat import tf
-from mx_rec.embedding import route
 from mx_rec.graph import cuts, describe, inputs, rewire
 from mx_rec.graph.kinds import Kinds
 from mx_rec.graph.passes import Context, Plan
@@ -27,7 +26,7 @@ class _Hoisting:
     def __init__(self, context: Context) -> None:
         self._context, self._groups = context, context.lowered.groups
         self._model = graph_model.of(context.graph)
-        self._on_host = route.of(self._model).backend.host_scope
+        self._on_host = self._model.backend.host_scope
         self._modes = caps.readers_of(self._groups)
         self._inputs: dict[Op, inputs.Input] = {}
         self.left: dict[Op, str] = {}  # The GetNext ops that stay as they are, and why.
@@ -62,7 +61,7 @@ class _Hoisting:
     def _analyse(self) -> tuple[Walk, dict[Op, cuts.Cut]]:
         graph, groups, state = self._context.graph, self._groups, self._model.inputs
         types = state.request.op_types
-        targets = [t for group in groups if group.prepared for t in group.prepared.tensors]
+        targets = [t for group in groups for t in group.batch.keys.tensors]
         keys = [lookup.keys.op for group in groups for lookup in group.lookups]
         named = [op for op in graph.get_operations() if op.type in types] if types else []
         ends = dict.fromkeys([*self.left, *state.rewritten], describe.NOT_REWRITTEN)
@@ -86,8 +85,8 @@ class _Hoisting:
         adopted: dict[Op, Op] = {}
         for group in self._groups if self._model.inputs.request.adopts_orphans else ():
             homes = [op for op in self._inputs if group.is_train in self._modes[op]]
-            if group.prepared and homes and not any(op in self._modes for op in group.sources):
-                ops = [tensor.op for tensor in group.prepared.tensors]
+            if homes and not any(op in self._modes for op in group.sources):
+                ops = [tensor.op for tensor in group.batch.keys.tensors]
                 if not any(op in walk.cause or op in walk.reader for op in ops):
                     ops += [lookup.keys.op for lookup in group.lookups]
                     adopted.update(dict.fromkeys(ops, homes[0]))

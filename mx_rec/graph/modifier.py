@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from mx_rec.compat import tf
 from mx_rec.config import arguments
-from mx_rec.embedding import route
 from mx_rec.graph import rewrite, startup
 from mx_rec.graph.report import Report
 from mx_rec.v1 import graph_model
@@ -87,11 +86,11 @@ class GraphModifierHook(tf.train.SessionRunHook):
     def after_create_session(self, session: tf.Session, coord: tf.train.Coordinator) -> None:
         state = graph_model.of(session.graph)
         if state.tables:
-            route.of(state).on_session(session)
+            state.backend.on_session(session)
         iterations.check_session(session)
         startup.start_iterators(session)
 
     def end(self, session: tf.Session) -> None:
         state = graph_model.of(session.graph)
         if state.tables:
-            route.of(state).on_end(session)
+            state.sharding.on_end()

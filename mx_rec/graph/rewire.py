@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import AbstractSet, Mapping, Sequence
 
 from mx_rec.compat import datasets, edges, graphs, tf
-from mx_rec.embedding import route
 from mx_rec.graph.inputs import TO_HANDLE
 from mx_rec.graph.pipeline import Pipeline
 from mx_rec.graph.report import Edge
@@ -104,7 +103,7 @@ def _replay(old: Op, batch: Sequence[tf.Tensor]) -> None:
         # With no options, TensorFlow would optimize and autotune this dataset on every run.
         dataset = datasets.unoptimized(dataset, specs)
         # Ascend's plug-in keeps a whole run on the host if it sees a MakeIterator there.
-        is_hidden = route.of(graph_model.of(old.graph)).backend.name == "ascend"
+        is_hidden = graph_model.of(old.graph).backend.is_clustered
         start = datasets.start_in_function if is_hidden else tf.raw_ops.MakeIterator
         started = start(dataset=dataset, iterator=iterator)
     graphs.replace_input(old, 0, iterator)

@@ -6,7 +6,6 @@ import functools
 
 from mx_rec.compat import datasets, graphs, tf, walks
 from mx_rec.constants.constants import ASCEND_CUTTING_POINT_INITIALIZER
-from mx_rec.embedding import route
 from mx_rec.graph.passes import Context, Plan
 from mx_rec.graph.walk import Op
 from mx_rec.v1 import graph_model
@@ -32,7 +31,7 @@ def start(context: Context) -> Plan:
 
     def apply() -> None:
         state.target_batches = batches
-        with route.of(model).backend.host_scope():
+        with model.backend.host_scope():
             for op, modes in initializers:
                 if op not in op.graph.get_collection(ASCEND_CUTTING_POINT_INITIALIZER):
                     op.graph.add_to_collection(ASCEND_CUTTING_POINT_INITIALIZER, op)

@@ -70,7 +70,7 @@ def _check(
         tolerance = 2 * _FORMATS[multiplied].epsilon
     transposes = [op.get_attr(name) for name in _TRANSPOSES[op.type]]
     # An Ascend card cannot skip a part of a cluster whose results go to the host.
-    is_always_computed = watcher.backend.name == "ascend"
+    is_always_computed = watcher.backend.is_clustered
     with tf.device(op.device):
         a, b, c = (
             tensor if is_always_computed else tf.raw_ops.Switch(data=tensor, pred=is_on)[1]
@@ -87,7 +87,7 @@ def _check(
 def _is_on_cpu(watcher: Watcher, op: tf.Operation) -> bool:
     """With the tables on the CPU, TensorFlow still puts the model on a GPU if it has one."""
     is_pinned = tf.DeviceSpec.from_string(op.device).device_type == "CPU"
-    return watcher.backend.name == "cpu" and (is_pinned or not devices.visible_gpus())
+    return watcher.backend.cache_on_host and (is_pinned or not devices.visible_gpus())
 
 
 def _error(

@@ -15,7 +15,8 @@ from mx_rec.monitor import dump_files, gradients
 from mx_rec.monitor.hook import MonitorHook, directory, readable_name
 from mx_rec.v1 import graph_model
 from mx_rec.v1.lookups.lookup import sparse_lookup
-from mx_rec.v1.table import Table, table_of
+from mx_rec.v1.table import Table
+from mx_rec.v1.variable import table_of
 
 
 class DumpHook(MonitorHook):

@@ -179,7 +179,7 @@ class SilentFaultHook(MonitorHook):
         state = graph_model.of(graph)
         state.check_editable("add a SilentFaultHook")
         for table in state.tables.values():
-            table.rewire("add a SilentFaultHook to")
+            state.rewire(table, "add a SilentFaultHook to")
         watcher = Watcher(graph, engine.Guard(*self._spike_rule))
         watcher.watch_gradients(self._sample_interval, self._loss_scale, self._skipping)
         if self._has_checksums:

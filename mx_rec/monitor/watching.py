@@ -11,7 +11,6 @@ from typing import Any, Sequence
 
 from mx_rec.backends.base import Backend
 from mx_rec.compat import graphs, inspection, tf
-from mx_rec.embedding import route
 from mx_rec.log import logger
 from mx_rec.monitor import gradients
 from mx_rec.native import monitor_ops
@@ -24,7 +23,7 @@ class Watcher:
     def __init__(self, graph: tf.Graph, guard: Any) -> None:
         self.graph = graph
         self.guard = guard
-        self.backend: Backend = route.of(graph_model.of(graph)).backend
+        self.backend: Backend = graph_model.of(graph).backend
         self.channels: list[tuple[str, str]] = []  # Each one's kind, and its tensor's name.
         self._scope = graph.unique_name("mx_rec/guard") + "/"
 
@@ -53,7 +52,7 @@ class Watcher:
         with graphs.top_level(self.graph), self.name_scope(), self.backend.host_scope():
             gate = monitor_ops.check_may_save(self.guard.id)
         for table in graph_model.of(self.graph).tables.values():
-            graphs.add_control_input(table.variable.synced, gate)
+            graphs.add_control_input(table.checkpoint.synced, gate)
             self.guard.protect(table.config.id)
         for op in self.graph.get_operations():
             if op.type == "SaveV2":
@@ -80,7 +79,7 @@ class Watcher:
                 is_applied = tf.logical_and(is_applied, is_met)
             with self.backend.device_scope():
                 values = tf.cast(gradient.values, tf.float32)
-                if self.backend.name != "cpu":
+                if not self.backend.cache_on_host:
                     values = _largest_magnitude(values)
             with self.backend.host_scope():
                 channel = self.new_channel("gradient", gradient.owner)

@@ -51,9 +51,9 @@ def rec_sdk_entry(prefix: tf.Tensor, table: str) -> tf.Tensor:
     return shaped(library.mx_rec_rec_sdk_entry(as_bytes(prefix), as_bytes(table)), [None])
 
 
-def with_key_type(manifest: tf.Tensor, prefix: tf.Tensor, table: str, dtype: tf.DType) -> tf.Tensor:
+def with_key_type(manifest: tf.Tensor, prefix: tf.Tensor, table: str, dtype: str) -> tf.Tensor:
     """The manifest, saying that its keys are those of `table`. It fails if it says otherwise."""
-    is_string = dtype == tf.string
+    is_string = dtype == "string"
     typed = library.mx_rec_with_key_type(manifest, as_bytes(prefix), as_bytes(table), is_string)
     return shaped(typed, [None])
 

@@ -12,7 +12,7 @@ library = tf.load_op_library(str(Path(__file__).with_name("libmxrec_ops.so")))
 if not hasattr(library, "mx_rec_table"):
     raise ImportError(
         f"mx_rec's ops could not be registered with TensorFlow {tf.VERSION}, for the reason printed "
-        "above. Releases 1.15, 2.6, 2.15 and 2.21 are known to work."
+        "above. Releases 1.15, 2.6, 2.15, 2.21 and 2.22 are known to work."
     )
 
 

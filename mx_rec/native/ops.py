@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Sequence
+from typing import NamedTuple, Sequence
 
 import numpy as np
 
-from mx_rec.compat import graphs, tf
+from mx_rec.compat import tf
 from mx_rec.native.library import as_bytes, library, shaped
 
 for _op_type in ("MxRecRefuse", "MxRecFetch", "MxRecRead", "MxRecExpand"):
@@ -21,10 +21,12 @@ class Deduplicated:
     unique: tf.Tensor
     counts: tf.Tensor  # Of each unique key; empty unless they were asked for.
     inverse_indices: Sequence[tf.Tensor]  # For each lookup, in its keys' shape: places in `unique`.
+    sizes: tf.Tensor | None = None  # If each rank's keys stand together: how many it has.
 
     @property
     def tensors(self) -> list[tf.Tensor]:
-        return [self.unique, self.counts, *self.inverse_indices]
+        sizes = [] if self.sizes is None else [self.sizes]
+        return [self.unique, self.counts, *self.inverse_indices, *sizes]
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,14 +36,42 @@ class KeysToDeduplicate:
     read_ahead_table_id: int = 0
 
 
-@dataclass(frozen=True, eq=False)
-class LookupGradient:
+class Fetched(NamedTuple):
+    """With static shapes each is longer than the keys, by entries that are not found."""
+
+    values: tf.Tensor  # [unique, dim]; zeros for a key with no row.
+    found: tf.Tensor  # [unique]
+    rows: tf.Tensor = None  # [unique]: where each gradient goes, or -1. None unless training.
+
+    def after(self, events: Sequence[object]) -> Fetched:
+        with tf.control_dependencies(events):
+            return Fetched(*(None if part is None else tf.identity(part) for part in self))
+
+
+class Bags(NamedTuple):
+    """How a pooled lookup's keys fall into the rows of its result."""
+
+    of_keys: tf.Tensor
+    weights: tf.Tensor | None
+    number: tf.Tensor
+
+
+class LookupGradient(NamedTuple):
     """What one lookup adds to its group's gradient."""
 
     inverse_indices: tf.Tensor  # [n]
-    gradient: tf.Tensor  # [n, dim], or [bags, dim] if the lookup is pooled.
+    values: tf.Tensor  # [n, dim], or [bags, dim] if the lookup is pooled.
     bags: tf.Tensor | None = None
     weights: tf.Tensor | None = None
+
+
+class RowGradient(NamedTuple):
+    rows: tf.Tensor  # Distinct. Negative ones are padding.
+    values: tf.Tensor
+
+    @staticmethod
+    def shaped(rows: tf.Tensor, values: tf.Tensor, dim: int) -> RowGradient:
+        return RowGradient(shaped(rows, [None]), shaped(values, [None, dim]))
 
 
 def empty(dtype: tf.DType) -> tf.Tensor:
@@ -57,8 +87,14 @@ def _is_absent(tensor: tf.Tensor) -> bool:
     return bool(tensor.shape.is_fully_defined() and tensor.shape.num_elements() == 0)
 
 
-def table(options: tf.Tensor) -> tf.Tensor:
-    return shaped(library.mx_rec_table(as_bytes(options), name="handle"), [])
+def table(config: tf.Tensor) -> tf.Tensor:
+    """The handle of a table that the session opens on first use, and owns."""
+    return shaped(library.mx_rec_table(as_bytes(config), name="handle"), [])
+
+
+def batch(handle: tf.Tensor) -> tf.Tensor:
+    """The handle of a new batch. It begins at its first fetch, and ends when another begins."""
+    return shaped(library.mx_rec_batch(handle, name="batch"), [2])
 
 
 def reset(handle: tf.Tensor) -> tf.Operation:
@@ -84,15 +120,10 @@ def count_with(handle: tf.Tensor, leader: tf.Tensor) -> tf.Tensor:
     return shaped(library.mx_rec_count_with(handle, leader), [])
 
 
-def refuse(message: str) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-    """A float, an int32 and a bool tensor of any shape, each of which fails with `message`."""
-    return library.mx_rec_refuse(as_bytes(message))
-
-
-def withdraw(refusal: tf.Operation) -> None:
-    """Lets an op of `refuse` pass. `add_check_numerics_ops` runs it even if nothing else does."""
-    message = refusal.inputs[0]
-    graphs.replace_constant(message.op, np.zeros(message.shape.as_list(), np.uint8))
+def refuse(message: str) -> Fetched:
+    """A float, a bool and an int32 tensor of any shape, each of which fails with `message`."""
+    values, rows, found = library.mx_rec_refuse(as_bytes(message))
+    return Fetched(values, found, rows)
 
 
 def fail(message: str | tf.Tensor, is_bad_argument: bool = False) -> tf.Operation:
@@ -100,7 +131,7 @@ def fail(message: str | tf.Tensor, is_bad_argument: bool = False) -> tf.Operatio
     return library.mx_rec_fail(as_bytes(message), is_bad_argument)
 
 
-def prepare(groups: Sequence[KeysToDeduplicate]) -> list[Deduplicated]:
+def deduplicate(groups: Sequence[KeysToDeduplicate]) -> list[Deduplicated]:
     settings = [[len(g.lookups), int(g.with_counts), g.read_ahead_table_id] for g in groups]
     keys = [lookup for group in groups for lookup in group.lookups]
     unique, counts, inverse_indices = library.mx_rec_prepare(
@@ -117,6 +148,35 @@ def prepare(groups: Sequence[KeysToDeduplicate]) -> list[Deduplicated]:
     ]
 
 
+def unique(keys: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    (result,) = deduplicate([KeysToDeduplicate([keys])])
+    return result.unique, result.inverse_indices[0]
+
+
+def fetch(
+    groups: Sequence[Sequence[tf.Tensor]], fields: Sequence[tf.Tensor], dims: Sequence[int]
+) -> list[Fetched]:
+    """A group is a batch, keys, counts and times. `fields` has each group's whole cache in turn."""
+    outputs = library.mx_rec_fetch(*map(list, zip(*groups)), list(fields))
+    return [
+        Fetched(shaped(values, [None, dim]), shaped(found, [None]), shaped(rows, [None]))
+        for dim, values, rows, found in zip(dims, *outputs)
+    ]
+
+
+def update(
+    algorithm: int,
+    skip_non_finite: bool,
+    parameters: Sequence[tf.Tensor],
+    tables: Sequence[Sequence[tf.Tensor]],
+    fields: Sequence[tf.Tensor],
+) -> tf.Operation:
+    """A table is a batch, rows and gradients. `fields` has each one's weights and slots in turn."""
+    settings = [int(algorithm), int(skip_non_finite), len(tables)]
+    columns = map(list, zip(*tables))
+    return library.mx_rec_update(settings, tf.stack(list(parameters)), *columns, list(fields))
+
+
 def read(handle: tf.Tensor, keys: tf.Tensor, dim: int) -> tuple[tf.Tensor, tf.Tensor]:
     """The keys' rows, and whether each has one."""
     values, found = library.mx_rec_read(handle, keys)
@@ -128,17 +188,10 @@ def expand(values: tf.Tensor, inverse_indices: tf.Tensor) -> tf.Tensor:
     return shaped(library.mx_rec_expand(values, inverse_indices), shape)
 
 
-def pool(
-    values: tf.Tensor,
-    inverse_indices: tf.Tensor,
-    bags: tf.Tensor,
-    weights: tf.Tensor | None,
-    bag_count: tf.Tensor,
-) -> tf.Tensor:
-    """Weighted sums [bag_count, dim]. Its gradient reaches `weights`, and not `values`."""
-    sums = library.mx_rec_pool(
-        values, inverse_indices, bags, _or_empty(weights, tf.float32), bag_count
-    )
+def pool(values: tf.Tensor, inverse_indices: tf.Tensor, bags: Bags) -> tf.Tensor:
+    """Weighted sums [bags, dim]. Its gradient reaches the weights, and not `values`."""
+    weights = _or_empty(bags.weights, tf.float32)
+    sums = library.mx_rec_pool(values, inverse_indices, bags.of_keys, weights, bags.number)
     return shaped(sums, [None, values.shape.as_list()[1]])
 
 
@@ -156,23 +209,23 @@ def _pool_weight_gradient_gradient(
     op: tf.Operation, of_weights: tf.Tensor
 ) -> list[tf.Tensor | None]:
     values, inverse_indices, bags, _, gradient = op.inputs
-    return [None] * 4 + [pool(values, inverse_indices, bags, of_weights, tf.shape(gradient)[0])]
+    return [None] * 4 + [
+        pool(values, inverse_indices, Bags(bags, of_weights, tf.shape(gradient)[0]))
+    ]
 
 
-def sum_gradients(
-    rows: tf.Tensor, terms: Sequence[LookupGradient], dim: int
-) -> tuple[tf.Tensor, tf.Tensor]:
-    """The entries of `rows` that some term reaches, less the negative ones, and their sums."""
+def sum_gradients(rows: tf.Tensor, gradients: Sequence[LookupGradient], dim: int) -> RowGradient:
+    """The entries of `rows` that some lookup reaches, less the negative ones, and their sums."""
     no_bags, no_weights = empty(tf.int32), empty(tf.float32)
     summed_rows, sums = library.mx_rec_sum_gradients(
         rows,
         dim,
-        [term.inverse_indices for term in terms],
-        [term.gradient for term in terms],
-        [no_bags if term.bags is None else term.bags for term in terms],
-        [no_weights if term.weights is None else term.weights for term in terms],
+        [each.inverse_indices for each in gradients],
+        [each.values for each in gradients],
+        [no_bags if each.bags is None else each.bags for each in gradients],
+        [no_weights if each.weights is None else each.weights for each in gradients],
     )
-    return shaped(summed_rows, [None]), shaped(sums, [None, dim])
+    return RowGradient.shaped(summed_rows, sums, dim)
 
 
 @tf.RegisterGradient("MxRecSumGradients")
@@ -189,30 +242,29 @@ def _sum_gradients_gradient(
     kept = tf.cast(tf.where_v2((uses > 0) & (rows >= 0)), tf.int32)
     of_unique = tf.scatter_nd(kept, tf.convert_to_tensor(of_sums), [tf.size(rows), dim])
     of_gradients, of_weights = [], []
-    for term in map(LookupGradient, inverse_indices, gradients, bags, weights):
-        of_keys, of_weight = tf.gather(of_unique, term.inverse_indices), None
-        if not _is_absent(term.weights):
-            of_weight = tf.reduce_sum(of_keys * tf.gather(term.gradient, term.bags), 1)
-            of_keys *= tf.expand_dims(term.weights, 1)
-        if not _is_absent(term.bags):
-            of_keys = tf.unsorted_segment_sum(of_keys, term.bags, tf.shape(term.gradient)[0])
+    for each in map(LookupGradient, inverse_indices, gradients, bags, weights):
+        of_keys, of_weight = tf.gather(of_unique, each.inverse_indices), None
+        if not _is_absent(each.weights):
+            of_weight = tf.reduce_sum(of_keys * tf.gather(each.values, each.bags), 1)
+            of_keys *= tf.expand_dims(each.weights, 1)
+        if not _is_absent(each.bags):
+            of_keys = tf.unsorted_segment_sum(of_keys, each.bags, tf.shape(each.values)[0])
         of_gradients.append(of_keys)
         of_weights.append(of_weight)
     return [None] * (2 + count) + of_gradients + [None] * count + of_weights
 
 
 def accumulate(
-    handle: tf.Tensor, rows: tf.Tensor, gradients: tf.Tensor, place: tf.Tensor, batches: int
-) -> tuple[tf.Tensor, tf.Tensor]:
-    """For the last `place` of `batches`, the rows and their sums over all; otherwise no rows."""
-    summed_rows, sums = library.mx_rec_accumulate(handle, rows, gradients, place, batches)
-    dim = gradients.shape.as_list()[1]
-    return shaped(summed_rows, [None]), shaped(sums, [None, dim])
+    batch: tf.Tensor, rows: tf.Tensor, gradients: tf.Tensor, index: tf.Tensor, count: int
+) -> RowGradient:
+    """For the last of `count` micro-batches, the rows and their sums over all; otherwise no rows."""
+    summed_rows, sums = library.mx_rec_accumulate(batch, rows, gradients, index, count)
+    return RowGradient.shaped(summed_rows, sums, gradients.shape.as_list()[1])
 
 
-def lease(handle: tf.Tensor, rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+def lease(batch: tf.Tensor, rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """A lease to pass to `release`, and `rows`, which keep their keys until then."""
-    held, leased_rows = library.mx_rec_lease(handle, rows)
+    held, leased_rows = library.mx_rec_lease(batch, rows)
     return shaped(held, []), shaped(leased_rows, rows.shape)
 
 

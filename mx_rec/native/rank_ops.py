@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple, Sequence
 
 from mx_rec.compat import tf
@@ -10,23 +9,12 @@ from mx_rec.native.library import as_bytes, library, shaped
 from mx_rec.native.ops import Deduplicated, empty
 
 
-@dataclass(frozen=True, eq=False)
-class ByOwner(Deduplicated):
-    """Unique keys, with each rank's together."""
-
-    sizes: tf.Tensor  # [ranks]
-
-    @property
-    def tensors(self) -> list[tf.Tensor]:
-        return [*super().tensors, self.sizes]
-
-
-def group_by_owner(prepared: Deduplicated, ranks: int, pad_to: int = 0) -> ByOwner:
+def group_by_owner(prepared: Deduplicated, ranks: int, pad_to: int = 0) -> Deduplicated:
     """With `pad_to`, each rank's keys are padded with -1 to that many."""
     unique, counts, sizes, inverse_indices = library.mx_rec_group_by_owner(
         [ranks, pad_to], prepared.unique, prepared.counts, list(prepared.inverse_indices)
     )
-    return ByOwner(
+    return Deduplicated(
         shaped(unique, [None]),
         shaped(counts, [None]),
         [shaped(new, old.shape) for new, old in zip(inverse_indices, prepared.inverse_indices)],

@@ -7,9 +7,10 @@ from typing import Any, Callable, Iterable, NamedTuple
 from mx_rec.compat import graphs, tf
 from mx_rec.compat.optimizers import WrappingOptimizer
 from mx_rec.config import arguments
+from mx_rec.native.ops import RowGradient
 from mx_rec.optimizers import pairs
-from mx_rec.v1 import graph_model
-from mx_rec.v1.lookups import gradients, updates
+from mx_rec.v1 import cache_rows, graph_model
+from mx_rec.v1.lookups import updates
 from mx_rec.v1.table import Table
 
 
@@ -17,11 +18,6 @@ class _Sum(NamedTuple):
     variable: tf.Variable
     added: tf.Tensor | tf.Operation  # Adds this micro-batch's gradient.
     total: Callable[[], Any]  # Builds the round's gradient, for its last micro-batch.
-
-
-class _Accumulated:
-    def __init__(self) -> None:
-        self.tables: set[Table] = set()
 
 
 class AccumulatingOptimizer(WrappingOptimizer):
@@ -68,36 +64,33 @@ class AccumulatingOptimizer(WrappingOptimizer):
             seen = _local_variable("micro_batches", tf.zeros([], tf.int64))
             with tf.control_dependencies(ready):
                 before = seen.assign_add(1) - 1
-            place, round_ = before % self._micro_batches, before // self._micro_batches + 1
-            sums = [self._of_table(table, g, place) for table, g in by_table.items()]
+            index, round_ = before % self._micro_batches, before // self._micro_batches + 1
+            sums = [self._of_table(table, g, index) for table, g in by_table.items()]
             for gradient, variable in dense:
                 if isinstance(gradient, tf.IndexedSlices):
                     sums.append(self._of_slices(variable, gradient, round_))
                 else:
-                    sums.append(self._of_dense(variable, gradient, tf.equal(place, 0)))
+                    sums.append(self._of_dense(variable, gradient, tf.equal(index, 0)))
             tables = graph_model.of(ready[0].graph).tables.values()
             only_if = next((table.backend.conditionally for table in tables), graphs.only_if)
             with tf.control_dependencies([each.added for each in sums]):
                 return only_if(
-                    tf.equal(place, self._micro_batches - 1),
+                    tf.equal(index, self._micro_batches - 1),
                     lambda: self._optimizer.apply_gradients(
                         [(each.total(), each.variable) for each in sums], global_step
                     ),
                 )
 
-    def _of_table(self, table: Table, gradient: tf.IndexedSlices, place: tf.Tensor) -> _Sum:
-        accumulated = table.state.attached(_Accumulated).tables
-        if table in accumulated:
+    def _of_table(self, table: Table, gradient: tf.IndexedSlices, index: tf.Tensor) -> _Sum:
+        if table.is_accumulated:
             raise ValueError(
                 f"Table '{table.table_name}' can accumulate for one apply_gradients only. Add the "
                 "losses, or pass all the table's gradients in one call."
             )
-        accumulated.add(table)
-        rows, values = updates.distinct(table, gradient)
-        rows, sums = table.backend.accumulate(
-            table.cache(), rows, values, place, self._micro_batches
-        )
-        total = gradients.distinct_slices(table, rows, sums * self._scale)
+        table.is_accumulated = True
+        request = updates.request(table, gradient)
+        rows, sums = table.backend.swapper.accumulate(request, index, self._micro_batches)
+        total = cache_rows.distinct_slices(table, RowGradient(rows, sums * self._scale))
         return _Sum(table.variable, total.values, lambda: total)
 
     def _of_dense(self, variable: tf.Variable, gradient: Any, is_first: tf.Tensor) -> _Sum:
@@ -117,12 +110,12 @@ class AccumulatingOptimizer(WrappingOptimizer):
             total = _local_variable("sum", tf.zeros(variable.shape, gradient.dtype))
             # The last round that reached each row. What an earlier one left in `total` is stale.
             rounds = _local_variable("rounds", tf.zeros(variable.shape[:1], tf.int64))
-        rows, places = tf.unique(gradient.indices)
+        rows, inverse_indices = tf.unique(gradient.indices)
         with tf.control_dependencies([round_]):
             stale = tf.boolean_mask(rows, rounds.sparse_read(rows) < round_)
         zeros = tf.zeros(tf.concat([tf.shape(stale), tf.shape(total)[1:]], 0), gradient.dtype)
         with tf.control_dependencies([tf.scatter_update(total, stale, zeros)]):
-            values = tf.unsorted_segment_sum(gradient.values, places, tf.size(rows))
+            values = tf.unsorted_segment_sum(gradient.values, inverse_indices, tf.size(rows))
             added = tf.group(
                 tf.scatter_add(total, rows, values),
                 tf.scatter_update(rounds, rows, tf.fill(tf.shape(rows), round_)),

@@ -158,10 +158,10 @@ def _uniform_value(tensor: Any) -> float | None:
     return None if values is None or np.unique(values).size != 1 else float(np.ravel(values)[0])
 
 
-_TO_TABLES = optimizers.Diversion(
+_TO_TABLES = optimizers.SlotInterceptor(
     CacheVariable,
     slot=_slot,
-    update=lambda variable, gradient, apply: updates.outside_engine(
+    update=lambda variable, gradient, apply: updates.with_stock_ops(
         variable.table, gradient, apply
     ),
     dense_gradient_error=lambda variable: gradients.dense_gradient_error(variable.table),

@@ -1,4 +1,4 @@
-"""What the built-in optimizers share: each is one rule that the backend applies to distinct rows."""
+"""What the built-in optimizers share: each is one formula that the backend applies to distinct rows."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from mx_rec.compat import graphs, tf
 from mx_rec.compat.variables import counter_of, register_counter
 from mx_rec.config import arguments
 from mx_rec.optimizers import pairs
+from mx_rec.v1 import graph_model, variable
 from mx_rec.v1.lookups import updates
 from mx_rec.v1.table import OPS_COUNTED, Table
 
@@ -47,7 +48,7 @@ class FusedOptimizer(tf.train.Optimizer, metaclass=abc.ABCMeta):
     """Set `skip_non_finite` before `apply_gradients` to skip, and count, such updates of a table."""
 
     _algorithm: Algorithm
-    # As checkpoints know the count of its updates. It is kept if the rule or a schedule reads it.
+    # As checkpoints know the count of its updates. It is kept if the formula or a schedule reads it.
     _counter_name = "Schedule_steps"
     _counts_steps = False
     skip_non_finite = False
@@ -76,7 +77,7 @@ class FusedOptimizer(tf.train.Optimizer, metaclass=abc.ABCMeta):
 
     @abc.abstractmethod
     def _parameters(self, rate: tf.Tensor, step: tf.Tensor | None) -> Sequence[Any]:
-        """The rule's parameters for one update. With `_counts_steps`, `step` is its number, from 1."""
+        """The parameters of one update. With `_counts_steps`, `step` is its number, from 1."""
 
     def compute_gradients(self, loss: Any, var_list: Any = None, *args: Any, **kwargs: Any) -> Any:
         """As in TensorFlow, except that `var_list` defaults to the graph's tables."""
@@ -105,7 +106,7 @@ class FusedOptimizer(tf.train.Optimizer, metaclass=abc.ABCMeta):
                 if global_step is not None:
                     with tf.control_dependencies([done]):
                         done = tf.group(tf.assign_add(global_step, 1))
-        first.state.note_update()
+        graph_model.of(first.graph).after_update()
         if done.graph is first.graph:
             first.graph.add_to_collection(tf.GraphKeys.TRAIN_OP, done)
         return done
@@ -120,7 +121,7 @@ class FusedOptimizer(tf.train.Optimizer, metaclass=abc.ABCMeta):
         self, by_table: dict[Table, tf.IndexedSlices], slots: dict[Table, list[tf.Variable]]
     ) -> tf.Operation:
         requests = {
-            table: UpdateRequest(table.cache(slots[table]), *updates.distinct(table, gradient))
+            table: updates.request(table, gradient, slots[table])
             for table, gradient in by_table.items()
         }
         skips = arguments.flag("skip_non_finite", self.skip_non_finite)
@@ -136,13 +137,13 @@ class FusedOptimizer(tf.train.Optimizer, metaclass=abc.ABCMeta):
             rate = scalar(rate(step - 1) if step is not None and takes_a_step(rate) else rate)
             with next(iter(share)).backend.host_scope():
                 parameters = [scalar(value) for value in self._parameters(rate, step)]
-            rule = OptimizerSpec(self._algorithm, parameters, skips)
-            bundles: dict[object, list[UpdateRequest]] = {}
+            spec = OptimizerSpec(self._algorithm, parameters, skips)
+            fused: dict[object, list[UpdateRequest]] = {}
             for table, request in share.items():
                 kind = table.dim if table.config.enable_merge else table
-                bundles.setdefault(kind, []).append(request)
+                fused.setdefault(kind, []).append(request)
             with updates.by_backend(list(share)):
-                done += [table.route.update(rule, bundle) for bundle in bundles.values()]
+                done += [table.sharding.update(spec, together) for together in fused.values()]
         return tf.group(done)
 
     def _count_update(self, requests: dict[Table, UpdateRequest], skips: bool) -> tf.Tensor:
@@ -152,11 +153,13 @@ class FusedOptimizer(tf.train.Optimizer, metaclass=abc.ABCMeta):
         name = f"steps/{holder.table_name}" if skips else "steps"
         counter = counter_of(self, name, holder.graph)
         if counter is None:
-            with holder.building():
-                counter = holder.variable.add_counter(self._counter_name)
+            counter = variable.add_counter(holder, self._counter_name)
             register_counter(self, name, counter)
         for table in requests:
-            table.variable.counters.keep_copy(self._counter_name, counter)
+            # The others save it too, so that it survives the holder's leaving the model.
+            if not table.checkpoint.counters.saves(counter):
+                with table.on_host():
+                    table.checkpoint.counters.save(self._counter_name, counter)
         ready = [request.gradients for request in requests.values()]
         with holder.backend.device_scope(), tf.control_dependencies(ready):
             counted = tf.reduce_all(tf.is_finite(ready[0])) if skips else tf.constant(True)

@@ -7,10 +7,11 @@ from typing import Any, ContextManager, Iterable
 
 from mx_rec.compat import graphs, tf
 from mx_rec.compat.variables import register_slot
-from mx_rec.embedding.route import GroupGradient
 from mx_rec.v1 import graph_model
-from mx_rec.v1.lookups import cache_rows, gradients
-from mx_rec.v1.table import Table, table_of
+from mx_rec.v1.lookups import gradients
+from mx_rec.v1.lookups.group import GroupGradient
+from mx_rec.v1.table import Table
+from mx_rec.v1.variable import add_slot, table_of
 
 
 def table_variables(loss: Any) -> list[tf.Variable]:
@@ -44,7 +45,7 @@ def split(
             if not isinstance(gradient, tf.IndexedSlices):
                 raise gradients.dense_gradient_error(table)
             with in_graph_of(table.graph):
-                slices.setdefault(table, []).append(cache_rows.by_rows(table, gradient))
+                slices.setdefault(table, []).append(gradients.by_rows(table, gradient))
         elif part is not None:
             addressed.setdefault(part[0].table, []).append(part)
         else:
@@ -81,6 +82,6 @@ def slot(
     """The optimizer's slot of this name for `table`, made on first use."""
     variable = optimizer.get_slot(table.variable, name)
     if variable is None:
-        variable = table.add_slot(stored_name, initial_value)
+        variable = add_slot(table, stored_name, initial_value)
         register_slot(optimizer, table.variable, name, variable)
     return variable

@@ -15,7 +15,7 @@ _HOME = "mx_rec.runner.plugin"
 _PLUGINS = ("npu_bridge", "npu_device")
 _GRAPH_MODE = {
     "npu_init": ".npu_init",
-    "estimator.npu_ops": "mx_rec.util.stock_npu_ops",
+    "estimator.npu_ops": "mx_rec.backends.stock_npu_ops",
     "estimator.npu_unary_ops": ".npu_unary_ops",
     "estimator.npu.npu_config": ".npu_config",
     "estimator.npu.npu_estimator": ".npu_estimator",

@@ -15,7 +15,7 @@ from mx_rec.saver import errors, reading
 from mx_rec.saver.checkpoint import CheckpointError, open_checkpoint
 from mx_rec.saver.output import PathLike
 from mx_rec.v1 import graph_model
-from mx_rec.v1.saving import warm_start
+from mx_rec.v1.saving import restoring, warm_start
 from mx_rec.v1.saving.warm_start import Saved
 from mx_rec.v1.table import Table
 
@@ -53,11 +53,6 @@ class Source:
         object.__setattr__(self, "with_slots", with_slots)
 
 
-class _Claims:
-    def __init__(self) -> None:
-        self.hooks: dict[str, WarmStartHook] = {}
-
-
 class WarmStartHook(tf.train.SessionRunHook):
     """Fills tables when the model is initialized, or restored from a checkpoint that lacks them.
 
@@ -93,18 +88,19 @@ class WarmStartHook(tf.train.SessionRunHook):
     def begin(self) -> None:
         self._never_begun.detach()
         state = graph_model.of()
-        claims = state.attached(_Claims).hooks
         chosen = {state.table_named(name): source for name, source in self._by_name.items()}
         if self._for_all is not None:
             chosen = {t: self._for_all for t in state.tables.values() if t.config.is_save}
             if not chosen:
                 raise ValueError("WarmStartHook found no saved table in the default graph.")
-        chosen = {t: source for t, source in chosen.items() if claims.get(t.table_name) is not self}
+        chosen = {
+            t: source for t, source in chosen.items() if t.checkpoint.warm_start_hook is not self
+        }
         for table in chosen:
-            _check(table, is_claimed=table.table_name in claims)
+            _check(table)
         found = {table: _open(table, source) for table, source in chosen.items() if source}
         for table, source in chosen.items():
-            claims[table.table_name] = self
+            table.checkpoint.warm_start_hook = self
             _start(table, found.get(table), source is not None and source.with_slots)
         self._expected = {t: one.prefix for t, one in found.items() if isinstance(one, Saved)}
 
@@ -129,10 +125,10 @@ def _source(given: PathLike | Source) -> Source:
     return given if isinstance(given, Source) else Source(given)
 
 
-def _check(table: Table, is_claimed: bool) -> None:
+def _check(table: Table) -> None:
     name = table.table_name
-    table.state.check_editable(f"warm-start table '{name}'")
-    if is_claimed:
+    graph_model.of(table.graph).check_editable(f"warm-start table '{name}'")
+    if table.checkpoint.warm_start_hook is not None:
         raise ValueError(f"Table '{name}' is in two WarmStartHooks. Name it in only one.")
     if not table.config.is_save:
         raise ValueError(
@@ -180,10 +176,10 @@ def _open(table: Table, source: Source) -> Saved | CheckpointError:
 
 def _start(table: Table, saved: Saved | CheckpointError | None, with_slots: bool) -> None:
     warm_start.withdraw(table)
-    variable, name = table.variable, table.table_name
+    name = table.table_name
     if saved is None:
-        variable.if_missing()
-        variable.is_warm_started = True
+        restoring.if_missing(table)
+        table.checkpoint.is_warm_started = True
     elif isinstance(saved, CheckpointError):
         message = f"Table '{name}' cannot be warm-started. {saved}"
         logger.warning("%s That matters only if the model has no checkpoint of it yet.", message)
@@ -191,5 +187,5 @@ def _start(table: Table, saved: Saved | CheckpointError | None, with_slots: bool
     else:
         logger.info("Unless it is restored, table '%s' starts from '%s'.", name, saved.prefix)
         warm_start.warn_if_empty(table, saved)
-        variable.start_from(saved.prefix, saved.manifest, with_slots)
-        variable.if_missing(saved.prefix, saved.manifest, with_slots)
+        restoring.start_from(table, saved.prefix, saved.manifest, with_slots)
+        restoring.if_missing(table, saved.prefix, saved.manifest, with_slots)

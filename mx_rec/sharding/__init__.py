@@ -1,7 +1,27 @@
-"""The routes over several ranks, one for each sync mode. See docs/distributed.md."""
+"""The sharding strategies over several ranks, one for each sync mode. See docs/distributed.md."""
 
-from mx_rec.sharding.geo import GeoRoute
-from mx_rec.sharding.queued import AsyncRoute
-from mx_rec.sharding.sync import ShardedRoute
+from mx_rec import backends
+from mx_rec.config.settings import Settings
+from mx_rec.distributed import cards
+from mx_rec.distributed.ranks import get_rank_size
+from mx_rec.embedding.strategy import ShardingStrategy
+from mx_rec.sharding.geo import GeoSharding
+from mx_rec.sharding.queued import AsyncSharding
+from mx_rec.sharding.sync import SyncSharding
 
-ROUTES = {"sync": ShardedRoute, "half_async": AsyncRoute, "async": AsyncRoute, "geo": GeoRoute}
+_BY_MODE = {
+    "sync": SyncSharding,
+    "half_async": AsyncSharding,
+    "async": AsyncSharding,
+    "geo": GeoSharding,
+}
+
+
+def choose(settings: Settings) -> ShardingStrategy:
+    """A new strategy, with a new backend, for one graph."""
+    cards.announce(settings.backend)
+    has_peers = get_rank_size() > 1
+    backend = backends.choose(settings, has_peers, cards.get_device_id)
+    return (
+        _BY_MODE[settings.sync_mode](backend, settings) if has_peers else ShardingStrategy(backend)
+    )

@@ -6,33 +6,30 @@ or exports restores every key, and needs no other rank.
 
 from __future__ import annotations
 
+import dataclasses
 import math
-from typing import TYPE_CHECKING, Any, Iterable
+from typing import Any, Sequence
 
 from mx_rec.config.settings import Settings
-from mx_rec.config.table import MAX_RAM_ROWS
-
-if TYPE_CHECKING:
-    from mx_rec.v1.table import Table
+from mx_rec.config.table import MAX_RAM_ROWS, TableConfig
 
 _SETTINGS = ("sync_mode", "sync_every_steps", "gradient_merge", "use_dynamic")
-_OPTIONS = (
+_AGREED = [
     "dim",
     "initializer",
-    "layout",
     "key_dtype",
-    "is_save",
-    "averages_over_ranks",
-    "enable_merge",
-    "combines_counts",
     "padding_keys",
-    "replicated",
     "access_threshold",
     "eviction_threshold",
     "count_per_occurrence",
     "rec_sdk_admission",
+    "combines_counts",
+    "is_save",
     "max_increments",
-)
+    "enable_merge",
+    "replicated",
+    "averages_over_ranks",
+]
 
 
 def rows_of_one_rank(rows: int, ranks: int, most: int = MAX_RAM_ROWS) -> int:
@@ -40,20 +37,21 @@ def rows_of_one_rank(rows: int, ranks: int, most: int = MAX_RAM_ROWS) -> int:
     return min(rows, most, math.ceil(rows / ranks + 6 * math.sqrt(rows * (ranks - 1)) / ranks))
 
 
-def shard(table: Table, rank: int, ranks: int) -> None:
-    whole, changes = table.whole_options, {"rank": rank, "ranks": ranks}
-    if not whole.replicated:
-        changes["ddr_rows"] = rows_of_one_rank(whole.ddr_rows, ranks)
-        changes["ssd_rows"] = rows_of_one_rank(whole.ssd_rows, ranks, 2**31 - 1)
-    table.change_options("shard", **changes)
+def of_rank(config: TableConfig, rank: int, ranks: int) -> TableConfig:
+    config = dataclasses.replace(config, rank=rank, ranks=ranks)
+    if config.replicated:
+        return config
+    ssd_rows = rows_of_one_rank(config.ssd_rows, ranks, 2**31 - 1)
+    return dataclasses.replace(
+        config, ddr_rows=rows_of_one_rank(config.ddr_rows, ranks), ssd_rows=ssd_rows
+    )
 
 
-def description(settings: Settings, tables: Iterable[Table]) -> dict[str, Any]:
+def description(settings: Settings, tables: Sequence[TableConfig]) -> dict[str, Any]:
     described: dict[str, Any] = {f"init's {name}": getattr(settings, name) for name in _SETTINGS}
-    tables = list(tables)
-    described["The list of trained tables"] = sorted(table.table_name for table in tables)
-    for table in tables:
-        values = {name: getattr(table.config, name) for name in _OPTIONS}
-        for name, value in values.items():
-            described[f"the {name} of table '{table.table_name}'"] = str(value)
+    described["The list of trained tables"] = sorted(config.name for config in tables)
+    for config in tables:
+        for name in _AGREED:
+            described[f"the {name} of table '{config.name}'"] = str(getattr(config, name))
+        described[f"the slots of table '{config.name}'"] = str(config.layout.slots)
     return described

@@ -1,293 +1,273 @@
-"""The exact route: each step exchanges keys, then rows, then gradients."""
+"""The exact strategy: each step exchanges keys, then rows, then gradients."""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-from typing import TYPE_CHECKING, Callable, Sequence
+from dataclasses import replace
+from typing import Iterable, Sequence
 
 import numpy as np
 
-from mx_rec.backends import npu
-from mx_rec.backends.base import Backend, Fetched, FetchRequest
+from mx_rec.backends.base import Backend, FetchRequest, TableShard
 from mx_rec.compat import graphs, tf
 from mx_rec.config.settings import Settings
 from mx_rec.config.table import TableConfig
-from mx_rec.distributed import gradient_kind, job, key_exchange, waiting
-from mx_rec.distributed.exchanges import CollectiveKey
+from mx_rec.distributed import job, key_exchange, waiting
+from mx_rec.distributed.gradient_kind import Kind
 from mx_rec.distributed.hccl import HcclTransport
 from mx_rec.distributed.shards import Shard
-from mx_rec.distributed.transport import AllToAllSplits, MpiTransport, Sums, Transport
+from mx_rec.distributed.transport import AllToAllSplits, MpiTransport, Transport
 from mx_rec.distributed.waits import Work
-from mx_rec.embedding.route import GroupGradient, Route
+from mx_rec.embedding.batch import Batch, BatchGradient
+from mx_rec.embedding.strategy import ShardingStrategy
 from mx_rec.native import engine, ops, rank_ops
-from mx_rec.native.library import shaped
-from mx_rec.sharding import gradients, links, shares
-from mx_rec.sharding.saving import ShardWriter
-from mx_rec.v1.graph_model import GraphModel
-from mx_rec.v1.lookups import bundling
-from mx_rec.v1.lookups.group import Group, bind
-from mx_rec.v1.saving import saving
-
-if TYPE_CHECKING:
-    from mx_rec.v1.table import Table
+from mx_rec.native.library import as_bytes, shaped
+from mx_rec.native.ops import Fetched, RowGradient
+from mx_rec.sharding import shares
+from mx_rec.sharding.save_lock import SaveLock
 
 
-class ShardedRoute(Route):
-    def __init__(self, backend: Backend, state: GraphModel, settings: Settings) -> None:
+class SyncSharding(ShardingStrategy):
+    def __init__(self, backend: Backend, settings: Settings) -> None:
         super().__init__(backend)
-        self.state, self.settings = state, settings
+        self.settings = settings
         self.job = job.current()
-        self.shards: dict[str, Shard] = {}
-        self.calls: dict[Group, set[str]] = {}  # The `tf.gradients` calls that reached each group.
+        self.published: dict[str, Shard] = {}  # The trained tables, which other ranks may ask for.
         self._over_mpi = MpiTransport(self.job, backend)
         self._for_shards: Transport = self._over_mpi
-        if backend.name == "ascend":
-            self._for_shards = HcclTransport(npu.hccl_ops(), self.job.size, backend)
-        pads = self._for_shards is not self._over_mpi and not settings.use_dynamic
-        self._links = links.Links(self.job.size, pads)
-        self._key_purposes: dict[Group, CollectiveKey] = {}
-        self._pending: list[gradients.Pending] = []
-        self._read_whole: set[Table] = set()
-        saving.of(state).writer = ShardWriter(self.job, self.shards, self.drain())
+        collectives = backend.collectives()
+        if collectives is not None:
+            self._for_shards = HcclTransport(collectives, self.job.size, backend)
+        self._pads = collectives is not None and not settings.use_dynamic
+        self._save_locks: dict[tf.Operation, SaveLock] = {}  # By the op of a Saver's prefix.
 
-    def drain(self) -> Callable[[], Work] | None:
-        """What must happen before a save."""
-        return None
-
-    def is_split(self, options: TableConfig) -> bool:
+    def is_split(self, config: TableConfig) -> bool:
         """Whether each rank holds only the keys that it owns."""
-        return not options.replicated
+        return not config.replicated
 
-    def share_of(self, whole: TableConfig) -> TableConfig:
+    def drain(self) -> Work:
+        """What must happen before a save."""
+        yield from ()
+
+    # A table's life.
+
+    def local_config(self, whole: TableConfig) -> TableConfig:
         if not self.is_split(whole):
             return whole
-        cache_rows = shares.rows_of_one_rank(whole.cache_rows, self.job.size)
-        return dataclasses.replace(whole, cache_rows=cache_rows)
+        return replace(whole, cache_rows=shares.rows_of_one_rank(whole.cache_rows, self.job.size))
 
-    def bundles(self, groups: Sequence[Group]) -> list[list[Group]]:
-        trained = [group for group in groups if group.is_train]
-        read = super().bundles([group for group in groups if not group.is_train])
-        return (bundling.of_training(trained, self.calls) if trained else []) + read
+    def trained_config(self, config: TableConfig) -> TableConfig:
+        if config.ranks > 1 or not (config.replicated or self.is_split(config)):
+            return config
+        return shares.of_rank(config, self.job.rank, self.job.size)
 
-    def prepare(self, bundle: Sequence[Group]) -> list[ops.Deduplicated]:
-        prepared: dict[Group, ops.Deduplicated] = {}
-        # An op that took two iterators' keys could move into neither.
-        for alike in bundling.joined({group: [group.sources] for group in bundle}):
-            prepared.update(zip(alike, super().prepare(alike)))
-        for group in bundle:
-            if group.is_train and self.is_split(group.table.config):
-                prepared[group] = self._group_by_owner(group, prepared[group])
-        return [prepared[group] for group in bundle]
+    def publish(self, batches: Sequence[Batch]) -> None:
+        trained = (batch.shard.config for batch in batches if batch.handle is not None)
+        new = {config.name: config for config in trained if config.name not in self.published}
+        if new:
+            ids = {name: config.id for name, config in new.items()}
+            description = shares.description(self.settings, list(new.values()))
+            self.published.update(self.job.shards.publish(ids, self, description))
 
-    def _group_by_owner(self, group: Group, prepared: ops.Deduplicated) -> rank_ops.ByOwner:
-        with self.backend.host_scope():
-            return rank_ops.group_by_owner(prepared, self.job.size, self._links.padding(group))
-
-    def by_owner(
-        self, group: Group, prepared: ops.Deduplicated
-    ) -> tuple[rank_ops.ByOwner, tf.Tensor | None]:
-        """For keys that were prepared by hand, it also gives each unique key's new place."""
-        if isinstance(prepared, rank_ops.ByOwner):
-            return prepared, None
-        with self.backend.host_scope():
-            own = ops.Deduplicated(
-                prepared.unique, prepared.counts, [links.places_in(prepared.unique)]
-            )
-        grouped = self._group_by_owner(group, own)
-        return grouped, grouped.inverse_indices[0]
-
-    def fetch(
-        self,
-        bundle: Sequence[Group],
-        prepared: Sequence[ops.Deduplicated],
-        times: Sequence[tf.Tensor],
-    ) -> list[Fetched]:
-        outgoing, places = [], {}
-        for group, keys, time in zip(bundle, prepared, times):
-            options, sizes = group.table.config, None
-            if not options.replicated:
-                keys, places[group] = self.by_owner(group, keys)
-                sizes = keys.sizes
-            counts = keys.counts if options.keeps_history else None
-            outgoing.append(key_exchange.Keys(keys.unique, counts, time, sizes))
-        purpose = waiting.unique_key("keys", f"a training lookup of {_names(bundle)}")
-        self._key_purposes.update(dict.fromkeys(bundle, purpose))
-        incoming = self._exchange_keys(purpose, bundle, outgoing)
-        fetched = dict(zip(bundle, self._fetch_owned(bundle, outgoing, incoming)))
-
-        split = [group for group in bundle if not group.table.config.replicated]
-        if split:
-            purpose = waiting.unique_key("rows", f"the row exchange of {_names(split)}")
-            linked, owned = [self._links.of(g) for g in split], [fetched[g] for g in split]
-            fetched.update(zip(split, self._for_shards.rows(purpose, linked, owned)))
-        for group in bundle:
-            if group.table.config.replicated:
-                places[group] = links.own_positions(self._links.of(group), self.job.rank)
-        return [self._links.arrange(group, fetched[group], places[group]) for group in bundle]
-
-    def _exchange_keys(
-        self, purpose: CollectiveKey, bundle: Sequence[Group], outgoing: Sequence[key_exchange.Keys]
-    ) -> list[key_exchange.Keys]:
-        """The keys arrive once any replica that some rank wants to evict from has been."""
-        tables = [t for t in dict.fromkeys(g.table for g in bundle) if _evicts_together(t)]
-        with self.backend.host_scope():
-            wishes = [_eviction_wish(table) for table in tables]
-            incoming, wished = key_exchange.exchange(
-                self.job, purpose, outgoing, bundling.is_fed_by_iterator(bundle), wishes
-            )
-            evicted = [
-                graphs.only_if(wished[i], functools.partial(self._evict_now, table))
-                for i, table in enumerate(tables)
-            ]
-            with tf.control_dependencies(evicted):
-                return [dataclasses.replace(each, keys=tf.identity(each.keys)) for each in incoming]
-
-    def _evict_now(self, table: Table) -> tf.Tensor:
-        with tf.control_dependencies([_eviction_wish(table, False)]):
-            return self.backend.evict(table.cache())
-
-    def _fetch_owned(
-        self,
-        bundle: Sequence[Group],
-        outgoing: Sequence[key_exchange.Keys],
-        incoming: Sequence[key_exchange.Keys],
-    ) -> list[Fetched]:
-        with self.backend.host_scope():
-            distinct = ops.prepare([ops.KeysToDeduplicate([arrived.keys]) for arrived in incoming])
-            requests = []
-            for group, arrived, keys in zip(bundle, incoming, distinct):
-                counts = arrived.counts
-                if group.table.config.keeps_history:
-                    counts = tf.unsorted_segment_sum(
-                        counts, keys.inverse_indices[0], tf.size(keys.unique)
-                    )
-                most = self._links.of(group).most_owned
-                cache = group.table.cache()
-                requests.append(FetchRequest(cache, keys.unique, counts, arrived.times, most))
-        owned = self.backend.fetch(requests)
-        for group, sent, arrived, keys, rows in zip(bundle, outgoing, incoming, distinct, owned):
-            sizes = arrived.sizes if sent.sizes is None else sent.sizes
-            self._links.bind(group, sizes, arrived.sizes, keys.inverse_indices[0], rows.rows)
-        return owned
-
-    def read(
-        self, table: Table, prepared: ops.Deduplicated, most_keys: int | None = None
-    ) -> Fetched:
-        # Lowering binds a top-level lookup again, once it is known whether the table is trained.
-        may_be_trained = not table.config.read_only or graphs.building_control_flow()
-        if not may_be_trained or not self.is_split(table.config):
-            return super().read(table, prepared, most_keys)
-        shards = self.job.shards
-
-        def work(handle: np.ndarray, keys: np.ndarray) -> Work:
-            if table.table_name not in self.shards:
-                return engine.read_rows(int(handle), keys)
-            return (yield from shards.read(self.shards[table.table_name], int(handle), keys))
-
-        with self.backend.host_scope():
-            values, found = waiting.op(work, [table.handle, prepared.unique], [tf.float32, tf.bool])
-        return Fetched(
-            self.backend.to_device(shaped(values, [None, table.dim]), most_keys, 0.0),
-            self.backend.to_device(shaped(found, [None]), most_keys, False),
-        )
-
-    def gradient(self, table: Table, parts: Sequence[GroupGradient]) -> tuple[tf.Tensor, tf.Tensor]:
-        self.note_call(parts)
-        pending = gradients.pending(table, parts)
-        gradient_kind.tag(
-            pending.rows,
-            gradient_kind.Kind.REPLICATED
-            if table.config.replicated
-            else gradient_kind.Kind.SHARDED,
-        )
-        if graphs.building_control_flow() or all(group.is_lowered for group, _ in parts):
-            self._exchange_gradients([pending])
-        else:
-            self._pending.append(pending)
-        return pending.rows, pending.values
-
-    def note_call(self, parts: Sequence[GroupGradient]) -> None:
-        for group, _ in parts:
-            self.calls.setdefault(group, set()).add(bundling.call_of(parts))
-
-    def scaled(self, table: Table, gradients: tf.Tensor) -> tf.Tensor:
-        with self.backend.device_scope():
-            return gradients / self.job.size if table.config.averages_over_ranks else gradients
-
-    def _exchange_gradients(self, together: Sequence[gradients.Pending]) -> None:
-        by_transport: dict[
-            Transport, list[tuple[gradients.Pending, Group, AllToAllSplits, Sums]]
-        ] = {}
-        for pending in together:
-            table = pending.table
-            transport = self._over_mpi if table.config.replicated else self._for_shards
-            for group, terms in pending.parts:
-                own = self.backend.sum_gradients(group.lookups[0].fetched.rows, terms, table.dim)
-                entry = (pending, group, self._links.of(group), Sums(*own))
-                by_transport.setdefault(transport, []).append(entry)
-        totals: dict[gradients.Pending, list[tuple[tf.Tensor, tf.Tensor]]] = {}
-        for transport, entries in by_transport.items():
-            owners, groups, linked, sums = zip(*entries)
-            what, keys = f"the gradient exchange of {_names(groups)}", self._key_purposes
-            purpose = waiting.unique_key("gradients", what, keys.get(groups[0]))
-            for pending, total in zip(owners, transport.gradients(purpose, linked, sums)):
-                totals.setdefault(pending, []).append((total.rows, total.values))
-        for pending in together:
-            rows, values = self.merged(pending.table, totals[pending])
-            bind(pending.rows, rows)
-            bind(pending.values, self.scaled(pending.table, values))
-
-    def evict(self, table: Table) -> tf.Tensor:
+    def evict(self, shard: TableShard) -> tf.Tensor:
         """Replicas must evict at the same step, and the ranks' clocks differ. So they do it later."""
-        if not _evicts_together(table):
-            return super().evict(table)
-        with self.backend.host_scope(), tf.control_dependencies([_eviction_wish(table, True)]):
+        if not _evicts_together(shard):
+            return super().evict(shard)
+        with self.backend.host_scope(), tf.control_dependencies([_eviction_vote(shard, True)]):
             return tf.identity(tf.constant(0, tf.int64))
 
-    def finish(self, groups: Sequence[Group]) -> None:
-        self._read_whole.update(group.table for group in groups if group.table.config.read_only)
-        trained = dict.fromkeys(group.table for group in groups if group.is_train)
-        self._publish([table for table in trained if table.table_name not in self.shards])
-        pending, self._pending = self._pending, []
-        for together in gradients.together(pending):
-            self._exchange_gradients(together)
-        for each in pending:
-            if not each.table.config.replicated:
-                gradients.warn_of_stock_clipping(each.table, each.values)
+    def write_shards(self, shard: TableShard, prefix: tf.Tensor) -> tf.Tensor:
+        if prefix.op not in self._save_locks:
+            self._save_locks[prefix.op] = SaveLock(self.job)
+        lock, config = self._save_locks[prefix.op], shard.config
+        is_shared = config.replicated or self.is_split(config)
 
-    def _publish(self, tables: Sequence[Table]) -> None:
-        if not tables:
-            return
-        for table in tables:
-            if table in self._read_whole:
-                raise RuntimeError(
-                    f"Table '{table.table_name}' got a training lookup after the graph was rewritten "
-                    "to only read it. On several ranks, build all its lookups before the rewrite."
-                )
-            if table.config.replicated or self.is_split(table.config):
-                shares.shard(table, self.job.rank, self.job.size)
-        ids = {table.table_name: table.config.id for table in tables}
-        description = shares.description(self.settings, tables)
-        self.shards.update(self.job.shards.publish(ids, self.state, description))
+        def work(run: int, handle: np.ndarray, path: np.ndarray) -> Work:
+            if self.published and not lock.is_held:
+                yield from self.drain()
+                yield from lock.acquire()
+            if is_shared and config.name in self.published:
+                own = self.published[config.name]
+                written = yield from self.job.saves.write(own, int(handle), path.tobytes())
+            else:
+                written = engine.write_shard(int(handle), path.tobytes(), engine.saves_in_full())
+            return [np.frombuffer(written, np.uint8).copy()]
 
-    def on_end(self, session: tf.Session) -> None:
-        if self.shards:
+        inputs = [shard.handle, as_bytes(prefix)]
+        return shaped(waiting.op(work, inputs, [tf.uint8], lock.listener, lock.sentinel)[0], [None])
+
+    def locks_save(self, prefix: tf.Tensor) -> bool:
+        return prefix.op in self._save_locks
+
+    def on_end(self) -> None:
+        if self.published:
             waiting.barrier()
 
+    # Lookups.
 
-def _eviction_wish(table: Table, new: bool | None = None) -> tf.Tensor:
+    def bucketize(self, batch: Batch, keys: ops.Deduplicated) -> None:
+        super().bucketize(batch, keys)
+        if batch.handle is not None and self.is_split(batch.shard.config):
+            with self.backend.host_scope():
+                batch.keys = rank_ops.group_by_owner(
+                    batch.keys, self.job.size, self._padding(batch)
+                )
+
+    def _padding(self, batch: Batch) -> int:
+        """The length of each owner's keys, or 0 if it varies."""
+        return (batch.most_keys or 0) if self._pads and not batch.shard.config.replicated else 0
+
+    def splits(self, batch: Batch, *tensors: tf.Tensor) -> AllToAllSplits:
+        most, config = batch.most_keys, batch.shard.config
+        most_owned = None if most is None else most * self.job.size
+        sent, received, inverse_indices, rows = tensors
+        return AllToAllSplits(
+            sent,
+            received,
+            inverse_indices,
+            rows,
+            dim=config.dim,
+            is_replicated=config.replicated,
+            most_asked=most_owned if batch.has_send_count or self._padding(batch) else most,
+            most_owned=most_owned,
+            padded_to=self._padding(batch),
+        )
+
+    def input_dist(self, batches: Sequence[Batch]) -> list[FetchRequest]:
+        requests = []
+        with self.backend.host_scope():
+            incoming = self._exchange_keys(batches)
+            distinct = ops.deduplicate([ops.KeysToDeduplicate([each.keys]) for each in incoming])
+            for batch, arrived, keys in zip(batches, incoming, distinct):
+                (inverse_indices,), counts = keys.inverse_indices, arrived.counts
+                if batch.shard.config.keeps_history:
+                    counts = tf.unsorted_segment_sum(counts, inverse_indices, tf.size(keys.unique))
+                # A copy, since the rewrite may move the keys before `backward` takes it.
+                sent = arrived.sizes if batch.keys.sizes is None else tf.identity(batch.keys.sizes)
+                sizes = (shaped(each, [self.job.size]) for each in (sent, arrived.sizes))
+                batch.splits = self.splits(batch, *sizes, inverse_indices, None)
+                most = batch.splits.most_owned
+                requests.append(
+                    FetchRequest(
+                        batch.shard, batch.handle, keys.unique, counts, arrived.times, most
+                    )
+                )
+        return requests
+
+    def _exchange_keys(self, batches: Sequence[Batch]) -> list[key_exchange.Keys]:
+        """The keys arrive once any replica that some rank wants to evict from has been."""
+        key = waiting.unique_key("keys", f"a training lookup of {_names(batches)}")
+        outgoing = []
+        for batch in batches:
+            batch.key_exchange, keys = key, batch.keys
+            counts = keys.counts if batch.shard.config.keeps_history else None
+            outgoing.append(key_exchange.Keys(keys.unique, counts, batch.times, keys.sizes))
+        replicas = {b.shard.config.name: b.shard for b in batches if _evicts_together(b.shard)}
+        votes = [_eviction_vote(shard) for shard in replicas.values()]
+        from_iterator = any(batch.from_iterator for batch in batches)
+        incoming, is_wanted = key_exchange.exchange(self.job, key, outgoing, from_iterator, votes)
+        evicted = [
+            graphs.only_if(is_wanted[i], functools.partial(self._evict_now, shard))
+            for i, shard in enumerate(replicas.values())
+        ]
+        with tf.control_dependencies(evicted):
+            return [replace(each, keys=tf.identity(each.keys)) for each in incoming]
+
+    def _evict_now(self, shard: TableShard) -> tf.Tensor:
+        with tf.control_dependencies([_eviction_vote(shard, False)]):
+            return self.backend.swapper.evict(shard)
+
+    def output_dist(self, batches: Sequence[Batch], owned: Sequence[Fetched]) -> None:
+        """In `fetched.rows`, each key has its index among those that were sent."""
+        split = {}
+        for batch, fetched in zip(batches, owned):
+            batch.splits = replace(batch.splits, rows=fetched.rows)
+            if batch.shard.config.replicated:
+                batch.fetched = self._own_part(batch.splits, fetched)
+            else:
+                split[batch] = fetched
+        if split:
+            key = waiting.unique_key("rows", f"the row exchange of {_names(split)}")
+            arrived = self._for_shards.rows(key, [b.splits for b in split], list(split.values()))
+            with self.backend.device_scope():
+                for batch, (values, found, _) in zip(split, arrived):
+                    batch.fetched = Fetched(values, found, tf.range(tf.size(found)))
+
+    def _own_part(self, splits: AllToAllSplits, fetched: Fetched) -> Fetched:
+        """A replica has fetched the keys of all ranks."""
+        backend, rank = self.backend, self.job.rank
+        with backend.host_scope():
+            start = tf.reduce_sum(splits.received[:rank])
+            own = splits.inverse_indices[start : start + splits.received[rank]]
+            rows = tf.range(tf.size(own))
+        rows = backend.to_device(rows, splits.most_asked, -1)
+        own = backend.to_device(own, splits.most_asked, 0)
+        with backend.device_scope():
+            found = tf.gather(fetched.found, own) & (rows >= 0)
+        return Fetched(backend.kernels.expand(fetched.values, own), found, rows)
+
+    def read(self, batch: Batch) -> None:
+        config = batch.shard.config
+        # Lowering binds a top-level lookup again, once it is known whether the table is trained.
+        may_be_trained = not config.read_only or graphs.building_control_flow()
+        if not may_be_trained or not self.is_split(config):
+            return super().read(batch)
+
+        def work(handle: np.ndarray, keys: np.ndarray) -> Work:
+            if config.name not in self.published:
+                return engine.read_rows(int(handle), keys)
+            return (yield from self.job.shards.read(self.published[config.name], int(handle), keys))
+
+        with self.backend.host_scope():
+            inputs = [batch.shard.handle, batch.keys.unique]
+            values, found = waiting.op(work, inputs, [tf.float32, tf.bool])
+        values, found = shaped(values, [None, config.dim]), shaped(found, [None])
+        batch.fetched = self.backend.rows_to_device(values, found, batch.most_keys)
+
+    # Gradients.
+
+    def gradient_kind(self, config: TableConfig) -> Kind:
+        return Kind.REPLICATED if config.replicated else Kind.SHARDED
+
+    def backward(self, tables: Sequence[Sequence[BatchGradient]]) -> list[RowGradient]:
+        """One exchange for each transport. A gradient that is LOCAL takes no part in it."""
+        configs = [parts[0][0].shard.config for parts in tables]
+        sums = [[self._summed(*part) for part in parts] for parts in tables]
+        by_transport: dict[Transport, list[tuple[int, int]]] = {}
+        for i, config in enumerate(configs):
+            if self.gradient_kind(config) is not Kind.LOCAL:
+                transport = self._over_mpi if config.replicated else self._for_shards
+                by_transport.setdefault(transport, []).extend((i, j) for j in range(len(sums[i])))
+        for transport, members in by_transport.items():
+            batches = [tables[i][j][0] for i, j in members]
+            what = f"the gradient exchange of {_names(batches)}"
+            key = waiting.unique_key("gradients", what, batches[0].key_exchange)
+            own = [sums[i][j] for i, j in members]
+            for (i, j), total in zip(
+                members, transport.gradients(key, [batch.splits for batch in batches], own)
+            ):
+                sums[i][j] = total
+        return [self._scaled(config, self._merged(own)) for config, own in zip(configs, sums)]
+
+    def _scaled(self, config: TableConfig, gradient: RowGradient) -> RowGradient:
+        if not config.averages_over_ranks:
+            return gradient
+        with self.backend.device_scope():
+            return RowGradient(gradient.rows, gradient.values / self.job.size)
+
+
+def _eviction_vote(shard: TableShard, new: bool | None = None) -> tf.Tensor:
     """Whether this rank wants its replica evicted. The engine keeps that with the table's keys."""
-    wish = tf.numpy_function(
-        lambda handle: np.bool_(engine.eviction_wish(int(handle), new)), [table.handle], tf.bool
+    vote = tf.numpy_function(
+        lambda handle: np.bool_(engine.eviction_wish(int(handle), new)), [shard.handle], tf.bool
     )
-    return shaped(wish, [])
+    return shaped(vote, [])
 
 
-def _evicts_together(table: Table) -> bool:
-    return table.config.replicated and table.config.eviction_threshold >= 0
+def _evicts_together(shard: TableShard) -> bool:
+    return shard.config.replicated and shard.config.eviction_threshold >= 0
 
 
-def _names(groups: Sequence[Group]) -> str:
-    names = list(dict.fromkeys(f"'{group.table.table_name}'" for group in groups))
+def _names(batches: Iterable[Batch]) -> str:
+    names = list(dict.fromkeys(f"'{batch.shard.config.name}'" for batch in batches))
     return f"table {names[0]}" + (f" and {len(names) - 1} more" if len(names) > 1 else "")

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from mx_rec.backends import npu
+from mx_rec.backends import npu, stock_npu_ops
 from mx_rec.distributed import collectives
-from mx_rec.util import stock_npu_ops
 
 __all__ = ["hccl_ops", "npu_ops"]
 

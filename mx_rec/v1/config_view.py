@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Set
+from typing import Any
 
 from mx_rec.compat import tf
 from mx_rec.config import arguments, settings
@@ -12,13 +12,14 @@ from mx_rec.v1.inputs import iterations
 
 
 class _OptimizerConfig:
-    """One for each graph, since an optimizer keeps its graph alive."""
+    @property
+    def optimizer_instance(self) -> tf.train.Optimizer | None:
+        """One for each graph, since an optimizer keeps its graph alive."""
+        return graph_model.of().optimizer_instance
 
-    optimizer_instance: tf.train.Optimizer | None = None
-
-
-class MappedModes(Set[bool]):
-    """The `is_training` of each `get_asc_insert_func` that has been mapped in a graph."""
+    @optimizer_instance.setter
+    def optimizer_instance(self, optimizer: tf.train.Optimizer | None) -> None:
+        graph_model.of().optimizer_instance = optimizer
 
 
 class _TrainParamsConfig:
@@ -32,8 +33,8 @@ class _TrainParamsConfig:
         return None if find is None else find()
 
     def get_training_mode_channel_id(self, is_training: bool) -> int | None:
-        state = graph_model.of()
-        modes = {group.is_train for group in state.groups} | state.attached(MappedModes)
+        model = graph_model.of()
+        modes = {group.is_train for group in model.groups} | model.inputs.mapped_modes
         if bool(is_training) not in modes:
             return None
         return TRAIN_CHANNEL_ID if is_training else EVAL_CHANNEL_ID
@@ -91,7 +92,7 @@ class ConfigInitializer:
 
     @property
     def optimizer_config(self) -> _OptimizerConfig:
-        return graph_model.of().attached(_OptimizerConfig)
+        return _OptimizerConfig()
 
 
 _VIEW = ConfigInitializer()

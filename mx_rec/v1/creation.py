@@ -1,4 +1,4 @@
-"""`create_table`: from a user's arguments to a table's options."""
+"""`create_table`: from a user's arguments to a table."""
 
 from __future__ import annotations
 
@@ -16,9 +16,13 @@ from mx_rec.config.table import MAX_DIM, MAX_RAM_ROWS, OFF, RecordLayout, TableC
 from mx_rec.constants.constants import All2allGradientsOp
 from mx_rec.distributed.ranks import get_rank_size
 from mx_rec.embedding import initializers
+from mx_rec.native import ops
 from mx_rec.v1 import contexts, graph_model
+from mx_rec.v1.lookups import gradients
 from mx_rec.v1.saving import omissions
+from mx_rec.v1.saving.state import CheckpointState
 from mx_rec.v1.table import Table
+from mx_rec.v1.variable import CacheVariable
 
 # An unlimited table's cache has at least this many rows or bytes, whichever is less.
 _AUTOMATIC_CACHE_ROWS = 2**20
@@ -146,8 +150,25 @@ def create_table(
             "optimizer_list": optimizer_list is not None,
         },
     )
-    table = Table(graph, config)
+    table = _assemble(graph_model.of(graph), config)
     omissions.watch(table)
+    return table
+
+
+def _assemble(model: graph_model.GraphModel, config: TableConfig) -> Table:
+    table = Table(model.graph, model.sharding, config)
+    with table.building():
+        with table.backend.host_scope():
+            table.exported_config = tf.constant(table.config.text(), name="options")
+            table.handle = ops.table(table.exported_config)
+            if config.combines_counts:
+                earlier = (t.handle for t in model.tables.values() if t.config.combines_counts)
+                table.handle = ops.count_with(table.handle, next(earlier, table.handle))
+            table.batch_handle = ops.batch(table.handle)
+            table.checkpoint = CheckpointState(config.name, table.handle)
+        CacheVariable(table, settings.assigned.table_collection)
+        table.gradient_token = gradients.hook_table(table)
+    model.tables[config.name] = table
     return table
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any, Dict, Mapping
+from typing import Any, Mapping
 
 from mx_rec.compat import estimators, tf
 from mx_rec.compat.feature_columns import ColumnOverIds, is_categorical
@@ -18,10 +18,6 @@ from mx_rec.v1.lookups.lookup import sparse_lookup
 __all__ = ["embedding_column"]
 
 
-class _ArgumentsOfTables(Dict[str, Dict[str, Any]]):
-    """What the columns of one graph made each table with, by its name."""
-
-
 class _EmbeddingColumn(ColumnOverIds):
     _table_arguments: dict[str, Any]
     _is_train: bool | None
@@ -33,8 +29,8 @@ class _EmbeddingColumn(ColumnOverIds):
 
     def embed(self, ids: Any, weights: Any, training: bool | None, trainable: bool) -> tf.Tensor:
         # A column outlives graphs, so each graph gets its table on first use.
-        state, name = graph_model.of(), self._table_arguments["name"]
-        made = state.attached(_ArgumentsOfTables)
+        model, name = graph_model.of(), self._table_arguments["name"]
+        made = model.column_arguments
         if name not in made:
             # The default is known by its identity, which a copy of the column would lose.
             default = (
@@ -51,7 +47,7 @@ class _EmbeddingColumn(ColumnOverIds):
         is_idle = call is not None and not call.is_training
         ids, weights = self._kept(ids, weights)
         rows = sparse_lookup(
-            state.tables[name],
+            model.tables[name],
             ids,
             name=self.name,
             is_train=not is_idle and self._is_train is not False and training is not False,
@@ -61,7 +57,7 @@ class _EmbeddingColumn(ColumnOverIds):
             access_and_evict_config=self._access_and_evict_config,
         )
         # Some model_fns build their train_op in every mode, and an optimizer wants a gradient.
-        return gradients.tap_idle(state.tables[name], rows) if is_idle and trainable else rows
+        return gradients.hook_idle(model.tables[name], rows) if is_idle and trainable else rows
 
     def _kept(self, ids: Any, weights: Any) -> tuple[Any, Any]:
         """A stock column drops negative ids and, but from a sum, weights that are not positive."""

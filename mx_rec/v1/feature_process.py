@@ -93,7 +93,7 @@ class EvictHook(tf.train.SessionRunHook):
             if table.config.eviction_threshold != OFF and not table.config.read_only:
                 self._handle_tensors[name] = table.handle
                 with table.building():
-                    self._evictions[name] = table.route.evict(table)
+                    self._evictions[name] = table.sharding.evict(table.shard())
         if not self._evictions:
             logger.warning(
                 "EvictHook has nothing to do: no trained table has an eviction_threshold."

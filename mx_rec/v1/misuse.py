@@ -11,18 +11,14 @@ from __future__ import annotations
 
 import contextlib
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Iterator, Sequence
+from typing import Iterator, Sequence
 
 from mx_rec.compat import callers, consumers, edges, functions, graphs, tf
 from mx_rec.compat.walks import reach
 from mx_rec.log import logger
 from mx_rec.native import checkpoint_ops, ops
-from mx_rec.v1 import graph_model
-from mx_rec.v1.lookups import cache_rows
-
-if TYPE_CHECKING:
-    from mx_rec.v1.table import Table
-    from mx_rec.v1.variable import Plane
+from mx_rec.v1 import cache_rows
+from mx_rec.v1.table import Table
 
 HOW_TO_WRITE = (
     "To start from trained vectors, write them with mx_rec.saver.checkpoint.TableWriter, and "
@@ -53,12 +49,15 @@ _POWERS = ("Sqrt", "Rsqrt", "Square")
 class _Source:
     """What a tensor is computed from."""
 
-    plane: Plane
-    is_whole: bool  # It is the plane itself, and no statistic of it.
+    table: Table
+    field: tf.Variable
+    is_whole: bool  # It is the field itself, and no statistic of it.
     is_updated: bool = False  # It is what an update's scatter gave, and so from after the swap.
 
 
-class _Watch:
+class MisuseGuard:
+    """Watches one graph."""
+
     def __init__(self) -> None:
         self.outputs: dict[str, dict[int, _Source]] = {}  # By their op's name.
         self.statistics: dict[tf.Operation, tf.Operation] = {}  # Each with the op that stops it.
@@ -66,6 +65,32 @@ class _Watch:
         self.updated: Table | None = None
         self.is_listed = False
         self._reported: set[str] = set()
+
+    def watch(self, table: Table, field: tf.Variable) -> None:
+        if not self.outputs:
+            consumers.watch(table.graph, self.outputs, self.judge)
+            callers.watch_global_variables(table.graph, self.note_listing)
+        for tensor in (field.op.outputs[0], field.value(), field.initial_value):
+            self.note(tensor, _Source(table, field, is_whole=True))
+            table.graph.prevent_feeding(tensor)
+
+    @contextlib.contextmanager
+    def trusted(self) -> Iterator[None]:
+        """For building our own ops, which know what each row of a cache holds."""
+        before, self.is_trusted = self.is_trusted, True
+        try:
+            yield
+        finally:
+            self.is_trusted = before
+
+    @contextlib.contextmanager
+    def updating(self, table: Table) -> Iterator[None]:
+        """For building an optimizer's update, which may scatter into the rows of its gradient."""
+        before, self.updated = self.updated, table
+        try:
+            yield
+        finally:
+            self.updated = before
 
     def note_listing(self) -> None:
         self.is_listed = True
@@ -88,16 +113,31 @@ class _Watch:
         if op.type.replace("Ref", "", 1) in _PASSING + _CONTROL_FLOW:
             self._pass_on(op, sources)
         elif not _only_shows(op) and not self._is_part_of_update(op, source):
-            refusal = _stop(
-                op, source.plane, sources[0] is not None and op.type.startswith(_WRITES)
-            )
+            refusal = self._stop(op, source, sources[0] is not None and op.type.startswith(_WRITES))
             if self._may_be_statistic(op, source):
                 self.statistics[op] = refusal
                 for output in op.outputs:
                     self.note(output, replace(source, is_whole=False))
                 if self.is_listed and all(output.shape.ndims == 0 for output in op.outputs):
                     self._free(op.outputs)
-                    self._report(op, source.plane.table)
+                    self._report(op, source.table)
+
+    def _stop(self, op: tf.Operation, source: _Source, writes: bool) -> tf.Operation:
+        table, field, what = source.table, source.field, f"'{op.name}' ({op.type})"
+        message = writing_message(table, what) if writes else _reading_message(table, what)
+        with op.graph.as_default():
+            with op.graph.colocate_with(None, ignore_existing=True), table.backend.host_scope():
+                with tf.name_scope(f"{op.name}/refused/"):
+                    refusal = ops.fail(message)
+            graphs.add_control_input(op, refusal)
+            # An If takes its inputs ahead of its control inputs, and would find them uninitialized.
+            for index, tensor in enumerate(op.inputs if op.type in ("If", "StatelessIf") else ()):
+                if tensor.op is field.op:
+                    with tf.device(field.device), tf.control_dependencies([refusal]):
+                        held = tf.identity(tensor, name=f"{op.name}/held")
+                    self.note(held, _Source(table, field, is_whole=True))
+                    graphs.replace_input(op, index, held)
+        return refusal
 
     def _report(self, statistic: tf.Operation, table: Table) -> None:
         if table.table_name not in self._reported:
@@ -119,10 +159,10 @@ class _Watch:
 
     def _is_part_of_update(self, op: tf.Operation, source: _Source) -> bool:
         """Whether `op` reads or writes at a gradient's own indices, or is a Saver's for a slot."""
-        # What is computed from the whole plane may be from before the step's swap.
+        # What is computed from the whole field may be from before the step's swap.
         if not source.is_whole:
             return False
-        table = source.plane.table
+        table = source.table
         if op.type.startswith(WRITES_ROWS) and self.updated is table:
             indices = [tensor for tensor in op.inputs if tensor.dtype.is_integer]
             if cache_rows.are_named_by(table, indices[0]):
@@ -134,9 +174,11 @@ class _Watch:
             return True
         if op.type.startswith("Gather") and cache_rows.are_named_by(table, op.inputs[1]):
             # On another device it would read a copy, which may be from before the swap.
-            consumers.place(op, source.plane.device)
+            consumers.place(op, source.field.device)
             if self.updated is not table:
-                source.plane.serve_gather(op)
+                index = [id(field) for field in table.fields].index(id(source.field))
+                with self.trusted():
+                    table.backend.swapper.serve_gather(table.batch_handle, index, op)
             return True
         return op.type == "Assign" and _restores_table_too(op, table)
 
@@ -205,23 +247,6 @@ def _restores_table_too(assign: tf.Operation, table: Table) -> bool:
     )
 
 
-def _stop(op: tf.Operation, plane: Plane, writes: bool) -> tf.Operation:
-    table, what = plane.table, f"'{op.name}' ({op.type})"
-    message = writing_message(table, what) if writes else _reading_message(table, what)
-    with op.graph.as_default(), op.graph.colocate_with(None, ignore_existing=True):
-        with table.backend.host_scope(), tf.name_scope(f"{op.name}/refused/"):
-            refusal = ops.fail(message)
-    graphs.add_control_input(op, refusal)
-    if op.type in ("If", "StatelessIf"):
-        # It takes its inputs ahead of its control inputs, and would call the cache uninitialized.
-        for index in [i for i, tensor in enumerate(op.inputs) if tensor.op is plane.op]:
-            with op.graph.as_default(), tf.device(plane.device), tf.control_dependencies([refusal]):
-                held = tf.identity(op.inputs[index], name=f"{op.name}/held")
-            _watch_of(op.graph).note(held, _Source(plane, is_whole=True))
-            graphs.replace_input(op, index, held)
-    return refusal
-
-
 def writing_message(table: Table, what: str) -> str:
     return (
         f"{what} cannot write to table '{table.table_name}', whose variable {_NOT_A_MATRIX}. "
@@ -239,48 +264,8 @@ def _reading_message(table: Table, what: str) -> str:
     )
 
 
-def fetching_message(plane: Plane) -> str:
+def fetching_message(table: Table, field: tf.Variable) -> str:
     return (
-        f"'{plane.op.name}' of table '{plane.table.table_name}' was fetched, and {_NOT_A_MATRIX}. "
+        f"'{field.op.name}' of table '{table.table_name}' was fetched, and {_NOT_A_MATRIX}. "
         "For the keys' rows, use sparse_lookup with is_train=False, or read a checkpoint."
     )
-
-
-def _watch_of(graph: tf.Graph) -> _Watch:
-    return graph_model.of(graph).attached(_Watch)
-
-
-def watch(plane: Plane) -> None:
-    state = _watch_of(plane.graph)
-    if not state.outputs:
-        consumers.watch(plane.graph, state.outputs, state.judge)
-        callers.watch_global_variables(plane.graph, state.note_listing)
-    for tensor in (plane.op.outputs[0], plane.value(), plane.initial_value):
-        state.note(tensor, _Source(plane, is_whole=True))
-        plane.graph.prevent_feeding(tensor)
-
-
-def is_trusted(graph: tf.Graph) -> bool:
-    return _watch_of(graph).is_trusted
-
-
-@contextlib.contextmanager
-def trusted(graph: tf.Graph) -> Iterator[None]:
-    """For building our own ops, which know what each row of a cache holds."""
-    state = _watch_of(graph)
-    before, state.is_trusted = state.is_trusted, True
-    try:
-        yield
-    finally:
-        state.is_trusted = before
-
-
-@contextlib.contextmanager
-def updating(table: Table) -> Iterator[None]:
-    """For building an optimizer's update, which may scatter into the rows of its gradient."""
-    state = _watch_of(table.graph)
-    before, state.updated = state.updated, table
-    try:
-        yield
-    finally:
-        state.updated = before

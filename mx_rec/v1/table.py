@@ -3,21 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-import weakref
-from typing import Any, Iterator, Sequence
+from typing import Iterator
 
 from mx_rec.backends.base import TableShard
 from mx_rec.compat import graphs, savers, tf
-from mx_rec.config import arguments, names, settings
+from mx_rec.config import arguments
 from mx_rec.config.table import TableConfig
-from mx_rec.embedding import route
-from mx_rec.native import engine, ops
-from mx_rec.v1 import graph_model, node_tags
-from mx_rec.v1.lookups import gradients
-from mx_rec.v1.variable import CacheVariable, SlotVariable
+from mx_rec.embedding.strategy import ShardingStrategy
+from mx_rec.native import engine
+from mx_rec.v1.saving.state import CheckpointState
 
-# More than any backend or route builds for a table, a slot or a lookup. See `graphs.counted_as`.
+# More than any backend or strategy builds for a table, a slot or a lookup. See `graphs.counted_as`.
 OPS_COUNTED = 1000
 
 
@@ -39,38 +35,40 @@ class Table(savers.NotTracked):
         (3, 100, 3)
     """
 
-    def __init__(self, graph: tf.Graph, whole: TableConfig) -> None:
+    # `create_table` builds these.
+    exported_config: tf.Tensor  # A copy of `config`, for a process that imports the graph.
+    handle: tf.Tensor  # Of the table that the session has opened.
+    batch_handle: tf.Tensor  # Of the step's batch, which all the table's training lookups share.
+    checkpoint: CheckpointState
+    gradient_token: tf.Tensor
+
+    def __init__(self, graph: tf.Graph, sharding: ShardingStrategy, whole: TableConfig) -> None:
         self.graph = graph
-        self.state = graph_model.of(graph)
-        self.route = route.of(self.state)
-        self.backend = self.route.backend
-        self.whole_options = whole
-        self.config = self.route.share_of(whole)
-        self.applied_gradients: list[tf.Tensor] = []  # Empty while nothing updates it.
-        self.is_lowered = False  # A swap is built, and covers the slots that there are.
-        self.known_writers: set[tf.Operation] = set()
-
+        self.sharding, self.backend = sharding, sharding.backend
+        self.config = sharding.local_config(whole)  # Only `GraphModel.configure` replaces it.
+        self.resource = engine.TableResource(self.config.text())
+        self.fields: list[tf.Variable] = []  # The cache: the weights, and then the slots.
+        self._capacity = arguments.INT64_MAX if whole.unlimited else whole.capacity
         self._scope = graph.unique_name(f"mx_rec/{whole.name}") + "/"
-        with self.building():
-            with self.backend.host_scope():
-                self._options_text = tf.constant(self.config.text(), name="options")
-                self.handle = self._counting_together(ops.table(self._options_text))
-            self.variable = CacheVariable(self, settings.assigned.table_collection)
-            node_tags.plane(self.variable)
-            self.gradient_tap = gradients.tap_table(self)
-        self.state.tables[whole.name] = self
-        engine.watch_table(whole.id)
-        engine.revise_options(whole.id, self.config.text())
-        weakref.finalize(self, engine.forget_table, whole.id)
 
-    def _counting_together(self, handle: tf.Tensor) -> tf.Tensor:
-        if not self.config.combines_counts:
-            return handle
-        earlier = (t.handle for t in self.state.tables.values() if t.config.combines_counts)
-        return ops.count_with(handle, next(earlier, handle))
+        # What its lookups have said.
+        self.has_thresholds = False
+        self.count_weights: dict[tf.Tensor, int] = {}  # Each faae_coefficient, by cutting point.
+        self.is_lowered = False  # A swap is built, and covers the slots that there are.
+
+        # What its gradients and updates have built.
+        self.distinct_rows: set[tuple[tf.Operation, int]] = set()  # Indices that repeat no row.
+        self.addresses: set[tf.Operation] = set()  # Its groups' cache rows.
+        self.applied_gradients: list[tf.Tensor] = []  # Empty while nothing updates it.
+        self.known_writers: set[tf.Operation] = set()
+        self.is_accumulated = False
 
     def __repr__(self) -> str:
         return f"<mx_rec table '{self.table_name}', dim {self.dim}>"
+
+    @property
+    def variable(self) -> tf.Variable:
+        return self.fields[0]
 
     @property
     def table_name(self) -> str:
@@ -98,12 +96,12 @@ class Table(savers.NotTracked):
 
     @property
     def is_dp(self) -> bool:
-        return self.whole_options.replicated
+        return self.config.replicated
 
     @property
     def is_hbm(self) -> bool:
         """Whether it was given no tier but the device's."""
-        return self.whole_options.ddr_rows + self.whole_options.ssd_rows == 0
+        return self.config.ddr_rows + self.config.ssd_rows == 0
 
     @property
     def slice_device_vocabulary_size(self) -> int:
@@ -116,14 +114,11 @@ class Table(savers.NotTracked):
 
     def capacity(self) -> int:
         """The most keys that it can hold, over all ranks, or 2⁶³ - 1 if there is no limit."""
-        whole = self.whole_options
-        if whole.unlimited:
-            return arguments.INT64_MAX
-        return whole.ddr_rows + whole.ssd_rows or whole.cache_rows
+        return self._capacity
 
     def stats(self) -> dict[str, int]:
         """This rank's figures, in the session that used it last. See docs/monitoring.md#statistics."""
-        return dict(engine.stats_of(self.config.id) or [("keys", 0)])
+        return dict(self.resource.stats())
 
     @contextlib.contextmanager
     def building(self) -> Iterator[None]:
@@ -133,44 +128,12 @@ class Table(savers.NotTracked):
             with tf.name_scope(self._scope), graph.colocate_with(None, ignore_existing=True):
                 yield
 
-    def cache(self, slots: Sequence[tf.Variable] | None = None) -> TableShard:
-        """The table for its backend, with these slots or else all."""
-        planes = [self.variable, *(self.variable.slots if slots is None else slots)]
-        record = [id(plane) for plane in (self.variable, *self.variable.slots)]
-        places = [record.index(id(plane)) for plane in planes]
-        rows = self.config.cache_rows
-        return TableShard(self.table_name, rows, self.dim, self.handle, planes, places)
+    @contextlib.contextmanager
+    def on_host(self) -> Iterator[None]:
+        """As `building`, for ops that stay on the host."""
+        with self.building(), self.backend.host_scope():
+            yield
 
-    def change_options(self, action: str, **changes: Any) -> None:
-        """It holds even for a session that has run the graph, unless that has used the table."""
-        changed = dataclasses.replace(self.config, **changes)
-        if changed != self.config:
-            self.state.check_editable(f"{action} table '{self.table_name}'")
-            text = changed.text()
-            graphs.replace_constant(self._options_text.op, text.encode())
-            engine.revise_options(changed.id, text)
-            self.config = changed
-
-    def rewire(self, action: str, **changes: Any) -> None:
-        """Before an edit to the table's ops. A session that has the old ones then refuses to run."""
-        self.change_options(action, revision=self.config.revision + 1, **changes)
-
-    def add_slot(self, name: str, initial_value: float) -> SlotVariable:
-        """A variable whose rows follow the table's through every tier and checkpoint."""
-        if self.is_lowered:
-            raise RuntimeError(
-                f"Table '{self.table_name}' got an optimizer's slot after its swap was built. Call "
-                "apply_gradients before modify_graph_and_start_emb_cache or start_asc_pipeline."
-            )
-        name = names.unused(name, [slot.name for slot in self.config.layout.slots])
-        self.rewire(
-            "add an optimizer to", layout=self.config.layout.with_slot(name, float(initial_value))
-        )
-        with self.building():
-            slot = self.variable.add_slot(name)
-        node_tags.plane(slot)
-        return slot
-
-
-def table_of(variable: object) -> Table | None:
-    return variable.table if isinstance(variable, CacheVariable) else None
+    def shard(self) -> TableShard:
+        """The table as it is now, for the layers below."""
+        return TableShard(self.config, self.handle, tuple(self.fields))

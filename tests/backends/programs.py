@@ -29,8 +29,8 @@ class Program:
     initializer: object
 
     @property
-    def planes(self):
-        return {plane.op.name for table in self.tables for plane in table.cache().planes}
+    def fields(self):
+        return {field.op.name for table in self.tables for field in table.fields}
 
 
 def build_program():
@@ -67,8 +67,8 @@ def build_program():
     reads = [sparse_lookup(table, np.arange(20), is_train=False) for table in tables]
     modify_graph_and_start_emb_cache()
     with first.building():
-        evict = first.route.evict(first)
-    upkeep = [reads, evict, [table.variable.synced for table in tables]]
+        evict = first.sharding.evict(first.shard())
+    upkeep = [reads, evict, [table.checkpoint.synced for table in tables]]
     return Program(tables, [loss, updates], upkeep, iterator.initializer)
 
 

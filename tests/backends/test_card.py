@@ -186,7 +186,7 @@ def _rows_through_a_history(config, make_optimizer):
     read, saver = sparse_lookup(table, np.arange(16), is_train=False), tf.train.Saver()
     start_asc_pipeline()
     with table.building():
-        evict = table.route.evict(table)
+        evict = table.sharding.evict(table.shard())
     random, seen = np.random.RandomState(0), []
     with initialized_session(config) as first, initialized_session(config) as second:
         for now, event in enumerate("tTttfttstTeTRTtFTtettrttiteTSTrtt"):

@@ -3,9 +3,11 @@
 import pytest
 
 from mx_rec import backends
-from mx_rec.backends import rules
+from mx_rec.backends import formulas
+from mx_rec.backends.base import Algorithm
 from mx_rec.cli.main import main
 from mx_rec.compat import devices
+from mx_rec.config.settings import Settings
 from mx_rec.util.initialize import init
 from tests.support.accelerator import SECOND_CPU
 from tests.support.models import Model, make_table, started_session
@@ -17,21 +19,25 @@ def _no_gpu(device):
         pytest.skip("these tests need a process that sees no GPU")
 
 
+def chosen(name):
+    return backends.choose(Settings(backend=name), False, lambda: 0)
+
+
 def test_auto_takes_this_rank_s_gpu_if_there_is_one(monkeypatch):
-    assert backends.choose("auto", False).name == "cpu"
+    assert chosen("auto").name == "cpu"
     with pytest.raises(RuntimeError, match="sees no GPU"):
-        backends.choose("gpu", False)
+        chosen("gpu")
     monkeypatch.setattr(devices, "visible_gpus", lambda: 2)
     monkeypatch.setenv("MPI_LOCALRANKID", "3")
     assert make_table().variable.device == "/device:GPU:1"
-    assert backends.choose("cpu", False).name == "cpu"
+    assert chosen("cpu").name == "cpu"
 
 
 @pytest.mark.parametrize("name", ["GPU:2", "/gpu:2", "/device:GPU:2"])
 def test_naming_the_device(name, monkeypatch):
     monkeypatch.setenv("MXREC_DEVICE", name)
-    assert backends.choose("auto", False).device == "/device:GPU:2"
-    assert backends.choose("cpu", False).name == "cpu"
+    assert chosen("auto").device == "/device:GPU:2"
+    assert chosen("cpu").name == "cpu"
     init(device=name.replace("2", "5"))
     assert make_table().variable.device == "/device:GPU:5"
 
@@ -48,7 +54,7 @@ def test_settings_that_contradict_or_mean_nothing(monkeypatch):
         make_table()
     monkeypatch.setenv("MXREC_STATIC_SHAPES", "yes")
     with pytest.raises(ValueError, match="must be 0 or 1"):
-        backends.choose("auto", False)
+        chosen("auto")
 
 
 def test_the_cpu_backend_says_that_it_pads_nothing(caplog):
@@ -91,7 +97,7 @@ def test_doctor_finds_a_plug_in_that_runs_nothing(plugin_folder, capsys):
 
 
 def test_doctor_finds_a_device_that_computes_wrongly(monkeypatch, capsys):
-    monkeypatch.setattr(rules, "applied", lambda rule, g, old: ([old[0] - g, old[1]], False))
+    monkeypatch.setitem(formulas.OF, Algorithm.ADAGRAD, lambda g, old, _: [old[0] - g, old[1]])
     assert main(["doctor", "--device", "CPU:1"]) == 1
     assert "FAILED" in capsys.readouterr().out
 

@@ -57,12 +57,12 @@ def test_the_device_runs_stock_ops_and_only_numbers_cross(shapes, device):
         runs.append(traced(session, [table.variable.initializer for table in program.tables]))
     for run in runs:
         card, host = nodes_on(run, device), nodes_on(run, "CPU:0")
-        assert program.planes <= {node.name for node in card}
+        assert program.fields <= {node.name for node in card}
         assert not [node.op for node in card if node.op.startswith(("MxRec", "Mutex"))]
         sends = [node for node in card + host if node.op in ("_Send", "_HostSend")]
         assert {tf.as_dtype(node.attr["T"].type) for node in sends} <= NUMBERS
-    for plane in program.planes:
-        for consumer in tf.get_default_graph().get_operation_by_name(plane).outputs[0].consumers():
+    for field in program.fields:
+        for consumer in tf.get_default_graph().get_operation_by_name(field).outputs[0].consumers():
             assert consumer.device.endswith(device), consumer.name
 
 
@@ -150,7 +150,7 @@ def test_a_compiler_can_infer_every_static_shape(device):
     read = sparse_lookup(table, ids, is_train=False)
     two_device_session().close()
     graph_def = tf.get_default_graph().as_graph_def()
-    wanted = [step.name, read.op.name, table.variable.synced.name]
+    wanted = [step.name, read.op.name, table.checkpoint.synced.name]
     with tf.Graph().as_default() as imported:
         tf.import_graph_def(tf.graph_util.extract_sub_graph(graph_def, wanted), name="")
     tensors = [t for op in imported.get_operations() if device in op.device for t in op.outputs]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from mx_rec.backends import device_cache
+from mx_rec.backends import gpu
 from mx_rec.compat import graphs, tf
 from mx_rec.constants.constants import ASCEND_TIMESTAMP
 from mx_rec.core.asc.manager import start_asc_pipeline
@@ -88,7 +88,7 @@ def test_eviction_during_a_pending_swap(shapes, stop_at):
     time = tf.placeholder_with_default(np.int64(0), [])
     tf.add_to_collection(ASCEND_TIMESTAMP, time)
     model = Model(make_table(tier="ddr"), access_and_evict_config={"eviction_threshold": 5})
-    reference, evict = ReferenceTable(model.table), model.table.route.evict(model.table)
+    reference, evict = ReferenceTable(model.table), model.table.sharding.evict(model.table.shard())
     with two_device_session() as session:
         _warmed_up(session, model, reference)
         (stop,) = [op for op in _ops_of_swap(model) if op.type == stop_at]
@@ -149,7 +149,7 @@ def test_reads_from_another_thread_never_see_another_key_s_row(shapes):
 
 
 def test_a_large_cache_is_saved_in_pieces(shapes, monkeypatch):
-    monkeypatch.setattr(device_cache, "LEAST_PIECE_BYTES", 1)
+    monkeypatch.setattr(gpu, "LEAST_PIECE_BYTES", 1)
     model = Model(make_table(device_vocabulary_size=205), "adam")
     reference, saver = ReferenceTable(model.table, "adam"), tf.train.Saver()
     with two_device_session() as session:
@@ -157,7 +157,7 @@ def test_a_large_cache_is_saved_in_pieces(shapes, monkeypatch):
             _warmed_up(session, model, reference)
             _saved_and_restored(session, saver)
         assert_allclose(model.read(session, KEYS), reference.read(KEYS), atol=1e-5)
-    pieces = [op for op in ancestors(model.table.variable.synced) if op.type == "MxRecCopyToHost"]
+    pieces = [op for op in ancestors(model.table.checkpoint.synced) if op.type == "MxRecCopyToHost"]
     assert len(pieces) == 16
 
 
@@ -166,7 +166,7 @@ def test_the_host_refuses_to_read_an_old_copy(shapes):
     on_host, _ = ops.read(model.table.handle, tf.constant(KEYS), model.table.dim)
     with two_device_session() as session:
         model.train(session, [KEYS])
-        session.run(model.table.variable.synced)
+        session.run(model.table.checkpoint.synced)
         assert_array_equal(session.run(on_host), model.read(session, KEYS))
         model.train(session, [KEYS])
         with pytest.raises(tf.errors.FailedPreconditionError, match="no copy on the host"):
@@ -177,7 +177,7 @@ def test_the_host_refuses_to_read_an_old_copy(shapes):
 def test_a_mirror_lets_the_host_read_at_any_time(shapes, optimizer):
     """As a rank does for its peers."""
     table = make_table(tier="ddr")
-    table.backend._mirrored = True
+    table.backend.swapper.writes_through = True
     stock = for_tables(tf.train.AdagradOptimizer(0.1))
     model = Model(table, stock if optimizer == "stock" else optimizer)
     on_host, _ = ops.read(table.handle, tf.constant(KEYS), table.dim)

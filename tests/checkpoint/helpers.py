@@ -29,7 +29,7 @@ class Job:
             self.table = make_table(**table_arguments)
             self.model = Model(self.table, optimizer, access_and_evict_config=history)
             self.train_op = tf.group(self.model.train_op, self.step.assign_add(1))
-            self.evict = self.table.route.evict(self.table)
+            self.evict = self.table.sharding.evict(self.table.shard())
             start_asc_pipeline()
             self.saver = tf.train.Saver(**(saver or {}))
             self.session = started_session()

@@ -11,6 +11,7 @@ from mx_rec.compat import tf
 from mx_rec.core.asc.manager import start_asc_pipeline
 from mx_rec.core.embedding import sparse_lookup
 from mx_rec.saver.checkpoint import TableWriter, open_checkpoint, write_checkpoint
+from mx_rec.v1.saving import restoring
 from tests.checkpoint.helpers import KEYS, Job, Reader, contents, files_of
 from tests.support.models import Model, loss_of, make_table, started_session, zipf_batches
 from tests.support.reference import OPTIMIZERS
@@ -132,7 +133,7 @@ def test_a_fallback_serves_a_new_table_and_never_one_whose_files_are_lost():
     write_checkpoint("dense", [], dense)
     model = Model()
     saver = tf.train.Saver()
-    model.table.variable.if_missing(saved.prefix, saved.manifest)
+    restoring.if_missing(model.table, saved.prefix, saved.manifest)
     with started_session() as session:
         saver.restore(session, "dense")
         assert_array_equal(model.read(session), source.rows())

@@ -116,12 +116,12 @@ def test_a_table_is_freed_with_its_graph():
             model = Model()
             with started_session() as session:
                 model.train(session, [[1]])
-                assert engine.is_live(model.table.config.id)
+                assert model.table.resource.is_open
         return weakref.ref(graph), model.table.config.id
 
     graph, table_id = train()
     gc.collect()
-    assert graph() is None and not engine.is_live(table_id) and engine.stats_of(table_id) is None
+    assert graph() is None and engine.TableResource.find(table_id) is None
 
 
 IMPORT_EVERYTHING = """

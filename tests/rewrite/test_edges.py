@@ -188,7 +188,7 @@ def test_timestamps_belong_to_the_batch_that_is_trained():
         rows = sparse_lookup(
             table, batch["row"] + 1, access_and_evict_config={"eviction_threshold": 6}
         )
-        return train_op(loss_of(rows)), table.route.evict(table)
+        return train_op(loss_of(rows)), table.sharding.evict(table.shard())
 
     def run(session, model):
         for _ in range(3):

@@ -18,6 +18,7 @@ from mx_rec.saver.checkpoint import open_checkpoint
 from mx_rec.saver.freeze import freeze
 from mx_rec.saver.freezing import rows as frozen_rows
 from mx_rec.util.initialize import ConfigInitializer
+from mx_rec.v1 import graph_model
 from tests.serving.support import (
     HIGHEST,
     KEYS,
@@ -270,7 +271,7 @@ def test_an_export_with_a_shard_from_each_rank_keeps_every_key():
         for rank in range(3):
             with tf.Graph().as_default():
                 table = make_table()
-                table.change_options("shard", rank=rank, ranks=3, read_only=False)
+                graph_model.of().configure(table, "shard", rank=rank, ranks=3, read_only=False)
                 write = checkpoint_ops.write_shard(table.handle, prefix)
                 session = restored_session()
                 sessions.callback(session.close)

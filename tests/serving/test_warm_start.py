@@ -109,7 +109,7 @@ def test_a_wrong_request_changes_nothing(sources, error, message):
     tables = [make_table(), make_table("wide", 8), make_table("scratch", is_save=False)]
     with pytest.raises(error, match=message):
         WarmStartHook(sources).begin()
-    assert not any(table.variable.is_warm_started for table in tables)
+    assert not any(table.checkpoint.is_warm_started for table in tables)
 
 
 def test_two_hooks_cannot_name_one_table():

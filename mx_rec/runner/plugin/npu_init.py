@@ -8,6 +8,7 @@ from typing import Any
 
 import tensorflow
 
+from mx_rec.backends import stock_npu_ops as npu_ops
 from mx_rec.compat import plugin as _plugin
 from mx_rec.compat import tf as _tf
 from mx_rec.compat.internals import (
@@ -57,7 +58,6 @@ from mx_rec.runner.plugin.npu_optimizer import (
     npu_distributed_optimizer_wrapper,
 )
 from mx_rec.runner.plugin.npu_unary_ops import npu_unary_ops
-from mx_rec.util import stock_npu_ops as npu_ops
 
 # A star import replaces the program's `tf`, and programs count on getting version 1's names.
 tf = tensorflow if _tf.VERSION.startswith("1.") else _tf

@@ -5,18 +5,19 @@ from __future__ import annotations
 import copy
 from typing import Any, Iterable
 
-from mx_rec.backends.padding import NO_ROW
+from mx_rec.backends.placement import NO_ROW
 from mx_rec.compat import graphs, tf
 from mx_rec.compat.optimizers import WrappingOptimizer
 from mx_rec.distributed import gradient_kind
 from mx_rec.distributed.collectives import WORLD
 from mx_rec.distributed.dense import DistributedOptimizer
 from mx_rec.distributed.ranks import get_rank_size
+from mx_rec.native.ops import RowGradient
 from mx_rec.optimizers.pairs import split
 from mx_rec.runner.plugin import hccl_ops
 from mx_rec.runner.plugin.absent import for_the_card
-from mx_rec.v1 import graph_model
-from mx_rec.v1.lookups import gradients, updates
+from mx_rec.v1 import cache_rows, graph_model
+from mx_rec.v1.lookups import updates
 from mx_rec.v1.table import Table
 
 
@@ -137,12 +138,12 @@ class NPUOptimizer(NPUDistributedOptimizer):
 def _only_if(is_kept: tf.Tensor, table: Table, gradient: tf.IndexedSlices) -> tf.IndexedSlices:
     """The gradient, or one with no rows. On Ascend a table's update runs even in a skipped step."""
     rows, sums = updates.distinct(table, gradient)
-    if getattr(table.backend, "static_shapes", False):
+    if table.backend.static_shapes:
         rows, sums = tf.where_v2(is_kept, rows, NO_ROW), tf.where_v2(is_kept, sums, 0)
     else:
         count = tf.where_v2(is_kept, tf.size(rows), 0)
         rows, sums = rows[:count], sums[:count]
-    return gradients.distinct_slices(table, rows, sums)
+    return cache_rows.distinct_slices(table, RowGradient(rows, sums))
 
 
 def _values(gradient: Any) -> tf.Tensor:

@@ -52,7 +52,7 @@ def plan(groups: Sequence[Group]) -> Plan:
     by_mode = {True: current.max_steps, False: current.eval_steps}
     if not groups or set(by_mode.values()) == {settings.NO_CAP}:
         return made
-    state = groups[0].table.state
+    state = graph_model.of(groups[0].table.graph)
     known, done = iterators.Iterators(state.graph), state.inputs.capped
     behind = {}
     modes: dict[tf.Operation, set[bool]] = {}

@@ -8,7 +8,6 @@ from mx_rec.compat import tf
 from mx_rec.config import arguments
 from mx_rec.embedding import keys
 from mx_rec.v1 import graph_model
-from mx_rec.v1.config_view import MappedModes
 from mx_rec.v1.inputs import manual
 from mx_rec.v1.inputs.feature_spec import FeatureSpec
 
@@ -59,7 +58,7 @@ def get_asc_insert_func(
 
     def insert(*args: Any) -> Any:
         entries = _entries(specs, args[0] if len(args) == 1 and _is_nested(args[0]) else args)
-        graph_model.of().attached(MappedModes).add(is_training)
+        graph_model.of().inputs.mapped_modes.add(is_training)
         if dump_graph:
             graph = tf.get_default_graph().as_graph_def()
             tf.io.write_graph(graph, "export_graph", "pipeline_graph.pbtxt")

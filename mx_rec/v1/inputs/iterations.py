@@ -5,12 +5,10 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from mx_rec.backends import npu
-from mx_rec.compat import devices, graphs, session_runs, tf, threads
+from mx_rec.compat import devices, graphs, plugin, session_runs, tf, threads
 from mx_rec.compat.session_runs import LOOP_OP
 from mx_rec.log import logger
 from mx_rec.v1 import graph_model
-
-ENTRY = "NpuOptimizer"
 
 _WARNED = "_mx_rec_warned_of_iterations"
 
@@ -21,18 +19,8 @@ class Settings(NamedTuple):
     feeds_card: bool
 
 
-class _Seen:
-    """What `check_open_sessions` has dealt with, in one graph."""
-
-    sessions = 0
-    loop_op = False
-
-
 def settings_of(session: tf.Session) -> Settings:
-    given = {}
-    for entry in devices.config_of(session).graph_options.rewrite_options.custom_optimizers:
-        if entry.name == ENTRY:
-            given.update(entry.parameter_map)
+    given = plugin.parameters(devices.config_of(session)) or {}
     count = given["iterations_per_loop"].i if "iterations_per_loop" in given else 1
     flags = [
         name in given and given[name].b for name in ("mix_compile_mode", "enable_data_pre_proc")
@@ -58,19 +46,16 @@ def check_session(session: tf.Session) -> None:
 
 def check_open_sessions(graph: tf.Graph) -> None:
     """For a program that uses no hook. Outside Rec SDK mode, a session made later is not seen."""
-    state, created = graph_model.of(graph), threads.sessions_created()
-    table, seen = next(iter(state.tables.values()), None), state.attached(_Seen)
-    for session in graphs.open_sessions(graph) if created != seen.sessions else ():
-        if table is not None and settings_of(session).count > 1:
-            table.backend.on_session(session)
+    model, created = graph_model.of(graph), threads.sessions_created()
+    for session in graphs.open_sessions(graph) if created != model.inputs.sessions_checked else ():
+        if model.tables and settings_of(session).count > 1:
+            model.backend.on_session(session)
         check_session(session)
-    seen.sessions = created
-    if _has_loop_op(graph) and not (seen.loop_op or session_runs.are_wrapped() or npu.installed()):
-        seen.loop_op = True
-        logger.warning(
-            "This graph has an %s, and each run of it will make one step. For iterations_per_loop "
-            "to count, start the program with `mx-rec run`.",
-            LOOP_OP,
+    model.inputs.sessions_checked = created
+    if _has_loop_op(graph) and not (session_runs.are_wrapped() or npu.installed()):
+        model.warn_once(
+            f"This graph has an {LOOP_OP}, and each run of it will make one step. For "
+            "iterations_per_loop to count, start the program with `mx-rec run`."
         )
 
 

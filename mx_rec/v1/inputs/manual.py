@@ -8,8 +8,8 @@ from mx_rec.compat import graphs, tf
 from mx_rec.constants.constants import ASCEND_TIMESTAMP
 from mx_rec.native import ops
 from mx_rec.v1.inputs.feature_spec import FeatureSpec
-from mx_rec.v1.lookups.group import Group, HandPrepared
-from mx_rec.v1.lookups.history import HistoryRule, weighted
+from mx_rec.v1.lookups.group import Group, ManualKeys
+from mx_rec.v1.lookups.history import HistoryRule
 from mx_rec.v1.table import Table
 
 _PREFIX = "mx_rec/"
@@ -30,7 +30,7 @@ def feature_of(batch: Any, index_key: str | int, what: object) -> Any:
 def entries_for(table_name: str, features: Mapping[Any, tf.Tensor]) -> dict[str, tf.Tensor]:
     """What to add to a batch for one table's features, which are named by their places in it."""
     keys = [tf.cast(feature, tf.int64) for feature in features.values()]
-    (prepared,) = ops.prepare([ops.KeysToDeduplicate(keys, with_counts=True)])
+    (prepared,) = ops.deduplicate([ops.KeysToDeduplicate(keys, with_counts=True)])
     start = f"{_PREFIX}{table_name}/"
     entries = {start + "unique": prepared.unique, start + "counts": prepared.counts}
     entries.update(
@@ -54,7 +54,7 @@ def resolve(
     return feature_of(batch, spec.index_key, spec), spec.rule if rule == HistoryRule() else rule
 
 
-def prepared_in(batch: Any, table: Table, ids: Any) -> HandPrepared | None:
+def keys_in(batch: Any, table: Table, ids: Any) -> ManualKeys | None:
     """Finds what was prepared for `ids`, and registers the batch's timestamp."""
     start = f"{_PREFIX}{table.table_name}/"
     for entries in _dicts_in(batch):
@@ -68,16 +68,16 @@ def prepared_in(batch: Any, table: Table, ids: Any) -> HandPrepared | None:
             inverse_indices = entries.get(f"{start}positions/{place}")
             if feature is ids and inverse_indices is not None:
                 unique, counts = entries[start + "unique"], entries[start + "counts"]
-                return HandPrepared(unique, counts, inverse_indices, len(covered))
+                return ManualKeys(unique, counts, inverse_indices, len(covered))
     return None
 
 
-def prepared_for(group: Group) -> ops.Deduplicated | None:
+def keys_for(group: Group) -> ops.Deduplicated | None:
     """What was prepared by hand, if it is for exactly this group's lookups.
 
     With a feature more, its keys would be counted and admitted though nothing looked them up.
     """
-    parts = [lookup.hand_prepared for lookup in group.lookups if lookup.hand_prepared is not None]
+    parts = [lookup.manual_keys for lookup in group.lookups if lookup.manual_keys is not None]
     if len(parts) != len(group.lookups) or any(
         part.unique is not parts[0].unique for part in parts
     ):
@@ -96,9 +96,7 @@ def prepared_for(group: Group) -> ops.Deduplicated | None:
         ]
         with tf.control_dependencies(checks):
             unique = tf.identity(unique)
-        return weighted(
-            group, ops.Deduplicated(unique, parts[0].counts, [p.inverse_indices for p in parts])
-        )
+        return ops.Deduplicated(unique, parts[0].counts, [p.inverse_indices for p in parts])
 
 
 def _same(left: tf.Tensor, right: tf.Tensor) -> tf.Tensor:

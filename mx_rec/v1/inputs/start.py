@@ -30,28 +30,28 @@ def start_asc_pipeline() -> None:
         ...     table.size()
         3
     """
-    state = graph_model.of()
-    iterations.check_open_sessions(state.graph)
-    is_trained = any(table.applied_gradients for table in state.tables.values())
-    if state.graph.get_collection(tf.GraphKeys.TRAIN_OP) and not (is_trained or mode.is_rec_sdk()):
+    model = graph_model.of()
+    iterations.check_open_sessions(model.graph)
+    is_trained = any(table.applied_gradients for table in model.tables.values())
+    if model.graph.get_collection(tf.GraphKeys.TRAIN_OP) and not (is_trained or mode.is_rec_sdk()):
         # The optimizers have been built, and have left out every table.
-        lowering.check_updated(state.groups)
-    _start(state)
+        lowering.check_updated(model.groups)
+    _start(model)
 
 
-def _start(state: graph_model.GraphModel) -> None:
-    state.after_update = None
-    waiting = lowering.without_update(state.groups)
+def _start(model: graph_model.GraphModel) -> None:
+    model.after_update = lambda: None
+    waiting = lowering.without_update(model.groups)
     if not waiting:
-        with graphs.top_level(state.graph), tf.device(None):
-            plan = lowering.plan(state.graph)
+        with graphs.top_level(model.graph), tf.device(None):
+            plan = lowering.plan(model.graph)
             caps.plan(plan.groups).apply()
             plan.apply()
         return
-    state.check_editable("start the pipeline")
+    model.check_editable("start the pipeline")
     for table in waiting:
         updates.check_writers(table)
-    for group in state.groups:
+    for group in model.groups:
         if group.is_train and group.lookups and not group.is_lowered:
             group.refuse(lowering.no_update_message(waiting[0]))
-    state.after_update = functools.partial(_start, state)
+    model.after_update = functools.partial(_start, model)

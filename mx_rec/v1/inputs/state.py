@@ -49,6 +49,8 @@ class InputState:
     rewritten: set[tf.Operation] = field(default_factory=set)  # GetNext ops, old and new.
     # For each initializer that needs no feed: whether its iterator has started.
     has_started: dict[tf.Operation, tf.Tensor] = field(default_factory=dict)
+    mapped_modes: set[bool] = field(default_factory=set)  # Of each `get_asc_insert_func` so far.
+    sessions_checked: int = 0  # How many the process had made, when this graph's were last checked.
     # These three are by `is_train`. The last two are what ConfigInitializer gives.
     make_iterators: dict[bool, list[tf.Operation]] = field(default_factory=dict)
     initializers: dict[bool, tf.Operation] = field(default_factory=dict)

@@ -1,36 +1,21 @@
-"""Lookups of one table that share their unique rows, and the anchors that they are built on."""
+"""Lookups of one table that share their unique rows, and the deferred tensors that they read."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Sequence
+from typing import NamedTuple, Sequence, Tuple
 
-from mx_rec.backends.base import Fetched
-from mx_rec.compat import graphs, tf
+from mx_rec.compat import tf
 from mx_rec.compat.sources import Sources
 from mx_rec.distributed.ranks import get_rank_size
+from mx_rec.embedding.batch import Batch
 from mx_rec.native import ops
-
-if TYPE_CHECKING:
-    from mx_rec.v1.table import Table
-
-
-def anchor(tensor: tf.Tensor, shape: object, name: str) -> tf.Tensor:
-    """A tensor that passes `tensor` on until it is bound to another."""
-    result = tf.identity(tensor, name)
-    result.set_shape(shape)
-    return result
+from mx_rec.native.ops import Fetched, LookupGradient
+from mx_rec.v1.deferred import DeferredTensor, bind, defer
+from mx_rec.v1.table import Table
 
 
-def bind(anchored: tf.Tensor, tensor: tf.Tensor) -> None:
-    before = anchored.op.inputs[0].op
-    graphs.replace_input(anchored.op, 0, tensor)
-    if before.type == "MxRecRefuse":
-        ops.withdraw(before)
-
-
-@dataclass(frozen=True, eq=False)
-class HandPrepared:
+class ManualKeys(NamedTuple):
     """What `get_asc_insert_func` put in the batch for one lookup."""
 
     unique: tf.Tensor
@@ -45,9 +30,9 @@ class Lookup:
     keys: tf.Tensor  # The cutting point: int64, and -1 for no key.
     is_grad: bool
     send_count: int | None
-    hand_prepared: HandPrepared | None
-    inverse_indices: tf.Tensor = field(init=False)  # An anchor.
-    fetched: Fetched = field(init=False)  # Anchors. A training group's lookups share theirs.
+    manual_keys: ManualKeys | None
+    inverse_indices: DeferredTensor = field(init=False)
+    fetched: Fetched = field(init=False)  # Deferred. A training group's lookups share theirs.
     output: tf.Tensor = field(init=False)
 
 
@@ -57,77 +42,84 @@ class Group:
     is_train: bool
     sources: Sources
     lookups: list[Lookup] = field(default_factory=list)
+    is_open: bool = True  # Once it is lowered or has a gradient, later lookups start another.
     is_lowered: bool = False
-    # From lowering on: what can be computed ahead of the step.
-    prepared: ops.Deduplicated | None = None
+    batch: Batch = field(
+        init=False
+    )  # From lowering on. Its `keys` can be computed ahead of the step.
 
-    def close(self) -> None:
-        """Later lookups start another group."""
-        key = (self.table.table_name, self.is_train, self.sources)
-        if self.table.state.open_groups.get(key) is self:
-            del self.table.state.open_groups[key]
+    # For the backward pass.
+    gradient_token: tf.Tensor = None
+    gradient_calls: set[str] = field(
+        default_factory=set
+    )  # Those of `tf.gradients` that reached it.
+    # For each dense gradient of its unique rows: what that sums, and the rows that it reaches.
+    dense_gradients: dict[tf.Operation, tuple[Sequence[LookupGradient], tf.Tensor]] = field(
+        default_factory=dict
+    )
+    # Only if a gradient had to be exchanged before lowering: the tensors of `batch.splits`.
+    deferred_splits: Sequence[DeferredTensor] = ()
 
-    @property
-    def most_keys(self) -> int | None:
-        """Each lookup's `send_count`, or else the number of its ids, if all are known.
-
-        A `send_count` is for each owner. In training the links between ranks allow for that.
-        """
+    def new_batch(self) -> Batch:
+        """For the lookups and slots that there are now."""
+        table, ids = self.table, [lookup.keys for lookup in self.lookups]
+        # A `send_count` is for each owner. In training the strategy allows for that.
         owners = 1 if self.is_train else get_rank_size()
-        counts = [
+        sizes = [
             owners * lookup.send_count if lookup.send_count else lookup.keys.shape.num_elements()
             for lookup in self.lookups
         ]
-        return None if None in counts else sum(filter(None, counts))
+        has_weights = self.is_train and len(set(table.count_weights.values())) > 1
+        return Batch(
+            table.shard(),
+            ids,
+            table.batch_handle if self.is_train else None,
+            most_keys=None if None in sizes else sum(filter(None, sizes)),
+            has_send_count=any(lookup.send_count for lookup in self.lookups),
+            from_iterator=any(
+                not source.type.startswith(("Placeholder", "Identity")) for source in self.sources
+            ),
+            count_weights=[table.count_weights[keys] for keys in ids] if has_weights else (),
+        )
 
     def refuse(self, message: str) -> None:
-        """What a training group fails with until it is bound."""
-        with self.table.building(), self.table.backend.host_scope():
-            values, rows, found = ops.refuse(message)
-        self._bind_anchors([rows] * len(self.lookups), Fetched(values, found, rows))
+        """What a training group fails with until it is lowered."""
+        with self.table.on_host():
+            refusal = ops.refuse(message)
+        self.bind([refusal.rows] * len(self.lookups), refusal)
 
-    def bind(self, prepared: ops.Deduplicated, fetched: Fetched) -> None:
-        self._bind_anchors(prepared.inverse_indices, fetched)
-        self.is_lowered = True
-        self.close()
-
-    def _bind_anchors(self, inverse_indices: Sequence[tf.Tensor], fetched: Fetched) -> None:
+    def bind(self, inverse_indices: Sequence[tf.Tensor], fetched: Fetched) -> None:
         for lookup, own in zip(self.lookups, inverse_indices):
             bind(lookup.inverse_indices, own)
-        for anchors in dict.fromkeys(lookup.fetched for lookup in self.lookups):
-            bind(anchors.values, fetched.values)
-            bind(anchors.found, fetched.found)
-            if anchors.rows is not None:
-                bind(anchors.rows, fetched.rows)
+        for deferred in dict.fromkeys(lookup.fetched for lookup in self.lookups):
+            for one, tensor in zip(deferred, fetched):
+                if one is not None:
+                    bind(one, tensor)
 
 
-def group_for(table: Table, is_train: bool, keys: tf.Tensor) -> Group:
-    """The open group that a lookup of `keys` joins, or a new one."""
-    state = table.state
-    key = (table.table_name, is_train, state.sources.of(keys))
-    if key not in state.open_groups:
-        state.open_groups[key] = Group(table, is_train, key[2])
-        state.groups.append(state.open_groups[key])
-    return state.open_groups[key]
+GroupGradient = Tuple[Group, Sequence[LookupGradient]]
 
 
-def anchors_for(table: Table, fetched: Fetched) -> Fetched:
+class PendingGradient(NamedTuple):
+    """A table's, whose exchange between the ranks waits for lowering. Its tensors are deferred."""
+
+    parts: Sequence[GroupGradient]
+    result: ops.RowGradient
+
+
+def deferred_rows(table: Table, until_bound: Fetched) -> Fetched:
     with table.backend.host_scope():
-        values, found = map(_of_any_length, (fetched.values, fetched.found))
+        values, found = map(_of_any_length, (until_bound.values, until_bound.found))
     with table.backend.device_scope():
-        anchors = Fetched(
-            anchor(values, [None, table.dim], "unique_rows"),
-            anchor(found, [None], "found"),
-            None if fetched.rows is None else anchor(fetched.rows, [None], "cache_rows"),
+        return Fetched(
+            defer(values, [None, table.dim], "unique_rows"),
+            defer(found, [None], "found"),
+            None if until_bound.rows is None else defer(until_bound.rows, [None], "cache_rows"),
         )
-    for tensor in (anchors.values, anchors.found, anchors.rows):
-        if tensor is not None:
-            table.state.sources.declare(tensor.op, anchors.values.op)
-    return anchors
 
 
 def _of_any_length(tensor: tf.Tensor) -> tf.Tensor:
-    """An anchor keeps the shape of its first input, and a group is padded to more than one lookup."""
+    """An Identity keeps the shape of its first input, and a group is padded to more than one lookup."""
     shape = tensor.shape.as_list() if tensor.shape.ndims else [None]
     return tensor if shape[0] is None else tf.placeholder_with_default(tensor, [None, *shape[1:]])
 
@@ -141,5 +133,4 @@ def unbound(table: Table) -> Fetched:
         "read the table, pass is_train=False."
     )
     with table.backend.host_scope():
-        values, rows, found = ops.refuse(message)
-    return Fetched(values, found, rows)
+        return ops.refuse(message)

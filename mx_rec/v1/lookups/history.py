@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Mapping
+from dataclasses import dataclass
+from typing import Any, Mapping
 
 from mx_rec import mode
 from mx_rec.compat import graphs, tf
@@ -13,11 +13,10 @@ from mx_rec.constants.constants import ASCEND_TIMESTAMP
 from mx_rec.distributed.ranks import get_rank_size
 from mx_rec.log import logger
 from mx_rec.native import ops
+from mx_rec.v1 import graph_model
 from mx_rec.v1.graph_model import GraphModel
 from mx_rec.v1.lookups.group import Group
-
-if TYPE_CHECKING:
-    from mx_rec.v1.table import Table
+from mx_rec.v1.table import Table
 
 _FIELDS = ("access_threshold", "eviction_threshold", "faae_coefficient")
 
@@ -44,15 +43,6 @@ def parse(of: str, config: Any) -> HistoryRule:
     return HistoryRule(**given)
 
 
-class _Rules:
-    """What a graph's lookups have said of admission and eviction."""
-
-    def __init__(self) -> None:
-        self.thresholds: dict[Table, tuple[int, int]] = {}
-        self.coefficients: dict[Table, dict[tf.Tensor, int]] = {}  # By cutting point.
-        self.for_all_tables: list[tuple[tf.Tensor, tf.Operation]] = []  # A threshold, and its op.
-
-
 def adopt(table: Table, rule: HistoryRule, keys: tf.Tensor, is_train: bool) -> None:
     """An evaluation lookup may leave the rule out, since it neither counts nor admits."""
     access, eviction = rule.access_threshold, rule.eviction_threshold
@@ -62,30 +52,30 @@ def adopt(table: Table, rule: HistoryRule, keys: tf.Tensor, is_train: bool) -> N
         "An eviction_threshold of 0 turns eviction off in Rec SDK. Here it evicts every key."
     ):
         eviction = OFF
-    rules = table.state.attached(_Rules)
-    earlier = rules.thresholds.get(table, (access, eviction))
-    if earlier != (access, eviction):
+    model, is_first = graph_model.of(table.graph), not table.has_thresholds
+    earlier = table.config.access_threshold, table.config.eviction_threshold
+    if not is_first and earlier != (access, eviction):
         raise ValueError(
             f"The lookups of table '{table.table_name}' disagree on admission and eviction: its "
             f"access_threshold and eviction_threshold are {earlier} and {(access, eviction)}. Give "
             "every lookup the same two."
         )
-    is_first = table not in rules.thresholds
     if access != OFF and table.config.combines_counts:
-        _check_counted_alike(table)
-    table.change_options("set thresholds on", access_threshold=access, eviction_threshold=eviction)
-    rules.thresholds[table] = (access, eviction)
+        _check_counted_alike(model, table)
+    model.configure(
+        table, "set thresholds on", access_threshold=access, eviction_threshold=eviction
+    )
+    table.has_thresholds = True
     if is_train and table.config.keeps_history:
-        _set_coefficient(table, keys, rule.faae_coefficient)
-    if is_first:
-        for threshold, done in rules.for_all_tables:
-            table.rewire("set thresholds on")
-            _add_to_change(table, threshold, done)
+        _set_coefficient(model, table, keys, rule.faae_coefficient)
+    for change in model.thresholds_for_all if is_first else ():
+        model.rewire(table, "set thresholds on")
+        _add_to_change(table, change)
 
 
-def _check_counted_alike(table: Table) -> None:
+def _check_counted_alike(model: GraphModel, table: Table) -> None:
     """A replica sees every rank's keys, and a shard only those that it owns."""
-    for other in table.state.tables.values() if get_rank_size() > 1 else ():
+    for other in model.tables.values() if get_rank_size() > 1 else ():
         is_counted = other.config.combines_counts and other.config.access_threshold != OFF
         if is_counted and other.config.replicated != table.config.replicated:
             raise ValueError(
@@ -94,51 +84,35 @@ def _check_counted_alike(table: Table) -> None:
             )
 
 
-def _set_coefficient(table: Table, keys: tf.Tensor, coefficient: int) -> None:
-    """The engine applies one that all lookups have. Different ones are applied by `weighted`."""
-    known = table.state.attached(_Rules).coefficients.setdefault(table, {})
+def _set_coefficient(model: GraphModel, table: Table, keys: tf.Tensor, coefficient: int) -> None:
+    """The engine applies one that all lookups have. Different ones are a batch's `count_weights`."""
+    known = table.count_weights
     common = coefficient if set(known.values()) <= {coefficient} else 1
     if table.is_lowered and common != table.config.count_per_occurrence:
         raise ValueError(
             f"Table '{table.table_name}' got a lookup with another faae_coefficient after its swap "
             "was built. Build all its training lookups before the rewrite."
         )
-    table.change_options("set faae_coefficient on", count_per_occurrence=common)
+    model.configure(table, "set faae_coefficient on", count_per_occurrence=common)
     known[keys] = coefficient
 
 
-def weighted(group: Group, prepared: ops.Deduplicated) -> ops.Deduplicated:
-    """With each occurrence counted as its lookup says, if the table's lookups differ in that."""
-    known = group.table.state.attached(_Rules).coefficients.get(group.table, {})
-    if not group.is_train or len(set(known.values())) < 2:
-        return prepared
-    most = (2**31 - 1) // get_rank_size()  # The ranks' counts are added up as int32.
-    places = [tf.reshape(inverse_indices, [-1]) for inverse_indices in prepared.inverse_indices]
-    weights = [
-        tf.fill(tf.shape(own), tf.constant(min(known[lookup.keys], most), tf.int64))
-        for lookup, own in zip(group.lookups, places)
-    ]
-    counts = tf.unsorted_segment_sum(
-        tf.concat(weights, 0), tf.concat(places, 0), tf.size(prepared.unique)
-    )
-    return replace(prepared, counts=tf.cast(tf.minimum(counts, most), tf.int32))
-
-
-def set_thresholds(state: GraphModel, threshold: tf.Tensor) -> tf.Tensor:
+def set_thresholds(model: GraphModel, threshold: tf.Tensor) -> tf.Tensor:
     """`threshold`, once every table that counts its keys has it, those given a rule later too."""
     result = tf.identity(threshold, name="set_thresholds")
-    state.attached(_Rules).for_all_tables.append((threshold, result.op))
-    for table in state.tables.values():
-        _add_to_change(table, threshold, result.op)
+    model.thresholds_for_all.append(result)
+    for table in model.tables.values():
+        _add_to_change(table, result)
     if not result.op.control_inputs:
         logger.warning("set_threshold is for all tables, and so far none has an access_threshold.")
     return result
 
 
-def _add_to_change(table: Table, threshold: tf.Tensor, done: tf.Operation) -> None:
+def _add_to_change(table: Table, change: tf.Tensor) -> None:
     if table.config.access_threshold != OFF:
         with table.backend.host_scope():
-            graphs.add_control_input(done, ops.set_threshold(table.handle, threshold).op)
+            done = ops.set_threshold(table.handle, change.op.inputs[0])
+        graphs.add_control_input(change.op, done.op)
 
 
 def timestamps_for(group: Group) -> list[tf.Tensor]:
@@ -146,18 +120,18 @@ def timestamps_for(group: Group) -> list[tf.Tensor]:
     table = group.table
     if table.config.eviction_threshold == OFF:
         return []
-    state = table.state
+    model = graph_model.of(table.graph)
     registered = table.graph.get_collection(ASCEND_TIMESTAMP)
     for time in registered:
         if not isinstance(time, tf.Tensor) or not (time.dtype.is_integer or time.dtype.is_floating):
             raise TypeError(f"ASCEND_TIMESTAMP must hold tensors of numbers, not {time!r}.")
-    own = [time for time in registered if state.sources.of(time) & group.sources]
+    own = [time for time in registered if model.sources.of(time) & group.sources]
     if own:
         return own
-    trained = {source for other in state.groups if other.is_train for source in other.sources}
-    only_read = {source for other in state.groups for source in other.sources} - trained
-    others = [time for time in registered if not state.sources.of(time) & only_read]
-    if len({state.sources.of(time) for time in others}) != 1:
+    trained = {source for other in model.groups if other.is_train for source in other.sources}
+    only_read = {source for other in model.groups for source in other.sources} - trained
+    others = [time for time in registered if not model.sources.of(time) & only_read]
+    if len({model.sources.of(time) for time in others}) != 1:
         raise ValueError(
             f"Table '{table.table_name}' has an eviction_threshold, and {len(others)} timestamps "
             "could belong to its batch. Register one: "

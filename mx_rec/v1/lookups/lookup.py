@@ -1,8 +1,9 @@
-"""`sparse_lookup`: builds a lookup on anchors, and records its cutting point."""
+"""`sparse_lookup`: builds a lookup on deferred tensors, and records its cutting point."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import re
 from typing import Any, Mapping
 
@@ -12,19 +13,13 @@ from mx_rec.constants.constants import ASCEND_SPARSE_LOOKUP_ENTRANCE
 from mx_rec.distributed.ranks import get_rank_size
 from mx_rec.embedding import keys as key_parsing
 from mx_rec.embedding import pooling
-from mx_rec.v1 import contexts, misuse, node_tags
+from mx_rec.embedding.batch import deduplicate
+from mx_rec.v1 import contexts, graph_model, node_tags
+from mx_rec.v1.deferred import defer
 from mx_rec.v1.inputs import manual
 from mx_rec.v1.inputs.feature_spec import FeatureSpec
 from mx_rec.v1.lookups import gradients, history
-from mx_rec.v1.lookups.group import (
-    Group,
-    HandPrepared,
-    Lookup,
-    anchor,
-    anchors_for,
-    group_for,
-    unbound,
-)
+from mx_rec.v1.lookups.group import Group, Lookup, deferred_rows, unbound
 from mx_rec.v1.table import OPS_COUNTED, Table
 
 
@@ -132,19 +127,23 @@ def sparse_lookup(
         scopes.enter_context(graphs.counted_as(table.graph, OPS_COUNTED))
         scope = scopes.enter_context(tf.name_scope(label.rstrip("/") or "lookup"))
         with table.backend.host_scope():
-            keys = key_parsing.parse(table, ids, combiner, weights)
+            keys = key_parsing.parse(table.config, ids, combiner, weights)
             cutting_point = tf.identity(keys.values, name="keys")
         history.adopt(table, rule, cutting_point, is_train)
         if is_train and table.config.read_only:
             # On several ranks, the reads so far must now ask the keys' owners.
-            has_reads = get_rank_size() > 1 and any(g.table is table for g in table.state.groups)
-            change = table.rewire if has_reads else table.change_options
-            change("add a training lookup to", read_only=False)
-        by_hand = manual.prepared_in(batch, table, ids) if keys_are_outside else None
-        group, lookup = _join(
-            table, scope[:-1], cutting_point, is_train, is_grad, send_count, by_hand
-        )
-        result, visits = _gather(group, lookup, keys, is_hoisted)
+            model = graph_model.of(table.graph)
+            has_reads = get_rank_size() > 1 and any(g.table is table for g in model.groups)
+            change = model.rewire if has_reads else model.configure
+            change(table, "add a training lookup to", read_only=False)
+        by_hand = manual.keys_in(batch, table, ids) if keys_are_outside else None
+        lookup = Lookup(scope[:-1], cutting_point, is_grad, send_count, by_hand)
+        group, kernels = _join(table, lookup, is_train), table.backend.kernels
+        (values, found, _), inverse_indices = lookup.fetched, lookup.inverse_indices
+        if is_grad:
+            result, visits = gradients.hook_lookup(group, lookup, keys.bags, is_hoisted)
+        else:
+            result = pooling.gather(kernels, values, inverse_indices, keys.bags)
 
     with graphs.counted_as(table.graph, OPS_COUNTED), tf.name_scope(f"{label or 'lookup'}_result"):
         if is_hoisted and is_grad:
@@ -152,12 +151,8 @@ def sparse_lookup(
         default = _default(
             of, serving_default_value, result.shape if combiner is None else [table.dim]
         )
-        if combiner is not None:
-            result = pooling.finish(table, lookup, keys, result, combiner, default)
-        elif default is not None:
-            found = tf.gather(lookup.fetched.found, lookup.inverse_indices)
-            shape, result = result.shape, tf.where_v2(found[..., None], result, default)
-            result.set_shape(shape)
+        keys = dataclasses.replace(keys, values=cutting_point)
+        result = pooling.finish(kernels, result, keys, found, inverse_indices, combiner, default)
     lookup.output = result
     return result
 
@@ -188,52 +183,35 @@ def _check_origin(table: Table, tensors: list[tf.Tensor], is_train: bool) -> boo
     return False
 
 
-def _join(
-    table: Table,
-    name: str,
-    keys: tf.Tensor,
-    is_train: bool,
-    is_grad: bool,
-    send_count: int | None,
-    by_hand: HandPrepared | None,
-) -> tuple[Group, Lookup]:
+def _join(table: Table, lookup: Lookup, is_train: bool) -> Group:
     """Adds a lookup to its group. One that only reads is bound at once, and so needs no lowering."""
-    if graphs.is_at_top_level(keys):
-        group = group_for(table, is_train, keys)
-        table.graph.add_to_collection(ASCEND_SPARSE_LOOKUP_ENTRANCE, keys)
-    else:
-        group = Group(table, is_train, frozenset())
-    lookup = Lookup(name, keys, is_grad, send_count, by_hand)
+    model, group = graph_model.of(table.graph), Group(table, is_train, frozenset())
+    if graphs.is_at_top_level(lookup.keys):
+        group = model.group_for(table, is_train, lookup.keys)
+        table.graph.add_to_collection(ASCEND_SPARSE_LOOKUP_ENTRANCE, lookup.keys)
     if not is_train:
-        alone = Group(table, is_train, group.sources, [lookup])
-        (prepared,) = table.route.prepare([alone])
-        with misuse.trusted(table.graph):
-            lookup.fetched = anchors_for(table, table.route.read(table, prepared, alone.most_keys))
-        inverse_indices = table.backend.with_shape(prepared.inverse_indices[0])
-    elif group.lookups:
-        lookup.fetched = group.lookups[0].fetched
-        inverse_indices = lookup.fetched.rows.op.inputs[0]
+        alone = Group(table, is_train, group.sources, [lookup]).new_batch()
+        with table.backend.host_scope():
+            (alone.keys,) = deduplicate([alone])
+        with model.guard.trusted():
+            table.sharding.read(alone)
+            lookup.fetched = deferred_rows(table, alone.fetched)
+        inverse_indices = table.backend.with_shape(alone.keys.inverse_indices[0])
     else:
-        with graphs.top_level(table.graph):
-            refusal = unbound(table)
-            lookup.fetched = anchors_for(table, refusal)
-        inverse_indices = refusal.rows
+        if group.lookups:
+            lookup.fetched = group.lookups[0].fetched
+        else:
+            with graphs.top_level(table.graph):
+                lookup.fetched = deferred_rows(table, unbound(table))
+        inverse_indices = lookup.fetched.rows.op.inputs[0]  # It fails as they do.
+    for tensor in lookup.fetched:
+        if tensor is not None:
+            model.sources.declare(tensor.op, lookup.fetched.values.op)
     with table.backend.device_scope():
-        lookup.inverse_indices = anchor(inverse_indices, keys.shape, "positions")
+        lookup.inverse_indices = defer(inverse_indices, lookup.keys.shape, "positions")
     node_tags.lookup(table, lookup)
     group.lookups.append(lookup)
-    return group, lookup
-
-
-def _gather(
-    group: Group, lookup: Lookup, keys: key_parsing.Keys, is_hoisted: bool
-) -> tuple[tf.Tensor, tf.Tensor | None]:
-    bags = None
-    if keys.bags is not None:
-        bags = gradients.Bags(keys.bags, keys.weights, tf.reduce_prod(keys.bag_shape))
-    if not lookup.is_grad:
-        return gradients.gathered(group.table, lookup, bags), None
-    return gradients.tap_lookup(group, lookup, bags, is_hoisted)
+    return group
 
 
 def _default(of: str, value: Any, shape: Any) -> tf.Tensor | None:

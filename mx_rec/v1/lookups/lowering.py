@@ -2,71 +2,101 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+import dataclasses
 from typing import Sequence
 
-from mx_rec.backends.base import Fetched
 from mx_rec.compat import graphs, tf
-from mx_rec.native.ops import Deduplicated
+from mx_rec.distributed.ranks import get_rank_size
+from mx_rec.embedding.batch import deduplicate
 from mx_rec.v1 import graph_model
+from mx_rec.v1.deferred import bind
+from mx_rec.v1.graph_model import GraphModel
 from mx_rec.v1.inputs import manual
-from mx_rec.v1.lookups import history, races, updates
+from mx_rec.v1.lookups import backward, fusion, history, races, updates
 from mx_rec.v1.lookups.group import Group
 from mx_rec.v1.saving import warm_start
 from mx_rec.v1.table import Table
 
 
-@dataclass(frozen=True, eq=False)
-class _Binding:
-    group: Group
-    prepared: Deduplicated
-    fetched: Fetched
-
-
+@dataclasses.dataclass(frozen=True)
 class Plan:
     """Ops that are built but not yet used. Until `apply`, the model runs as it did before."""
 
-    def __init__(self, bindings: Sequence[_Binding], views: dict[Table, tf.Operation]) -> None:
-        self._bindings = bindings
-        self._views = views
-        self.groups = [binding.group for binding in bindings]
-        # The op that gives each group its rows.
-        self.swaps = {binding.group: binding.fetched.values.op for binding in bindings}
+    model: GraphModel
+    inverse_indices: dict[Group, list[tf.Tensor]]  # For each lookup of each group that is lowered.
+    flushes: dict[Table, tf.Operation]  # For each trained table.
+
+    @property
+    def groups(self) -> list[Group]:
+        return list(self.inverse_indices)
+
+    @property
+    def swaps(self) -> dict[Group, tf.Operation]:
+        """The op that gives each group its rows."""
+        return {group: group.batch.fetched.values.op for group in self.groups}
 
     def apply(self) -> None:
-        for binding in self._bindings:
-            binding.group.bind(binding.prepared, binding.fetched)
-        for table, view in self._views.items():
-            graphs.add_control_input(table.variable.synced, view)
+        if not self.groups:
+            return
+        for group, inverse_indices in self.inverse_indices.items():
+            group.bind(inverse_indices, group.batch.fetched)
+            group.is_lowered, group.is_open = True, False
+            if group.deferred_splits:
+                splits = group.batch.splits
+                tensors = splits.sent, splits.received, splits.inverse_indices, splits.rows
+                for deferred, tensor in zip(group.deferred_splits, tensors):
+                    bind(deferred, tensor)
+        for table, flush in self.flushes.items():
+            graphs.add_control_input(table.checkpoint.synced, flush)
             table.is_lowered = True
-        if self.groups:
-            with graphs.top_level(self.groups[0].table.graph), tf.name_scope("mx_rec/"):
-                self.groups[0].table.route.finish(self.groups)
+            self.model.configure(
+                table, "shard", **vars(table.sharding.trained_config(table.config))
+            )
+        self.model.sharding.publish([group.batch for group in self.groups])
+        with graphs.top_level(self.model.graph), tf.name_scope("mx_rec/"):
+            backward.exchange_pending(self.model)
 
 
 def plan(graph: tf.Graph) -> Plan:
     """Checks the model, and builds the ops of each group that is not lowered yet."""
-    state = graph_model.of(graph)
-    groups = [group for group in state.groups if group.lookups and not group.is_lowered]
+    model = graph_model.of(graph)
+    groups = [group for group in model.groups if group.lookups and not group.is_lowered]
     if not groups:
-        return Plan([], {})
-    state.check_editable("rewrite the graph")
+        return Plan(model, {}, {})
+    model.check_editable("rewrite the graph")
     trained = list(dict.fromkeys(group.table for group in groups if group.is_train))
     for table in trained:
         updates.check_writers(table)
     check_updated(groups)
-    warm_start.warn_of_left_out(list(state.tables.values()))
+    _check_not_read_whole(model, trained)
+    warm_start.warn_of_left_out(model)
     times = {group: history.timestamps_for(group) for group in groups if group.is_train}
 
-    bindings, views = [], {}
-    order = races.Order(groups)
-    for bundle in order.arranged(groups[0].table.route.bundles(groups)):
-        with bundle[0].table.building(), updates.by_backend([group.table for group in bundle]):
-            bindings += _build(bundle, times, order)
+    inverse_indices, flushes = {}, {}
+    order = races.Order(model, groups)
+    for fused in order.arranged(fusion.fused(model, groups)):
+        with fused[0].table.building(), updates.by_backend([group.table for group in fused]):
+            _build(model, fused, times, order)
+            for group in fused:
+                indices = group.batch.keys.inverse_indices
+                inverse_indices[group] = list(map(model.backend.with_shape, indices))
     for table in trained:
         with table.building(), updates.by_backend([table]):
-            views[table] = table.backend.show_to_host(table.cache())
-    return Plan(bindings, views)
+            flushes[table] = table.backend.swapper.flush(table.shard())
+    model.sharding.check([group.batch for group in groups])
+    return Plan(model, inverse_indices, flushes)
+
+
+def _check_not_read_whole(model: GraphModel, trained: Sequence[Table]) -> None:
+    read = (
+        {group.table for group in model.groups if group.is_lowered} if get_rank_size() > 1 else ()
+    )
+    for table in trained:
+        if table in read and not table.is_lowered:
+            raise RuntimeError(
+                f"Table '{table.table_name}' got a training lookup after the graph was rewritten "
+                "to only read it. On several ranks, build all its lookups before the rewrite."
+            )
 
 
 def without_update(groups: Sequence[Group]) -> list[Table]:
@@ -96,28 +126,32 @@ def no_update_message(table: Table) -> str:
 
 
 def _build(
-    bundle: Sequence[Group], times: dict[Group, list[tf.Tensor]], order: races.Order
-) -> list[_Binding]:
-    route = bundle[0].table.route
-    by_hand = {group: manual.prepared_for(group) for group in bundle}
-    rest = [group for group in bundle if by_hand[group] is None]
-    computed = dict(zip(rest, route.prepare(rest) if rest else ()))
-    prepared = [by_hand[group] or computed[group] for group in bundle]
-    for group, keys in zip(bundle, prepared):
-        group.prepared = keys
+    model: GraphModel,
+    fused: Sequence[Group],
+    times: dict[Group, list[tf.Tensor]],
+    order: races.Order,
+) -> None:
+    """Gives each group its batch, fetched."""
+    sharding = model.sharding
+    for group in fused:
+        group.batch = group.new_batch()
+    by_hand = {group: manual.keys_for(group) for group in fused}
+    keys = {group: found for group, found in by_hand.items() if found is not None}
+    # An op that took two iterators' keys could move into neither.
+    for alike in fusion.connected({group: [group.sources] for group in fused if group not in keys}):
+        with model.backend.host_scope():
+            keys.update(zip(alike, deduplicate([group.batch for group in alike])))
+    for group in fused:
+        sharding.bucketize(group.batch, keys[group])
 
-    def fetch(ready: Sequence[Deduplicated]) -> list[Fetched]:
-        if not bundle[0].is_train:
-            return [route.read(g.table, keys, g.most_keys) for g, keys in zip(bundle, ready)]
-        with route.backend.host_scope():
-            stamps = [history.as_one_tensor(times[group]) for group in bundle]
-        return route.fetch(bundle, ready, stamps)
+    def fetch() -> None:
+        for group in fused:
+            if group.is_train:
+                with model.backend.host_scope():
+                    group.batch.times = history.as_one_tensor(times[group])
+            else:
+                sharding.read(group.batch)
+        if fused[0].is_train:
+            sharding.fetch([group.batch for group in fused])
 
-    fetched = order.in_turn(bundle, prepared, fetch)
-    shaped = [
-        replace(
-            keys, inverse_indices=[route.backend.with_shape(each) for each in keys.inverse_indices]
-        )
-        for keys in prepared
-    ]
-    return [_Binding(*parts) for parts in zip(bundle, shaped, fetched)]
+    order.fetch(fused, fetch)

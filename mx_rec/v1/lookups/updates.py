@@ -3,19 +3,32 @@
 from __future__ import annotations
 
 import contextlib
-from typing import TYPE_CHECKING, Any, Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, Callable, Iterator, Sequence
 
+from mx_rec.backends.base import UpdateRequest
 from mx_rec.compat import inspection, tf
+from mx_rec.compat.walks import reach
 from mx_rec.native import ops
-from mx_rec.v1 import misuse
-from mx_rec.v1.lookups import cache_rows, gradients
+from mx_rec.native.ops import RowGradient
+from mx_rec.v1 import cache_rows, graph_model, misuse
+from mx_rec.v1.lookups import gradients
+from mx_rec.v1.table import Table
 
-if TYPE_CHECKING:
-    from mx_rec.v1.table import Table
+
+def request(
+    table: Table, gradient: Any, slots: Sequence[tf.Variable] | None = None
+) -> UpdateRequest:
+    """To apply `gradient` to the weights and these slots, or else to all."""
+    order = [id(field) for field in table.fields]
+    written = table.fields if slots is None else [table.variable, *slots]
+    indices = [order.index(id(field)) for field in written]
+    rows, values = distinct(table, gradient)
+    return UpdateRequest(table.shard(), table.batch_handle, rows, values, indices)
 
 
-def distinct(table: Table, gradient: Any) -> tuple[tf.Tensor, tf.Tensor]:
-    """A gradient's rows and values, with each row once."""
+def distinct(table: Table, gradient: Any) -> RowGradient:
+    """A gradient with each row once."""
     if not isinstance(gradient, tf.IndexedSlices):
         raise gradients.dense_gradient_error(table)
     values = gradient.values
@@ -24,18 +37,18 @@ def distinct(table: Table, gradient: Any) -> tuple[tf.Tensor, tf.Tensor]:
             f"The gradient for table '{table.table_name}' must be float32 [rows, {table.dim}], and "
             f"is {values.dtype.name} {values.shape}. Pair each gradient with its own variable."
         )
-    gradient = cache_rows.by_rows(table, gradient)
+    gradient = gradients.by_rows(table, gradient)
     values = gradient.values
     values.set_shape([None, table.dim])
     table.applied_gradients.append(values)
     with table.backend.device_scope():
         values = inspection.labelled(values, inspection.GRADIENT_OF, table.table_name)
-    if gradients.has_distinct_rows(table, gradient):
-        return gradient.indices, values
+    if cache_rows.are_distinct(table, gradient):
+        return RowGradient(gradient.indices, values)
     rows = tf.cast(gradient.indices, tf.int32)
     if not cache_rows.are_named_by(table, gradient.indices):
         rows = _refused(table, rows)
-    return table.backend.merge_rows(rows, values, table.dim)
+    return table.backend.kernels.merge_rows(rows, values, table.dim)
 
 
 def _refused(table: Table, indices: tf.Tensor) -> tf.Tensor:
@@ -51,16 +64,16 @@ def _refused(table: Table, indices: tf.Tensor) -> tf.Tensor:
             return tf.identity(indices)
 
 
-def outside_engine(
+def with_stock_ops(
     table: Table, gradient: Any, update: Callable[[tf.IndexedSlices], Any]
 ) -> tf.Operation:
     """Builds `update` so that the rows keep their keys while it runs, or it does not run."""
-    rows, values = distinct(table, gradient)
+    model, wanted = graph_model.of(table.graph), request(table, gradient)
     before = _writers(table)
     with tf.get_default_graph().colocate_with(None, ignore_existing=True), by_backend([table]):
-        lease, rows = table.backend.lease(table.cache(), rows)
-    with misuse.updating(table):
-        done = update(gradients.distinct_slices(table, rows, values))
+        lease, rows = table.backend.swapper.lease(wanted)
+    with model.guard.updating(table):
+        done = update(cache_rows.distinct_slices(table, RowGradient(rows, wanted.gradients)))
     added = _writers(table) - before
     for op in added:
         if op.type.startswith(misuse.WRITES_ALL):
@@ -72,8 +85,8 @@ def outside_engine(
     table.known_writers |= added
     with tf.get_default_graph().colocate_with(None, ignore_existing=True):
         with tf.control_dependencies([done]), by_backend([table]):
-            released = table.backend.release(table.cache(), lease, rows)
-        table.state.note_update()
+            released = table.backend.swapper.release(replace(wanted, rows=rows), lease)
+        model.after_update()
     return released
 
 
@@ -81,7 +94,7 @@ def outside_engine(
 def by_backend(tables: Sequence[Table]) -> Iterator[None]:
     """For building a backend's ops, which may write to these caches as they like."""
     before = [_writers(table) for table in tables]
-    with misuse.trusted(tables[0].graph):
+    with graph_model.of(tables[0].graph).guard.trusted():
         yield
     for table, writers in zip(tables, before):
         table.known_writers |= _writers(table) - writers
@@ -102,13 +115,11 @@ def check_writers(table: Table) -> None:
 
 
 def _writers(table: Table) -> set[tf.Operation]:
-    found = set()
-    stack = [plane.op for plane in table.cache().planes]
-    while stack:
-        for tensor in stack.pop().outputs:
-            for op in tensor.consumers():
-                if op.type in ("RefSwitch", "RefEnter", "RefIdentity"):
-                    stack.append(op)
-                elif op.type.startswith(misuse.WRITES_ROWS + misuse.WRITES_ALL):
-                    found.add(op)
-    return found
+    fields = {field.op for field in table.fields}
+
+    def users(op: tf.Operation) -> list[tf.Operation]:
+        is_field = op in fields or op.type in ("RefSwitch", "RefEnter", "RefIdentity")
+        return [user for tensor in op.outputs for user in tensor.consumers()] if is_field else []
+
+    writes = misuse.WRITES_ROWS + misuse.WRITES_ALL
+    return {op for op in reach(fields, users) if op.type.startswith(writes)}

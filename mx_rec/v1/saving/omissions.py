@@ -2,50 +2,38 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from mx_rec.compat import callers, savers, tf
 from mx_rec.log import logger
+from mx_rec.v1 import graph_model
+from mx_rec.v1.graph_model import GraphModel
 from mx_rec.v1.saving import warm_requests, warm_start
-
-if TYPE_CHECKING:
-    from mx_rec.v1.graph_model import GraphModel
-    from mx_rec.v1.table import Table
-
-
-class _Savers:
-    """What one graph's have been seen to do."""
-
-    def __init__(self) -> None:
-        self.saved: set[str] = set()
-        self.reported: set[str] = set()
+from mx_rec.v1.table import Table
 
 
 def watch(table: Table) -> None:
     """Called for each new table."""
-    state = table.state
-    table.variable.on_listed = lambda: warm_start.follow_call(state)
-    if len(state.tables) == 1:
-        callers.watch_trainable_variables(table.graph, lambda: _on_read(state))
+    model = graph_model.of(table.graph)
+    table.variable.on_listed = lambda: warm_start.follow_call(model)
+    if len(model.tables) == 1:
+        callers.watch_trainable_variables(table.graph, lambda: _on_read(model))
         _warn_of_earlier_saver(table)
-    elif state.attached(_Savers).saved:
+    elif model.saved_tables:
         _warn_of_earlier_saver(table)
     warm_start.follow_estimator(table)
 
 
-def _on_read(state: GraphModel) -> list[tf.Variable]:
+def _on_read(model: GraphModel) -> list[tf.Variable]:
     listed = savers.listed_by_new_saver()
     if listed is None:
-        return warm_start.follow_call(state)
-    _check_saver(state, listed)
+        return warm_start.follow_call(model)
+    _check_saver(model, listed)
     return []
 
 
-def _check_saver(state: GraphModel, listed: dict[str, str]) -> None:
-    seen = state.attached(_Savers)
-    tables = {name: table for name, table in state.tables.items() if table.config.is_save}
+def _check_saver(model: GraphModel, listed: dict[str, str]) -> None:
+    tables = {name: table for name, table in model.tables.items() if table.config.is_save}
     has = {name for name, table in tables.items() if table.variable.name in listed}
-    seen.saved |= has
+    model.saved_tables |= has
     for name in sorted(has):
         variable = tables[name].variable
         if listed[variable.name] not in (*warm_requests.names_of(tables[name]), variable.op.name):
@@ -56,12 +44,14 @@ def _check_saver(state: GraphModel, listed: dict[str, str]) -> None:
                 listed[variable.name],
             )
     # One of some variables is no surprise beside one that has the tables.
-    trainable = state.graph.get_collection_ref(tf.GraphKeys.TRAINABLE_VARIABLES)[:]
+    trainable = model.graph.get_collection_ref(tf.GraphKeys.TRAINABLE_VARIABLES)[:]
     has_model = trainable and all(
         variable.name.rpartition(":")[0] in listed for variable in trainable
     )
-    lacking = set(tables) - (has if has_model else seen.saved) - seen.reported
-    seen.reported |= lacking
+    lacking = (
+        set(tables) - (has if has_model else model.saved_tables) - model.tables_reported_unsaved
+    )
+    model.tables_reported_unsaved |= lacking
     if lacking:
         logger.warning(
             "A Saver's var_list leaves out %s, whose rows it will neither save nor restore. A table is "

@@ -5,15 +5,13 @@ from __future__ import annotations
 import os
 import re
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Iterable, Mapping, Sequence
+from typing import Any, Iterable, Mapping, Sequence
 
 from mx_rec import mode
 from mx_rec.compat import tf
 from mx_rec.compat.warm_starts import Settings
 from mx_rec.native.checkpoint_ops import entry_name
-
-if TYPE_CHECKING:
-    from mx_rec.v1.table import Table
+from mx_rec.v1.table import Table
 
 
 class DensePattern(str):

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import os
 import re
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple, Sequence
+from typing import NamedTuple, Sequence
 
 from mx_rec import mode
 from mx_rec.compat import edges, graphs, tf, warm_starts
 from mx_rec.log import logger
 from mx_rec.native import checkpoint_ops, engine, ops
-from mx_rec.v1.saving import warm_requests
+from mx_rec.v1 import graph_model
+from mx_rec.v1.graph_model import GraphModel
+from mx_rec.v1.saving import restoring, warm_requests
 from mx_rec.v1.saving.warm_requests import Request
-
-if TYPE_CHECKING:
-    from mx_rec.v1.graph_model import GraphModel
-    from mx_rec.v1.table import Table
+from mx_rec.v1.table import Table
 
 
 class Saved(NamedTuple):
@@ -27,14 +25,6 @@ class Saved(NamedTuple):
     dim: int | None = None
     size: int | None = None
     has_slots: bool = True
-
-
-@dataclass
-class _Asked:
-    """Of one graph."""
-
-    patterns: dict[str, str] = field(default_factory=dict)  # Each with its checkpoint.
-    said: set[str] = field(default_factory=set)
 
 
 class _Followed(warm_starts.Settings):
@@ -61,7 +51,9 @@ def follow_estimator(table: Table) -> None:
         return
     before = estimator.settings
     given = getattr(before, "given", before)
-    followed = _Followed(*warm_requests.settings_without(given, table.state.tables.values()))
+    followed = _Followed(
+        *warm_requests.settings_without(given, graph_model.of(table.graph).tables.values())
+    )
     followed.given, followed.is_accounted_for = given, getattr(before, "is_accounted_for", False)
     estimator.settings = followed
     if estimator.has_checkpoint_path:
@@ -78,7 +70,7 @@ def follow_estimator(table: Table) -> None:
     followed.is_accounted_for = True
 
 
-def follow_call(state: GraphModel) -> list[tf.Variable]:
+def follow_call(model: GraphModel) -> list[tf.Variable]:
     """Called whenever a `tf.train.warm_start` may be choosing its variables.
 
     It gives the tables that a pattern must find among the trainable variables. They are the renamed
@@ -90,8 +82,8 @@ def follow_call(state: GraphModel) -> list[tf.Variable]:
     (request,) = warm_requests.requests_in(settings)
     if request.is_dense:
         return []
-    _note(state, request)
-    tables = list(state.tables.values())
+    _note(model, request)
+    tables = list(model.tables.values())
     if not isinstance(request.chosen, str):
         _prepare_for_tensorflow(request, tables)
         return []
@@ -99,7 +91,7 @@ def follow_call(state: GraphModel) -> list[tf.Variable]:
     _prepare_for_tensorflow(request, renamed)
     for table in tables:
         is_wanted = table.config.is_save and request.matches(table)
-        if is_wanted and table not in renamed and not table.variable.is_warm_started:
+        if is_wanted and table not in renamed and not table.checkpoint.is_warm_started:
             _follow_pattern(table, request)
     return [table.variable for table in renamed]
 
@@ -123,7 +115,7 @@ def _prepare_for_tensorflow(request: Request, tables: Sequence[Table]) -> None:
         if not request.matches(table) and not is_listed:
             continue
         if request.patterns and not any(re.match(p, table.variable.name) for p in request.patterns):
-            if not table.variable.is_warm_started:
+            if not table.checkpoint.is_warm_started:
                 start(table, [request])  # It is matched by a name that TensorFlow does not try.
             continue
         name, there = table.table_name, request.name_there(table)
@@ -148,7 +140,7 @@ def _prepare_for_tensorflow(request: Request, tables: Sequence[Table]) -> None:
 def start(table: Table, requests: Sequence[Request]) -> None:
     """From the last request that matches the table and has it."""
     for request in requests:
-        _note(table.state, request)
+        _note(graph_model.of(table.graph), request)
     matching = [request for request in reversed(requests) if request.matches(table)]
     for request in matching:
         is_named = not isinstance(request.chosen, str)
@@ -157,10 +149,7 @@ def start(table: Table, requests: Sequence[Request]) -> None:
             _start_from(table, saved)
             return
         if saved is not None:
-            _say(
-                table.state,
-                f"Table '{table.table_name}' has is_save=False, and is not warm-started.",
-            )
+            _say(table, f"Table '{table.table_name}' has is_save=False, and is not warm-started.")
         elif request.name_there(table) != table.table_name:
             fail_at_start(table, f"{_lacks(table, request)} Correct var_name_to_prev_var_name.")
             return
@@ -182,7 +171,7 @@ def _start_from(table: Table, saved: Saved) -> None:
     )
     logger.info("Table '%s' starts from '%s'.", table.table_name, saved.prefix)
     warn_if_empty(table, saved)
-    table.variable.start_from(saved.prefix, saved.manifest, with_slots)
+    restoring.start_from(table, saved.prefix, saved.manifest, with_slots)
 
 
 def _lacks(table: Table, request: Request) -> str:
@@ -197,55 +186,48 @@ def _remedy(table: Table) -> str:
     )
 
 
-def _note(state: GraphModel, request: Request) -> None:
+def _note(model: GraphModel, request: Request) -> None:
     for pattern in request.patterns:
-        state.attached(_Asked).patterns[pattern] = os.fsdecode(request.checkpoint)
+        model.warm_start_patterns[pattern] = os.fsdecode(request.checkpoint)
 
 
-def _say(state: GraphModel, warning: str) -> None:
-    said = state.attached(_Asked).said
-    if warning not in said:
-        said.add(warning)
-        logger.warning("%s", warning)
+def _say(table: Table, warning: str) -> None:
+    graph_model.of(table.graph).warn_once(warning)
 
 
 def _warn_of_empty(table: Table, request: Request) -> None:
-    _say(table.state, f"{_lacks(table, request)} So table '{table.table_name}' starts empty.")
+    _say(table, f"{_lacks(table, request)} So table '{table.table_name}' starts empty.")
 
 
 def warn_if_empty(table: Table, saved: Saved) -> None:
     if saved.size == 0:
         _say(
-            table.state,
-            f"Table '{table.table_name}' starts from '{saved.prefix}', where it has no rows.",
+            table, f"Table '{table.table_name}' starts from '{saved.prefix}', where it has no rows."
         )
 
 
 def _warn_of_left_out(table: Table, prefix: str) -> None:
     _say(
-        table.state,
+        table,
         f"Dense variables start from '{prefix}', but its table '{table.table_name}' was not asked for, "
         "and starts empty. Name it in vars_to_warm_start, or in a WarmStartHook that comes before "
         "GraphModifierHook.",
     )
 
 
-def warn_of_left_out(tables: Sequence[Table]) -> None:
+def warn_of_left_out(model: GraphModel) -> None:
     """Of tables that a warm start passed over, and of its patterns that took nothing."""
-    if not tables:
-        return
-    state, graph = tables[0].state, tables[0].graph
+    tables, graph = list(model.tables.values()), model.graph
     variables = graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)
-    for pattern, checkpoint in state.attached(_Asked).patterns.items():
+    for pattern, checkpoint in model.warm_start_patterns.items():
         takes_table = any(warm_requests.matches(pattern, table) for table in tables)
         if not takes_table and not any(re.match(pattern, variable.name) for variable in variables):
-            _say(
-                state,
+            model.warn_once(
                 f"The warm start from '{checkpoint}' takes nothing for {pattern!r}, which matches the "
-                f"start of no variable's name, and no table's. The tables are {list(state.tables)}.",
+                f"start of no variable's name, and no table's. The tables are {list(model.tables)}."
             )
     cold = [
-        table for table in tables if table.config.is_save and not table.variable.is_warm_started
+        table for table in tables if table.config.is_save and not table.checkpoint.is_warm_started
     ]
     dense = graph.get_collection(tf.GraphKeys.TRAINABLE_VARIABLES) if cold else []
     for prefix in sorted(set(filter(None, map(warm_starts.source_of, dense)))):
@@ -256,12 +238,12 @@ def warn_of_left_out(tables: Sequence[Table]) -> None:
 
 def withdraw(table: Table) -> None:
     """The table's initializer only empties it again."""
-    edges.set_control_inputs(table.variable.initializer, [table.variable.emptied])
-    table.variable.is_warm_started = False
+    edges.set_control_inputs(table.variable.initializer, [table.checkpoint.emptied])
+    table.checkpoint.is_warm_started = False
 
 
 def fail_at_start(table: Table, message: str) -> None:
     """Only if it is initialized: a restore needs nothing from a warm start."""
-    with table.building(), table.backend.host_scope():
+    with table.on_host():
         graphs.add_control_input(table.variable.initializer, ops.fail(message))
-    table.variable.is_warm_started = True
+    table.checkpoint.is_warm_started = True

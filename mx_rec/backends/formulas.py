@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Callable, Sequence
 
-from mx_rec.backends.base import Algorithm, OptimizerSpec
+from mx_rec.backends.base import Algorithm
 from mx_rec.compat import tf
 
 Tensors = Sequence[tf.Tensor]
@@ -41,20 +41,9 @@ def _ftrl(g: tf.Tensor, old: Tensors, parameters: Tensors) -> Tensors:
     return [tf.where_v2(tf.abs(linear) <= l1, 0.0, solved), squares, linear]
 
 
-_FORMULAS: dict[Algorithm, Callable[[tf.Tensor, Tensors, Tensors], Tensors]] = {
+OF: dict[Algorithm, Callable[[tf.Tensor, Tensors, Tensors], Tensors]] = {
     Algorithm.SGD: _sgd,
     Algorithm.ADAGRAD: _adagrad,
     Algorithm.ADAM: _adam,
     Algorithm.FTRL: _ftrl,
 }
-
-
-def applied(
-    rule: OptimizerSpec, gradients: tf.Tensor, old: Tensors
-) -> tuple[Tensors, tf.Tensor | bool]:
-    """The new rows of the variable and of each of the rule's slots, and whether they are the old."""
-    new = _FORMULAS[rule.algorithm](gradients, old, rule.parameters)
-    if not rule.skip_non_finite:
-        return new, False
-    skipped = tf.logical_not(tf.reduce_all(tf.is_finite(gradients)))
-    return [tf.where_v2(skipped, *pair) for pair in zip(old, new)], skipped

@@ -1,0 +1,120 @@
+"""The swaps of a cache on an Ascend card. See ops/engine/device/mirrored_cache.h."""
+
+from __future__ import annotations
+
+from typing import Sequence
+
+from mx_rec.backends.base import FetchRequest, OptimizerSpec, TableShard, UpdateRequest
+from mx_rec.backends.device_swapper import DeviceSwapper
+from mx_rec.backends.placement import Placement
+from mx_rec.backends.stock_kernels import StockKernels
+from mx_rec.compat import graphs, tf, variables
+from mx_rec.native import device_ops, ops
+from mx_rec.native.ops import Fetched
+
+
+class MirroredSwapper(DeviceSwapper):
+    """No op waits for anything but its inputs, so the plug-in may cluster them as it likes."""
+
+    def __init__(self, placement: Placement, kernels: StockKernels) -> None:
+        super().__init__(placement, kernels, has_spare_row=True)
+        self.updated_variables: set[tf.Operation] = set()
+
+    def _fetch_table(self, requests: Sequence[FetchRequest], sizes: Sequence[int]) -> list[Fetched]:
+        shard, fetched = requests[0].shard, []
+        groups = [(each.keys, each.counts, each.times) for each in requests]
+        with self._on.host_scope():
+            outputs = device_ops.mirror_fetch(requests[0].batch, sizes, groups, shard.config.dim)
+        for rows, update_rows, found, sent_at, stored in outputs:
+            with self._on.device_scope():
+                (cached,) = self._kernels.gather([self._in_place(shard.fields[0], [rows])], rows)
+                sent = tf.gather(stored, tf.maximum(sent_at, 0))
+                values = tf.where_v2(tf.expand_dims(sent_at < 0, 1), cached, sent)
+                fetched.append(Fetched(tf.stop_gradient(values), found, update_rows))
+        return fetched
+
+    def read(self, shard: TableShard, keys: tf.Tensor, most_keys: int | None) -> Fetched:
+        self._size(shard, most_keys)  # It warns if there is none.
+        with self._on.host_scope():
+            values, found = ops.read(shard.handle, keys, shard.config.dim)
+        return self._on.rows_to_device(values, found, most_keys)
+
+    def _update_table(self, spec: OptimizerSpec, request: UpdateRequest) -> tf.Operation:
+        lease, rows, refreshed = self._begin(request, spec)
+        old = self._kernels.gather(refreshed, rows)
+        new, skipped = self._kernels.update(spec, request.gradients, old)
+        written = self._kernels.scatter(request.fields, rows, new)
+        with self._on.device_scope():
+            records = tf.concat(new, 1)
+        with self._on.host_scope(), tf.control_dependencies(written):
+            return device_ops.mirror_finish(request.shard.handle, lease, skipped, records)
+
+    def lease(self, request: UpdateRequest) -> tuple[tf.Tensor, tf.Tensor]:
+        lease, rows, refreshed = self._begin(request, None)
+        with self._on.device_scope(), tf.control_dependencies([field.op for field in refreshed]):
+            return lease, tf.identity(rows)
+
+    def release(self, request: UpdateRequest, lease: tf.Tensor) -> tf.Operation:
+        """Whatever has read a field since `lease` is made to read it in place."""
+        fields, rows = request.fields, request.rows
+        with self._on.device_scope():
+            for field in fields:
+                for op, index in variables.readers_since(field, lease.op):
+                    others = [t for t in op.inputs if not any(_is_of(f, t) for f in fields)]
+                    with graphs.top_level(op.graph):
+                        source = self._in_place(field, [rows, *others, *op.control_inputs])
+                    graphs.replace_input(op, index, source)
+            current = [self._in_place(field, [rows]) for field in fields]
+            records = tf.concat(self._kernels.gather(current, rows), 1)
+        with self._on.host_scope():
+            return device_ops.mirror_finish(request.shard.handle, lease, False, records)
+
+    def serve_gather(self, batch: tf.Tensor, field: int, gather: tf.Operation) -> None:
+        """Makes it take the mirror's rows. Writing them to the card could race with an update."""
+        source, indices = gather.inputs[:2]
+        with self._on.host_scope():
+            rows = tf.cast(tf.reshape(indices, [-1]), tf.int32)
+            values = device_ops.mirror_gather(batch, field, rows, source.shape.as_list()[1])
+            order = tf.range(tf.size(indices, out_type=indices.dtype))
+            order = tf.reshape(order, tf.shape(indices))
+        graphs.replace_input(gather, 0, values)
+        graphs.replace_input(gather, 1, order)
+
+    def _begin(
+        self, request: UpdateRequest, spec: OptimizerSpec | None
+    ) -> tuple[tf.Tensor, tf.Tensor, list[tf.Tensor]]:
+        """The lease, the rows to update, and each field once it is up to date in those."""
+        config, fields = request.shard.config, request.fields
+        if graphs.building_control_flow() or tf.get_default_graph() is not fields[0].graph:
+            raise RuntimeError(
+                f"Table '{config.name}' is on Ascend, where a tf.cond or tf.while_loop cannot update "
+                "it: an update has host ops between the card's. Skip bad updates with the "
+                "optimizer's skip_non_finite, or pass init(backend='cpu')."
+            )
+        self.updated_variables.update(field.op for field in fields)
+        widths = {index: config.layout.widths[index] for index in request.field_indices}
+        fused = None
+        if spec is not None:
+            fused = spec.algorithm, spec.skip_non_finite, spec.parameters, request.gradients
+        with self._on.host_scope():
+            lease, rows, outdated, records = device_ops.mirror_begin(
+                request.batch, widths, request.rows, self._on.static_shapes, fused
+            )
+        with self._on.device_scope(), tf.control_dependencies([rows]):
+            parts = tf.split(records, list(widths.values()), 1)
+            return lease, rows, self._kernels.scatter(fields, outdated, parts)
+
+    def _in_place(self, field: tf.Variable, after: Sequence[object]) -> tf.Tensor:
+        """The field, for an op that needs `after` too.
+
+        The plug-in gives the variable itself only to an op that writes it. Any other op would get a
+        copy of all of it, made earlier in the run. So this writes the spare row, which is the last.
+        """
+        rows, width = field.shape.as_list()
+        with tf.control_dependencies(after):
+            ones = tf.ones([1, width])  # Zeros would make Adagrad divide 0 by 0.
+            return self._kernels.scatter([field], [rows - 1], [ones])[0]
+
+
+def _is_of(field: tf.Variable, tensor: tf.Tensor) -> bool:
+    return tensor is field.value() or tensor.op is field.op
