@@ -79,24 +79,6 @@ const bool kTablesBound = AddBindings([](py::module_& module) {
       .def("keep_tables", &TableResource::KeepTables)
       .def("kept_tables", KeptHandles)
       .def("drop_kept", &TableResource::DropKept, without_gil);
-  // The calls by id that TableResource replaces.
-  static auto& owned = *new std::map<uint64_t, std::shared_ptr<TableResource>>;
-  module.def("watch_table", [](uint64_t) {});
-  module.def("forget_table", [](uint64_t id) { owned.erase(id); });
-  module.def("revise_options", [](uint64_t id, const std::string& text) {
-    if (!owned[id]) owned[id] = TableResource::Create(text);
-    owned[id]->Configure(text);
-  });
-  module.def("is_live", [](uint64_t id) {
-    return TableResource::Find(id) && TableResource::Find(id)->latest();
-  });
-  module.def(
-      "stats_of",
-      [](uint64_t id) {
-        const auto resource = TableResource::Find(id);
-        return resource ? std::optional(resource->stats()) : std::nullopt;
-      },
-      without_gil);
   module.def("eviction_notes", HookStateOf, without_gil);
   module.def("set_eviction_notes", SetHookState, without_gil);
   module.def("eviction_wish", EvictionRequest, without_gil);
