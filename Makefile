@@ -42,6 +42,7 @@ lint: env-tf215
 	$(DEV)/ruff format --check .
 	@$(DEV)/clang-format --dry-run --Werror $(CXX_SOURCES)
 	$(DEV)/mypy
+	$(DEV)/lint-imports --no-cache
 
 format: env-tf215
 	$(DEV)/ruff check --fix-only .

@@ -1,5 +1,5 @@
 """What `create_table` returns."""
 
-from mx_rec.v1.table import Table
+from mx_rec.v1.model.table import Table
 
 __all__ = ["Table"]

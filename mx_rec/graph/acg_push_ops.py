@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from mx_rec.config import arguments
 from mx_rec.graph.hooks import LookupSubgraphSlicerHook
-from mx_rec.v1.inputs.state import SlicerRequest
+from mx_rec.v1.model.input_state import SlicerRequest
 
 __all__ = ["ACGPushOpsToDatasetHook"]
 

@@ -10,8 +10,8 @@ from mx_rec.graph.pipeline import Pipeline
 from mx_rec.graph.report import PipelineReport, Report
 from mx_rec.graph.walk import Op, Walk
 from mx_rec.log import logger
-from mx_rec.v1 import graph_model
 from mx_rec.v1.inputs import caps, iterators
+from mx_rec.v1.model import graph_model
 
 
 def hoist(context: Context) -> Plan:

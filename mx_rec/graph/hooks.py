@@ -8,8 +8,8 @@ from typing import Iterable
 from mx_rec.compat import functions, tf
 from mx_rec.graph import rewrite
 from mx_rec.log import logger
-from mx_rec.v1 import graph_model
-from mx_rec.v1.inputs.state import SlicerRequest
+from mx_rec.v1.model import graph_model
+from mx_rec.v1.model.input_state import SlicerRequest
 
 __all__ = ["LookupSubgraphSlicerHook", "OrphanLookupKeySlicerHook"]
 

@@ -6,8 +6,8 @@ from mx_rec.compat import tf
 from mx_rec.config import arguments
 from mx_rec.graph import rewrite, startup
 from mx_rec.graph.report import Report
-from mx_rec.v1 import graph_model
 from mx_rec.v1.inputs import iterations
+from mx_rec.v1.model import graph_model
 
 __all__ = ["GraphModifierHook", "modify_graph_and_start_emb_cache"]
 

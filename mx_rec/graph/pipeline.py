@@ -12,9 +12,9 @@ from mx_rec.config import settings
 from mx_rec.graph.cuts import Cut
 from mx_rec.graph.inputs import Input
 from mx_rec.native import ops
-from mx_rec.v1 import graph_model
 from mx_rec.v1.inputs import caps, iterators
-from mx_rec.v1.inputs.state import Probe, Tensors
+from mx_rec.v1.model import graph_model
+from mx_rec.v1.model.input_state import Probe, Tensors
 
 
 @dataclass(frozen=True, eq=False)

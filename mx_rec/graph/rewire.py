@@ -10,8 +10,8 @@ from mx_rec.graph.pipeline import Pipeline
 from mx_rec.graph.report import Edge
 from mx_rec.graph.walk import Op
 from mx_rec.native import ops
-from mx_rec.v1 import graph_model, node_tags
 from mx_rec.v1.inputs import iterators
+from mx_rec.v1.model import graph_model, node_tags
 
 
 def apply(pipeline: Pipeline) -> list[Edge]:

@@ -15,9 +15,9 @@ from mx_rec.graph.passes import Context, Pass, Plan
 from mx_rec.graph.report import Report
 from mx_rec.graph.startup import start
 from mx_rec.log import logger
-from mx_rec.v1 import graph_model
 from mx_rec.v1.inputs import caps
 from mx_rec.v1.lookups import lowering
+from mx_rec.v1.model import graph_model
 
 
 def lower(context: Context) -> Plan:

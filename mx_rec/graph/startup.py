@@ -8,8 +8,8 @@ from mx_rec.compat import datasets, graphs, tf, walks
 from mx_rec.constants.constants import ASCEND_CUTTING_POINT_INITIALIZER
 from mx_rec.graph.passes import Context, Plan
 from mx_rec.graph.walk import Op
-from mx_rec.v1 import graph_model
 from mx_rec.v1.inputs import caps, iterators
+from mx_rec.v1.model import graph_model
 
 
 def start(context: Context) -> Plan:

@@ -13,9 +13,9 @@ from mx_rec.distributed import ranks
 from mx_rec.log import logger
 from mx_rec.monitor import dump_files, gradients
 from mx_rec.monitor.hook import MonitorHook, directory, readable_name
-from mx_rec.v1 import graph_model
 from mx_rec.v1.lookups.lookup import sparse_lookup
-from mx_rec.v1.table import Table
+from mx_rec.v1.model import graph_model
+from mx_rec.v1.model.table import Table
 from mx_rec.v1.variable import table_of
 
 

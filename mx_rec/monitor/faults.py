@@ -15,7 +15,7 @@ from mx_rec.monitor.hook import MonitorHook
 from mx_rec.monitor.strikes import Strikes
 from mx_rec.monitor.watching import Watcher
 from mx_rec.native import engine
-from mx_rec.v1 import graph_model
+from mx_rec.v1.model import graph_model
 
 _MOST_EVENTS = 10_000
 _MOST_LOGGED_IN_A_STRIKE = 10

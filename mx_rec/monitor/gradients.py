@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Iterator
 
 from mx_rec.compat import inspection, tf, walks
-from mx_rec.v1 import graph_model
+from mx_rec.v1.model import graph_model
 
 _APPLY = re.compile("(Resource)?(Sparse)?Apply")
 _SCATTER = re.compile("(Resource)?Scatter(Add|Sub)$")

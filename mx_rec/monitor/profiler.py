@@ -17,7 +17,7 @@ from mx_rec.monitor import profile
 from mx_rec.monitor.hook import PeriodicHook
 from mx_rec.monitor.timing_ops import TimingOps
 from mx_rec.native import engine
-from mx_rec.v1 import graph_model
+from mx_rec.v1.model import graph_model
 
 _STEPS_SUMMED_AT_ONCE = 64
 

@@ -7,7 +7,7 @@ from typing import Any, Mapping
 from mx_rec.compat import tf
 from mx_rec.log import logger
 from mx_rec.monitor.hook import PeriodicHook
-from mx_rec.v1 import graph_model
+from mx_rec.v1.model import graph_model
 
 _TIERS = {"cache": "cache", "ddr": "DDR", "ssd": "SSD"}
 _OUTCOMES = ("cache_hits", "ddr_hits", "ssd_hits", "admitted", "rejected")

@@ -8,7 +8,7 @@ from typing import Any, Callable, Sequence
 
 from mx_rec.compat import tf
 from mx_rec.native import monitor_ops
-from mx_rec.v1.inputs.state import Probe
+from mx_rec.v1.model.input_state import Probe
 
 _pipeline_numbers = itertools.count()
 

@@ -14,7 +14,7 @@ from mx_rec.compat import graphs, inspection, tf
 from mx_rec.log import logger
 from mx_rec.monitor import gradients
 from mx_rec.native import monitor_ops
-from mx_rec.v1 import graph_model
+from mx_rec.v1.model import graph_model
 
 
 class Watcher:

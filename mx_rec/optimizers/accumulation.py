@@ -9,9 +9,9 @@ from mx_rec.compat.optimizers import WrappingOptimizer
 from mx_rec.config import arguments
 from mx_rec.native.ops import RowGradient
 from mx_rec.optimizers import pairs
-from mx_rec.v1 import cache_rows, graph_model
 from mx_rec.v1.lookups import updates
-from mx_rec.v1.table import Table
+from mx_rec.v1.model import cache_rows, graph_model
+from mx_rec.v1.model.table import Table
 
 
 class _Sum(NamedTuple):

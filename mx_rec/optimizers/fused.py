@@ -11,9 +11,10 @@ from mx_rec.compat import graphs, tf
 from mx_rec.compat.variables import counter_of, register_counter
 from mx_rec.config import arguments
 from mx_rec.optimizers import pairs
-from mx_rec.v1 import graph_model, variable
+from mx_rec.v1 import variable
 from mx_rec.v1.lookups import updates
-from mx_rec.v1.table import OPS_COUNTED, Table
+from mx_rec.v1.model import graph_model
+from mx_rec.v1.model.table import OPS_COUNTED, Table
 
 
 def hyperparameter(what: str, value: Any, least: float = 0.0, most: float = float("inf")) -> Any:

@@ -7,10 +7,10 @@ from typing import Any, ContextManager, Iterable
 
 from mx_rec.compat import graphs, tf
 from mx_rec.compat.variables import register_slot
-from mx_rec.v1 import graph_model
 from mx_rec.v1.lookups import gradients
-from mx_rec.v1.lookups.group import GroupGradient
-from mx_rec.v1.table import Table
+from mx_rec.v1.model import graph_model
+from mx_rec.v1.model.group import GroupGradient
+from mx_rec.v1.model.table import Table
 from mx_rec.v1.variable import add_slot, table_of
 
 

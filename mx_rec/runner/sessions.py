@@ -8,7 +8,7 @@ from typing import Any, Callable
 from mx_rec import mode
 from mx_rec.compat import session_runs, tf
 from mx_rec.runner import loops, stand_ins
-from mx_rec.v1 import graph_model
+from mx_rec.v1.model import graph_model
 
 _checked: weakref.WeakSet[tf.Session] = weakref.WeakSet()
 

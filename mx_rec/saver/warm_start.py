@@ -14,10 +14,10 @@ from mx_rec.native import engine
 from mx_rec.saver import errors, reading
 from mx_rec.saver.checkpoint import CheckpointError, open_checkpoint
 from mx_rec.saver.output import PathLike
-from mx_rec.v1 import graph_model
+from mx_rec.v1.model import graph_model
+from mx_rec.v1.model.table import Table
 from mx_rec.v1.saving import restoring, warm_start
 from mx_rec.v1.saving.warm_start import Saved
-from mx_rec.v1.table import Table
 
 __all__ = ["Source", "WarmStartHook"]
 

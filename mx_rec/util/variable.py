@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from mx_rec.compat import tf
-from mx_rec.v1 import graph_model
+from mx_rec.v1.model import graph_model
 
 __all__ = ["get_dense_and_sparse_variable"]
 

@@ -7,8 +7,8 @@ from typing import Any
 from mx_rec.compat import tf
 from mx_rec.config import arguments, settings
 from mx_rec.constants.constants import EVAL_CHANNEL_ID, TRAIN_CHANNEL_ID
-from mx_rec.v1 import graph_model
 from mx_rec.v1.inputs import iterations
+from mx_rec.v1.model import graph_model
 
 
 class _OptimizerConfig:

@@ -17,11 +17,12 @@ from mx_rec.constants.constants import All2allGradientsOp
 from mx_rec.distributed.ranks import get_rank_size
 from mx_rec.embedding import initializers
 from mx_rec.native import ops
-from mx_rec.v1 import contexts, graph_model
+from mx_rec.v1 import contexts
 from mx_rec.v1.lookups import gradients
+from mx_rec.v1.model import graph_model
+from mx_rec.v1.model.checkpoint_state import CheckpointState
+from mx_rec.v1.model.table import Table
 from mx_rec.v1.saving import omissions
-from mx_rec.v1.saving.state import CheckpointState
-from mx_rec.v1.table import Table
 from mx_rec.v1.variable import CacheVariable
 
 # An unlimited table's cache has at least this many rows or bytes, whichever is less.

@@ -10,10 +10,10 @@ from mx_rec.compat.feature_columns import ColumnOverIds, is_categorical
 from mx_rec.config import arguments, names
 from mx_rec.config.table import MAX_DIM
 from mx_rec.embedding import initializers, keys
-from mx_rec.v1 import graph_model
 from mx_rec.v1.creation import create_table
 from mx_rec.v1.lookups import gradients
 from mx_rec.v1.lookups.lookup import sparse_lookup
+from mx_rec.v1.model import graph_model
 
 __all__ = ["embedding_column"]
 

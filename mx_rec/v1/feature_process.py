@@ -10,7 +10,7 @@ from mx_rec.config import arguments
 from mx_rec.config.table import OFF
 from mx_rec.log import logger
 from mx_rec.native import engine
-from mx_rec.v1 import graph_model
+from mx_rec.v1.model import graph_model
 
 _NEVER = -(2**63)
 _SECOND = 10**9

@@ -10,8 +10,8 @@ from mx_rec.config import arguments
 from mx_rec.constants import constants
 from mx_rec.constants.constants import EVAL_CHANNEL_ID, TRAIN_CHANNEL_ID
 from mx_rec.native import ops
-from mx_rec.v1 import graph_model
 from mx_rec.v1.lookups import history
+from mx_rec.v1.model import graph_model
 
 __all__ = ["import_host_pipeline_ops"]
 

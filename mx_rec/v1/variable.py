@@ -9,10 +9,10 @@ from mx_rec.compat.variables import set_initializer
 from mx_rec.config import names
 from mx_rec.log import logger
 from mx_rec.native import ops
-from mx_rec.v1 import graph_model, misuse, node_tags
 from mx_rec.v1.lookups import updates
+from mx_rec.v1.model import graph_model, misuse, node_tags
+from mx_rec.v1.model.table import Table
 from mx_rec.v1.saving import restoring, saving
-from mx_rec.v1.table import Table
 
 
 class FieldVariable(consumers.WatchedVariable):

@@ -12,7 +12,7 @@ from mx_rec.core.feature_column import embedding_column
 from mx_rec.graph.modifier import GraphModifierHook
 from mx_rec.optimizers import adagrad, for_tables
 from mx_rec.saver.freeze import freeze
-from mx_rec.v1 import graph_model
+from mx_rec.v1.model import graph_model
 from tests.support.models import loss_of, started_session
 from tests.support.reference import initial_rows
 

@@ -18,7 +18,7 @@ from mx_rec.saver.checkpoint import open_checkpoint
 from mx_rec.saver.freeze import freeze
 from mx_rec.saver.freezing import rows as frozen_rows
 from mx_rec.util.initialize import ConfigInitializer
-from mx_rec.v1 import graph_model
+from mx_rec.v1.model import graph_model
 from tests.serving.support import (
     HIGHEST,
     KEYS,

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Sequence
 
 from mx_rec.compat import tf
 from mx_rec.compat.graph_defs import library_of
-from mx_rec.v1 import node_tags
+from mx_rec.v1.model import node_tags
 
 IMPLIED = ""  # The output of an edge that is only drawn: the graph does not have it.
 

@@ -6,7 +6,7 @@ import functools
 from typing import Any, Callable
 
 from mx_rec.compat import warm_starts
-from mx_rec.v1 import graph_model
+from mx_rec.v1.model import graph_model
 from mx_rec.v1.saving import warm_requests, warm_start
 
 

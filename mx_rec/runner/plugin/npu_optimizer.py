@@ -16,9 +16,9 @@ from mx_rec.native.ops import RowGradient
 from mx_rec.optimizers.pairs import split
 from mx_rec.runner.plugin import hccl_ops
 from mx_rec.runner.plugin.absent import for_the_card
-from mx_rec.v1 import cache_rows, graph_model
 from mx_rec.v1.lookups import updates
-from mx_rec.v1.table import Table
+from mx_rec.v1.model import cache_rows, graph_model
+from mx_rec.v1.model.table import Table
 
 
 def npu_allreduce(

@@ -9,7 +9,7 @@ from mx_rec.compat import tf, walks
 from mx_rec.compat.devices import HOST
 from mx_rec.compat.graph_defs import node_of
 from mx_rec.compat.saved_models import FunctionDef
-from mx_rec.v1 import node_tags
+from mx_rec.v1.model import node_tags
 
 
 def data_inputs(node: tf.NodeDef) -> list[str]:

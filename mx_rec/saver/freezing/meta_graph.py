@@ -10,7 +10,7 @@ from mx_rec.compat.saved_models import AssetFileDef
 from mx_rec.log import logger
 from mx_rec.saver.freezing import control_flow, feeds, foreign, lookups, variables
 from mx_rec.saver.freezing.body import Body, keep_only
-from mx_rec.v1 import node_tags
+from mx_rec.v1.model import node_tags
 
 _INIT_SIGNATURE = "__saved_model_init_op"
 _TRAIN_SIGNATURE = "__saved_model_train_op"

@@ -1,1 +1,1 @@
-"""A program's input: its iterators, step caps, and Rec SDK's manual pipeline."""
+"""A program's input: its iterators, step caps, and the calls of Rec SDK's manual mode."""

@@ -8,9 +8,9 @@ from typing import Sequence
 from mx_rec.compat import datasets, functions, graphs, tf
 from mx_rec.config import settings
 from mx_rec.log import logger
-from mx_rec.v1 import graph_model
 from mx_rec.v1.inputs import iterators
-from mx_rec.v1.lookups.group import Group
+from mx_rec.v1.model import graph_model
+from mx_rec.v1.model.group import Group
 
 
 @dataclass

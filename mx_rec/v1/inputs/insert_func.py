@@ -7,9 +7,9 @@ from typing import Any, Callable, Mapping, Sequence
 from mx_rec.compat import tf
 from mx_rec.config import arguments
 from mx_rec.embedding import keys
-from mx_rec.v1 import graph_model
-from mx_rec.v1.inputs import manual
-from mx_rec.v1.inputs.feature_spec import FeatureSpec
+from mx_rec.v1.lookups import manual
+from mx_rec.v1.lookups.feature_spec import FeatureSpec
+from mx_rec.v1.model import graph_model
 
 __all__ = ["FeatureSpec", "get_asc_insert_func"]
 

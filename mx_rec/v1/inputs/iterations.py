@@ -8,7 +8,7 @@ from mx_rec.backends import npu
 from mx_rec.compat import devices, graphs, plugin, session_runs, tf, threads
 from mx_rec.compat.session_runs import LOOP_OP
 from mx_rec.log import logger
-from mx_rec.v1 import graph_model
+from mx_rec.v1.model import graph_model
 
 _WARNED = "_mx_rec_warned_of_iterations"
 

@@ -6,9 +6,9 @@ import functools
 
 from mx_rec import mode
 from mx_rec.compat import graphs, tf
-from mx_rec.v1 import graph_model
 from mx_rec.v1.inputs import caps, iterations
 from mx_rec.v1.lookups import lowering, updates
+from mx_rec.v1.model import graph_model
 
 
 def start_asc_pipeline() -> None:

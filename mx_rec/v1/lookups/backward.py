@@ -13,12 +13,12 @@ from mx_rec.distributed.gradient_kind import Kind
 from mx_rec.embedding.batch import Batch, BatchGradient
 from mx_rec.log import logger
 from mx_rec.native.ops import RowGradient
-from mx_rec.v1 import graph_model
-from mx_rec.v1.deferred import bind, defer
-from mx_rec.v1.graph_model import GraphModel
 from mx_rec.v1.lookups import fusion
-from mx_rec.v1.lookups.group import Group, GroupGradient, PendingGradient, unbound
-from mx_rec.v1.table import Table
+from mx_rec.v1.model import graph_model
+from mx_rec.v1.model.deferred import bind, defer
+from mx_rec.v1.model.graph_model import GraphModel
+from mx_rec.v1.model.group import Group, GroupGradient, PendingGradient, unbound
+from mx_rec.v1.model.table import Table
 
 _ELEMENTWISE = ("Identity", "Mul", "RealDiv", "Cast", "Select")
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Hashable, Iterable, Mapping, Sequence, TypeVar
 
 from mx_rec.distributed.gradient_kind import Kind
-from mx_rec.v1.graph_model import GraphModel
-from mx_rec.v1.lookups.group import Group
+from mx_rec.v1.model.graph_model import GraphModel
+from mx_rec.v1.model.group import Group
 
 T = TypeVar("T", bound=Hashable)
 

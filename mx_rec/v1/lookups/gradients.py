@@ -18,10 +18,10 @@ from mx_rec.constants import constants
 from mx_rec.distributed.ranks import get_rank_size
 from mx_rec.embedding import pooling
 from mx_rec.native.ops import Bags, LookupGradient, RowGradient
-from mx_rec.v1 import cache_rows, graph_model
 from mx_rec.v1.lookups import backward
-from mx_rec.v1.lookups.group import Group, GroupGradient, Lookup
-from mx_rec.v1.table import Table
+from mx_rec.v1.model import cache_rows, graph_model
+from mx_rec.v1.model.group import Group, GroupGradient, Lookup
+from mx_rec.v1.model.table import Table
 
 
 @dataclass(eq=False)

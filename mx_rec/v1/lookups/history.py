@@ -13,10 +13,10 @@ from mx_rec.constants.constants import ASCEND_TIMESTAMP
 from mx_rec.distributed.ranks import get_rank_size
 from mx_rec.log import logger
 from mx_rec.native import ops
-from mx_rec.v1 import graph_model
-from mx_rec.v1.graph_model import GraphModel
-from mx_rec.v1.lookups.group import Group
-from mx_rec.v1.table import Table
+from mx_rec.v1.model import graph_model
+from mx_rec.v1.model.graph_model import GraphModel
+from mx_rec.v1.model.group import Group
+from mx_rec.v1.model.table import Table
 
 _FIELDS = ("access_threshold", "eviction_threshold", "faae_coefficient")
 

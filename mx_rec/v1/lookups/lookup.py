@@ -14,13 +14,13 @@ from mx_rec.distributed.ranks import get_rank_size
 from mx_rec.embedding import keys as key_parsing
 from mx_rec.embedding import pooling
 from mx_rec.embedding.batch import deduplicate
-from mx_rec.v1 import contexts, graph_model, node_tags
-from mx_rec.v1.deferred import defer
-from mx_rec.v1.inputs import manual
-from mx_rec.v1.inputs.feature_spec import FeatureSpec
-from mx_rec.v1.lookups import gradients, history
-from mx_rec.v1.lookups.group import Group, Lookup, deferred_rows, unbound
-from mx_rec.v1.table import OPS_COUNTED, Table
+from mx_rec.v1 import contexts
+from mx_rec.v1.lookups import gradients, history, manual
+from mx_rec.v1.lookups.feature_spec import FeatureSpec
+from mx_rec.v1.model import graph_model, node_tags
+from mx_rec.v1.model.deferred import defer
+from mx_rec.v1.model.group import Group, Lookup, deferred_rows, unbound
+from mx_rec.v1.model.table import OPS_COUNTED, Table
 
 
 @tf.autograph.experimental.do_not_convert  # Keras would have AutoGraph rewrite all that it calls.

@@ -8,14 +8,13 @@ from typing import Sequence
 from mx_rec.compat import graphs, tf
 from mx_rec.distributed.ranks import get_rank_size
 from mx_rec.embedding.batch import deduplicate
-from mx_rec.v1 import graph_model
-from mx_rec.v1.deferred import bind
-from mx_rec.v1.graph_model import GraphModel
-from mx_rec.v1.inputs import manual
-from mx_rec.v1.lookups import backward, fusion, history, races, updates
-from mx_rec.v1.lookups.group import Group
+from mx_rec.v1.lookups import backward, fusion, history, manual, races, updates
+from mx_rec.v1.model import graph_model
+from mx_rec.v1.model.deferred import bind
+from mx_rec.v1.model.graph_model import GraphModel
+from mx_rec.v1.model.group import Group
+from mx_rec.v1.model.table import Table
 from mx_rec.v1.saving import warm_start
-from mx_rec.v1.table import Table
 
 
 @dataclasses.dataclass(frozen=True)

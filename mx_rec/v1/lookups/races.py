@@ -7,8 +7,8 @@ from typing import Callable, Sequence
 
 from mx_rec.compat import graphs, tf
 from mx_rec.config.table import OFF
-from mx_rec.v1.graph_model import GraphModel
-from mx_rec.v1.lookups.group import Group
+from mx_rec.v1.model.graph_model import GraphModel
+from mx_rec.v1.model.group import Group
 
 _COUNTING_TOGETHER = "the tables that count together"
 

@@ -11,9 +11,9 @@ from mx_rec.compat import inspection, tf
 from mx_rec.compat.walks import reach
 from mx_rec.native import ops
 from mx_rec.native.ops import RowGradient
-from mx_rec.v1 import cache_rows, graph_model, misuse
 from mx_rec.v1.lookups import gradients
-from mx_rec.v1.table import Table
+from mx_rec.v1.model import cache_rows, graph_model, misuse
+from mx_rec.v1.model.table import Table
 
 
 def request(

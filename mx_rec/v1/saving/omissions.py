@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from mx_rec.compat import callers, savers, tf
 from mx_rec.log import logger
-from mx_rec.v1 import graph_model
-from mx_rec.v1.graph_model import GraphModel
+from mx_rec.v1.model import graph_model
+from mx_rec.v1.model.graph_model import GraphModel
+from mx_rec.v1.model.table import Table
 from mx_rec.v1.saving import warm_requests, warm_start
-from mx_rec.v1.table import Table
 
 
 def watch(table: Table) -> None:

@@ -9,9 +9,9 @@ from mx_rec.config import settings
 from mx_rec.embedding import checkpoint
 from mx_rec.embedding.checkpoint import Source
 from mx_rec.native import checkpoint_ops
-from mx_rec.v1 import graph_model
-from mx_rec.v1.deferred import bind
-from mx_rec.v1.table import Table
+from mx_rec.v1.model import graph_model
+from mx_rec.v1.model.deferred import bind
+from mx_rec.v1.model.table import Table
 
 
 def restore(table: Table, prefix: tf.Tensor) -> tf.Operation:

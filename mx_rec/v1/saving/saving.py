@@ -6,8 +6,8 @@ from mx_rec.compat import graphs, savers, tf
 from mx_rec.compat.walks import before, reach
 from mx_rec.embedding import checkpoint
 from mx_rec.native import checkpoint_ops
-from mx_rec.v1 import graph_model
-from mx_rec.v1.table import Table
+from mx_rec.v1.model import graph_model
+from mx_rec.v1.model.table import Table
 
 
 def specs(table: Table) -> list[savers.SaveSpec]:

@@ -11,7 +11,7 @@ from mx_rec import mode
 from mx_rec.compat import tf
 from mx_rec.compat.warm_starts import Settings
 from mx_rec.native.checkpoint_ops import entry_name
-from mx_rec.v1.table import Table
+from mx_rec.v1.model.table import Table
 
 
 class DensePattern(str):

@@ -10,11 +10,11 @@ from mx_rec import mode
 from mx_rec.compat import edges, graphs, tf, warm_starts
 from mx_rec.log import logger
 from mx_rec.native import checkpoint_ops, engine, ops
-from mx_rec.v1 import graph_model
-from mx_rec.v1.graph_model import GraphModel
+from mx_rec.v1.model import graph_model
+from mx_rec.v1.model.graph_model import GraphModel
+from mx_rec.v1.model.table import Table
 from mx_rec.v1.saving import restoring, warm_requests
 from mx_rec.v1.saving.warm_requests import Request
-from mx_rec.v1.table import Table
 
 
 class Saved(NamedTuple):

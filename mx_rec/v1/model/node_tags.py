@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 
 from mx_rec.compat import graphs, tf
-from mx_rec.v1.lookups.group import Lookup
-from mx_rec.v1.table import Table
+from mx_rec.v1.model.group import Lookup
+from mx_rec.v1.model.table import Table
 
 ATTRIBUTE = "_mx_rec"
 VERSION = 1

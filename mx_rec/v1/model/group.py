@@ -11,8 +11,8 @@ from mx_rec.distributed.ranks import get_rank_size
 from mx_rec.embedding.batch import Batch
 from mx_rec.native import ops
 from mx_rec.native.ops import Fetched, LookupGradient
-from mx_rec.v1.deferred import DeferredTensor, bind, defer
-from mx_rec.v1.table import Table
+from mx_rec.v1.model.deferred import DeferredTensor, bind, defer
+from mx_rec.v1.model.table import Table
 
 
 class ManualKeys(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Sequence
 from mx_rec.compat import consumers, tf
 from mx_rec.compat.walks import reach
 from mx_rec.native.ops import RowGradient
-from mx_rec.v1.table import Table
+from mx_rec.v1.model.table import Table
 
 _TAKE_FROM_FIRST_INPUT = ("Gather", "Reshape", "Slice", "StridedSlice", "Tile", "Pad")
 _MEASURE = ("Shape", "Size", "Rank")

@@ -13,11 +13,11 @@ from mx_rec.compat.sources import SourceFinder, Sources
 from mx_rec.config import settings
 from mx_rec.embedding.strategy import ShardingStrategy
 from mx_rec.log import logger
-from mx_rec.v1.inputs.state import InputState
-from mx_rec.v1.lookups.group import Group, PendingGradient
-from mx_rec.v1.misuse import MisuseGuard
-from mx_rec.v1.saving.state import SaverState
-from mx_rec.v1.table import Table
+from mx_rec.v1.model.checkpoint_state import SaverState
+from mx_rec.v1.model.group import Group, PendingGradient
+from mx_rec.v1.model.input_state import InputState
+from mx_rec.v1.model.misuse import MisuseGuard
+from mx_rec.v1.model.table import Table
 
 _ATTRIBUTE = "_mx_rec_state"
 

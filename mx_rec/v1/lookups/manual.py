@@ -7,10 +7,10 @@ from typing import Any, Mapping, Sequence
 from mx_rec.compat import graphs, tf
 from mx_rec.constants.constants import ASCEND_TIMESTAMP
 from mx_rec.native import ops
-from mx_rec.v1.inputs.feature_spec import FeatureSpec
-from mx_rec.v1.lookups.group import Group, ManualKeys
+from mx_rec.v1.lookups.feature_spec import FeatureSpec
 from mx_rec.v1.lookups.history import HistoryRule
-from mx_rec.v1.table import Table
+from mx_rec.v1.model.group import Group, ManualKeys
+from mx_rec.v1.model.table import Table
 
 _PREFIX = "mx_rec/"
 TIMESTAMP_ENTRY = _PREFIX + "timestamp"

@@ -17,8 +17,8 @@ from mx_rec.compat import callers, consumers, edges, functions, graphs, tf
 from mx_rec.compat.walks import reach
 from mx_rec.log import logger
 from mx_rec.native import checkpoint_ops, ops
-from mx_rec.v1 import cache_rows
-from mx_rec.v1.table import Table
+from mx_rec.v1.model import cache_rows
+from mx_rec.v1.model.table import Table
 
 HOW_TO_WRITE = (
     "To start from trained vectors, write them with mx_rec.saver.checkpoint.TableWriter, and "

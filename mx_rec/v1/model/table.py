@@ -11,7 +11,7 @@ from mx_rec.config import arguments
 from mx_rec.config.table import TableConfig
 from mx_rec.embedding.strategy import ShardingStrategy
 from mx_rec.native import engine
-from mx_rec.v1.saving.state import CheckpointState
+from mx_rec.v1.model.checkpoint_state import CheckpointState
 
 # More than any backend or strategy builds for a table, a slot or a lookup. See `graphs.counted_as`.
 OPS_COUNTED = 1000
