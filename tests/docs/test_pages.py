@@ -35,7 +35,6 @@ PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.
 NOT_RUN_HERE = {
     "README.md": "its program is examples/quickstart.py, which tests/install compares and runs",
     "docs/api.md": "it is built from the docstrings, whose examples have their own test",
-    "docs/architecture.md": "it describes the source, and teaches no call",
     "docs/development.md": "its commands build the project and run these tests",
     "docs/performance.md": "its commands are benchmarks, which take minutes and an idle machine",
 }
