@@ -93,20 +93,18 @@ class WarmStartHook(tf.train.SessionRunHook):
             chosen = {t: self._for_all for t in state.tables.values() if t.config.is_save}
             if not chosen:
                 raise ValueError("WarmStartHook found no saved table in the default graph.")
-        chosen = {
-            t: source for t, source in chosen.items() if t.checkpoint.warm_start_hook is not self
-        }
+        chosen = {t: s for t, s in chosen.items() if t.checkpoint.warm_start_hook is not self}
         for table in chosen:
             _check(table)
         found = {table: _open(table, source) for table, source in chosen.items() if source}
         for table, source in chosen.items():
             table.checkpoint.warm_start_hook = self
             _start(table, found.get(table), source is not None and source.with_slots)
-        self._expected = {t: one.prefix for t, one in found.items() if isinstance(one, Saved)}
+        self._expected.update({t: one.prefix for t, one in found.items() if isinstance(one, Saved)})
 
     def after_create_session(self, session: tf.Session, coord: tf.train.Coordinator) -> None:
         for table, prefix in self._expected.items():
-            if table.table_name in self._accounted_for:
+            if table.graph is not session.graph or table.table_name in self._accounted_for:
                 continue
             self._accounted_for.add(table.table_name)
             origin = os.fsdecode(engine.restored_from(session.run(table.handle)))

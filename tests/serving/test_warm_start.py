@@ -205,3 +205,13 @@ def test_a_table_that_warm_start_from_lacks_needs_the_hook():
     hook = WarmStartHook({"users": Source(source, "items"), "items": None})
     estimator(source).train(only([-1]), [GraphModifierHook(), hook])
     assert_saved(items=None, users=A)
+
+
+def test_a_hook_that_begins_twice_still_says_that_its_source_was_passed_over(caplog):
+    source = make_checkpoint("source/model", items=(KEYS, A))
+    make_checkpoint("own/model", dense=WEIGHT, items=(KEYS, B))
+    built, hook = models("items"), WarmStartHook(source)
+    hook.begin()
+    with monitored(hook, "own") as session:
+        assert_rows(session, built, [B])
+    assert "Table 'items' does not start from" in caplog.text
