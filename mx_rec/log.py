@@ -1,5 +1,6 @@
 """The package's logger. MXREC_LOG_LEVEL sets its level."""
 
+import functools
 import logging
 import os
 
@@ -27,3 +28,6 @@ def _make_logger() -> logging.Logger:
 
 
 logger = _make_logger()
+# Each logs a message with the same arguments once in a process.
+info_once = functools.lru_cache(maxsize=None)(logger.info)
+warn_once = functools.lru_cache(maxsize=None)(logger.warning)

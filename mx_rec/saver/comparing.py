@@ -21,10 +21,6 @@ class TableDifference:
     max_abs_change: float = 0.0  # Over finite values.
     other: list[str] = field(default_factory=list)
 
-    @property
-    def differs(self) -> bool:
-        return self != TableDifference()
-
 
 @dataclass(frozen=True)
 class Difference:
@@ -33,7 +29,7 @@ class Difference:
 
     @property
     def differs(self) -> bool:
-        return bool(self.dense) or any(table.differs for table in self.tables.values())
+        return bool(self.dense) or any(t != TableDifference() for t in self.tables.values())
 
 
 def differing_rows(before: np.ndarray, after: np.ndarray) -> np.ndarray:

@@ -101,10 +101,8 @@ def _locate(source: Path) -> tuple[Path, Path | None]:
     if source.is_dir() and not (source / "checkpoint").is_file():
         # The name of Rec SDK's folder tells its step, and whether it is a delta.
         is_named = source.name.startswith(("sparse-", "delta-sparse-"))
-        return (
-            source if is_named or source.name == source.resolve().name else source.resolve(),
-            None,
-        )
+        keeps_name = is_named or source.name == source.resolve().name
+        return (source if keeps_name else source.resolve()), None
     try:
         prefix: str | None = bundle.resolve(str(source))
     except FileNotFoundError:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import threading
 from typing import Any, Iterator
 
 from mx_rec.compat import tf
 from mx_rec.config import arguments, settings
-from mx_rec.log import logger
+from mx_rec.log import warn_once
 from mx_rec.native import engine
 
 __all__ = ["restore", "save"]
@@ -57,7 +56,10 @@ def save(
     is_delta |= getattr(_scheduled, "is_delta", False)
     chooses = arguments.flag("save's is_incremental_checkpoint", is_incremental_checkpoint or False)
     if is_delta and not current.incremental_saves:
-        _warn_of_full_delta()
+        warn_once(
+            "A save with save_delta=True is a full one here: tables keep track of their changes only "
+            "after init(is_incremental_checkpoint=True)."
+        )
     engine.set_saves_in_full((chooses or current.is_incremental_checkpoint) and not is_delta)
     names = (save_path, global_step, latest_filename, meta_graph_suffix)
     contents = (write_meta_graph, write_state, strip_default_attrs, save_debug_info)
@@ -93,11 +95,3 @@ def saving_delta(is_delta: bool) -> Iterator[None]:
         yield
     finally:
         _scheduled.is_delta = False
-
-
-@functools.lru_cache(maxsize=None)
-def _warn_of_full_delta() -> None:
-    logger.warning(
-        "A save with save_delta=True is a full one here: tables keep track of their changes only "
-        "after init(is_incremental_checkpoint=True)."
-    )

@@ -53,11 +53,9 @@ def pass_into_functions(
     calls = [(body, node, functions_called(node)) for body, node in nodes]
     changes_with: dict[str, list[str]] = defaultdict(list)
     for body, _, called in calls:
+        caller = [body.function.signature.name] if body.function else []
         for name in called:
-            # An op's functions all take the same arguments.
-            changes_with[name] += (
-                [*called, body.function.signature.name] if body.function else called
-            )
+            changes_with[name] += [*called, *caller]  # An op's functions take the same arguments.
     extended = set(walks.reach(readers, changes_with.__getitem__))
 
     arguments = [f"mx_rec_frozen_table_{i}" for i in range(len(handles))]

@@ -8,7 +8,7 @@ from typing import Iterable, Iterator, Mapping
 from mx_rec.compat import tf, walks
 from mx_rec.compat.devices import HOST
 from mx_rec.compat.graph_defs import functions_used, node_of
-from mx_rec.saver.freezing.body import Body, data_inputs, tag_of
+from mx_rec.saver.freezing.body import Body, data_inputs, set_data_inputs, tag_of
 
 _PYTHON_OPS = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
 
@@ -102,5 +102,5 @@ def _turn_into_zero(node: tf.NodeDef, dtype: tf.DType) -> None:
 
 def _turn_into(node: tf.NodeDef, op: str) -> None:
     node.op = op
-    node.input[:] = [reference for reference in node.input if reference.startswith("^")]
+    set_data_inputs(node, [])
     node.ClearField("attr")

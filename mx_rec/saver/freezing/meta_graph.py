@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Iterable, Iterator, Mapping
+from typing import Any, Iterable, Iterator, Mapping
 
 from mx_rec.compat import tf, walks
 from mx_rec.compat.graph_defs import functions_used, library_of, node_of
@@ -41,7 +41,7 @@ class MetaGraph:
                 f"Freezing keeps what the signatures need, and {self._label} has none. Export it "
                 "with a signature_def_map."
             )
-        needed = self._top.ancestors(self._signature_tensors())
+        needed = self._top.ancestors(self._signature_nodes())
         called = self._functions_used(needed)
         self._groups = [(self._top, group) for group in lookups.groups_in(self._top, needed)]
         for name, body in self._functions.items():
@@ -61,7 +61,7 @@ class MetaGraph:
         batches = feeds.detach(self._top, self._proto.signature_def.values())
         blamed = foreign.find(self._top, foreign.clean_functions(self._functions), batches)
         self._check_signatures(blamed)
-        needed = self._top.ancestors(self._signature_tensors())
+        needed = self._top.ancestors(self._signature_nodes())
         unused = variables.prune_restore(self._proto.saver_def, self._top, needed, blamed)
         self._top.remove(unused.union(blamed))
         self._prune()
@@ -82,25 +82,22 @@ class MetaGraph:
 
     def _check_signatures(self, blamed: Mapping[str, str]) -> None:
         for key, signature in self._proto.signature_def.items():
-            for role, infos in (("output", signature.outputs), ("input", signature.inputs)):
-                for name, info in infos.items():
-                    for node in map(node_of, _tensors_of([info])):
-                        if node not in self._top.nodes:
-                            raise ValueError(
-                                f"Signature '{key}' names '{node}', which {self._label} lacks. The "
-                                "export is damaged."
-                            )
-                        if node in blamed:
-                            raise ValueError(
-                                f"The {role} '{name}' of signature '{key}' needs {blamed[node]}, "
-                                "which a process without mx_rec cannot run. Export a graph that is "
-                                "fed by placeholders, and reads its tables with sparse_lookup."
-                            )
+            for role, name, node in _nodes_of(signature):
+                if node not in self._top.nodes:
+                    raise ValueError(
+                        f"Signature '{key}' names '{node}', which {self._label} lacks. The export is "
+                        "damaged."
+                    )
+                if node in blamed:
+                    raise ValueError(
+                        f"The {role} '{name}' of signature '{key}' needs {blamed[node]}, which a "
+                        "process without mx_rec cannot run. Export a graph that is fed by "
+                        "placeholders, and reads its tables with sparse_lookup."
+                    )
 
-    def _signature_tensors(self) -> list[str]:
+    def _signature_nodes(self) -> list[str]:
         signatures = self._proto.signature_def.values()
-        infos = [info for s in signatures for info in (*s.inputs.values(), *s.outputs.values())]
-        return list(_tensors_of(infos))
+        return [node for signature in signatures for _, _, node in _nodes_of(signature)]
 
     def _prune(self) -> None:
         """Keeps what loading and the signatures need."""
@@ -110,7 +107,7 @@ class MetaGraph:
                 del proto.collection_def[key]
         saver = proto.saver_def
         roots = [saver.filename_tensor_name, saver.save_tensor_name, saver.restore_op_name]
-        roots += [*self._signature_tensors(), *(asset.tensor_info.name for asset in self._assets())]
+        roots += [*self._signature_nodes(), *(asset.tensor_info.name for asset in self._assets())]
         for key in set(_INIT_COLLECTIONS).intersection(proto.collection_def):
             roots += proto.collection_def[key].node_list.value
         needed = top.ancestors(roots)
@@ -153,15 +150,20 @@ class MetaGraph:
         return set(walks.reach(first, lambda name: called_by(self._functions[name])))
 
 
-def _tensors_of(infos: Iterable[tf.TensorInfo]) -> Iterator[str]:
-    for info in infos:
-        encoding = info.WhichOneof("encoding")
-        if encoding == "coo_sparse":
-            yield from (name for _, name in info.coo_sparse.ListFields())
-        elif encoding == "composite_tensor":
-            yield from _tensors_of(info.composite_tensor.components)
-        else:
-            yield info.name
+def _nodes_of(signature: Any) -> Iterator[tuple[str, str, str]]:
+    """Each node that it names, after the role and the name that it has there."""
+    for role, infos in (("output", signature.outputs), ("input", signature.inputs)):
+        for name, info in infos.items():
+            yield from ((role, name, node_of(tensor)) for tensor in _tensors_of(info))
+
+
+def _tensors_of(info: tf.TensorInfo) -> list[str]:
+    encoding = info.WhichOneof("encoding")
+    if encoding == "coo_sparse":
+        return [name for _, name in info.coo_sparse.ListFields()]
+    if encoding == "composite_tensor":
+        return [name for part in info.composite_tensor.components for name in _tensors_of(part)]
+    return [info.name]
 
 
 def _holds_variables(key: str, collection: tf.CollectionDef) -> bool:

@@ -26,19 +26,16 @@ def add(
     is_half: bool,
 ) -> None:
     """`sizes` has each table's keys and dim. Each variable's handle has its tensor's name."""
-    saver = meta_graph.saver_def
+    saver, dtypes = meta_graph.saver_def, stock.stored_dtypes(is_half)
+    listed = meta_graph.collection_def[tf.GraphKeys.GLOBAL_VARIABLES]
     with tf.Graph().as_default() as scratch, tf.device(HOST):
         prefix = tf.placeholder_with_default("model", [], name=f"{scope}/prefix")
         restores = []
         for table, (keys, dim) in sizes.items():
             shapes = [[keys + 1], [keys + 1], [keys + 1, dim]]
-            for name, dtype, shape in zip(
-                tensor_names(scope, table), stock.stored_dtypes(is_half), shapes
-            ):
+            for name, dtype, shape in zip(tensor_names(scope, table), dtypes, shapes):
                 variable = _variable(name, dtype, shape)
-                meta_graph.collection_def[tf.GraphKeys.GLOBAL_VARIABLES].bytes_list.value.append(
-                    variable.to_proto().SerializeToString()
-                )
+                listed.bytes_list.value.append(variable.to_proto().SerializeToString())
                 with tf.name_scope(f"{name}/restore/"):
                     (value,) = tf.raw_ops.RestoreV2(
                         prefix=prefix, tensor_names=[name], shape_and_slices=[""], dtypes=[dtype]

@@ -52,9 +52,8 @@ class NumpyLayout(base.Layout):
         names = [path.name for path in base.entries_of(folder)]
         listed = (name for name in names if name.startswith(_SLOT) and name.endswith(".npy"))
         slot_files = {unquote(name[len(_SLOT) : -len(".npy")]): name for name in listed}
-        slot_files.update(
-            (slot, self.slot(slot)) for slot in (described.slots if described else ())
-        )
+        if described is not None:
+            slot_files.update((slot, self.slot(slot)) for slot in described.slots)
         history_files = self.history if set(self.history).intersection(names) else ()
         keys, rows = _read(folder / self.keys), _read(folder / self.rows)
         slots = {slot: _read(folder / name) for slot, name in slot_files.items()}
