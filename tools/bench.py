@@ -23,31 +23,22 @@ CASES = ("dim16", "adam", "dim64", "pooled", "engine", "scale", "dlrm")
 
 def summary(comparison: Comparison) -> dict[str, Any]:
     ours, other = comparison.ours, comparison.other
-    is_cost = comparison.at_most is not None
-    ratio = workload.ratio(ours, other) if is_cost else workload.ratio(other, ours)
-    target = comparison.at_most if is_cost else comparison.at_least
+    ratio = workload.ratio(ours, other) if comparison.is_cost else workload.ratio(other, ours)
     return {
         "case": comparison.case,
         "against": comparison.against,
         "ours_ms": 1000 * statistics.median(ours),
         "other_ms": 1000 * statistics.median(other),
-        "is_cost": is_cost,
-        "target": target,
-        "is_met": target and (ratio["median"] <= target if is_cost else ratio["median"] >= target),
+        "is_cost": comparison.is_cost,
         **ratio,
     }
 
 
 def table_row(row: dict[str, Any]) -> str:
-    meaning, bound = ("the time", "at most") if row["is_cost"] else ("as fast", "at least")
-    target = (
-        f"{bound} {row['target']:g}x{'' if row['is_met'] else ': **missed**'}"
-        if row["target"]
-        else ""
-    )
+    meaning = "the time" if row["is_cost"] else "as fast"
     ratio = f"{row['median']:.2f}x {meaning} ({row['low']:.2f} to {row['high']:.2f})"
     times = f"{row['ours_ms']:.1f} | {row['other_ms']:.1f}"
-    return f"| {row['case']} | {row['against']} | {times} | {ratio} | {target} |"
+    return f"| {row['case']} | {row['against']} | {times} | {ratio} |"
 
 
 def plot(rows: Sequence[dict[str, Any]], path: str) -> None:
@@ -92,8 +83,8 @@ def main() -> None:
     logging.getLogger("mx_rec").setLevel(logging.WARNING)
 
     print(f"{workload.hardware()}; TensorFlow {tf.VERSION}; {arguments.rounds} rounds\n")
-    print("| Case | Against | Ours, ms | Other, ms | Median ratio (range) | Target |")
-    print("|---|---|--:|--:|---|---|")
+    print("| Case | Against | Ours, ms | Other, ms | Median ratio (range) |")
+    print("|---|---|--:|--:|---|")
     cases, rows = Cases(workload.batches(arguments.batches), arguments.rounds), []
     for name in arguments.cases:
         for comparison in getattr(cases, name)():

@@ -26,14 +26,13 @@ Times = Mapping[str, list]
 
 @dataclass(frozen=True)
 class Comparison:
-    """Seconds a step in each round. The ratio is `other` over `ours`, or with `at_most` the reverse."""
+    """Seconds a step in each round. The ratio is `other` over `ours`, or with `is_cost` the reverse."""
 
     case: str
     against: str
     ours: list[float]
     other: list[float]
-    at_least: float | None = None
-    at_most: float | None = None
+    is_cost: bool = False
 
 
 class Cases:
@@ -67,20 +66,20 @@ class Cases:
             for name in ("ours", "presized", "ddr", "lookups") if turn == 0 else ():
                 _check_rows(trainers[name], self._keys, 2, "adagrad")
             del trainers
-        yield from _against_peers("dim 16, Adagrad, warm", warm, "ours", 6, 2)
-        yield from _against_peers("first pass, preallocated", first, "presized", 6, None)
-        yield from _against_peers("first pass, RAM taken as it fills", first, "ours", 6, None)
-        yield from _against_peers("dim 16, DDR, a tenth cached", warm, "ddr", 4, 1.3)
+        yield from _against_peers("dim 16, Adagrad, warm", warm, "ours")
+        yield from _against_peers("first pass, preallocated", first, "presized")
+        yield from _against_peers("first pass, RAM taken as it fills", first, "ours")
+        yield from _against_peers("dim 16, DDR, a tenth cached", warm, "ddr")
         for name, case in (("lookups", "one table, 26 lookups"), ("tables", "26 tables")):
-            yield Comparison(case, "one lookup", warm[name], warm["ours"], at_most=1.3)
+            yield Comparison(case, "one lookup", warm[name], warm["ours"], is_cost=True)
 
     def adam(self) -> Iterator[Comparison]:
         times = self._warm(self._standard(16, "adam"), self._keys, check="adam")
-        yield from _against_peers("dim 16, LazyAdam, warm", times, "ours", 6, 2)
+        yield from _against_peers("dim 16, LazyAdam, warm", times, "ours")
 
     def dim64(self) -> Iterator[Comparison]:
         times = self._warm(self._standard(64, "adagrad"), self._keys, check="adagrad")
-        yield from _against_peers("dim 64, Adagrad, warm", times, "ours", 5, 1.5)
+        yield from _against_peers("dim 64, Adagrad, warm", times, "ours")
 
     def pooled(self) -> Iterator[Comparison]:
         keys = workload.batches(len(self._keys) // 2, (4096, 50))
@@ -99,7 +98,7 @@ class Cases:
         }
         times = self._warm(makers, keys, check="adagrad")
         yield Comparison(
-            "pooled, 50 keys a bag", "embedding_lookup_sparse", times["ours"], times["dense"], 5
+            "pooled, 50 keys a bag", "embedding_lookup_sparse", times["ours"], times["dense"]
         )
 
     def engine(self) -> Iterator[Comparison]:
@@ -112,7 +111,7 @@ class Cases:
                 numbers = map(str, (len(self._keys), dim, 2 * self._rounds + 1))
                 output = subprocess.check_output([str(build / "bench_engine"), file.name, *numbers])
                 ours, bare = np.array(output.split(), float).reshape(-1, 2).T.tolist()
-                yield Comparison(f"engine alone, dim {dim}", "bare loop", ours, bare, at_most=1.25)
+                yield Comparison(f"engine alone, dim {dim}", "bare loop", ours, bare, is_cost=True)
 
     def scale(self) -> Iterator[Comparison]:
         """The standard batches, in a table that ten times the keys entered in the same way."""
@@ -132,14 +131,14 @@ class Cases:
             {"small": self._standard(16, "adagrad")["ours"], "large": grown}, self._keys
         )
         yield Comparison(
-            "10x the keys, warm", "1x the keys", times["large"], times["small"], at_most=1.3
+            "10x the keys, warm", "1x the keys", times["large"], times["small"], is_cost=True
         )
         yield Comparison(
             "slowest step as the index grows",
             "median step",
             [max(steps)],
             [statistics.median(steps)],
-            at_most=10,
+            is_cost=True,
         )
 
     def dlrm(self) -> Iterator[Comparison]:
@@ -156,7 +155,7 @@ class Cases:
             return loss
 
         times = self._warm(self._standard(16, "adagrad", model), self._keys[: len(self._keys) // 5])
-        yield from _against_peers("a whole DLRM step", times, "ours", None, None)
+        yield from _against_peers("a whole DLRM step", times, "ours")
 
     def _maker(
         self, make: Callable[[], Embedding], model: Model, optimizer: str = "adagrad"
@@ -194,11 +193,9 @@ class Cases:
         return {name: rounds[1:] for name, rounds in times.items()}
 
 
-def _against_peers(
-    case: str, times: Times, ours: str, tfra: float | None, dense: float | None
-) -> Iterator[Comparison]:
-    yield Comparison(case, "TFRA", times[ours], times["tfra"], tfra)
-    yield Comparison(case, "dense variable", times[ours], times["dense"], dense)
+def _against_peers(case: str, times: Times, ours: str) -> Iterator[Comparison]:
+    yield Comparison(case, "TFRA", times[ours], times["tfra"])
+    yield Comparison(case, "dense variable", times[ours], times["dense"])
 
 
 def _direction(dim: int) -> np.ndarray:

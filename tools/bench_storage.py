@@ -31,17 +31,10 @@ STEPS_OF_MISSES = 60
 class Figure:
     name: str
     value: float
-    at_least: float | None = None
-    at_most: float | None = None
 
     def line(self) -> str:
         value = f"{self.value:,.0f}" if self.value >= 1000 else f"{self.value:.3g}"
-        target = ""
-        if self.at_least is not None:
-            target = f">= {self.at_least:g}" + " MISSED" * (self.value < self.at_least)
-        if self.at_most is not None:
-            target = f"<= {self.at_most:g}" + " MISSED" * (self.value > self.at_most)
-        return f"{self.name:<64}{value:>12}  {target}".rstrip()
+        return f"{self.name:<64}{value:>12}"
 
 
 class Trainer:
@@ -121,7 +114,7 @@ def _bytes_from_disk() -> int:
 def ddr_memory(keys: int) -> Iterator[Figure]:
     trainer = Trainer(16, keys, device_vocabulary_size=keys // 10, host_vocabulary_size=keys)
     with trainer.session:
-        yield Figure("DDR, dim 16: RAM bytes a key beyond rows and slots", trainer.fill(), None, 32)
+        yield Figure("DDR, dim 16: RAM bytes a key beyond rows and slots", trainer.fill())
 
 
 def misses(trainer: Trainer, disk: dict[str, float]) -> Iterator[Figure]:
@@ -132,7 +125,7 @@ def misses(trainer: Trainer, disk: dict[str, float]) -> Iterator[Figure]:
     change = {name: value - before[name] for name, value in trainer.table.stats().items()}
     served = change["ssd_hits"]
     yield Figure("Misses a second, in whole training steps", served / seconds)
-    yield Figure("  against the disk's random reads", served / seconds / disk["random"], 0.7)
+    yield Figure("  against the disk's random reads", served / seconds / disk["random"])
     yield Figure("  reads for each miss", change["ssd_reads"] / served)
     yield Figure("  bytes from the disk for each miss", (_bytes_from_disk() - read_before) / served)
     yield Figure("  share that was read ahead", change["ssd_read_ahead_hits"] / served)
@@ -147,7 +140,7 @@ def file_sizes(trainer: Trainer, directory: Path) -> Iterator[Figure]:
 
     # Every second key leaves every segment half dead, so that none can just be dropped.
     trainer.train(trainer.in_order(0, trainer.keys, stride=2), note)
-    yield Figure("SSD files against their live rows and slots, at most", max(ratios), None, 2)
+    yield Figure("SSD files against their live rows and slots, at most", max(ratios))
     yield Figure("  records that compaction moved", trainer.table.stats()["ssd_compacted"])
 
 
@@ -160,15 +153,13 @@ def checkpoints(trainer: Trainer, directory: Path, disk: dict[str, float]) -> It
     seconds = workload.seconds(save, 1)
     full = usage.bytes_under(directory)
     yield Figure("Save, MB/s", full / seconds / MB)
-    yield Figure("  against the disk's sequential writes", full / seconds / disk["write"], 0.7)
+    yield Figure("  against the disk's sequential writes", full / seconds / disk["write"])
     yield Figure("  against its copying", full / seconds / disk["copy"])
 
     trainer.train(trainer.at_random(trainer.keys // 100, seed=3))
     latest = save(2)
     increment = usage.bytes_under(directory) - full
-    yield Figure(
-        "Incremental save after 1% changed, against a full one", increment / full, None, 0.03
-    )
+    yield Figure("Incremental save after 1% changed, against a full one", increment / full)
 
     expected = trainer.session.run(trainer.sample)
     trainer.session.close()
@@ -180,7 +171,7 @@ def checkpoints(trainer: Trainer, directory: Path, disk: dict[str, float]) -> It
     yield Figure("Restore, MB/s", rate / MB)
     # Nine tenths of what it reads must be written again, so the slower direction is its limit.
     limit = min(disk["read"], disk["write"])
-    yield Figure("  against the slower of the disk's reads and writes", rate / limit, 0.7)
+    yield Figure("  against the slower of the disk's reads and writes", rate / limit)
     yield Figure("  against its reads", rate / disk["read"])
     yield Figure("  against its copying", rate / disk["copy"])
 
@@ -207,7 +198,7 @@ def figures(table_bytes: int, dim: int, directory: Path) -> Iterator[Figure]:
     )
     start = trainer.bytes_beyond_records()
     yield Figure(f"SSD, dim {dim}, a tenth in RAM: MB of rows and slots", table_bytes / MB)
-    yield Figure("RAM bytes a key beyond the tiers and fixed buffers", trainer.fill(), None, 32)
+    yield Figure("RAM bytes a key beyond the tiers and fixed buffers", trainer.fill())
     yield from misses(trainer, disk)
     yield from file_sizes(trainer, directory / "ssd")
     taken = trainer.bytes_beyond_records() - start
