@@ -72,7 +72,7 @@ def _serve(listener):
         for fork, client in list(clients.items()):
             is_abandoned = client in ready or sys.stdin in ready
             if is_abandoned:
-                os.kill(fork, signal.SIGKILL)
+                os.killpg(fork, signal.SIGKILL)
             has_ended, status = os.waitpid(fork, 0 if is_abandoned else os.WNOHANG)
             if has_ended:
                 with clients.pop(fork), contextlib.suppress(OSError):
@@ -90,6 +90,7 @@ def _serve(listener):
                     for connection in (listener, client, *clients.values()):
                         connection.close()
                     return (files, *request)
+                os.setpgid(fork, fork)  # So that its own children can be ended with it.
                 clients[fork] = client
                 for file in files:
                     os.close(file)

@@ -59,7 +59,7 @@ def exchanges():
     return distributed.traffic()["exchanges"]
 
 
-@scenario(ranks=(2, 3), marks=["gpu_path"])
+@scenario(ranks=(2, 3))
 def every_optimizer_and_tier_in_three_exchanges():
     batches = zipf_batches(40)
     keys = tf.data.make_one_shot_iterator(from_list(mine(batches))).get_next()
