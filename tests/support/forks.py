@@ -109,6 +109,9 @@ def _become(files, numbers, directory, environment, words):
         if file != number:
             os.dup2(file, number)
             os.close(file)
+    # The old objects know the server's files, which may be of another kind.
+    sys.stdout = sys.__stdout__ = os.fdopen(1, "w", 1, closefd=False)
+    sys.stderr = sys.__stderr__ = os.fdopen(2, "w", 1, errors="backslashreplace", closefd=False)
     os.chdir(directory)
     os.environ.clear()
     os.environ.update(environment)
