@@ -12,6 +12,8 @@ from mx_rec.log import logger
 from mx_rec.native import engine
 from mx_rec.v1.model import graph_model
 
+__all__ = ["EvictHook"]
+
 _NEVER = -(2**63)
 _SECOND = 10**9
 _BOOTED_AT = int((time() - monotonic()) * _SECOND)

@@ -6,12 +6,12 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from mx_rec.compat import tf
 from mx_rec.constants.constants import ASCEND_TIMESTAMP
+from mx_rec.core import feature_process
 from mx_rec.core.asc.manager import start_asc_pipeline
 from mx_rec.core.embedding import sparse_lookup
 from mx_rec.core.feature_process import EvictHook
 from mx_rec.graph.modifier import GraphModifierHook
 from mx_rec.util.ops import import_host_pipeline_ops
-from mx_rec.v1 import feature_process
 from tests.support.models import TIERS, Model, loss_of, make_table, started_session, zipf_batches
 from tests.support.reference import OPTIMIZERS, ReferenceTable
 

@@ -71,6 +71,10 @@ class Table(savers.NotTracked):
         return self.fields[0]
 
     @property
+    def options(self) -> TableConfig:
+        return self.config  # Its name in the first release.
+
+    @property
     def table_name(self) -> str:
         return self.config.name
 

@@ -97,4 +97,4 @@ def a_replicas_waiting_eviction_follows_a_restore():
 def max_ram_bytes_is_each_ranks(is_dp):
     model = Model(make_table(is_dp=is_dp, max_ram_bytes=64e6))
     started_session().close()
-    assert model.table.config.max_ram_bytes == 64_000_000
+    assert model.table.options.max_ram_bytes == 64_000_000
