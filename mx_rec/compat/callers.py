@@ -23,10 +23,10 @@ def frames() -> Iterator[FrameType]:
 
 
 def is_tensorflows(frame: FrameType) -> bool:
-    return _module_of(frame).startswith(_TENSORFLOW)
+    return module_of(frame).startswith(_TENSORFLOW)
 
 
-def _module_of(frame: FrameType) -> str:
+def module_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
 
 
@@ -59,7 +59,7 @@ def watch_global_variables(graph: tf.Graph, on_listed: Callable[[], None]) -> No
     def on_read() -> Sequence[Any]:
         outside = itertools.dropwhile(lambda frame: frame.f_globals is globals(), frames())
         caller = next(frame for frame in outside if not _only_lists(frame))
-        if not is_tensorflows(caller) and not _module_of(caller).startswith("mx_rec."):
+        if not is_tensorflows(caller) and not module_of(caller).startswith("mx_rec."):
             on_listed()
         return ()
 

@@ -41,13 +41,6 @@ def place(op: tf.Operation, device: str) -> None:
     op._set_device(device)
 
 
-def captured_as(tensor: tf.Tensor) -> list[tf.Tensor]:
-    """The outer tensor that `tensor` stands for in a function, if there is one."""
-    graph = tensor.graph
-    pairs = zip(getattr(graph, "internal_captures", ()), getattr(graph, "external_captures", ()))
-    return [outer for inner, outer in pairs if inner is tensor]
-
-
 class WatchedVariable(RefVariable):
     """It is told of fetches, and refuses feeds and what only a resource variable can do."""
 

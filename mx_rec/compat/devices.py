@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 from typing import Callable, ContextManager, Iterator
 
-from tensorflow.core.framework import attr_value_pb2
-
 from mx_rec.compat import tf
 
 HOST = "/device:CPU:0"
@@ -28,9 +26,9 @@ def flagged(
     """Ops that are built inside have this attribute, but for those that `unless` picks."""
     graph = tf.get_default_graph()
 
-    def value(node: tf.NodeDef) -> attr_value_pb2.AttrValue | None:
+    def value(node: tf.NodeDef) -> tf.AttrValue | None:
         op = graph.get_operation_by_name(node.name)
-        return None if unless(op) else attr_value_pb2.AttrValue(b=True)
+        return None if unless(op) else tf.AttrValue(b=True)
 
     return graph._attr_scope({name: value})
 

@@ -1,13 +1,14 @@
-"""What an Estimator tells its `model_fn`, for code that the `model_fn` calls and does not tell."""
+"""Learning what an Estimator is doing, and the places inside it that Rec SDK mode changes."""
 
 from __future__ import annotations
 
-import inspect
-import traceback
-from types import FrameType
-from typing import Iterator, NamedTuple
+from typing import Any, Callable, NamedTuple
 
-_LIBRARIES = ("mx_rec.", "tensorflow.", "tensorflow_core.", "tensorflow_estimator.")
+from mx_rec.compat import tf
+from mx_rec.compat.callers import frames, module_of
+
+_ESTIMATOR = "tensorflow_estimator."
+_LIBRARIES = ("mx_rec.", "tensorflow.", "tensorflow_core.", _ESTIMATOR)
 
 
 class ModelFnCall(NamedTuple):
@@ -17,8 +18,8 @@ class ModelFnCall(NamedTuple):
 
 def model_fn_call() -> ModelFnCall | None:
     """The innermost call of a `model_fn` that is under way, read from the stack's frames."""
-    for frame, module in _callers():
-        if frame.f_code.co_name == "_call_model_fn" and module.startswith("tensorflow_estimator."):
+    for frame in frames():
+        if frame.f_code.co_name == "_call_model_fn" and module_of(frame).startswith(_ESTIMATOR):
             names = frame.f_locals
             return ModelFnCall(names["mode"] == "train", names["self"].config.num_worker_replicas)
     return None
@@ -26,17 +27,34 @@ def model_fn_call() -> ModelFnCall | None:
 
 def is_called_by_canned_model() -> bool:
     """Whether the caller is in a canned Estimator's `model_fn`, with no user's code in between."""
-    for frame, module in _callers():
-        if not module.startswith(
-            ("mx_rec.", "tensorflow.", "tensorflow_core.", "tensorflow_estimator.")
-        ):
+    for frame in frames():
+        if not module_of(frame).startswith(_LIBRARIES):
             return False
         if frame.f_code.co_name == "_call_model_fn":
             return True
     return False
 
 
-def _callers() -> Iterator[tuple[FrameType, str]]:
-    """The stack's frames, innermost first, each with its module's name."""
-    for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        yield frame, str(frame.f_globals.get("__name__"))
+def is_called_by_exporter() -> bool:
+    return f"{_ESTIMATOR}python.estimator.exporter" in map(module_of, frames())
+
+
+def before_training(visit: Callable[[Any, tf.Variable], None]) -> None:
+    """Each `train` then calls `visit` with its EstimatorSpec and global step, ahead of any hook."""
+    stock = tf.estimator.Estimator._train_with_estimator_spec
+
+    def wrapped(self: Any, spec: Any, *args: Any, **kwargs: Any) -> Any:
+        visit(spec, tf.train.get_global_step())
+        return stock(self, spec, *args, **kwargs)
+
+    tf.estimator.Estimator._train_with_estimator_spec = wrapped
+
+
+def wrap_export(export: Callable[[Any, Callable[[Any], bytes]], bytes]) -> None:
+    """Each export then calls `export` with its directory, and the stock export as a function of that."""
+    stock = tf.estimator.Estimator._export_all_saved_models
+
+    def wrapped(self: Any, export_dir_base: Any, *args: Any, **kwargs: Any) -> bytes:
+        return export(export_dir_base, lambda directory: stock(self, directory, *args, **kwargs))
+
+    tf.estimator.Estimator._export_all_saved_models = wrapped

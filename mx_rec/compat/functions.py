@@ -9,7 +9,7 @@ from __future__ import annotations
 import hashlib
 from typing import Any, Callable, Iterable, Iterator, Sequence
 
-from tensorflow.core.framework import attr_value_pb2, function_pb2, types_pb2
+from tensorflow.core.framework import function_pb2, types_pb2
 from tensorflow.python.framework import function
 
 from mx_rec.compat import tf
@@ -99,12 +99,12 @@ def call(called: Function, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
 
 def attribute(op: tf.Operation, name: str) -> Any:
     """The function that an attribute names, in the form that raw ops take."""
-    return attr_value_pb2.NameAttrList(name=op.get_attr(name).name)
+    return tf.NameAttrList(name=op.get_attr(name).name)
 
 
 def set_attribute(op: tf.Operation, name: str, value: Function) -> None:
     add_to_graph(value, op.graph)
-    op._set_attr(name, attr_value_pb2.AttrValue(func=attr_value_pb2.NameAttrList(name=value.name)))
+    op._set_attr(name, tf.AttrValue(func=tf.NameAttrList(name=value.name)))
 
 
 def body(graph: tf.Graph, name: str) -> Sequence[Any] | None:

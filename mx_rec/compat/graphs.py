@@ -1,12 +1,11 @@
-"""Editing a graph, and telling where in one the caller is."""
+"""Editing a graph, and telling where in one an op, or the caller, is."""
 
 from __future__ import annotations
 
 import contextlib
 import gc
-from typing import Callable, Iterator
+from typing import Callable, Iterator, Sequence
 
-from tensorflow.core.framework import attr_value_pb2
 from tensorflow.python.client import session
 from tensorflow.python.ops import control_flow_util
 
@@ -23,16 +22,37 @@ def add_control_input(op: tf.Operation, before: tf.Operation) -> None:
     op._add_control_input(before)
 
 
+def control_consumers(op: tf.Operation) -> list[tf.Operation]:
+    return op._control_outputs
+
+
+def set_control_inputs(op: tf.Operation, before: Sequence[tf.Operation]) -> None:
+    op._remove_all_control_inputs()
+    op._add_control_inputs(list(dict.fromkeys(before)))
+
+
+def has_context(op: tf.Operation) -> bool:
+    """Whether `tf.cond` or `tf.while_loop` built `op` as part of a Switch/Merge construct."""
+    return op._control_flow_context is not None
+
+
+def is_guarded(op: tf.Operation) -> bool:
+    """Whether the outputs of `op` exist only in one branch, or only inside a loop."""
+    if op._control_flow_context is None:
+        return op.type in ("Switch", "RefSwitch")
+    return control_flow_util.GetOutputContext(op) is not None
+
+
 def replace_constant(op: tf.Operation, value: object) -> None:
-    op._set_attr("value", attr_value_pb2.AttrValue(tensor=tf.make_tensor_proto(value)))
+    op._set_attr("value", tf.AttrValue(tensor=tf.make_tensor_proto(value)))
 
 
 def set_flag(op: tf.Operation, name: str) -> None:
-    op._set_attr(name, attr_value_pb2.AttrValue(b=True))
+    op._set_attr(name, tf.AttrValue(b=True))
 
 
 def set_text(op: tf.Operation, name: str, text: str) -> None:
-    op._set_attr(name, attr_value_pb2.AttrValue(s=text.encode()))
+    op._set_attr(name, tf.AttrValue(s=text.encode()))
 
 
 def set_gradient(op: tf.Operation, registered_name: str) -> None:
@@ -130,7 +150,3 @@ def open_sessions(graph: tf.Graph) -> list[tf.Session]:
         and getattr(found, "_graph", None) is graph
         and not found._closed
     ]
-
-
-def has_open_session(graph: tf.Graph) -> bool:
-    return bool(open_sessions(graph))

@@ -7,25 +7,11 @@ import sys
 from typing import TYPE_CHECKING, Any, Callable, Iterator, NoReturn
 
 from tensorflow.python.framework.ops import strip_name_scope
-from tensorflow.python.training.saving.saveable_object import SaveableObject, SaveSpec
+from tensorflow.python.training.saving.saveable_object import SaveableObject
+from tensorflow.python.training.saving.saveable_object import SaveSpec as SaveSpec
 
 from mx_rec.compat import callers, tf
 from mx_rec.compat.variables import RefVariable
-
-__all__ = [
-    "NotTracked",
-    "SaveSpec",
-    "SaverOnly",
-    "WarmStartableShape",
-    "add_to_calling_layer",
-    "last_save_op",
-    "listed_by_new_saver",
-    "names_saved_with",
-    "prefix_being_built",
-    "proxy_proto",
-    "reads_of",
-    "save_by_hook",
-]
 
 _LISTERS = ("get_collection", "op_list_to_dict")
 

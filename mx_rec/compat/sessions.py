@@ -5,17 +5,14 @@ from __future__ import annotations
 import abc
 import contextlib
 import functools
-from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Callable, ContextManager, Iterable, Mapping, Sequence
 
-from tensorflow.core.framework.op_def_pb2 import OpDef
 from tensorflow.core.protobuf.device_properties_pb2 import NamedDevice
 from tensorflow.python.client import session as _session
 from tensorflow.python.framework import c_api_util
 from tensorflow.python.grappler import cluster, tf_optimizer
 
 from mx_rec.compat import tf
-
-__all__ = ["HOST", "BareSession", "OpDef", "Runner", "divert", "op_def", "optimized"]
 
 HOST = "/job:localhost/replica:0/task:0/device:CPU:0"
 
@@ -169,20 +166,9 @@ class BareSession:
     def close(self) -> None:
         self._session.close()
 
-    @contextlib.contextmanager
-    def _c_graph(self) -> Iterator[Any]:
+    def _c_graph(self) -> ContextManager[Any]:
         graph = self._graph._c_graph
-        with graph.get() if hasattr(graph, "get") else contextlib.nullcontext(graph) as inner:
-            yield inner
-
-
-@functools.lru_cache(maxsize=None)
-def op_def(op: str) -> OpDef:
-    """Of a registered op, be it TensorFlow's own or from a library."""
-    graph = tf.Graph()
-    if hasattr(graph, "op_def_for_type"):
-        return graph.op_def_for_type(op)
-    return graph._get_op_def(op)
+        return graph.get() if hasattr(graph, "get") else contextlib.nullcontext(graph)
 
 
 def optimized(

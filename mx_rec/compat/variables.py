@@ -5,23 +5,12 @@ from __future__ import annotations
 from tensorflow.python.training.optimizer import _var_key
 
 from mx_rec.compat import tf
+from mx_rec.compat.walks import before, reach
 
 try:
     from tensorflow.python.ops.ref_variable import RefVariable
 except ImportError:
     from tensorflow.python.ops.variables import RefVariable
-
-__all__ = [
-    "RefVariable",
-    "buffer_of",
-    "counter_of",
-    "holds_variable",
-    "readers_since",
-    "register_counter",
-    "register_slot",
-    "set_initializer",
-    "written_between",
-]
 
 _VARIABLES = ("VariableV2", "VarHandleOp")
 _READS = ("ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape")
@@ -62,12 +51,8 @@ def readers_since(variable: RefVariable, start: tf.Operation) -> list[tuple[tf.O
 
 def written_between(first: tf.Operation, last: tf.Operation) -> list[tf.Operation]:
     """The variables that may be changed by `last`, or by its ancestors since `first`."""
-    seen, stack = set(), [last]
-    while stack:
-        op = stack.pop()
-        if op not in seen and op._id > first._id:
-            seen.add(op)
-            stack += [*(tensor.op for tensor in op.inputs), *op.control_inputs]
+    found = reach([last], lambda op: before(op) if op._id > first._id else ())
+    seen = [op for op in found if op._id > first._id]
     written = {v for op in seen if op.type not in _READS for v in _variables_taken(op)}
     return sorted(written, key=lambda op: op._id)
 

@@ -38,7 +38,7 @@ def running_estimator() -> RunningEstimator | None:
     """Estimator shows its settings to neither `model_fn` nor its hooks, so its frames are searched."""
     estimator, has_path = None, False
     for frame in callers.frames():
-        if str(frame.f_globals.get("__name__")).startswith("tensorflow_estimator."):
+        if callers.module_of(frame).startswith("tensorflow_estimator."):
             names = frame.f_locals
             if hasattr(names.get("self"), "_warm_start_settings"):
                 if estimator is not None and names["self"] is not estimator:

@@ -40,7 +40,7 @@ class _Buckets:
         """A session does not see edits to the ops that it already has."""
         if self._sessions != threads.sessions_created():
             self._sessions = threads.sessions_created()
-            self._has_session = graphs.has_open_session(graph)
+            self._has_session = bool(graphs.open_sessions(graph))
         return not self._has_session
 
 

@@ -6,11 +6,10 @@ import os
 from typing import Callable
 
 from mx_rec import environment
-from mx_rec.compat import devices, sessions, tf
-from mx_rec.emulator import report, settings
+from mx_rec.compat import sessions, tf
+from mx_rec.emulator import report, settings, supported
 from mx_rec.emulator.card import Card
 from mx_rec.emulator.report import Run, recording
-from mx_rec.emulator.supported import SupportedOps
 
 __all__ = ["Run", "install", "is_installed", "recording", "uninstall"]
 
@@ -44,15 +43,12 @@ def install() -> None:
     if _undo:
         return
     path = os.environ.get(OPS_VARIABLE)
-    supported = SupportedOps.read(path) if path else SupportedOps()
+    listed_ops = supported.read(path) if path else None
     prints = environment.flag(REPORT_VARIABLE)
 
     def card_for(session: tf.Session) -> Card | None:
-        config = devices.config_of(session)
-        found = settings.read(config, supported, session.sess_str)
-        if found is None:
-            return None
-        return Card(session.graph, config, found, report.Printer() if prints else None)
+        found = settings.read(session, listed_ops)
+        return Card(session, found, report.Printer() if prints else None) if found else None
 
     _undo.append(sessions.divert(card_for))
 

@@ -8,13 +8,11 @@ import itertools
 import threading
 from typing import Any, Mapping, Sequence
 
-from mx_rec.compat import plugin, sessions, tf
+from mx_rec.compat import devices, plugin, sessions, tf
 from mx_rec.compat.graph_defs import library_of
 from mx_rec.emulator import mutexes, nodes, program, pruning, report
 from mx_rec.emulator.partitioning import Partition, partition
 from mx_rec.emulator.settings import Settings
-
-_VARIANT = tf.variant.as_datatype_enum
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,16 +31,12 @@ class _Plan:
 
 class Card(sessions.Runner):
     def __init__(
-        self,
-        graph: tf.Graph,
-        config: tf.ConfigProto,
-        settings: Settings,
-        printer: report.Printer | None,
+        self, outer: tf.Session, settings: Settings, printer: report.Printer | None
     ) -> None:
         self._settings = settings
         self._printer = printer
-        self._config = _without_plug_in(config)
-        self._snapshot = pruning.Snapshot(graph)
+        self._config = _without_plug_in(devices.config_of(outer))
+        self._snapshot = pruning.Snapshot(outer.graph)
         self._session = sessions.BareSession(_without_optimizers(self._config))
         self._lock = threading.Lock()
         self._overlaps = mutexes.Overlaps()
@@ -131,7 +125,7 @@ class Card(sessions.Runner):
         found, graph_def = [], tf.GraphDef()
         for node in parts.graph:
             if node.is_stateful and node not in parts.cluster_of and node.op != nodes.FETCH:
-                is_dataset = _VARIANT in node.output_types
+                is_dataset = nodes.VARIANT in node.output_types
                 definitions = None if is_dataset else self._snapshot.fixed_inputs(node.name, feeds)
                 if definitions is not None:
                     found.append(node)

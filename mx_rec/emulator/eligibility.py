@@ -15,9 +15,6 @@ ITERATORS = ("Iterator", "IteratorV2")
 _GET_NEXT = "IteratorGetNext"
 # A Const goes where its users go, and a Placeholder is a feed.
 _NEVER = ("Const", "Placeholder", "StringJoin", nodes.FETCH)
-_RESOURCE = tf.resource.as_datatype_enum
-_STRING = tf.string.as_datatype_enum
-_VARIANT = tf.variant.as_datatype_enum
 
 
 def eligible(graph: Sequence[Node], library: Mapping[str, Any], settings: Settings) -> set[Node]:
@@ -28,7 +25,7 @@ def eligible(graph: Sequence[Node], library: Mapping[str, Any], settings: Settin
     support = _Support(library, settings)
     chosen, refused = set(), []
     for node in graph:
-        if node.has_flag(CARD_OP) and support.has(node.definition):
+        if nodes.has_flag(node.definition, CARD_OP) and support.has(node.definition):
             chosen.add(node)
         elif not support.has_functions_of(node.definition):
             continue  # It stays on the host, and the plug-in ties nothing to it.
@@ -79,9 +76,9 @@ class _Support:
             return self._has_function(op)
         if op == "_UnaryOpsComposition":  # Grappler's. The plug-in takes it apart again.
             parts = definition.attr["op_names"].list.s
-            return all(settings.supported.has(part.decode(), settings.is_mixed) for part in parts)
+            return all(settings.card_has(part.decode()) for part in parts)
         is_dataset = op.endswith(("Dataset", "DatasetV2"))
-        return not is_dataset and settings.supported.has(op, settings.is_mixed)
+        return not is_dataset and settings.card_has(op)
 
     def _has_function(self, name: str) -> bool:
         if name not in self._functions:
@@ -104,9 +101,9 @@ def _is_channel(edge: Edge) -> bool:
 def _has_other_resource(node: Node) -> bool:
     """Whether its first resource is no variable."""
     for edge in node.inputs:
-        if edge.dtype == _RESOURCE:
+        if edge.dtype == nodes.RESOURCE:
             return edge.source.op != "VarHandleOp"
-    return _RESOURCE in node.output_types and node.op != "VarHandleOp"
+    return nodes.RESOURCE in node.output_types and node.op != "VarHandleOp"
 
 
 def _spread(refused: list[Node], chosen: set[Node], settings: Settings) -> None:
@@ -125,12 +122,12 @@ def _spread(refused: list[Node], chosen: set[Node], settings: Settings) -> None:
 
 
 def _ties(edge: Edge, settings: Settings) -> bool:
-    if edge.dtype == _STRING:
+    if edge.dtype == nodes.STRING:
         if settings.sends_batches_to_card and edge.source.op == _GET_NEXT:
             return False
         # CANN's list goes by type alone. With no list, a type that is used on strings is not numeric.
-        return settings.iterations > 1 or settings.supported.listed is None
-    return edge.is_by_reference or edge.dtype == _VARIANT
+        return settings.iterations > 1 or settings.listed_ops is None
+    return edge.is_by_reference or edge.dtype == nodes.VARIANT
 
 
 def _lists_uninitialized(node: Node) -> bool:

@@ -13,7 +13,7 @@ from typing import Callable, Iterable, Iterator, Sequence, TypeVar
 
 from mx_rec.compat import tf
 from mx_rec.compat.walks import reach
-from mx_rec.emulator.nodes import Node
+from mx_rec.emulator.nodes import VARIANT, Node
 from mx_rec.emulator.partitioning import Cluster, Partition
 
 _T = TypeVar("_T")
@@ -132,8 +132,7 @@ def _sections(partition: Partition) -> list[_Section]:
 
 
 def _releases(lock: Node) -> list[Node]:
-    variant = tf.variant.as_datatype_enum
-    holders = reach([lock], lambda node: [e.target for e in node.outputs if e.dtype == variant])
+    holders = reach([lock], lambda node: [e.target for e in node.outputs if e.dtype == VARIANT])
     return [node for node in holders if node.op == "ConsumeMutexLock"]
 
 

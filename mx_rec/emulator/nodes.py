@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
+import functools
 import heapq
-from typing import Any, FrozenSet, Iterable, Mapping, Sequence, Tuple
+from typing import Any, Collection, FrozenSet, Iterable, Mapping, Tuple, TypeVar
 
-from mx_rec.compat import sessions, tf
+from mx_rec.compat import functions, tf
 from mx_rec.compat.graph_defs import functions_used, library_of
 from mx_rec.compat.walks import reach
 
@@ -16,11 +18,15 @@ VARIABLES = ("VariableV2", "VarHandleOp")
 SWITCHES = ("Switch", "RefSwitch")
 MERGES = ("Merge", "RefMerge")
 ENTERS = ("Enter", "RefEnter")
+RESOURCE = tf.resource.as_datatype_enum
+STRING = tf.string.as_datatype_enum
+VARIANT = tf.variant.as_datatype_enum
+NOT_NUMBERS = (RESOURCE, STRING, VARIANT)
 
 _EXITS = ("Exit", "RefExit")
 _BACK_EDGES = ("NextIteration", "RefNextIteration")
+_T = TypeVar("_T")
 _REF = 100  # What a ref adds to the number of its type.
-_RESOURCE = tf.resource.as_datatype_enum
 
 # The outputs of v1 Switch ops that must be taken: each one's predicate, and which output.
 Branches = FrozenSet[Tuple[Tuple[str, int], int]]
@@ -38,9 +44,6 @@ class Node:
     outputs: list[Edge] = dataclasses.field(default_factory=list)
     loops: tuple[str, ...] = ()
     branches: Branches = frozenset()
-
-    def has_flag(self, name: str) -> bool:
-        return has_flag(self.definition, name)
 
     def text(self, name: str) -> bytes:
         return self.definition.attr[name].s if name in self.definition.attr else b""
@@ -80,7 +83,7 @@ class Edge:
 
     @property
     def is_by_reference(self) -> bool:
-        return self.takes_ref or self.dtype == _RESOURCE
+        return self.takes_ref or self.dtype == RESOURCE
 
     @property
     def loops(self) -> tuple[str, ...]:
@@ -121,8 +124,14 @@ def called_from(definitions: Iterable[tf.NodeDef], library: Mapping[str, Any]) -
     return [library[name] for name in found]
 
 
-def signature_of(op: str, library: Mapping[str, Any]) -> sessions.OpDef:
-    return library[op].signature if op in library else sessions.op_def(op)
+@functools.lru_cache(maxsize=None)
+def op_def(op: str) -> Any:
+    """Of a registered op, be it TensorFlow's own or from a library."""
+    return functions.op_def(tf.Graph(), op)
+
+
+def signature_of(op: str, library: Mapping[str, Any]) -> Any:
+    return library[op].signature if op in library else op_def(op)
 
 
 def types_of(arguments: Iterable[Any], definition: tf.NodeDef, signature: Any) -> list[int]:
@@ -151,7 +160,11 @@ def parse(graph_def: tf.GraphDef) -> list[Node]:
             name, port = split(tensor)
             node.inputs.append(Edge(nodes[name], port, node, index))
             nodes[name].outputs.append(node.inputs[-1])
-    ordered = _in_order(list(nodes.values()))
+    ordered = in_order(
+        {node: [e.source for e in node.inputs if not e.is_back_edge] for node in nodes.values()}
+    )
+    if len(ordered) < len(nodes):
+        raise invalid(f"{len(nodes) - len(ordered)} nodes in a cycle")
     for node in ordered:
         _locate(node)
     return ordered
@@ -169,20 +182,22 @@ def _node(definition: tf.NodeDef, library: Mapping[str, Any]) -> Node:
     )
 
 
-def _in_order(nodes: Sequence[Node]) -> list[Node]:
-    places = {node: place for place, node in enumerate(nodes)}
-    waits = {node: sum(not edge.is_back_edge for edge in node.inputs) for node in nodes}
-    ready = [places[node] for node in nodes if not waits[node]]
+def in_order(waits: Mapping[_T, Collection[_T]]) -> list[_T]:
+    """Each after those that it waits for, and else as listed. What a cycle holds up is left out."""
+    items = list(waits)
+    left = [len(waits[item]) for item in items]
+    followers = collections.defaultdict(list)
+    for place, item in enumerate(items):
+        for earlier in waits[item]:
+            followers[earlier].append(place)
+    ready = [place for place, count in enumerate(left) if not count]
     ordered = []
     while ready:
-        ordered.append(nodes[heapq.heappop(ready)])
-        for edge in ordered[-1].outputs:
-            if not edge.is_back_edge:
-                waits[edge.target] -= 1
-                if not waits[edge.target]:
-                    heapq.heappush(ready, places[edge.target])
-    if len(ordered) < len(nodes):
-        raise invalid(f"{len(nodes) - len(ordered)} nodes in a cycle")
+        ordered.append(items[heapq.heappop(ready)])
+        for place in followers[ordered[-1]]:
+            left[place] -= 1
+            if not left[place]:
+                heapq.heappush(ready, place)
     return ordered
 
 

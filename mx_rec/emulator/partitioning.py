@@ -131,7 +131,8 @@ def _cut(result: Partition) -> None:
                 f"{'results' if giver else 'args'}: tensor {edge.name}, dst is {edge.target.name}\n"
                 f"A ref cannot enter or leave a cluster, and a host op lies between these two."
             )
-        if edge.is_by_reference and not _stand_for_one_op(edge):
+        stand_for_one_op = _is_card_op(edge.source) and _is_card_op(edge.target)
+        if edge.is_by_reference and not stand_for_one_op:
             raise invalid(
                 f"The resource {edge.name} would enter or leave a cluster on its way to "
                 f"'{edge.target.name}', and a handle means nothing on the other side. Keep host ops "
@@ -143,8 +144,8 @@ def _cut(result: Partition) -> None:
             taker.inputs.append(edge)
 
 
-def _stand_for_one_op(edge: Edge) -> bool:
-    return all(node.has_flag(CARD_OP) for node in (edge.source, edge.target))
+def _is_card_op(node: Node) -> bool:
+    return nodes.has_flag(node.definition, CARD_OP)
 
 
 def _check_names(result: Partition) -> None:
@@ -164,23 +165,13 @@ def _check_names(result: Partition) -> None:
 
 
 def _order(result: Partition) -> None:
-    waits: dict[Node | Cluster, set[Node | Cluster]] = {}
-    followers = collections.defaultdict(list)
-    for unit in dict.fromkeys(result.unit_of(node) for node in result.graph):
-        waits[unit] = {result.unit_of(e.source) for e in unit.inputs if not e.is_back_edge}
-        for earlier in waits[unit]:
-            followers[earlier].append(unit)
-    left = {unit: len(earlier) for unit, earlier in waits.items()}
-    ready = collections.deque(unit for unit in waits if not left[unit])
-    while ready:
-        unit = ready.popleft()
-        result.waits[unit] = waits[unit]
-        for later in followers[unit]:
-            left[later] -= 1
-            if not left[later]:
-                ready.append(later)
+    waits = {
+        unit: {result.unit_of(e.source) for e in unit.inputs if not e.is_back_edge}
+        for unit in dict.fromkeys(map(result.unit_of, result.graph))
+    }
+    result.waits = {unit: waits[unit] for unit in nodes.in_order(waits)}
     if len(result.waits) < len(waits):
-        stuck = [cluster.members[-1].name for cluster in result.clusters if left[cluster]]
+        stuck = [each.members[-1].name for each in result.clusters if each not in result.waits]
         raise invalid(
             f"{len(waits) - len(result.waits)} nodes in a cycle\nThe plug-in merged clusters that "
             f"had no path between them, and now these wait for each other: those of {stuck}. Order "
@@ -207,7 +198,7 @@ def _check_loops(cluster: Cluster) -> None:
 
 def _check_card_ops(result: Partition) -> None:
     for node in result.graph:
-        is_cards = node.op in _ONLY_ON_CARD or (node.is_stateful and node.has_flag(CARD_OP))
+        is_cards = node.op in _ONLY_ON_CARD or (node.is_stateful and _is_card_op(node))
         if is_cards and node not in result.cluster_of:
             raise invalid(
                 f"'{node.name}' works only on the card, and this run leaves it on the host, where "

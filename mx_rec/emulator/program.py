@@ -29,7 +29,6 @@ _COPIED = {
     dtype.as_datatype_enum
     for dtype in (tf.half, tf.float32, tf.float64, tf.int8, tf.int16, tf.int32, tf.int64, tf.uint8)
 } | {tf.bool.as_datatype_enum, tf.bfloat16.as_datatype_enum, tf.complex64.as_datatype_enum}
-_UNSIZED = {dtype.as_datatype_enum for dtype in (tf.string, tf.variant, tf.resource)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -233,7 +232,7 @@ class Program:
         found = self._or_not_run(self._constant(f"{name}/live", 0, [witness]))
         holds = self._add(f"{name}/holds", "Equal", [found, expected], T=_INT64)
         text = self._constant(f"{name}/message", message.encode())
-        return "^" + self._add(name, "Assert", [holds, text], T=[tf.string.as_datatype_enum])
+        return "^" + self._add(name, "Assert", [holds, text], T=[nodes.STRING])
 
     def _launched(self, cluster: Cluster) -> str:
         launched = self._part(cluster, "launched")
@@ -248,7 +247,11 @@ class Program:
 
     def _meter(self, cluster: Cluster) -> None:
         def sizes(edges: Iterable[Edge]) -> dict[str, int]:
-            copied = [e for e in edges if self._partition.is_copied(e) and e.dtype not in _UNSIZED]
+            copied = [
+                e
+                for e in edges
+                if self._partition.is_copied(e) and e.dtype not in nodes.NOT_NUMBERS
+            ]
             return {self._size(edge): tf.as_dtype(edge.dtype).size for edge in copied}
 
         self.meters.append(

@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from mx_rec.compat import plugin, session_runs, tf
-from mx_rec.emulator.supported import SupportedOps
+from mx_rec.compat import devices, plugin, session_runs, tf
+from mx_rec.emulator import supported
 
 # The settings that would change the partition in ways that are not emulated: field and default.
 _FIXED = {
@@ -19,25 +19,30 @@ _FIXED = {
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    is_mixed: bool = False
-    has_variables_on_host: bool = False
-    sends_batches_to_card: bool = False
-    iterations: int = 1
-    supported: SupportedOps = dataclasses.field(default_factory=SupportedOps)
+    is_mixed: bool
+    has_variables_on_host: bool
+    sends_batches_to_card: bool
+    iterations: int
+    listed_ops: dict[str, bool] | None  # CANN's list, as whether each op is gray.
+
+    def card_has(self, op: str) -> bool:
+        if self.listed_ops is None:
+            return supported.is_stock_and_numeric(op)
+        return op in self.listed_ops and not (self.is_mixed and self.listed_ops[op])
 
 
-def read(config: tf.ConfigProto, supported: SupportedOps, target: bytes | None) -> Settings | None:
+def read(session: tf.Session, listed_ops: dict[str, bool] | None) -> Settings | None:
     """None if the plug-in would leave this session alone."""
-    given = plugin.parameters(config)
+    given = plugin.parameters(devices.config_of(session))
 
     def value(name: str, field: str, default: object) -> Any:
         return getattr(given[name], field) if given and name in given else default
 
     if given is None or not value("use_off_line", "b", True):
         return None
-    if target:
+    if session.sess_str:
         raise ValueError(
-            f"The emulated card is in this process, and the session's target is {target!r}. "
+            f"The emulated card is in this process, and the session's target is {session.sess_str!r}. "
             f"Leave the target out."
         )
     for name, (field, default) in _FIXED.items():
@@ -62,5 +67,5 @@ def read(config: tf.ConfigProto, supported: SupportedOps, target: bytes | None) 
         has_variables_on_host=placement == b"Host",
         sends_batches_to_card=bool(value("enable_data_pre_proc", "b", False)),
         iterations=count,
-        supported=supported,
+        listed_ops=listed_ops,
     )

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Mapping, Sequence
 
-from mx_rec.compat import edges, tf
+from mx_rec.compat import graphs, tf
 from mx_rec.compat.walks import reach
 from mx_rec.graph.kinds import VOCABULARY
 from mx_rec.graph.walk import Op, Walk
@@ -74,7 +74,7 @@ def _cut(
     once = reach(effects, lambda op: walk.needs[op][len(walk.before[op]) :])
     exports, awaited = [], []
     for op in own:
-        if edges.is_guarded(op):
+        if graphs.is_guarded(op):
             continue
         is_wanted = op in wanted
         for tensor in op.outputs:
@@ -85,7 +85,7 @@ def _cut(
                 or (op in named and not tensor.consumers())
             ):
                 exports.append(tensor)
-        if not inside.issuperset(edges.control_consumers(op)):
+        if not inside.issuperset(graphs.control_consumers(op)):
             awaited.append(op)
     # Only what the results need: a function would run even an assert that nothing waits for.
     used = reach([tensor.op for tensor in exports] + awaited, walk.before.__getitem__)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from mx_rec.compat import edges, tf
+from mx_rec.compat import graphs, tf
 from mx_rec.v1.inputs import iterators
 from mx_rec.v1.inputs.iterators import FROM_HANDLE, GET_NEXT, Iterators
 
@@ -24,7 +24,7 @@ class Input:
 
 def examine(get_next: tf.Operation, known: Iterators) -> Input | str:
     """What stands behind `get_next`, or why it is best left alone."""
-    if edges.has_context(get_next):
+    if graphs.has_context(get_next):
         return "it is inside a tf.cond or tf.while_loop"
     source, behind = get_next.inputs[0].op, known.behind(get_next)
     handles = known.like(get_next, FROM_HANDLE)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import AbstractSet, Any, NamedTuple, Sequence
 
-from mx_rec.compat import edges, functions, tf, walks
+from mx_rec.compat import functions, graphs, tf, walks
 from mx_rec.compat.graph_defs import functions_called
 
 VOCABULARY = "HashTableV2"
@@ -40,7 +40,7 @@ class Kinds:
     def of(self, op: tf.Operation) -> Kind:
         op_type = op.type
         if op_type in ("Switch", "Enter") and not any(
-            map(edges.has_context, [op, *op.outputs[0].consumers()])
+            map(graphs.has_context, [op, *op.outputs[0].consumers()])
         ):
             return Kind("is control flow that was imported, or built by hand")
         kind, calls = self._of_type(op_type)
@@ -51,9 +51,9 @@ class Kinds:
 
     def bound_to(self, op: tf.Operation) -> list[tf.Operation]:
         """The consumers of those outputs of `op` that cannot ride in a batch."""
-        if edges.is_guarded(op):
+        if graphs.is_guarded(op):
             consumers = [later for tensor in op.outputs for later in tensor.consumers()]
-            return consumers + edges.control_consumers(op)
+            return consumers + graphs.control_consumers(op)
         opaque = [tensor for tensor in op.outputs if tensor.dtype.as_datatype_enum in OPAQUE]
         if not opaque or op.type == VOCABULARY:
             return []

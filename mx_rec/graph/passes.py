@@ -33,9 +33,6 @@ class Plan(NamedTuple):
     summary: str
     apply: Callable[[], None]  # Edits the existing ops.
 
-    def __str__(self) -> str:
-        return self.summary
-
 
 # It may build new ops, and raises if the graph will not do. It must leave the existing ops running
 # as they did, since a later pass may still refuse.
@@ -48,7 +45,7 @@ def run(passes: Sequence[Pass], context: Context) -> None:
     for each in passes:
         with _named_in_errors(each, "planning"):
             plans.append(each(context))
-        logger.debug("The rewrite's pass '%s' plans to %s.", each.__name__, plans[-1])
+        logger.debug("The rewrite's pass '%s' plans to %s.", each.__name__, plans[-1].summary)
     for each, plan in zip(passes, plans):
         with _named_in_errors(each, "applying"):
             plan.apply()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import AbstractSet, Mapping, Sequence
 
-from mx_rec.compat import datasets, edges, graphs, tf
+from mx_rec.compat import datasets, graphs, tf
 from mx_rec.graph.inputs import TO_HANDLE
 from mx_rec.graph.pipeline import Pipeline
 from mx_rec.graph.report import Edge
@@ -57,7 +57,7 @@ def _move(op: Op, index: int, old: tf.Tensor, new: tf.Tensor) -> Edge:
 
 
 def _move_control_edges(replacements: Mapping[Op, Op], moved: AbstractSet[Op]) -> list[Edge]:
-    waiting = {op for old in replacements for op in edges.control_consumers(old)}
+    waiting = {op for old in replacements for op in graphs.control_consumers(old)}
     changed = []
     for op in sorted(waiting, key=lambda op: op.name):
         before = list(op.control_inputs)
@@ -67,7 +67,7 @@ def _move_control_edges(replacements: Mapping[Op, Op], moved: AbstractSet[Op]) -
             if old in replacements and not (old in moved and op in moved)
         }
         if swapped:
-            edges.set_control_inputs(op, [swapped.get(old, old) for old in before])
+            graphs.set_control_inputs(op, [swapped.get(old, old) for old in before])
             changed += [Edge(op.name, -1, old.name, new.name) for old, new in swapped.items()]
     return changed
 

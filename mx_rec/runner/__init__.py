@@ -5,7 +5,6 @@ This runs before the program's first line, so until TensorFlow is there it impor
 
 from __future__ import annotations
 
-import importlib
 import os
 import sys
 
@@ -33,15 +32,14 @@ def pass_on() -> None:
 
 
 def _patch() -> None:
-    import pkgutil
-
-    from mx_rec.runner import patches, sessions
+    from mx_rec.runner import loops
 
     if mode.is_emulated():
         from mx_rec import emulator
 
         emulator.install()
-    sessions.install()
+    loops.install()
     if mode.is_rec_sdk():
-        for module in pkgutil.iter_modules(patches.__path__):
-            importlib.import_module(f"{patches.__name__}.{module.name}").install()
+        from mx_rec.runner import patches
+
+        patches.install()

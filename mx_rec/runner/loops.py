@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any, Callable, Collection, NamedTuple
 
 from mx_rec import mode
 from mx_rec.compat import plugin, session_runs, tf, walks
 from mx_rec.compat.session_runs import LOOP_OP
 from mx_rec.log import logger
+from mx_rec.runner import stand_ins
 from mx_rec.v1.inputs import iterations
+from mx_rec.v1.model import graph_model
 
 _ATTRIBUTE = "_mx_rec_loop"
 _REPEATS = "_mx_rec_repeats"
@@ -20,6 +23,22 @@ _REMEMBERED_RUNS = 256
 class _Plan(NamedTuple):
     steps: int
     repeated: list[Any]  # The fetches of the steps before the last.
+
+
+def install() -> None:
+    """Wraps `Session.run`. In Rec SDK mode that also checks each session's settings, once."""
+    card_loops = stand_ins.has_real_plugin()
+    checked: weakref.WeakSet[tf.Session] = weakref.WeakSet()
+
+    def run(session: tf.Session, run_once: Callable[..., Any], fetches: Any, feeds: Any) -> Any:
+        if mode.is_rec_sdk() and session not in checked:
+            model = graph_model.of(session.graph)
+            if model.tables:
+                model.backend.on_session(session)
+                checked.add(session)
+        return of(session).run(session, run_once, fetches, feeds, card_loops)
+
+    session_runs.wrap(run)
 
 
 def repeating(train_op: tf.Operation) -> tf.Operation:

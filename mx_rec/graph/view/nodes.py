@@ -27,9 +27,6 @@ class Node:
     inputs: list[Input] = field(default_factory=list)
     consumers: list[Node] = field(default_factory=list)
 
-    def __repr__(self) -> str:
-        return f"<{self.type} {self.name!r}>"
-
     def add_input(self, source: Node, output: str | None) -> None:
         self.inputs.append(Input(source, output))
         source.consumers.append(self)

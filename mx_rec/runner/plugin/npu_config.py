@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import enum
-from typing import Any, ClassVar
+from dataclasses import dataclass
+from typing import Any
 
 from mx_rec.compat import tf
 from mx_rec.config import arguments
@@ -34,72 +35,58 @@ _FOR_THE_CARD = frozenset(
 )
 
 
-class _Group:
-    """Settings for the card, by position or name."""
-
-    _DEFAULTS: ClassVar[dict[str, Any]] = {}
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        given = dict(zip(self._DEFAULTS, args))
-        if len(args) > len(given) or not set(kwargs) <= set(self._DEFAULTS) - set(given):
-            raise TypeError(
-                f"{type(self).__name__} takes each of {', '.join(self._DEFAULTS)} at most once, and "
-                f"got {len(args)} by position and {sorted(kwargs)} by name."
-            )
-        self.settings = {**self._DEFAULTS, **given, **kwargs}
+@dataclass
+class ProfilingConfig:
+    enable_profiling: bool = False
+    profiling_options: Any = None
 
 
-class ProfilingConfig(_Group):
-    _DEFAULTS: ClassVar = {"enable_profiling": False, "profiling_options": None}
+@dataclass
+class MemoryConfig:
+    atomic_clean_policy: int = 0
+    static_memory_policy: int = 0
+    memory_optimization_policy: Any = None
+    variable_use_1g_huge_page: int = 0
 
 
-class MemoryConfig(_Group):
-    _DEFAULTS: ClassVar = {
-        "atomic_clean_policy": 0,
-        "static_memory_policy": 0,
-        "memory_optimization_policy": None,
-        "variable_use_1g_huge_page": 0,
-    }
+@dataclass
+class DumpConfig:
+    enable_dump: bool = False
+    dump_path: Any = None
+    dump_step: Any = None
+    dump_mode: str = "output"
+    enable_dump_debug: bool = False
+    dump_debug_mode: str = "all"
+    dump_data: str = "tensor"
+    dump_layer: Any = None
 
 
-class DumpConfig(_Group):
-    _DEFAULTS: ClassVar = {
-        "enable_dump": False,
-        "dump_path": None,
-        "dump_step": None,
-        "dump_mode": "output",
-        "enable_dump_debug": False,
-        "dump_debug_mode": "all",
-        "dump_data": "tensor",
-        "dump_layer": None,
-    }
+@dataclass
+class DynamicInputConfig:
+    input_shape: Any = None
+    dynamic_dims: Any = None
+    dynamic_node_type: Any = None
+    compile_hybrid_mode: Any = None
 
 
-class DynamicInputConfig(_Group):
-    _DEFAULTS: ClassVar = dict.fromkeys(
-        ["input_shape", "dynamic_dims", "dynamic_node_type", "compile_hybrid_mode"]
-    )
+@dataclass
+class GraphMemoryOptimizeConfig:
+    recompute: Any = None
+    graph_slice: Any = None
 
 
-class GraphMemoryOptimizeConfig(_Group):
-    _DEFAULTS: ClassVar = dict.fromkeys(["recompute", "graph_slice"])
-
-
-class ExperimentalConfig(_Group):
-    _DEFAULTS: ClassVar = dict.fromkeys(
-        [
-            "logical_device_cluster_deploy_mode",
-            "logical_device_id",
-            "model_deploy_mode",
-            "model_deploy_devicelist",
-            "graph_memory_optimize_config",
-            "enable_graph_parallel",
-            "graph_parallel_option_path",
-            "graph_compiler_cache_dir",
-            "resource_config_path",
-            "accelerate_train_mode",
-        ]
-    )
+@dataclass
+class ExperimentalConfig:
+    logical_device_cluster_deploy_mode: Any = None
+    logical_device_id: Any = None
+    model_deploy_mode: Any = None
+    model_deploy_devicelist: Any = None
+    graph_memory_optimize_config: Any = None
+    enable_graph_parallel: Any = None
+    graph_parallel_option_path: Any = None
+    graph_compiler_cache_dir: Any = None
+    resource_config_path: Any = None
+    accelerate_train_mode: Any = None
 
 
 class NpuExecutePlacement(enum.Enum):
@@ -186,7 +173,7 @@ def _flattened(given: dict[str, Any]) -> dict[str, Any]:
     for name, value in given.items():
         if name in _GROUPS and not isinstance(value, _GROUPS[name]):
             raise ValueError(f"{name} must be a {_GROUPS[name].__name__}, not {value!r}.")
-        settings.update(value.settings if name in _GROUPS else {name: value})
+        settings.update(vars(value) if name in _GROUPS else {name: value})
     if not isinstance(settings.get("jit_compile", ""), str):
         raise TypeError(
             f"jit_compile must be 'auto', 'true' or 'false', not {given['jit_compile']!r}."

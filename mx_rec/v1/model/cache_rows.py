@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Sequence
 
-from mx_rec.compat import consumers, tf
+from mx_rec.compat import graphs, tf
 from mx_rec.compat.walks import reach
 from mx_rec.native.ops import RowGradient
 from mx_rec.v1.model.table import Table
@@ -52,7 +52,7 @@ def are_named_by(table: Table, indices: tf.Tensor) -> bool:
 def _integers_in(op: tf.Operation) -> Sequence[tf.Tensor]:
     """The inputs whose values may be among those that `op` gives."""
     if op.type == "Placeholder":
-        return consumers.captured_as(op.outputs[0])
+        return graphs.captured_by(op)
     if op.type.startswith(_MEASURE):
         return []
     inputs = op.inputs[:1] if op.type.startswith(_TAKE_FROM_FIRST_INPUT) else op.inputs

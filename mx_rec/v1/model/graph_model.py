@@ -107,7 +107,7 @@ class GraphModel:
         if self.graph.finalized:
             raise RuntimeError(f"Cannot {action}: the graph is finalized. Do it before that.")
         is_open = any(table.resource.is_open for table in self.tables.values())
-        if is_open and graphs.has_open_session(self.graph):
+        if is_open and graphs.open_sessions(self.graph):
             raise RuntimeError(
                 f"Cannot {action}: a session has already run this graph. Build the whole model, "
                 "and rewrite it, before the first Session.run."

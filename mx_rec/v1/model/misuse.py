@@ -13,7 +13,7 @@ import contextlib
 from dataclasses import dataclass, replace
 from typing import Iterator, Sequence
 
-from mx_rec.compat import callers, consumers, edges, functions, graphs, tf
+from mx_rec.compat import callers, consumers, functions, graphs, tf
 from mx_rec.compat.walks import reach
 from mx_rec.log import logger
 from mx_rec.native import checkpoint_ops, ops
@@ -200,8 +200,10 @@ class MisuseGuard:
 
         for op in reach(makers(shown), lambda op: makers(op.inputs)):
             refusal = self.statistics.pop(op, None)
-            for held in [] if refusal is None else edges.control_consumers(refusal):
-                edges.set_control_inputs(held, [c for c in held.control_inputs if c is not refusal])
+            for held in [] if refusal is None else graphs.control_consumers(refusal):
+                graphs.set_control_inputs(
+                    held, [c for c in held.control_inputs if c is not refusal]
+                )
 
 
 def _only_shows(op: tf.Operation) -> bool:

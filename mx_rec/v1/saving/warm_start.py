@@ -7,7 +7,7 @@ import re
 from typing import NamedTuple, Sequence
 
 from mx_rec import mode
-from mx_rec.compat import edges, graphs, tf, warm_starts
+from mx_rec.compat import graphs, tf, warm_starts
 from mx_rec.log import logger
 from mx_rec.native import checkpoint_ops, engine, ops
 from mx_rec.v1.model import graph_model
@@ -238,7 +238,7 @@ def warn_of_left_out(model: GraphModel) -> None:
 
 def withdraw(table: Table) -> None:
     """The table's initializer only empties it again."""
-    edges.set_control_inputs(table.variable.initializer, [table.checkpoint.emptied])
+    graphs.set_control_inputs(table.variable.initializer, [table.checkpoint.emptied])
     table.checkpoint.is_warm_started = False
 
 
