@@ -72,7 +72,7 @@ class ProfilerHook(PeriodicHook):
                 "List it before GraphModifierHook, or call its begin() before "
                 "modify_graph_and_start_emb_cache."
             )
-        elif inputs.probe is None:  # Profilers share one, or each would count every batch twice.
+        if inputs.probe is None:  # Profilers share one, or each would count every batch twice.
             inputs.probe = TimingOps()
         if self._output_dir is not None:
             os.makedirs(self._output_dir, exist_ok=True)

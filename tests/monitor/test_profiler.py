@@ -226,6 +226,16 @@ def test_listed_after_the_rewrite_it_says_what_it_misses(caplog):
     assert hook.profile().in_step["swap"] > 0
 
 
+def test_begun_after_one_rewrite_it_times_the_pipelines_of_the_next():
+    table, hook = models.make_table(), ProfilerHook(skip_steps=0)
+    sparse_lookup(table, next_of(repeating()), is_train=False)
+    GraphModifierHook().begin()
+    rows = sparse_lookup(table, next_of(repeating()), is_train=False)
+    with tf.train.SingularMonitoredSession([hook, GraphModifierHook()]) as session:
+        session.run(rows)
+    assert hook.profile().in_step["wait"] > 0
+
+
 @pytest.mark.parametrize("name", ["every_n_steps", "output_dir", "skip_steps", "trace_steps"])
 def test_a_bad_argument_is_named(name):
     with pytest.raises((TypeError, ValueError), match=name):
