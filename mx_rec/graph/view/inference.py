@@ -17,7 +17,7 @@ from mx_rec.graph.walk import Walk
 from mx_rec.v1.inputs.iterators import GET_NEXT
 
 _GIVES_INDICES = {*GET_NEXT, "MxRecPrepare", "MxRecGroupByOwner", "MxRecRefuse"}
-_NO_SWAP = frozenset({"MxRecRefuse", "MxRecTable", "VariableV2", "VarHandleOp", "Const"})
+_NO_SWAP = {"MxRecRefuse", "MxRecTable", "MxRecBatch", "VariableV2", "VarHandleOp", "Const"}
 _RESULT_SCOPE = re.compile(r".*?_result(_\d+)?/").match
 _UNEXPLAINED = "stayed for a reason that only report.json holds"
 
