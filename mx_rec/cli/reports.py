@@ -26,12 +26,13 @@ def size_of(byte_count: int) -> str:
 
 
 def grid(header: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:
-    """Lines with aligned columns, numbers to the right. None for no rows."""
+    """Lines with aligned columns, numbers to the right. There are none without rows."""
+    if not rows:
+        return []
     cells = [list(header), *([_cell(value) for value in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells)]
-    sides = [">" if isinstance(value, (int, float)) else "<" for value in rows[0]] if rows else []
-    aligned = ("  ".join(map("{:{}{}}".format, row, sides, widths)).rstrip() for row in cells)
-    return list(aligned) if rows else []
+    sides = [">" if isinstance(value, (int, float)) else "<" for value in rows[0]]
+    return ["  ".join(map("{:{}{}}".format, row, sides, widths)).rstrip() for row in cells]
 
 
 def _cell(value: object) -> str:

@@ -66,7 +66,7 @@ class DumpHook(MonitorHook):
 
     def _install(self, graph: tf.Graph) -> None:
         os.makedirs(self._output_dir, exist_ok=True)
-        self._in_step, self._after_step, self._trains = {}, {}, {}
+        self._in_step, self._after_step, self._feeds, self._trains = {}, {}, {}, {}
         variables = {v.name: v for v in (*tf.global_variables(), *tf.local_variables())}
         for label, name in self._tensors.items():
             # Read with the step, a variable could be from before its update or after.
@@ -74,7 +74,6 @@ class DumpHook(MonitorHook):
                 self._after_step[label] = readable_name(_checked(variables[name]))
             else:
                 self._in_step[label] = _tensor_named(graph, name).name
-        self._feeds = {}
         for name, keys in self._keys.items():
             table = graph_model.of(graph).table_named(name)
             with graphs.top_level(graph), tf.name_scope("mx_rec/dump/"):

@@ -116,7 +116,6 @@ class SilentFaultHook(MonitorHook):
         self._clock = clock
 
         self.events: list[FaultEvent] = []
-        self._events_in_strike = 0
         self._is_verifying = False
         self._guard: Any = None
         self._channels: list[tuple[str, str]] = []
@@ -156,7 +155,11 @@ class SilentFaultHook(MonitorHook):
         now = self._clock()
         for event in events:
             self._count(event, now)
-        self._set_verifying(self._has_checksums and self._strikes.calls_for_verification(now))
+        is_verifying = self._has_checksums and self._strikes.calls_for_verification(now)
+        if self._is_verifying and not is_verifying:
+            logger.info("SilentFaultHook has stopped verifying matrix products.")
+        self._is_verifying = is_verifying
+        self._guard.verify_products(is_verifying)
         if events and self._action == "stop":
             raise SilentFaultError(
                 f"Training stopped on a suspected silent fault: {events[0]}. Check that rank's "
@@ -204,10 +207,8 @@ class SilentFaultHook(MonitorHook):
     def _count(self, event: FaultEvent, now: float) -> None:
         self.events.append(event)
         del self.events[_MOST_EVENTS // 2 : -_MOST_EVENTS // 2]
-        strikes_before = self.strikes
         escalates = self._strikes.add_event(now)
-        self._events_in_strike = self._events_in_strike + 1 if self.strikes == strikes_before else 1
-        if self._events_in_strike <= _MOST_LOGGED_IN_A_STRIKE:
+        if self._strikes.events_in_last <= _MOST_LOGGED_IN_A_STRIKE:
             logger.warning("Suspected silent fault, strike %d: %s.", self.strikes, event)
         if escalates:
             rule = self._strikes
@@ -219,12 +220,6 @@ class SilentFaultHook(MonitorHook):
                 if self._has_checksums
                 else "With checksums=True, SilentFaultHook would now verify matrix products.",
             )
-
-    def _set_verifying(self, is_on: bool) -> None:
-        if self._is_verifying and not is_on:
-            logger.info("SilentFaultHook has stopped verifying matrix products.")
-        self._is_verifying = is_on
-        self._guard.verify_products(is_on)
 
 
 def _is_in_graph(value: Any) -> bool:

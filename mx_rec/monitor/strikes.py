@@ -20,14 +20,15 @@ class Strikes:
     def __post_init__(self) -> None:
         self._times: collections.deque[float] = collections.deque(maxlen=self.limit)
         self._last_escalation = -math.inf
-        self.total = 0
+        self.total = self.events_in_last = 0
 
     def add_event(self, now: float) -> bool:
         """Whether this event is the one that calls for verification."""
         times = self._times
         if not times or now - times[-1] > self.merge:
             times.append(now)
-            self.total += 1
+            self.total, self.events_in_last = self.total + 1, 0
+        self.events_in_last += 1
         has_enough = len(times) == self.limit and now - times[0] <= self.window
         if not has_enough or now - self._last_escalation < self.cooldown:
             return False
