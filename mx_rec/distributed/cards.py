@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from pathlib import Path
 
 from mx_rec import mode
 from mx_rec.distributed import rank_table, ranks
-from mx_rec.log import logger
+from mx_rec.log import warn_once
 
 _CARD = ("ASCEND_DEVICE_ID", "DEVICE_ID")
 _DEVICE_FILES = Path("/dev")
@@ -63,7 +62,7 @@ def announce(backend: str) -> None:
     except ValueError as error:
         if is_used or mode.is_rec_sdk():
             raise
-        _warn_once(str(error))
+        warn_once("%s No card is used here, so the program goes on.", str(error))
         return
     for name in (*_CARD, "DEVICE_INDEX"):
         _set(name, card)
@@ -74,11 +73,6 @@ def announce(backend: str) -> None:
         _set(name, str(value) if is_ours else _given(name) or str(value))
     if _given("CM_WORKER_SIZE"):
         _set("RANK_SIZE", None)  # The plug-in refuses both.
-
-
-@functools.lru_cache(maxsize=None)
-def _warn_once(error: str) -> None:
-    logger.warning("%s No card is used here, so the program goes on.", error)
 
 
 def _check_job(size: int, is_used: bool) -> None:

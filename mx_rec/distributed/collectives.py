@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import functools
-from typing import Any, Sequence
+from typing import Any
 
 import numpy as np
 
 from mx_rec.compat import graphs, tf
 from mx_rec.config import arguments
-from mx_rec.distributed import all_to_all, gradient_kind, reductions, waiting
 from mx_rec.distributed import fusion as buckets
+from mx_rec.distributed import gradient_kind, reductions, waiting
 from mx_rec.distributed.exchanges import CollectiveKey, Column
 from mx_rec.distributed.job import Job
 from mx_rec.distributed.ranks import get_rank_id, get_rank_size
 from mx_rec.distributed.waits import Work
-from mx_rec.log import logger
+from mx_rec.log import info_once
 from mx_rec.native.library import shaped
 
 __all__ = [
@@ -187,22 +186,19 @@ def broadcast(
     """
     _check_root("broadcast", root_rank)
     _check_unfused("broadcast", fusion, fusion_id, default=(_BY_ID, 0))
-    is_list = isinstance(tensor, (list, tuple))
+    root, is_list = int(root_rank), isinstance(tensor, (list, tuple))
     tensors = [_numbers("broadcast", each, group) for each in (tensor if is_list else [tensor])]
-    if get_rank_size() > 1 and tensors:
-        tensors = _from_root(tensors, int(root_rank))
-    results = [tf.stop_gradient(each) for each in tensors]
-    return results if is_list else results[0]
 
-
-def _from_root(tensors: Sequence[tf.Tensor], root: int) -> list[tf.Tensor]:
     def work(job: Job, key: CollectiveKey, *arrays: np.ndarray) -> Work:
-        columns = [Column(array[None][: get_rank_id() == root]) for array in map(np.array, arrays)]
+        columns = [Column(array[None][: job.rank == root]) for array in map(np.array, arrays)]
         gathered = yield job.exchange(key, columns, signature=f"root {root}")
         return [array[0] for array in gathered.arrays]
 
-    outputs = waiting.collective("broadcast", work, tensors, [each.dtype for each in tensors])
-    return [shaped(output, each.shape) for output, each in zip(outputs, tensors)]
+    if get_rank_size() > 1 and tensors:
+        outputs = waiting.collective("broadcast", work, tensors, [each.dtype for each in tensors])
+        tensors = [shaped(output, each.shape) for output, each in zip(outputs, tensors)]
+    results = [tf.stop_gradient(each) for each in tensors]
+    return results if is_list else results[0]
 
 
 def all_to_all_v(
@@ -228,9 +224,41 @@ def all_to_all_v(
         >>> tf.Session().run(all_to_all_v([5, 6, 7], [2], [1], [2], [0])).tolist()
         [6, 7]
     """
-    data = _numbers("all_to_all_v", send_data, group)
-    layout = [send_counts, send_displacements, recv_counts, recv_displacements]
-    return all_to_all.op(tf.reshape(data, [-1]), tf.stack([tf.cast(x, tf.int64) for x in layout]))
+    vector, ranks = tf.reshape(_numbers("all_to_all_v", send_data, group), [-1]), get_rank_size()
+    rows = [send_counts, send_displacements, recv_counts, recv_displacements]
+    layout = tf.stack([tf.cast(row, tf.int64) for row in rows])
+    if not layout.shape.is_compatible_with([4, ranks]):
+        raise ValueError(
+            f"all_to_all_v needs a count and a displacement for each of {ranks} ranks, and got "
+            f"{layout.shape[1:]}."
+        )
+    if ranks == 1:
+        sent, start, wanted, offset = tf.unstack(tf.reshape(layout, [4]))
+        # The slice and the reshape fail for a slice outside the data, or counts that differ.
+        part = tf.reshape(tf.slice(vector, [start], [sent]), [wanted])
+        return tf.stop_gradient(tf.concat([tf.zeros([offset], vector.dtype), part], 0))
+    (result,) = waiting.collective("all_to_all_v", _send_slices, [vector, layout], [vector.dtype])
+    return tf.stop_gradient(shaped(result, [None]))
+
+
+def _send_slices(job: Job, key: CollectiveKey, array: np.ndarray, entries: np.ndarray) -> Work:
+    sent, starts, wanted, offsets = entries.reshape(4, job.size).tolist()
+    is_valid = entries.min() >= 0 and np.add(starts, sent).max() <= array.size
+    # A rank that is wrong still takes part, so that no other waits for it.
+    parts = [array[start : start + count * is_valid] for start, count in zip(starts, sent)]
+    column = Column(np.concatenate(parts), [len(part) for part in parts])
+    gathered = yield job.exchange(key, [column])
+    came = list(gathered.sizes[0])
+    if not is_valid or came != wanted:
+        raise ValueError(
+            f"In {key.what}, rank {job.rank} was to send {sent} of {array.size} elements "
+            f"from {starts}, and to receive {wanted} at {offsets}; {came} came. Each slice "
+            "must lie in the data, and each recv_count must be what that rank sends."
+        )
+    result = np.zeros(np.add(offsets, came).max(), array.dtype)
+    for offset, part in zip(offsets, np.split(gathered.arrays[0], np.cumsum(came)[:-1])):
+        result[offset : offset + len(part)] = part
+    return [result]
 
 
 def all_to_all_v_c(
@@ -294,12 +322,7 @@ def _check_unfused(
 ) -> None:
     _check_fusion(collective, fusion, fusion_id)
     if fusion and (fusion, fusion_id) != default:
-        _log_unfused(collective)
-
-
-@functools.lru_cache(maxsize=None)
-def _log_unfused(collective: str) -> None:
-    logger.info("%s(fusion=...) has no effect off Ascend: each call is one exchange.", collective)
+        info_once("%s(fusion=...) has no effect off Ascend: each call is one exchange.", collective)
 
 
 def is_supported(dtype: tf.DType) -> bool:

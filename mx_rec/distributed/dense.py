@@ -84,13 +84,11 @@ def clip_by_global_norm(
         >>> tf.Session().run(clip_by_global_norm([tf.constant([3.0, 4.0])], 2.5)[0][0]).tolist()
         [1.5, 2.0]
     """
-    t_list = list(t_list)
-    shards = [t for t in t_list if gradient_kind.of(t) is gradient_kind.Kind.SHARDED]
+    t_list, sharded = list(t_list), gradient_kind.Kind.SHARDED
+    shards = [t for t in t_list if gradient_kind.of(t) is sharded]
     if not shards:
         return tf.clip_by_global_norm(t_list, clip_norm, name=name)
-    others = [
-        t for t in t_list if t is not None and gradient_kind.of(t) is not gradient_kind.Kind.SHARDED
-    ]
+    others = [t for t in t_list if t is not None and gradient_kind.of(t) is not sharded]
     with tf.name_scope(name, "clip_over_ranks"):
         squares = tf.add_n([tf.reduce_sum(tf.square(shard.values)) for shard in shards])
         squares = _allreduce(squares)
@@ -162,9 +160,8 @@ class DistributedOptimizer(WrappingOptimizer):
     def _reduced_once(self, gradient: Any, variable: Any, is_reduced_if_fed: bool) -> Any:
         if gradient is None or get_rank_size() == 1 or not _is_dense(variable):
             return gradient
-        origins = gradient_origin.origins(
-            tf.convert_to_tensor(getattr(gradient, "values", gradient))
-        )
+        values = tf.convert_to_tensor(getattr(gradient, "values", gradient))
+        origins = gradient_origin.origins(values)
         if len(origins) > 1:
             raise ValueError(
                 f"The gradient for '{variable.op.name}' mixes one that DistributedOptimizer has "

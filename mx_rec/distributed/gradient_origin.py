@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import enum
-from typing import Iterable
 
-from mx_rec.compat import graphs, tf
+from mx_rec.compat import graphs, tf, walks
 
 _ATTRIBUTE = "_mx_rec_is_reduced"
 # A norm only scales a gradient, whichever gradients it is the norm of.
 _NORMS = ("L2Loss", "EuclideanNorm", "Sqrt", "Rsqrt", "Max")
 _VARIABLES = ("Variable", "VariableV2", "VarHandleOp")
+_WRITERS = ("Assign", "Scatter", "ResourceScatter")
 
 
 class Origin(enum.Enum):
@@ -28,28 +28,24 @@ def tag_reduced(values: tf.Tensor) -> tf.Tensor:
 def origins(values: tf.Tensor) -> set[Origin]:
     """The gradients that were clipped, scaled, added or accumulated into `values`."""
     trained = {variable.op for variable in tf.trainable_variables()}
-    found, seen, stack = set(), {values.op}, [values.op]
-    while stack:
-        op = stack.pop()
-        if hasattr(op, _ATTRIBUTE):
-            found.add(Origin.REDUCED)
-        elif graphs.is_in_backward_pass(op):
-            found.add(Origin.LOCAL)
-        elif op.type not in _NORMS and op not in trained:
-            new = {tensor.op for tensor in _parts_of(op)} - seen
-            seen |= new
-            stack += new
-    return found
+
+    def made_from(op: tf.Operation) -> list[tf.Operation]:
+        is_end = _origin_of(op) is not None or op.type in _NORMS or op in trained
+        return [] if is_end else _parts_of(op)
+
+    return set(filter(None, map(_origin_of, walks.reach([values.op], made_from))))
 
 
-def _parts_of(op: tf.Operation) -> Iterable[tf.Tensor]:
+def _origin_of(op: tf.Operation) -> Origin | None:
+    if hasattr(op, _ATTRIBUTE):
+        return Origin.REDUCED
+    return Origin.LOCAL if graphs.is_in_backward_pass(op) else None
+
+
+def _parts_of(op: tf.Operation) -> list[tf.Operation]:
     if op.type in _VARIABLES:
-        writers = [user for user in op.outputs[0].consumers() if _writes(user)]
+        writers = [user for user in op.outputs[0].consumers() if user.type.startswith(_WRITERS)]
         tensors = [tensor for writer in writers for tensor in writer.inputs]
     else:
         tensors = [*op.inputs, *graphs.captured_by(op)]
-    return [each for each in tensors if each.dtype.is_floating or each.dtype == tf.resource]
-
-
-def _writes(op: tf.Operation) -> bool:
-    return op.type.startswith(("Assign", "Scatter", "ResourceScatter"))
+    return [each.op for each in tensors if each.dtype.is_floating or each.dtype == tf.resource]

@@ -150,8 +150,8 @@ class GradientQueue:
         return handle
 
     def _serve_pull(self, request: Message) -> Replying:
-        values, found = [], []
-        for (address, time), keys, counts in zip(request.body, *_pairs(request.arrays)):
+        values, found, arrays = [], [], request.arrays
+        for (address, time), keys, counts in zip(request.body, arrays[0::2], arrays[1::2]):
             handle = yield from self._bound(address)
             rows, flags = engine.pull_rows(handle, keys, counts, time)
             values.append(rows)
@@ -159,7 +159,8 @@ class GradientQueue:
         return Payload(None, values + found)
 
     def _serve_push(self, request: Message) -> Replying:
-        for (address, optimizer, fields), keys, sums in zip(request.body, *_pairs(request.arrays)):
+        pushed = zip(request.body, request.arrays[0::2], request.arrays[1::2])
+        for (address, optimizer, fields), keys, sums in pushed:
             try:
                 handle = yield from self._bound(address)
             except Replaced:
@@ -167,10 +168,6 @@ class GradientQueue:
             spec = optimizer.algorithm, optimizer.parameters, optimizer.skip_non_finite
             engine.push_gradients(handle, *spec, fields, keys, sums)
         return Payload()
-
-
-def _pairs(arrays: Sequence[np.ndarray]) -> tuple[Sequence[np.ndarray], Sequence[np.ndarray]]:
-    return arrays[0::2], arrays[1::2]
 
 
 def _merged(gradients: Sequence[Gradient], ranks: int) -> list[list[np.ndarray]]:

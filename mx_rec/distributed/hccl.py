@@ -47,10 +47,8 @@ class HcclTransport(Transport):
             totals = []
             for split, block in zip(splits, self._all_to_all(splits, blocks, to_owners=True)):
                 inverse_indices = self._inverse_indices(split)
-                reached = (
-                    tf.unsorted_segment_sum(block[:, -1], inverse_indices, tf.size(split.rows)) > 0
-                )
-                rows = tf.where_v2(reached, split.rows, -1)
+                flags = tf.unsorted_segment_sum(block[:, -1], inverse_indices, tf.size(split.rows))
+                rows = tf.where_v2(flags > 0, split.rows, -1)
                 gradient = LookupGradient(inverse_indices, block[:, :-1])
                 totals.append(self._backend.kernels.sum_gradients(rows, [gradient], split.dim))
             return totals
@@ -63,12 +61,9 @@ class HcclTransport(Transport):
     ) -> list[tf.Tensor]:
         """One call for all the tables: each rank's parts of them travel together."""
         ranks = self._ranks
-        outgoing = [
-            self._floats(split, split.sent if to_owners else split.received) for split in splits
-        ]
-        incoming = [
-            self._floats(split, split.received if to_owners else split.sent) for split in splits
-        ]
+        sent = [self._floats(split, split.sent) for split in splits]
+        received = [self._floats(split, split.received) for split in splits]
+        outgoing, incoming = (sent, received) if to_owners else (received, sent)
         pieces = [
             tf.split(tf.reshape(block, [-1]), sizes, num=ranks)
             for block, sizes in zip(blocks, outgoing)
@@ -80,12 +75,10 @@ class HcclTransport(Transport):
         else:
             sizes = tf.reshape(tf.stack(incoming, 1), [-1])
         parts = tf.split(tf.reshape(arrived, [-1]), sizes, num=ranks * len(splits))
+        joined = [tf.concat(parts[i :: len(splits)], 0) for i in range(len(splits))]
         return [
-            tf.reshape(
-                tf.concat(parts[i :: len(splits)], 0),
-                [split.padded_to * ranks or -1, split.dim + 1],
-            )
-            for i, split in enumerate(splits)
+            tf.reshape(block, [split.padded_to * ranks or -1, split.dim + 1])
+            for block, split in zip(joined, splits)
         ]
 
     def _floats(self, split: AllToAllSplits, keys: tf.Tensor) -> tf.Tensor:

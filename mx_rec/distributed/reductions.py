@@ -39,7 +39,6 @@ def reduce(job: Job, key: CollectiveKey, vector: np.ndarray, reduction: str) -> 
 
 
 def op(vector: tf.Tensor, reduction: str) -> tf.Tensor:
-
     def work(job: Job, key: CollectiveKey, array: np.ndarray) -> Work:
         # It may be a variable's own memory, which could change while it is still being sent.
         return [(yield from reduce(job, key, array.copy(), reduction))]

@@ -34,9 +34,8 @@ def of(dataset: tf.data.Dataset, stream: str) -> tf.data.Dataset:
     def new_sentinel(_: tf.Tensor) -> tf.Tensor:
         sentinel = rank_ops.sentinel(listener.id)
         # A copy, since Python could keep its input alive.
-        with tf.control_dependencies(
-            [tf.numpy_function(begin, [tf.gather(sentinel, [0, 1])], tf.int64)]
-        ):
+        begun = tf.numpy_function(begin, [tf.gather(sentinel, [0, 1])], tf.int64)
+        with tf.control_dependencies([begun]):
             return tf.identity(sentinel)
 
     def ask(sentinel: tf.Tensor, element: Any) -> tuple[tf.Tensor, Any]:

@@ -133,9 +133,8 @@ def op(
             task = _Task(job, work(run, *arrays[1:]), run)
         request = next(ids)
         tasks[request] = task
-        return np.int64(request), np.bool_(
-            not (task.advance_briefly() if can_park else task.advance())
-        )
+        is_done = task.advance_briefly() if can_park else task.advance()
+        return np.int64(request), np.bool_(not is_done)
 
     def resume(request: np.ndarray) -> np.ndarray:
         tasks[int(request)].advance()

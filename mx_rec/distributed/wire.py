@@ -72,9 +72,8 @@ class Wire:
     def send(self, peer: int, kind: str, body: Any, arrays: Sequence[np.ndarray]) -> None:
         """The caller must not change `arrays` afterwards."""
         layouts = [(array.shape, array.dtype.str) for array in arrays]
-        engine.send_message(
-            peer, pickle.dumps((kind, body, layouts), 4), list(map(bytes_of, arrays))
-        )
+        header = pickle.dumps((kind, body, layouts), 4)
+        engine.send_message(peer, header, list(map(bytes_of, arrays)))
 
     def poll(self) -> tuple[list[Message], bool]:
         """Moves the transfers on. Gives the new messages, and whether any exchange has changed."""
