@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from typing import Callable
 
@@ -15,7 +14,7 @@ from mx_rec.backends.gpu import GpuBackend
 from mx_rec.compat import devices
 from mx_rec.config import arguments
 from mx_rec.config.settings import Settings
-from mx_rec.log import logger
+from mx_rec.log import info_once
 
 
 def choose(settings: Settings, has_peers: bool, get_device_id: Callable[[], int]) -> Backend:
@@ -32,7 +31,10 @@ def choose(settings: Settings, has_peers: bool, get_device_id: Callable[[], int]
 
     if name == "cpu":
         if static_shapes:
-            _log_cpu_is_dynamic()
+            info_once(
+                "use_dynamic=False has no effect on the CPU backend: its kernels take any shape, so "
+                "nothing is padded and send_count is no limit."
+            )
         return CpuBackend(settings.preallocate)  # An accelerator's cache is always taken whole.
     if name == "ascend":
         npu.enable()
@@ -54,11 +56,3 @@ def _own_gpu(device_id: int) -> str:
             "the CUDA libraries, or use backend='auto'."
         )
     return f"/device:GPU:{device_id % count}"
-
-
-@functools.lru_cache(maxsize=None)
-def _log_cpu_is_dynamic() -> None:
-    logger.info(
-        "use_dynamic=False has no effect on the CPU backend: its kernels take any shape, so nothing "
-        "is padded and send_count is no limit."
-    )

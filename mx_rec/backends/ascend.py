@@ -1,4 +1,4 @@
-"""Ascend, in mixed mode: the card runs the stock ops, and the host keeps those that are marked."""
+"""Ascend, in mixed mode: the card runs the stock ops, and the host keeps those that are flagged."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _BRIDGE_DEFAULTS = {"iterations_per_loop": 1, "mix_compile_mode": False}
 
 
 class AscendBackend(Backend):
-    """The plug-in takes its ops from those placed on the CPU, so a mark is all that parts them."""
+    """The plug-in takes its ops from those placed on the CPU, so a flag is all that parts them."""
 
     name = "ascend"
     is_clustered = True

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import os
 from typing import Any, Iterable
 
@@ -11,7 +10,7 @@ from mx_rec import mode
 from mx_rec.config import arguments, settings
 from mx_rec.config.settings import NO_CAP, Settings
 from mx_rec.distributed import cards, job
-from mx_rec.log import logger
+from mx_rec.log import info_once, logger
 from mx_rec.native import engine
 
 # Rec SDK's environment variables that have no effect, each with what serves in its place.
@@ -125,9 +124,9 @@ def init(
         },
     )
     _warn_of_deltas(chosen, recent_key_count_threshold)
-    for name in _UNREAD_VARIABLES:
+    for name, instead in _UNREAD_VARIABLES.items():
         if os.environ.get(name):
-            _log_unread(name)
+            info_once("%s is set for Rec SDK, and has no effect: %s.", name, instead)
     cards.announce(chosen.backend)
     if if_load is not None:
         settings.assigned.if_load = arguments.flag("init's if_load", if_load)
@@ -170,10 +169,3 @@ def _warn_of_deltas(chosen: Settings, least_count: int) -> None:
         )
     else:
         logger.warning("%s have no effect without is_incremental_checkpoint=True.", timers)
-
-
-@functools.lru_cache(maxsize=None)
-def _log_unread(variable: str) -> None:
-    logger.info(
-        "%s is set for Rec SDK, and has no effect: %s.", variable, _UNREAD_VARIABLES[variable]
-    )

@@ -9,15 +9,15 @@ from mx_rec.native.library import as_bytes, library, shaped
 from mx_rec.native.ops import Deduplicated, empty
 
 
-def group_by_owner(prepared: Deduplicated, ranks: int, pad_to: int = 0) -> Deduplicated:
+def group_by_owner(keys: Deduplicated, ranks: int, pad_to: int = 0) -> Deduplicated:
     """With `pad_to`, each rank's keys are padded with -1 to that many."""
     unique, counts, sizes, inverse_indices = library.mx_rec_group_by_owner(
-        [ranks, pad_to], prepared.unique, prepared.counts, list(prepared.inverse_indices)
+        [ranks, pad_to], keys.unique, keys.counts, list(keys.inverse_indices)
     )
     return Deduplicated(
         shaped(unique, [None]),
         shaped(counts, [None]),
-        [shaped(new, old.shape) for new, old in zip(inverse_indices, prepared.inverse_indices)],
+        [shaped(new, old.shape) for new, old in zip(inverse_indices, keys.inverse_indices)],
         shaped(sizes, [ranks]),
     )
 

@@ -122,8 +122,8 @@ class SyncSharding(ShardingStrategy):
         most_owned = None if most is None else most * self.job.size
         sent, received, inverse_indices, rows = tensors
         return AllToAllSplits(
-            sent,
-            received,
+            shaped(sent, [self.job.size]),
+            shaped(received, [self.job.size]),
             inverse_indices,
             rows,
             dim=config.dim,
@@ -144,8 +144,7 @@ class SyncSharding(ShardingStrategy):
                     counts = tf.unsorted_segment_sum(counts, inverse_indices, tf.size(keys.unique))
                 # A copy, since the rewrite may move the keys before `backward` takes it.
                 sent = arrived.sizes if batch.keys.sizes is None else tf.identity(batch.keys.sizes)
-                sizes = (shaped(each, [self.job.size]) for each in (sent, arrived.sizes))
-                batch.splits = self.splits(batch, *sizes, inverse_indices, None)
+                batch.splits = self.splits(batch, sent, arrived.sizes, inverse_indices, None)
                 most = batch.splits.most_owned
                 requests.append(
                     FetchRequest(
@@ -242,10 +241,8 @@ class SyncSharding(ShardingStrategy):
             batches = [tables[i][j][0] for i, j in members]
             what = f"the gradient exchange of {_names(batches)}"
             key = waiting.unique_key("gradients", what, batches[0].key_exchange)
-            own = [sums[i][j] for i, j in members]
-            for (i, j), total in zip(
-                members, transport.gradients(key, [batch.splits for batch in batches], own)
-            ):
+            splits, own = [batch.splits for batch in batches], [sums[i][j] for i, j in members]
+            for (i, j), total in zip(members, transport.gradients(key, splits, own)):
                 sums[i][j] = total
         return [self._scaled(config, self._merged(own)) for config, own in zip(configs, sums)]
 
@@ -259,7 +256,7 @@ class SyncSharding(ShardingStrategy):
 def _eviction_vote(shard: TableShard, new: bool | None = None) -> tf.Tensor:
     """Whether this rank wants its replica evicted. The engine keeps that with the table's keys."""
     vote = tf.numpy_function(
-        lambda handle: np.bool_(engine.eviction_wish(int(handle), new)), [shard.handle], tf.bool
+        lambda handle: np.bool_(engine.eviction_vote(int(handle), new)), [shard.handle], tf.bool
     )
     return shaped(vote, [])
 

@@ -81,7 +81,7 @@ const bool kTablesBound = AddBindings([](py::module_& module) {
       .def("drop_kept", &TableResource::DropKept, without_gil);
   module.def("eviction_notes", HookStateOf, without_gil);
   module.def("set_eviction_notes", SetHookState, without_gil);
-  module.def("eviction_wish", EvictionRequest, without_gil);
+  module.def("eviction_vote", EvictionRequest, without_gil);
   module.def("time_of",
              [](const Array<int64_t>& times) { return TimeOf(times.data(), times.size()); });
   module.def("initial_rows", InitialRows);

@@ -8,6 +8,7 @@ from mx_rec.backends.base import Algorithm
 from mx_rec.cli.main import main
 from mx_rec.compat import devices
 from mx_rec.config.settings import Settings
+from mx_rec.log import info_once
 from mx_rec.util.initialize import init
 from tests.support.accelerator import SECOND_CPU
 from tests.support.models import Model, make_table, started_session
@@ -58,7 +59,7 @@ def test_settings_that_contradict_or_mean_nothing(monkeypatch):
 
 
 def test_the_cpu_backend_says_that_it_pads_nothing(caplog):
-    backends._log_cpu_is_dynamic.cache_clear()
+    info_once.cache_clear()
     init(use_dynamic=False)
     model = Model(send_count=1)
     with started_session() as session:

@@ -27,8 +27,7 @@ def gradient_of(table: Table, parts: Sequence[GroupGradient]) -> RowGradient:
     kind = table.sharding.gradient_kind(table.config)
     for group, _ in parts:
         group.gradient_calls.add(_call_of(parts))
-    is_exchanged = kind in (Kind.SHARDED, Kind.REPLICATED)
-    if is_exchanged:
+    if kind in (Kind.SHARDED, Kind.REPLICATED):
         refusal = unbound(table)
         with table.backend.device_scope():
             rows = defer(refusal.rows, [None], "gradient_rows")

@@ -67,7 +67,8 @@ def plan(graph: tf.Graph) -> Plan:
     for table in trained:
         updates.check_writers(table)
     check_updated(groups)
-    _check_not_read_whole(model, trained)
+    if get_rank_size() > 1:
+        _check_not_read_whole(model, trained)
     warm_start.warn_of_left_out(model)
     times = {group: history.timestamps_for(group) for group in groups if group.is_train}
 
@@ -87,9 +88,7 @@ def plan(graph: tf.Graph) -> Plan:
 
 
 def _check_not_read_whole(model: GraphModel, trained: Sequence[Table]) -> None:
-    read = (
-        {group.table for group in model.groups if group.is_lowered} if get_rank_size() > 1 else ()
-    )
+    read = {group.table for group in model.groups if group.is_lowered}
     for table in trained:
         if table in read and not table.is_lowered:
             raise RuntimeError(

@@ -30,12 +30,10 @@ def feature_of(batch: Any, index_key: str | int, what: object) -> Any:
 def entries_for(table_name: str, features: Mapping[Any, tf.Tensor]) -> dict[str, tf.Tensor]:
     """What to add to a batch for one table's features, which are named by their places in it."""
     keys = [tf.cast(feature, tf.int64) for feature in features.values()]
-    (prepared,) = ops.deduplicate([ops.KeysToDeduplicate(keys, with_counts=True)])
+    (result,) = ops.deduplicate([ops.KeysToDeduplicate(keys, with_counts=True)])
     start = f"{_PREFIX}{table_name}/"
-    entries = {start + "unique": prepared.unique, start + "counts": prepared.counts}
-    entries.update(
-        {f"{start}positions/{at}": p for at, p in zip(features, prepared.inverse_indices)}
-    )
+    entries = {start + "unique": result.unique, start + "counts": result.counts}
+    entries.update({f"{start}positions/{at}": p for at, p in zip(features, result.inverse_indices)})
     return entries
 
 

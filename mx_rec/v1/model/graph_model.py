@@ -40,9 +40,7 @@ class GraphModel:
 
         # Gradients and updates. See `lookups.gradients`.
         self.gradient_hooks: dict[tf.Operation, Any] = {}  # Each with what it was built for.
-        self.gradient_tokens: dict[
-            tf.Operation, tuple[int, Any]
-        ] = {}  # Each one's order and meaning.
+        self.gradient_tokens: dict[tf.Operation, tuple[int, Any]] = {}  # Order and meaning.
         self.groups_by_address: dict[tf.Operation, Group] = {}
         self.pending_gradients: list[PendingGradient] = []
         # Called when an optimizer has built a table's update, slots and all.

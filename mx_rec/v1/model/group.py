@@ -44,15 +44,11 @@ class Group:
     lookups: list[Lookup] = field(default_factory=list)
     is_open: bool = True  # Once it is lowered or has a gradient, later lookups start another.
     is_lowered: bool = False
-    batch: Batch = field(
-        init=False
-    )  # From lowering on. Its `keys` can be computed ahead of the step.
+    batch: Batch = field(init=False)  # From lowering on. Its `keys` can run ahead of the step.
 
     # For the backward pass.
     gradient_token: tf.Tensor = None
-    gradient_calls: set[str] = field(
-        default_factory=set
-    )  # Those of `tf.gradients` that reached it.
+    gradient_calls: set[str] = field(default_factory=set)  # The `tf.gradients` that reached it.
     # For each dense gradient of its unique rows: what that sums, and the rows that it reaches.
     dense_gradients: dict[tf.Operation, tuple[Sequence[LookupGradient], tf.Tensor]] = field(
         default_factory=dict

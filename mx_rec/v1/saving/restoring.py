@@ -108,9 +108,8 @@ def _install(
 
 def blank(table: Table, index: int) -> tf.Tensor:
     """The starting value of one field of the cache."""
-    return table.backend.swapper.allocate(
-        table.config.cache_rows, table.config.layout.widths[index]
-    )
+    config = table.config
+    return table.backend.swapper.allocate(config.cache_rows, config.layout.widths[index])
 
 
 def allocate_with_table(table: Table, index: int) -> None:
