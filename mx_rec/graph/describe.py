@@ -99,7 +99,8 @@ def lookups(
             found = _added_before(swap, added, set(prepare))
             swap_ops[swap] = names(op for op in found if op not in walk.before)
         # Keys that were prepared by hand come with the batch, wherever their check runs.
-        is_ahead = all(tracer.is_ahead(each.op) for each in group.batch.keys.inverse_indices)
+        last = group.batch.keys.inverse_indices[-1].op
+        is_ahead = tracer.is_ahead(last.inputs[-1].op if last.type == "MxRecGroupByOwner" else last)
         sources = tuple(sorted(names(group.sources)))
         for index, lookup in enumerate(group.lookups):
             yield LookupReport(

@@ -216,6 +216,17 @@ def other_ways_to_train(way):
         assert_allclose(session.run(read), trained(table, batches), **CLOSE)
 
 
+@scenario()
+def keys_prepared_by_hand_are_reported_as_ahead_though_nothing_moves():
+    table, dataset = make_table(), from_list(mine(zipf_batches(1))).map(lambda ids: {"items": ids})
+    dataset = dataset.map(get_asc_insert_func([FeatureSpec("items")]))
+    batch = tf.data.make_one_shot_iterator(dataset).get_next()
+    sparse_lookup(table, batch["items"], batch=batch, is_grad=False)
+    hook = GraphModifierHook(modify_graph=False)
+    hook.begin()
+    assert [lookup.is_prepared_ahead for lookup in hook.report.lookups] == [True]
+
+
 @scenario(marks=["gpu_path"])
 def accumulation():
     batches = zipf_batches(6)
