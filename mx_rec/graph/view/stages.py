@@ -43,7 +43,15 @@ _IS_GRADIENT = re.compile(r"(^|/)(gradients|gradient_tape)(_\d+)?/").search
 _IS_UPDATE = re.compile(r"^(Resource)?(Sparse)?Apply|^MxRecUpdate$").search
 _SOURCE_TYPES = frozenset({*GET_NEXT, "Placeholder", "PlaceholderV2"})
 _SWAP_TYPES = frozenset(
-    {"MxRecTable", "MxRecPrepare", "MxRecFetch", "MxRecMirrorFetch", "MxRecRead", "MxRecRefuse"}
+    [
+        "MxRecTable",
+        "MxRecBatch",
+        "MxRecPrepare",
+        "MxRecFetch",
+        "MxRecMirrorFetch",
+        "MxRecRead",
+        "MxRecRefuse",
+    ]
 )
 
 
