@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Callable, Sequence
+from typing import Sequence
 
 from mx_rec.backends.base import Algorithm
 from mx_rec.compat import tf
@@ -41,9 +41,5 @@ def _ftrl(g: tf.Tensor, old: Tensors, parameters: Tensors) -> Tensors:
     return [tf.where_v2(tf.abs(linear) <= l1, 0.0, solved), squares, linear]
 
 
-OF: dict[Algorithm, Callable[[tf.Tensor, Tensors, Tensors], Tensors]] = {
-    Algorithm.SGD: _sgd,
-    Algorithm.ADAGRAD: _adagrad,
-    Algorithm.ADAM: _adam,
-    Algorithm.FTRL: _ftrl,
-}
+# By name, so that an Algorithm without its formula fails at import, and not only on an accelerator.
+OF = {algorithm: globals()[f"_{algorithm.name.lower()}"] for algorithm in Algorithm}

@@ -78,7 +78,7 @@ class FusedOptimizer(tf.train.Optimizer, metaclass=abc.ABCMeta):
 
     @abc.abstractmethod
     def _parameters(self, rate: tf.Tensor, step: tf.Tensor | None) -> Sequence[Any]:
-        """The parameters of one update. With `_counts_steps`, `step` is its number, from 1."""
+        """`rate`, then what `Algorithm` lists. With `_counts_steps`, `step` counts updates from 1."""
 
     def compute_gradients(self, loss: Any, var_list: Any = None, *args: Any, **kwargs: Any) -> Any:
         """As in TensorFlow, except that `var_list` defaults to the graph's tables."""

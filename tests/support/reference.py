@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from mx_rec.backends.base import Algorithm
 from mx_rec.native import engine
 from mx_rec.optimizers import adagrad, ftrl, gradient_descent, lazy_adam
 
@@ -44,6 +45,7 @@ OPTIMIZERS = {
         ftrl_step,
     ),
 }
+assert set(OPTIMIZERS) == {each.name.lower() for each in Algorithm}, "One entry for each Algorithm."
 
 
 def initial_rows(table, keys):

@@ -22,6 +22,7 @@ struct Operands {
 // Calls `step(gradient, index)`, where `index` is the element's offset in each field.
 template <size_t kFields, typename Step>
 MXREC_INLINE inline void ForEachElement(const Operands& operands, Step step) {
+  static_assert(kFields * sizeof(float*) <= sizeof operands.fields, "Widen Operands::fields.");
   const size_t dim = operands.dim, ahead = RowsAhead(kFields * dim);
   for (size_t i = 0; i < operands.n; ++i) {
     if (i + ahead < operands.n) {
@@ -86,21 +87,29 @@ MXREC_VECTORIZED void Ftrl(const OptimizerSpec spec, const Operands operands) {
   }
 }
 
+using Spec = OptimizerSpec;
+
+// One row for each Algorithm, in the order of their numbers.
+constexpr struct {
+  void (*kernel)(Spec, Operands);
+  size_t slots;
+  float Spec::* parameters[4];  // Those after the learning rate.
+} kFormulas[] = {{Sgd, 0, {&Spec::weight_decay}},
+                 {Adagrad, 1, {}},
+                 {Adam, 2, {&Spec::beta1, &Spec::beta2, &Spec::epsilon}},
+                 {Ftrl, 2, {&Spec::power, &Spec::l1, &Spec::l2, &Spec::shrinkage}}};
+
 }  // namespace
 
 OptimizerSpec OptimizerSpec::From(int algorithm, const float* parameters, size_t n) {
-  OptimizerSpec spec;
-  const std::vector<float*> targets[] = {
-      {&spec.learning_rate, &spec.weight_decay},
-      {&spec.learning_rate},
-      {&spec.learning_rate, &spec.beta1, &spec.beta2, &spec.epsilon},
-      {&spec.learning_rate, &spec.power, &spec.l1, &spec.l2, &spec.shrinkage}};
-  if (algorithm < 0 || algorithm > 3 || n != targets[algorithm].size()) {
+  const auto is_used = [](float Spec::* member) { return member != nullptr; };
+  const auto* own = size_t(algorithm) < std::size(kFormulas) ? &kFormulas[algorithm] : nullptr;
+  if (!own || n - 1 != size_t(std::count_if(own->parameters, std::end(own->parameters), is_used))) {
     Fail(Code::kInvalidArgument, "No optimizer has the number ", algorithm, " and ", n,
-         " parameters. The graph may come from a newer release of mx_rec.");
+         " parameters. The graph may come from a newer mx_rec than this build of its engine.");
   }
-  spec.algorithm = static_cast<Algorithm>(algorithm);
-  for (size_t i = 0; i < n; ++i) *targets[algorithm][i] = parameters[i];
+  OptimizerSpec spec{static_cast<Algorithm>(algorithm), parameters[0]};
+  for (size_t i = 1; i < n; ++i) spec.*own->parameters[i - 1] = parameters[i];
   if (spec.algorithm == Algorithm::kFtrl && !(spec.learning_rate > 0)) {
     Fail(Code::kInvalidArgument, "FTRL divides by its learning_rate, which is ", spec.learning_rate,
          " in this step. Keep it above zero.");
@@ -108,17 +117,14 @@ OptimizerSpec OptimizerSpec::From(int algorithm, const float* parameters, size_t
   return spec;
 }
 
-size_t OptimizerSpec::slots() const {
-  return algorithm == Algorithm::kSgd ? 0 : algorithm == Algorithm::kAdagrad ? 1 : 2;
-}
+size_t OptimizerSpec::slots() const { return kFormulas[static_cast<int>(algorithm)].slots; }
 
 void ApplyUpdate(const OptimizerSpec& spec, const std::vector<std::byte*>& fields, size_t dim,
                  const int32_t* rows, const float* gradients, size_t n) {
-  static constexpr void (*kKernels[])(OptimizerSpec, Operands) = {Sgd, Adagrad, Adam, Ftrl};
   ParallelFor(n, GrainOfRows(fields.size() * dim), [&](size_t begin, size_t end) {
     Operands operands{{}, dim, rows + begin, gradients + begin * dim, end - begin};
     std::transform(fields.begin(), fields.begin() + 1 + spec.slots(), operands.fields, AsFloats);
-    kKernels[static_cast<int>(spec.algorithm)](spec, operands);
+    kFormulas[static_cast<int>(spec.algorithm)].kernel(spec, operands);
   });
 }
 

@@ -18,11 +18,8 @@ struct OptimizerSpec {
   float power = -0.5f, l1 = 0, l2 = 0, shrinkage = 0;  // FTRL.
   bool skip_non_finite = false;  // One such value in the gradient cancels the whole update.
 
-  // `parameters` are the learning rate, then the algorithm's own in the order above. Throws if
-  // they are not.
+  // `parameters` are the learning rate, then those of the row in kFormulas. Throws if they are not.
   static OptimizerSpec From(int algorithm, const float* parameters, size_t n);
-
-  // Adagrad has its accumulator, Adam its two moments, and FTRL its accumulator and linear term.
   size_t slots() const;
 };
 
