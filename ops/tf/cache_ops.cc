@@ -69,6 +69,9 @@ void Update(Context& context) {
                     rows.size());
     });
   }
+  if (next_field != context.inputs()) {
+    Fail(Code::kInvalidArgument, "An update got more slots than its optimizer's formula has.");
+  }
   RunAll(updates);
 }
 
