@@ -1,6 +1,5 @@
 """Scenarios for `mx-rec run`, which patches TensorFlow. Each has a directory of its own."""
 
-import gc
 import glob
 import os
 import shutil
@@ -148,7 +147,6 @@ def resume_and_export():
 
 
 if __name__ == "__main__":
-    gc.freeze()  # As in conftest.py.
     root = os.getcwd()
     for name in sys.argv[1:]:
         os.makedirs(f"{root}/{name}", exist_ok=True)

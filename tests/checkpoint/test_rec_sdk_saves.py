@@ -3,7 +3,6 @@
 import os
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -16,11 +15,12 @@ from mx_rec.saver.freeze import freeze
 from mx_rec.util.initialize import init
 from tests.checkpoint.helpers import Job, Reader
 from tests.serving.support import export, serve
+from tests.support import forks
 from tests.support.models import zipf_batches
 
 
 def run_in_mode(scenarios, launcher=()):
-    command = [sys.executable, "-m", "mx_rec.cli", "run", "-m", "tests.checkpoint.in_rec_sdk_mode"]
+    command = [*forks.in_rec_sdk_mode(), "-m", "tests.checkpoint.in_rec_sdk_mode"]
     done = subprocess.run(
         [*launcher, *command, *scenarios],
         env={**os.environ, "PYTHONPATH": str(Path(__file__).parents[2])},

@@ -16,8 +16,6 @@ from mx_rec.v1.model import graph_model
 from tests.support.models import loss_of, started_session
 from tests.support.reference import initial_rows
 
-pytestmark = pytest.mark.releases
-
 columns = tf.feature_column
 SIZES = {"device_vocabulary_size": 16, "host_vocabulary_size": 100}
 
@@ -53,6 +51,7 @@ def test_same_losses_as_stock_columns(layer):
     assert_allclose(losses[:, 0], losses[:, 1], rtol=1e-4)
 
 
+@pytest.mark.releases
 def test_features_can_be_keys_and_share_a_table():
     shared = [embedding_column(name, 2, "sum", table_name="ids", **SIZES) for name in "ab"]
     features = {"a": tf.constant([2**60, 5]), "b": tf.constant([[5, -1], [-1, -1]])}
@@ -73,6 +72,7 @@ def test_bad_arguments_fail_at_once():
 
 
 @pytest.mark.parametrize("combiner", ["sum", "mean", "sqrtn"])
+@pytest.mark.releases
 def test_ids_and_weights_are_dropped_as_a_stock_column_drops_them(combiner):
     features = {"word": [["a", "b", "?"], ["c", "a", "b"]], "weight": [[2, -1.5, 4], [-1, -1, -2]]}
     words = columns.weighted_categorical_column(
@@ -90,6 +90,7 @@ def test_ids_and_weights_are_dropped_as_a_stock_column_drops_them(combiner):
         assert table.size() == (3 if combiner == "sum" else 1)
 
 
+@pytest.mark.releases
 def test_it_is_a_stock_column_to_libraries_and_survives_a_copy():
     words = columns.categorical_column_with_identity("word", 50)
     column, stock = (
@@ -147,6 +148,7 @@ def test_a_canned_estimator_trains_as_with_a_stock_column_and_then_needs_no_hook
 
 
 @pytest.mark.estimator
+@pytest.mark.releases
 def test_a_model_fn_may_build_its_train_op_in_every_mode_and_is_train_overrides_the_mode():
     def model_fn(features, labels, mode, params):
         loss = tf.reduce_sum(columns.input_layer(features, [params["column"]]))

@@ -160,7 +160,7 @@ assert tf.get_default_graph().get_operations() == [] and "mpi4py.MPI" not in sys
 """
 
 
-@pytest.mark.smoke
+@pytest.mark.releases
 @pytest.mark.not_on_card("the emulator patches sessions")
 def test_importing_changes_nothing(pytestconfig):
     subprocess.run(

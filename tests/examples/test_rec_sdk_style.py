@@ -5,6 +5,7 @@ from mx_rec.compat import tf
 from mx_rec.saver.checkpoint import open_checkpoint
 from tests.distributed.jobs import launcher
 from tests.examples.processes import MX_REC_RUN, REAL_RATINGS, SMALL, auc_of, run
+from tests.support import forks
 
 SCRIPT = "movie_ratings/rec_sdk_style.py"
 
@@ -20,10 +21,11 @@ def test_ten_steps_a_run_resumed_on_two_ranks_train_as_single_steps_on_the_card_
     pytest.importorskip("mpi4py")
     if not launcher():
         pytest.skip("needs mpiexec")
-    first = run(SCRIPT, *SMALL, "--model-dir", "parts", runner=MX_REC_RUN)
+    in_mode = forks.in_rec_sdk_mode()
+    first = run(SCRIPT, *SMALL, "--model-dir", "parts", runner=in_mode)
     assert "10 runs, from step 0 to step 100" in first.stdout
     twice = (SCRIPT, *SMALL, "--epochs", 2, "--model-dir")
-    second = run(*twice, "parts", runner=MX_REC_RUN, launcher=(*launcher(), "-n", 2))
+    second = run(*twice, "parts", runner=in_mode, launcher=(*launcher(), "-n", 2))
     assert "10 runs, from step 100 to step 200" in second.stdout
     whole = run(*twice, "whole", "--mixed", runner=(*MX_REC_RUN, "--emulate"))
     assert "200 runs, from step 0 to step 200" in whole.stdout

@@ -30,8 +30,6 @@ from tests.rewrite.harness import (
 )
 from tests.support.models import initialized_session, loss_of, make_table
 
-pytestmark = pytest.mark.releases
-
 
 def run_with(hooks, fetches):
     """The results of every step, and the report."""
@@ -42,6 +40,7 @@ def run_with(hooks, fetches):
     return results, modifier.report
 
 
+@pytest.mark.releases
 def test_any_graph_can_be_rewritten(graph):
     with tf.Graph().as_default() as other:
         fetches, start = trained(parsed(one_shot_batch())), tf.global_variables_initializer()
@@ -92,6 +91,7 @@ def test_a_rec_sdk_program_gets_its_initializers_and_batches():
             assert np.array_equal(np.concatenate([s[1] for s in steps]), columns(is_train)["id"])
 
 
+@pytest.mark.releases
 def test_the_target_batch_outlives_the_iterator_object():
     batch = one_shot_batch()
     trained(parsed(batch))
@@ -118,6 +118,7 @@ def test_the_hook_starts_an_iterator_unless_the_program_has():
 
 
 @pytest.mark.parametrize("way", ["rewritten", "left", "modify_graph=False", "start_asc_pipeline"])
+@pytest.mark.releases
 def test_step_caps_hold(way):
     init(max_steps=4, eval_steps=2)
     table, endless = make_table(), dataset().repeat()
@@ -150,6 +151,7 @@ def test_a_cap_with_no_iterator_is_reported(caplog):
     assert "max_steps has no effect" in caplog.text
 
 
+@pytest.mark.releases
 def test_a_named_py_func_moves_and_runs_once_for_each_batch():
     init(prepare_threads=4)
     calls = []
@@ -168,6 +170,7 @@ def test_a_named_py_func_moves_and_runs_once_for_each_batch():
         session.run(shifted)
 
 
+@pytest.mark.releases
 def test_a_named_random_op_gives_the_keys_and_the_model_one_draw():
     noise = tf.random.uniform([], 0, 10**9, tf.int64)
     batch = one_shot_batch()
@@ -187,6 +190,7 @@ def test_a_named_op_that_two_iterators_need_stays():
     assert all(np.array_equal(*step) for step in results)
 
 
+@pytest.mark.releases
 def test_the_old_hook_moves_parsing_that_feeds_no_lookup(tmp_path):
     batch = one_shot_batch()
     fetches = trained(batch["id"]), tf.strings.to_number(batch["text"]) * 2
@@ -238,6 +242,7 @@ def shuffled():
 
 
 @pytest.mark.estimator
+@pytest.mark.releases
 def test_an_estimator_trains_evaluates_and_predicts_the_same_either_way():
     init(eval_steps=STEPS)
     results = []

@@ -8,6 +8,7 @@ import pytest
 
 from tests.distributed.jobs import ROOT, launcher
 from tests.runner.support import RUN, environment, finished
+from tests.support import forks
 
 HERE = Path(__file__).parent
 ACTIVATING = [
@@ -26,9 +27,10 @@ def test_in_the_mode():
 
 
 @pytest.mark.skipif(not (launcher() and importlib.util.find_spec("mpi4py")), reason="needs MPI")
-@pytest.mark.parametrize("flags", [pytest.param([], marks=pytest.mark.releases), ["--emulate"]])
-def test_on_two_ranks(flags):
-    done = finished([*launcher(), "-n", 2, *RUN, *flags, HERE / "on_two_ranks.py"])
+@pytest.mark.parametrize("emulate", [pytest.param(False, marks=pytest.mark.releases), True])
+def test_on_two_ranks(emulate):
+    start = [*RUN, "--emulate"] if emulate else forks.in_rec_sdk_mode()
+    done = finished([*launcher(), "-n", 2, *start, HERE / "on_two_ranks.py"])
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.count("passed") == 2
 

@@ -23,6 +23,7 @@ from multiprocessing.reduction import recvfds, sendfds
 
 # Neighbouring ranks fork from different servers. So their strings hash differently, as in a real job.
 SERVERS = 2
+_MODE = "MXREC_REC_SDK_MODE"
 
 
 @functools.lru_cache(maxsize=None)
@@ -46,6 +47,11 @@ def _folder_of_servers():
 def python():
     """It takes a script, `-m MODULE` or `-c TEXT`, and then the program's arguments."""
     return [sys.executable, "-I", "-S", __file__, _folder_of_servers()]
+
+
+def in_rec_sdk_mode():
+    """Stands for `mx-rec run`, but the mode starts with TensorFlow already imported."""
+    return ["env", f"{_MODE}=1", *python()]
 
 
 def _ask_for_fork(folder, *words):
@@ -124,6 +130,8 @@ def _become(files, numbers, directory, environment, words):
 
         runner.activate()  # In place of the sitecustomize, which a fork does not run.
     sys.argv = words if is_script else [words[0], *words[2:]]
+    if environment.get(_MODE) == "1":
+        import mx_rec  # noqa: F401
     if is_script:
         runpy.run_path(words[0], run_name="__main__")
     elif words[0] == "-m":
