@@ -12,6 +12,19 @@ from mx_rec.native import checkpoint_ops, engine
 from mx_rec.native.checkpoint_ops import Contents
 from mx_rec.native.library import as_bytes
 
+_MANIFEST_START = b"format=mx_rec.table\n"
+
+
+def manifests(prefix: str) -> dict[str, bytes]:
+    """Those of the checkpoint's entries that are tables' manifests, in the order of their names."""
+    reader = tf.train.NewCheckpointReader(prefix)
+    entries = (
+        (name, reader.get_tensor(name).tobytes())
+        for name, dtype in sorted(reader.get_variable_to_dtype_map().items())
+        if name.endswith(checkpoint_ops.entry_name("")) and dtype == tf.uint8
+    )
+    return {name: entry for name, entry in entries if entry.startswith(_MANIFEST_START)}
+
 
 def write(
     config: TableConfig, prefix: tf.Tensor, shards: Callable[[], tf.Tensor], counters: tf.Tensor
