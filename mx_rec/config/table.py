@@ -129,10 +129,13 @@ class TableConfig:
     rec_sdk_admission: bool = False
     combines_counts: bool = False  # It shares each key's count with the other such tables.
 
+    # A read of a key with no row gives the row that the key would start with, in place of zeros.
+    reads_initial_rows: bool = False
     read_only: bool = True  # It has no training lookup.
     is_save: bool = True
     max_increments: int = 0
     enable_merge: bool = False
+    takes_saved_slots: bool = False  # A restore or an update sets its slots, and `layout` has none.
 
     rank: int = 0
     ranks: int = 1
@@ -169,6 +172,10 @@ class TableConfig:
             *(f"padding_key={key}" for key in self.padding_keys),
             *(f"ssd_directory={quote(os.fsencode(path))}" for path in self.ssd_directories),
         ]
+        if self.takes_saved_slots:
+            lines.append("takes_saved_slots=1")
+        if self.reads_initial_rows:
+            lines.append("reads_initial_rows=1")
         if self.initializer.sample is not None:
             lines.append(f"sampling={int(self.initializer.sampling)}")
             lines.append(f"sample={base64.b64encode(self.initializer.sample).decode()}")

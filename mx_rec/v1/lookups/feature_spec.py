@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from mx_rec.config import arguments
-from mx_rec.v1.lookups import history
+from mx_rec.config.history import parse_rule
 
 
 class FeatureSpec:
@@ -48,7 +48,7 @@ class FeatureSpec:
         self.is_timestamp = is_timestamp is not None and arguments.flag(
             f"is_timestamp {of}", is_timestamp
         )
-        self.rule = history.parse(
+        self.rule = parse_rule(
             of,
             {
                 "access_threshold": access_threshold,

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any, Mapping
-
 from mx_rec import mode
 from mx_rec.compat import graphs, tf
-from mx_rec.config import arguments
+from mx_rec.config.history import HistoryRule
 from mx_rec.config.table import OFF
 from mx_rec.constants.constants import ASCEND_TIMESTAMP
 from mx_rec.distributed.ranks import get_rank_size
@@ -17,30 +14,6 @@ from mx_rec.v1.model import graph_model
 from mx_rec.v1.model.graph_model import GraphModel
 from mx_rec.v1.model.group import Group
 from mx_rec.v1.model.table import Table
-
-_FIELDS = ("access_threshold", "eviction_threshold", "faae_coefficient")
-
-
-@dataclass(frozen=True)
-class HistoryRule:
-    access_threshold: int = OFF
-    eviction_threshold: int = OFF
-    faae_coefficient: int = 1
-
-
-def parse(of: str, config: Any) -> HistoryRule:
-    if config is None:
-        return HistoryRule()
-    if not isinstance(config, Mapping) or not set(config) <= set(_FIELDS):
-        raise ValueError(
-            f"access_and_evict_config {of} must be a dict with some of {_FIELDS}, not {config!r}."
-        )
-    given = {
-        name: arguments.integer(f"{name} {of}", value, 1 if name == "faae_coefficient" else OFF)
-        for name, value in config.items()
-        if value is not None
-    }
-    return HistoryRule(**given)
 
 
 def adopt(table: Table, rule: HistoryRule, keys: tf.Tensor, is_train: bool) -> None:

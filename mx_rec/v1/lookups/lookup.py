@@ -9,6 +9,7 @@ from typing import Any, Mapping
 
 from mx_rec.compat import graphs, savers, tf
 from mx_rec.config import arguments
+from mx_rec.config.history import parse_rule
 from mx_rec.constants.constants import ASCEND_SPARSE_LOOKUP_ENTRANCE
 from mx_rec.distributed.ranks import get_rank_size
 from mx_rec.embedding import keys as key_parsing
@@ -113,7 +114,7 @@ def sparse_lookup(
         },
     )
     savers.add_to_calling_layer(table.variable)
-    rule = history.parse(of, access_and_evict_config)
+    rule = parse_rule(of, access_and_evict_config)
     if isinstance(ids, FeatureSpec):
         ids, rule = manual.resolve(table, ids, batch, rule)
     in_control_flow = graphs.building_control_flow()

@@ -77,6 +77,9 @@ class Parser {
       }
       if (manifest.record_bytes() > kMaxRecordBytes) Reject("it has too many slots");
     }
+    if (const auto line = Accept("variable")) {
+      manifest.variable = ReadVariable(*line, manifest.slots.size());
+    }
     manifest.has_history = Within(Expect("history"), 0, 1);
     while (const auto counter = Accept("counter")) ReadCounter(*counter, &manifest.counters);
     manifest.shard_count = Within<uint32_t>(Expect("shards"), 0, kMaxShards);
@@ -108,6 +111,15 @@ class Parser {
     const auto* found = std::find(std::begin(kKeyTypeNames), std::end(kKeyTypeNames), name);
     if (found == std::end(kKeyTypeNames)) Reject("'", Shown(name), "' is not a type of key");
     return static_cast<KeyType>(found - kKeyTypeNames);
+  }
+
+  SavedVariable ReadVariable(std::string_view line, size_t slots) {
+    SavedVariable variable;
+    variable.total_rows = Within<uint64_t>(Cut(&line, ' '), 1, UINT64_MAX);
+    variable.first_row = Within<uint64_t>(Cut(&line, ' '), 0, variable.total_rows - 1);
+    variable.rows = Within<uint64_t>(line, 1, variable.total_rows - variable.first_row);
+    for (size_t f = 0; f <= slots; ++f) variable.tensors.push_back(Unescape(Expect("tensor")));
+    return variable;
   }
 
   Shard ReadShard(uint32_t number, size_t record_bytes) {
@@ -208,6 +220,11 @@ std::string Manifest::Text() const {
   text << "\nkey_type=" << kKeyTypeNames[static_cast<int>(key_type)];
   if (is_of_rec_sdk) text << "\nlayout=rec_sdk";
   for (const std::string& slot : slots) text << "\nslot=" << Escape(slot);
+  if (variable) {
+    text << "\nvariable=" << variable->total_rows << ' ' << variable->first_row << ' '
+         << variable->rows;
+    for (const std::string& tensor : variable->tensors) text << "\ntensor=" << Escape(tensor);
+  }
   text << "\nhistory=" << has_history;
   for (const auto& [counter, value] : counters) {
     text << "\ncounter=" << Escape(counter) << ' ' << value;

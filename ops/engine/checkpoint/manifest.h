@@ -42,6 +42,14 @@ constexpr std::string_view kKeyTypeNames[] = {"unknown", "integer", "string"};
 
 using SavedCounters = std::map<std::string, int64_t>;
 
+// The dense variable that a table has replaced, as a checkpoint from before that holds it.
+struct SavedVariable {
+  uint64_t first_row = 0;  // The table has `rows` from here on: all of them, or one partition's.
+  uint64_t rows = 0;
+  uint64_t total_rows = 0;
+  std::vector<std::string> tensors;  // The names of the weights, and then of each slot.
+};
+
 // A table's entry in the TensorFlow checkpoint. See docs/formats.md.
 struct Manifest {
   std::string name;
@@ -54,6 +62,8 @@ struct Manifest {
   KeyType key_type = KeyType::kUnknown;
   bool is_of_rec_sdk = false;      // It has no shard, and its rows are in Rec SDK's files.
   int version = kManifestVersion;  // That it was read in.
+  // With this too it has no shard. Only graphs hold such a manifest.
+  std::optional<SavedVariable> variable{};
 
   // In this format every field is `dim` float32.
   size_t field_bytes() const { return dim * SizeOf(DType::kFloat32); }

@@ -8,6 +8,7 @@
 #include "engine/checkpoint/rec_sdk/rows_in_place.h"
 #include "engine/checkpoint/save.h"
 #include "engine/checkpoint/tensor_index.h"
+#include "engine/checkpoint/variable_reader.h"
 
 namespace mxrec::checkpoint {
 namespace {
@@ -109,6 +110,23 @@ std::string SlotWarning(const Manifest& saved, const Manifest& schema, const std
          (dropped.empty() ? "" : " These saved slots are left out: " + dropped + ".");
 }
 
+// A manifest does not say what a new key's slots start with. The values here are Keras's defaults,
+// which spares most optimizers a copy of the records when they claim the slots.
+const TableConfig& ConfigFor(Table& table, const Manifest& saved, Contents contents) {
+  const TableConfig& config = table.config();
+  if (!config.takes_saved_slots || config.read_only) return config;
+  if (contents == Contents::kRowsAndHistory) return table.ConfigWith({});
+  std::vector<Slot> slots;
+  for (const std::string& name : saved.slots) {
+    float value = name == "Adagrad_accumulator" ? 0.1 + 1e-7 : name == "ftrl_accum" ? 0.1 : 0;
+    for (const Slot& own : config.layout.slots()) {
+      if (own.name == name) value = own.initial_value;
+    }
+    slots.push_back({name, value});
+  }
+  return table.ConfigWith(slots);
+}
+
 // `states` are for a restore. A warm start has none.
 template <typename Reader>
 std::unique_ptr<RowStore> Load(const TableConfig& config, uint64_t seed, Reader& reader,
@@ -177,6 +195,8 @@ StagedRestore::StagedRestore(std::shared_ptr<Table> table, const std::string& pr
   const Manifest manifest = ParseManifest(text, prefix);
   if (manifest.is_of_rec_sdk) {
     ReadRecSdk(prefix, manifest, contents);
+  } else if (manifest.variable) {
+    ReadVariable(prefix, manifest, contents);
   } else if (manifest.shard_count != 0) {
     Read(prefix, manifest, contents);
   } else {
@@ -189,7 +209,7 @@ StagedRestore::StagedRestore(std::shared_ptr<Table> table, const std::string& pr
 }
 
 void StagedRestore::Read(const std::string& prefix, const Manifest& manifest, Contents contents) {
-  const TableConfig& config = table_->config();
+  const TableConfig& config = ConfigFor(*table_, manifest, contents);
   CheckDim(config, manifest, prefix);
   const Folder folder(prefix, config.file_system);
   const Partition partition = Partition::Of(config);
@@ -262,6 +282,17 @@ void StagedRestore::ReadRecSdk(const std::string& prefix, const Manifest& entry,
   if (contents != Contents::kRowsAndHistory && saved.Records() != 0) {
     warnings_.push_back(SlotWarning(saved.schema, schema, prefix));
     if (ListMissing({"LazyAdam_momentum"}, schema.slots).empty()) warnings_.push_back(saved.doubt);
+  }
+}
+
+void StagedRestore::ReadVariable(const std::string& prefix, const Manifest& entry,
+                                 Contents contents) {
+  const TableConfig& config = table_->config();
+  CheckDim(config, entry, prefix);
+  VariableReader reader(prefix, entry, config);
+  rows_ = Load(config, config.initializer.seed, reader, contents, {});
+  if (contents != Contents::kRowsAndHistory) {
+    warnings_ = {SlotWarning(reader.manifest(), entry, prefix)};
   }
 }
 

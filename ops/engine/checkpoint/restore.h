@@ -32,6 +32,7 @@ class StagedRestore {
  private:
   void Read(const std::string& prefix, const Manifest& manifest, Contents contents);
   void ReadRecSdk(const std::string& prefix, const Manifest& entry, Contents contents);
+  void ReadVariable(const std::string& prefix, const Manifest& entry, Contents contents);
 
   std::shared_ptr<Table> table_;  // First, because `rows_` refers to its config.
   std::unique_ptr<Rows> rows_;

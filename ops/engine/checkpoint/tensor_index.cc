@@ -94,8 +94,9 @@ std::string_view TakeBlockList(std::string_view* index) {
   return EntriesAt(*index, footer);
 }
 
-// The integer fields of a protocol buffer, by their numbers.
-std::map<uint64_t, uint64_t> IntegerFields(std::string_view message) {
+// The integer fields of a protocol buffer, by their numbers. `second` gets each message in field 2.
+std::map<uint64_t, uint64_t> IntegerFields(std::string_view message,
+                                           std::vector<std::string_view>* second = nullptr) {
   std::map<uint64_t, uint64_t> fields;
   while (!message.empty()) {
     const uint64_t tag = TakeVarint(&message);
@@ -103,9 +104,11 @@ std::map<uint64_t, uint64_t> IntegerFields(std::string_view message) {
       case 0:
         fields[tag >> 3] = TakeVarint(&message);
         break;
-      case 2:
-        Take(&message, TakeVarint(&message));
+      case 2: {
+        const std::string_view inner = Take(&message, TakeVarint(&message));
+        if (second != nullptr && tag >> 3 == 2) second->push_back(inner);
         break;
+      }
       case 5:
         fields[tag >> 3] = Fixed<uint32_t>(Take(&message, 4));
         break;
@@ -114,6 +117,28 @@ std::map<uint64_t, uint64_t> IntegerFields(std::string_view message) {
     }
   }
   return fields;
+}
+
+std::vector<uint64_t> ShapeIn(std::string_view entry) {
+  std::vector<std::string_view> shapes, axes;
+  IntegerFields(entry, &shapes);
+  for (const std::string_view shape : shapes) IntegerFields(shape, &axes);
+  std::vector<uint64_t> sizes;
+  for (const std::string_view axis : axes) sizes.push_back(IntegerFields(axis)[1]);
+  return sizes;
+}
+
+// A start or a length in a partition's key. It begins with as many one bits as it has bytes, but
+// for -1, which stands for a whole axis.
+int64_t TakeExtent(std::string_view* key) {
+  const auto first = static_cast<uint8_t>(Take(key, 1)[0]);
+  if (first == 0x7f) return -1;
+  int bytes = 0;
+  while (bytes < 8 && (first << bytes & 0x80) != 0) ++bytes;
+  if (bytes == 0 || bytes == 8) throw NotUnderstood();
+  int64_t value = first & 0xff >> bytes;
+  for (const char next : Take(key, bytes - 1)) value = value << 8 | static_cast<uint8_t>(next);
+  return value;
 }
 
 // Empty if it is missing.
@@ -154,11 +179,12 @@ TensorList ListTensors(FileSystem& system, const std::string& prefix) {
     for (std::string_view blocks = TakeBlockList(&index); !blocks.empty();) {
       for (auto entries = EntriesAt(index, TakeEntry(&blocks, &last_name)); !entries.empty();) {
         // A BundleEntryProto, or under the empty name a BundleHeaderProto.
-        auto fields = IntegerFields(TakeEntry(&entries, &name));
+        const std::string_view entry = TakeEntry(&entries, &name);
+        auto fields = IntegerFields(entry);
         if (name.empty()) {
           list.shards = fields[1];
         } else {
-          list.entries[name] = {fields[1], fields[3], fields[4], fields[5], fields[6]};
+          list.entries[name] = {fields[1], fields[3], fields[4], fields[5], fields[6], ShapeIn(entry)};
         }
       }
     }
@@ -166,6 +192,47 @@ TensorList ListTensors(FileSystem& system, const std::string& prefix) {
     return {};
   }
   return list;
+}
+
+std::map<uint64_t, TensorList::Entry> PartsOf(const TensorList& tensors, const std::string& name) {
+  const TensorList::Entry& whole = tensors.entries.at(name);
+  if (whole.bytes != 0) return {{0, whole}};
+  // A partition's key is a zero, the name, its end, the rank, and each axis's start and length.
+  const std::string start = '\0' + name + std::string("\0\1\1", 3);
+  std::map<uint64_t, TensorList::Entry> parts;
+  try {
+    for (auto found = tensors.entries.lower_bound(start);
+         found != tensors.entries.end() && found->first.compare(0, start.size(), start) == 0;
+         ++found) {
+      std::string_view key = std::string_view(found->first).substr(start.size());
+      Take(&key, 1);
+      const int64_t first_row = TakeExtent(&key);
+      TakeExtent(&key);
+      for (size_t axis = 1; axis < whole.shape.size(); ++axis) {
+        const int64_t first = TakeExtent(&key), length = TakeExtent(&key);
+        const bool is_whole = length == -1 || static_cast<uint64_t>(length) == whole.shape[axis];
+        if (first != 0 || !is_whole) return {};
+      }
+      parts[first_row] = found->second;
+    }
+  } catch (const NotUnderstood&) {
+    return {};
+  }
+  return parts;
+}
+
+std::string DataPath(const TensorList& tensors, const TensorList::Entry& entry) {
+  char suffix[64];
+  std::snprintf(suffix, sizeof(suffix), ".data-%05" PRIu64 "-of-%05" PRIu64, entry.shard,
+                tensors.shards);
+  return tensors.prefix + suffix;
+}
+
+void CheckTensor(const TensorList::Entry& entry, uint32_t crc, const std::string& path,
+                 const std::string& name) {
+  if (Masked(crc) == entry.checksum) return;
+  Fail(Code::kDataLoss, "'", path, "' is damaged where it holds '", name,
+       "'. Replace it with a whole copy, or use another checkpoint.");
 }
 
 std::optional<double> ReadScalar(FileSystem& system, const TensorList& tensors,
@@ -177,16 +244,10 @@ std::optional<double> ReadScalar(FileSystem& system, const TensorList& tensors,
   if ((!is_short && entry.type != kInt64Tensor) || entry.bytes != (is_short ? 4 : 8)) {
     return std::nullopt;
   }
-  char suffix[64];
-  std::snprintf(suffix, sizeof(suffix), ".data-%05" PRIu64 "-of-%05" PRIu64, entry.shard,
-                tensors.shards);
-  const std::string path = tensors.prefix + suffix;
+  const std::string path = DataPath(tensors, entry);
   std::string bytes(entry.bytes, '\0');
   system.OpenToRead(path)->Read(entry.offset, bytes.data(), bytes.size());
-  if (Masked(Crc32c(bytes.data(), bytes.size())) != entry.checksum) {
-    Fail(Code::kDataLoss, "'", path, "' is damaged where it holds '", name,
-         "'. Replace it with a whole copy, or use another checkpoint.");
-  }
+  CheckTensor(entry, Crc32c(bytes.data(), bytes.size()), path, name);
   if (entry.type == kFloatTensor) return Fixed<float>(bytes);
   return is_short ? Fixed<int32_t>(bytes) : Fixed<int64_t>(bytes);
 }

@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "engine/base/file.h"
 
@@ -26,6 +27,7 @@ struct TensorList {
     uint64_t offset = 0;
     uint64_t bytes = 0;
     uint64_t checksum = 0;
+    std::vector<uint64_t> shape{};
   };
 
   std::string prefix;
@@ -35,6 +37,16 @@ struct TensorList {
 
 // Empty where HasTensor gives nothing.
 TensorList ListTensors(FileSystem& system, const std::string& prefix);
+
+// What a listed tensor was saved in, by first row: itself, or its partitions. Empty if it was split
+// along another axis.
+std::map<uint64_t, TensorList::Entry> PartsOf(const TensorList& tensors, const std::string& name);
+
+// The file that holds an entry's bytes.
+std::string DataPath(const TensorList& tensors, const TensorList::Entry& entry);
+// Throws kDataLoss unless `crc` is the Crc32c that the entry's bytes were saved with.
+void CheckTensor(const TensorList::Entry& entry, uint32_t crc, const std::string& path,
+                 const std::string& name);
 
 // Nothing unless the tensor is one float32 or one integer. A damaged one is kDataLoss.
 std::optional<double> ReadScalar(FileSystem& system, const TensorList& tensors,

@@ -169,10 +169,12 @@ void DeviceCache::Read(const Key* keys, size_t n, std::byte* weights, bool* foun
   StageTimer timer(Stage::kRead);
   Settle();
   if (RowStore* store = locked_.store_if_writable()) {
-    return store->ReadUncached(keys, n, weights, found, cached_rows);
+    store->ReadUncached(keys, n, weights, found, cached_rows);
+  } else {
+    locked_.rows().Read(keys, n, weights, found);
+    std::fill_n(cached_rows, n, kNoRow);
   }
-  locked_.rows().Read(keys, n, weights, found);
-  std::fill_n(cached_rows, n, kNoRow);
+  locked_.FillNotFound(keys, n, weights, found);
 }
 
 std::shared_ptr<void> DeviceCache::BeginUpdate(BatchId batch) {

@@ -55,8 +55,13 @@ struct TableConfig {
   int64_t count_per_occurrence = 1;
   bool rec_sdk_admission = false;  // See Admission.
 
+  // A read of a key with no row gives the row that the key would start with, in place of zeros.
+  bool reads_initial_rows = false;
+
   bool read_only = false;      // The graph has no training lookup of this table.
   int64_t max_increments = 0;  // Incremental saves between two full ones; 0 for always full.
+  // A restore gives it the checkpoint's slots, and an optimizer then claims them: see KeyedTable.
+  bool takes_saved_slots = false;
 
   int rank = 0;
   int ranks = 1;

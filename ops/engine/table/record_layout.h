@@ -27,6 +27,15 @@ struct Field {
   size_t bytes() const { return width * SizeOf(dtype); }
 };
 
+struct Slot {
+  std::string name;
+  float initial_value;
+
+  bool operator==(const Slot& other) const {
+    return name == other.name && initial_value == other.initial_value;
+  }
+};
+
 using FieldIndices = std::vector<int32_t>;
 
 // What is stored for each key, in every tier and file: its weights, which are field 0, and then its
@@ -36,8 +45,10 @@ class RecordLayout {
   explicit RecordLayout(size_t dim = 1) { Add("weights", dim, 0); }
   // The slot is as wide as the weights.
   void AddSlot(std::string name, float initial_value) {
+    slots_.push_back({name, initial_value});
     Add(std::move(name), weights().width, initial_value);
   }
+  const std::vector<Slot>& slots() const { return slots_; }
 
   size_t size() const { return fields_.size(); }
   const Field& operator[](size_t index) const { return fields_[index]; }
@@ -61,6 +72,7 @@ class RecordLayout {
   }
 
   std::vector<Field> fields_;
+  std::vector<Slot> slots_;
   std::vector<std::byte> initial_record_;
 };
 

@@ -41,6 +41,7 @@ class RowStore final : public Rows {
   // `config` outlives the store. New rows come from `seed`, not from the seed in `config`.
   RowStore(const TableConfig& config, uint64_t seed);
 
+  const TableConfig& config() const { return config_; }
   size_t size() const override { return index_.size(); }
   uint64_t seed() const override { return seed_; }
   int64_t clock() const override { return key_stats_ ? key_stats_->clock().now() : kNoTime; }
@@ -73,6 +74,7 @@ class RowStore final : public Rows {
   // A hint that these keys will be planned soon.
   void ReadAhead(const Key* keys, size_t n);
 
+  int64_t access_threshold() const { return admission_.threshold(); }
   void SetAccessThreshold(int64_t threshold);
   void CountWith(std::shared_ptr<SharedCounts> shared);
   // Drops the keys that are older than the eviction threshold. Returns how many had a row.
@@ -84,6 +86,8 @@ class RowStore final : public Rows {
   // As Read, but a cached key gives zeros, and its row in `cached_rows`; the others kNoRow.
   void ReadUncached(const Key* keys, size_t n, std::byte* weights, bool* found,
                     int32_t* cached_rows);
+  // The places in `keys` of those that have a row.
+  std::vector<uint32_t> PlacesOfHeld(const Key* keys, size_t n) const;
   void ScanRecords(Selection selection, const RecordSink& sink) override;
   void ScanHistory(Selection selection, const HistorySink& sink) override;
 

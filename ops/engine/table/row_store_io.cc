@@ -102,6 +102,17 @@ void RowStore::ReadUncached(const Key* keys, size_t n, std::byte* weights, bool*
   }
 }
 
+std::vector<uint32_t> RowStore::PlacesOfHeld(const Key* keys, size_t n) const {
+  std::vector<Location> locations(n);
+  index_.Find(keys, n, locations.data());
+  Hide(keys, n, locations.data());
+  std::vector<uint32_t> places;
+  for (size_t i = 0; i < n; ++i) {
+    if (locations[i] != kNowhere) places.push_back(static_cast<uint32_t>(i));
+  }
+  return places;
+}
+
 void RowStore::ScanRecords(Selection selection, const RecordSink& sink) {
   RequireBuffers();
   const size_t bytes = config_.layout.record_bytes();

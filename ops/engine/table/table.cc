@@ -6,11 +6,24 @@
 #include "engine/base/stages.h"
 #include "engine/base/warning.h"
 #include "engine/math/expand.h"
+#include "engine/math/initializer.h"
 #include "engine/math/magnitude.h"
 
 namespace mxrec {
 
 Table::Table(TableConfig config) : config_(std::move(config)), batches_(config_) {}
+
+const TableConfig& Table::ConfigWith(const std::vector<Slot>& slots) {
+  if (config_.layout.slots() == slots) return config_;
+  std::lock_guard lock(variants_mutex_);
+  for (const TableConfig& variant : variants_) {
+    if (variant.layout.slots() == slots) return variant;
+  }
+  TableConfig variant = config_;
+  variant.layout = RecordLayout(config_.dim());
+  for (const Slot& slot : slots) variant.layout.AddSlot(slot.name, slot.initial_value);
+  return variants_.emplace_back(std::move(variant));
+}
 
 void Table::Reset() {
   Locked(*this).Replace(std::make_unique<RowStore>(config_, config_.initializer.seed));
@@ -25,10 +38,14 @@ void Table::Observe(BatchId batch, const Key* keys, const int32_t* occurrences, 
 
 void Table::Fetch(BatchId batch, CacheBuffers buffers, const Key* keys, size_t n, float* values,
                   int32_t* update_rows, bool* found) {
-  Locked locked(*this);
-  RowStore& store = locked.EnterBatch(batch, keys, n);
-  const Matrix cache{AsFloats(buffers.fields[0]), static_cast<size_t>(config_.cache_rows),
-                     static_cast<size_t>(config_.dim())};
+  Locked(*this).Fetch(batch, std::move(buffers), keys, n, values, update_rows, found);
+}
+
+void Table::Locked::Fetch(BatchId batch, CacheBuffers buffers, const Key* keys, size_t n,
+                          float* values, int32_t* update_rows, bool* found) {
+  RowStore& store = EnterBatch(batch, keys, n);
+  const Matrix cache{AsFloats(buffers.fields[0]), static_cast<size_t>(store.config().cache_rows),
+                     static_cast<size_t>(store.config().dim())};
   store.Bind(std::move(buffers));
   SwapPlan plan;
   {
@@ -41,7 +58,7 @@ void Table::Fetch(BatchId batch, CacheBuffers buffers, const Key* keys, size_t n
   }
   StageTimer timer(Stage::kGather);
   GatherRows(cache, update_rows, n, values, found);
-  locked.MaskPadding(keys, n, update_rows);
+  MaskPadding(keys, n, update_rows);
 }
 
 void Table::Update(BatchId batch, const OptimizerSpec& optimizer,
@@ -84,6 +101,7 @@ void Table::Read(const Key* keys, size_t n, float* values, bool* found) {
   Locked locked(*this);
   StageTimer timer(Stage::kRead);
   locked.rows().Read(keys, n, AsBytes(values), found);
+  locked.FillNotFound(keys, n, AsBytes(values), found);
 }
 
 void Table::ReadAhead(const Key* keys, size_t n) {
@@ -156,6 +174,17 @@ RowStore& Table::Locked::EnterBatch(BatchId batch, const Key* keys, size_t n) {
   return store();
 }
 
+void Table::Locked::FillNotFound(const Key* keys, size_t n, std::byte* weights, const bool* found) {
+  const TableConfig& config = table_.config_;
+  if (!config.reads_initial_rows) return;
+  const Initializer initializer(config, rows().seed());
+  Initializer::Filler filler(initializer);
+  const size_t bytes = config.layout.weights().bytes();
+  for (size_t i = 0; i < n; ++i) {
+    if (!found[i] && keys[i] != kNoKey) filler.Add(keys[i], weights + i * bytes);
+  }
+}
+
 void Table::Locked::MaskPadding(const Key* keys, size_t n, int32_t* rows) const {
   const std::vector<Key>& padding = table_.config_.padding_keys;
   if (padding.empty()) return;
@@ -175,6 +204,7 @@ void Table::Locked::Replace(std::unique_ptr<Rows> rows) {
   layers() = {};
   table_.rows_ = std::move(rows);
   table_.store_ = dynamic_cast<RowStore*>(table_.rows_.get());
+  table_.current_ = table_.store_ != nullptr ? &table_.store_->config() : &table_.config_;
   if (table_.store_ != nullptr && table_.shared_counts_) {
     table_.store_->CountWith(table_.shared_counts_);
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <list>
 #include <memory>
 #include <mutex>
 
@@ -14,6 +15,7 @@ namespace checkpoint {
 struct Lineage;
 }
 struct DeviceState;
+struct KeyedState;
 struct MirrorState;
 
 // What the layers above keep with a table's contents. Each is null until its layer makes it, and
@@ -22,6 +24,7 @@ struct LayerStates {
   std::shared_ptr<checkpoint::Lineage> lineage;
   std::shared_ptr<DeviceState> device;
   std::shared_ptr<MirrorState> mirror;
+  std::shared_ptr<KeyedState> keyed;
 };
 
 template <typename State, typename... Arguments>
@@ -39,7 +42,10 @@ class Table {
  public:
   explicit Table(TableConfig config);
 
-  const TableConfig& config() const { return config_; }
+  // That of its contents. Only the slots can change, and each result lives as long as the table.
+  const TableConfig& config() const { return *current_; }
+  // Its config with these slots, for a RowStore that is to replace its contents.
+  const TableConfig& ConfigWith(const std::vector<Slot>& slots);
 
   // Empties the table.
   void Reset();
@@ -98,6 +104,10 @@ class Table {
     // See BatchQueue::Enter and BeforeUpdate.
     RowStore& EnterBatch(BatchId batch, const Key* keys, size_t n);
     void BeforeUpdate(BatchId batch) { batches().BeforeUpdate(batch, store()); }
+    void Fetch(BatchId batch, CacheBuffers buffers, const Key* keys, size_t n, float* values,
+               int32_t* update_rows, bool* found);
+    // Completes a read, if the table `reads_initial_rows`.
+    void FillNotFound(const Key* keys, size_t n, std::byte* weights, const bool* found);
     // Turns the rows of padding keys into kNoRow.
     void MaskPadding(const Key* keys, size_t n, int32_t* rows) const;
 
@@ -114,6 +124,9 @@ class Table {
 
  private:
   const TableConfig config_;
+  ForkSafeMutex variants_mutex_;
+  std::list<TableConfig> variants_;  // What ConfigWith has made.
+  std::atomic<const TableConfig*> current_{&config_};
   ForkSafeMutex mutex_;
   std::unique_ptr<Rows> rows_;
   RowStore* store_ = nullptr;  // `rows_`, if it can be written.

@@ -1,0 +1,167 @@
+"""Gives a Keras optimizer a part that updates the weights which it cannot update itself."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import functools
+import itertools
+from typing import Any, ContextManager, Iterator, Sequence
+
+from mx_rec.compat import callers, tf
+from mx_rec.compat.keras import IS_KERAS_3, keras
+
+_STOCK = "_mx_rec_stock_class"
+
+
+class Delegate(abc.ABC):
+    """Takes some gradients out of each step. The optimizer still clips them, with its own."""
+
+    @abc.abstractmethod
+    def takes(self, weight: Any) -> bool:
+        """Such a weight has no elements."""
+
+    @abc.abstractmethod
+    def as_tensors(self, pairs: Sequence[tuple[Any, Any]]) -> ContextManager[list[tf.Tensor]]:
+        """The gradients as a loss scaler can check and divide them. `step` then gets the results."""
+
+    @abc.abstractmethod
+    def step(self, optimizer: Any, pairs: Sequence[tuple[Any, Any]]) -> ContextManager[None]:
+        """Holds gradients and their weights, while the optimizer applies the others."""
+
+    @abc.abstractmethod
+    def to_clip(self) -> list[tf.Tensor]:
+        """The step's gradients, unscaled and accumulated."""
+
+    @abc.abstractmethod
+    def update(self, optimizer: Any, clipped: Sequence[tf.Tensor]) -> None:
+        """Called only in a step that updates, and before `optimizer.iterations` moves on."""
+
+
+class Delegating:
+    """The first base of an optimizer's class, once `delegate` has changed that."""
+
+    mx_rec_delegate: Delegate
+
+    def _clip_gradients(self, grads: Sequence[Any]) -> list[Any]:
+        own = list(grads)
+        stock: Any = super()
+        clipped = list(stock._clip_gradients(own + self.mx_rec_delegate.to_clip()))
+        self.mx_rec_delegate.update(self, clipped[len(own) :])
+        return clipped[: len(own)]
+
+    @contextlib.contextmanager
+    def _others(self: Any, pairs: list[tuple[Any, Any]]) -> Iterator[list[tuple[Any, Any]]]:
+        delegate = self.mx_rec_delegate
+        is_taken = [gradient is not None and delegate.takes(weight) for gradient, weight in pairs]
+        taken = list(itertools.compress(pairs, is_taken))
+        others = [pair for pair, is_gone in zip(pairs, is_taken) if not is_gone]
+        if taken:
+            _build(self, [weight for _, weight in pairs])
+            if all(gradient is None for gradient, _ in others):  # Or it would not count the step.
+                others.append((tf.zeros(taken[0][1].shape), taken[0][1]))
+        with delegate.step(self, taken):
+            yield others
+
+    if IS_KERAS_3:
+
+        def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> Any:
+            stock: Any = super()
+            pairs = _paired(self, grads, trainable_variables)
+            if not pairs:
+                return stock.apply(grads, trainable_variables)
+            with self._others(pairs) as others:
+                return stock.apply(*map(list, zip(*others)))
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            # A LossScaleOptimizer sets this as it wraps one, also when `compile` adds it unasked.
+            for frame in itertools.islice(callers.frames(), 8 * (name == "loss_scale_factor")):
+                outer = frame.f_locals.get("self")
+                if isinstance(outer, keras.optimizers.LossScaleOptimizer):
+                    _adapt_scaler(outer)
+            super().__setattr__(name, value)
+
+    else:
+
+        def apply_gradients(self, grads_and_vars: Any, *args: Any, **kwargs: Any) -> Any:
+            stock: Any = super()
+            with self._others(list(grads_and_vars)) as others:
+                return stock.apply_gradients(others, *args, **kwargs)
+
+
+class _Scaling:
+    """Keras 3's LossScaleOptimizer would make dense tensors of `IndexedSlices`."""
+
+    def apply(self: Any, grads: Sequence[Any], trainable_variables: Any = None) -> Any:
+        stock: Any = super()
+        pairs = _paired(self, grads, trainable_variables)
+        with self.inner_optimizer.mx_rec_delegate.as_tensors(pairs) as tensors:
+            return stock.apply(tensors if pairs else grads, trainable_variables)
+
+
+def _paired(optimizer: Any, grads: Sequence[Any], weights: Any) -> list[tuple[Any, Any]]:
+    """Empty if they do not pair, which Keras then reports."""
+    weights = list(optimizer._trainable_variables if weights is None else weights)
+    return list(zip(grads, weights)) if len(grads) == len(weights) else []
+
+
+def _build(optimizer: Any, weights: list[Any]) -> None:
+    """With every weight, as `load_model` builds it."""
+    if not IS_KERAS_3:
+        with tf.name_scope(optimizer.name or "optimizer"), tf.init_scope():
+            optimizer.build(weights)
+    elif not optimizer.built:
+        with keras.name_scope(optimizer.name, caller=optimizer):
+            optimizer.build(weights)
+        optimizer.built = True
+
+
+@functools.lru_cache(maxsize=None)
+def _subclass(base: type, stock: type) -> type:
+    members = {_STOCK: stock, "__module__": stock.__module__, "__doc__": stock.__doc__}
+    return type(stock)(stock.__name__, (base, stock), members)
+
+
+def _adapt_scaler(scaler: Any) -> None:
+    if IS_KERAS_3 and not isinstance(scaler, _Scaling):
+        scaler.__class__ = _subclass(_Scaling, type(scaler))
+
+
+def inner(optimizer: Any) -> Any:
+    """The optimizer itself, or the one in a LossScaleOptimizer."""
+    return getattr(optimizer, "inner_optimizer", optimizer)
+
+
+def stock_class(optimizer: Any) -> type:
+    return getattr(optimizer, _STOCK, type(optimizer))
+
+
+def delegate(optimizer: Any, base: type[Delegating], part: Delegate) -> None:
+    """In place: `inner(optimizer)` becomes an instance of `base` too."""
+    target = inner(optimizer)
+    target.__class__ = _subclass(base, stock_class(target))
+    target.mx_rec_delegate = part
+    if target is not optimizer:
+        _adapt_scaler(optimizer)
+
+
+def steps_applied(optimizer: Any) -> tf.Tensor:
+    """Each micro-batch counts, where `iterations` counts updates."""
+    return tf.convert_to_tensor(optimizer._iterations)
+
+
+def learning_rate(rule: Any, driver: Any) -> tf.Tensor:
+    """That of the optimizer `rule`, in the step that `driver` is applying."""
+    rate = rule._learning_rate
+    if rule is not driver and isinstance(rate, keras.optimizers.schedules.LearningRateSchedule):
+        return tf.cast(rate(steps_applied(driver)), tf.float32)
+    return tf.cast(tf.convert_to_tensor(rule.learning_rate), tf.float32)
+
+
+def decays(rule: Any, weight: Any) -> bool:
+    """Whether it has a weight decay, and `exclude_from_weight_decay` has not named this weight."""
+    if not rule.weight_decay:
+        return False
+    if hasattr(rule, "_is_excluded_from_weight_decay"):
+        return not rule._is_excluded_from_weight_decay(weight)
+    return bool(rule._use_weight_decay(weight))

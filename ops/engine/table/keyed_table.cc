@@ -1,0 +1,233 @@
+#include "engine/table/keyed_table.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "engine/base/error.h"
+#include "engine/base/pages.h"
+#include "engine/base/stages.h"
+#include "engine/math/dedup.h"
+#include "engine/math/expand.h"
+#include "engine/math/vector.h"
+
+namespace mxrec {
+
+struct KeyedState {
+  // The last lookup's keys that take a gradient, and their cache rows. While that batch is current,
+  // an update of just those keys needs no second search.
+  BatchId batch = 0;
+  std::vector<Key> keys;
+  std::vector<int32_t> rows;
+
+  int64_t optimizer = 0;  // Whose slots the table has. 0 after a reset or a restore.
+  std::vector<int64_t> earlier_optimizers;
+};
+
+namespace {
+
+void CheckDistinct(const TableConfig& config, const Key* keys, size_t n) {
+  thread_local Dedup dedup;
+  std::vector<int32_t> inverse_indices(n);
+  dedup.Begin(n);
+  dedup.Add(keys, n, inverse_indices.data());
+  if (dedup.size() == n) return;
+  Fail(Code::kInvalidArgument, "Table '", config.name, "' was given ", n, " rows for ",
+       dedup.size(), " keys. Give each key once.");
+}
+
+// A slot that `from` has too keeps its values, unless no update has changed them.
+void ConvertRecord(const RecordLayout& from, const std::byte* record, const RecordLayout& to,
+                   bool keeps_values, std::byte* out) {
+  std::memcpy(out, to.initial_record(), to.record_bytes());
+  const size_t bytes = to.weights().bytes();
+  std::memcpy(out, record, bytes);
+  for (size_t t = 1; keeps_values && t < to.size(); ++t) {
+    for (size_t f = 1; f < from.size(); ++f) {
+      const size_t offset = from[f].offset;
+      if (from[f].name != to[t].name) continue;
+      if (std::memcmp(record + offset, from.initial_record() + offset, bytes) == 0) continue;
+      std::memcpy(out + to[t].offset, record + offset, bytes);
+    }
+  }
+}
+
+}  // namespace
+
+KeyedState& KeyedTable::state() { return MadeIfNull(locked_.layers().keyed); }
+
+RowStore& KeyedTable::Bound(bool preallocate) {
+  RowStore& store = locked_.store();
+  if (store.buffers().owner) return store;
+  const TableConfig& config = store.config();
+  const auto fields = std::make_shared<std::vector<Pages>>();
+  CacheBuffers buffers{{}, fields};
+  for (size_t f = 0; f < config.layout.size(); ++f) {
+    const Pages& pages = fields->emplace_back(config.cache_rows * config.layout[f].bytes());
+    if (preallocate) ZeroNow(pages.as<void>(), pages.bytes());
+    buffers.fields.push_back(pages.as<std::byte>());
+  }
+  store.Bind(std::move(buffers));
+  return store;
+}
+
+void KeyedTable::Observe(const Key* keys, const int32_t* occurrences, size_t n, int64_t time) {
+  StageTimer timer(Stage::kAcquire);
+  RowStore& store = locked_.store();
+  if (store.schedule().waits) {
+    locked_.batches().End();
+    store.Evict();
+  }
+  store.Observe(keys, occurrences, n, time);
+}
+
+void KeyedTable::LookUp(const Key* keys, size_t n, float* values, int32_t* targets, bool* found) {
+  RowStore& store = Bound();
+  KeyedState& last = state();
+  const BatchId batch = NewBatchId();
+  locked_.Fetch(batch, store.buffers(), keys, n, values, targets, found);
+  last.keys.resize(n);
+  last.rows.resize(n);
+  size_t kept = 0;
+  for (size_t i = 0; i < n; ++i) {
+    if (targets[i] == kNoRow) continue;
+    last.keys[kept] = keys[i];
+    last.rows[kept++] = std::exchange(targets[i], static_cast<int32_t>(i));
+  }
+  last.keys.resize(kept);
+  last.batch = batch;
+}
+
+void KeyedTable::Claim(const SlotClaim& claim) {
+  if (claim.slots.empty() || state().optimizer == claim.optimizer) return;
+  std::vector<int64_t> earlier = state().earlier_optimizers;
+  if (std::count(earlier.begin(), earlier.end(), claim.optimizer) != 0) {
+    Fail(Code::kFailedPrecondition, "Table '", table_.config().name,
+         "' holds the slots of one optimizer, and another has taken them over since this one last "
+         "updated it. Give the table to one optimizer, or let all but one use tables=SGD().");
+  }
+  if (state().optimizer != 0) earlier.push_back(state().optimizer);
+  const bool keeps_values = state().optimizer == 0 && !claim.is_new;
+  const TableConfig& config = table_.ConfigWith(claim.slots);
+  if (&config != &locked_.store().config() || !keeps_values) ChangeSlots(config, keeps_values);
+  state().optimizer = claim.optimizer;
+  state().earlier_optimizers = std::move(earlier);
+}
+
+void KeyedTable::ChangeSlots(const TableConfig& config, bool keeps_values) {
+  RowStore& old = locked_.store();
+  const RecordLayout &from = old.config().layout, &to = config.layout;
+  auto store = std::make_unique<RowStore>(config, old.seed());
+  store->LoadHistory(nullptr, 0, old.clock());
+  std::vector<std::byte> converted;
+  old.ScanRecords(Selection::kAll, [&](const Key* keys, const std::byte* records, size_t n) {
+    converted.resize(n * to.record_bytes());
+    for (size_t i = 0; i < n; ++i) {
+      ConvertRecord(from, records + i * from.record_bytes(), to, keeps_values,
+                    &converted[i * to.record_bytes()]);
+    }
+    store->Load(keys, converted.data(), n);
+  });
+  old.ScanHistory(Selection::kAll, [&](const KeyHistory* entries, size_t n) {
+    store->LoadHistory(entries, n, old.clock());
+  });
+  store->FinishLoad({old.state()});
+  if (store->access_threshold() != old.access_threshold()) {
+    store->SetAccessThreshold(old.access_threshold());
+  }
+  store->schedule() = old.schedule();
+  store->counters() = old.counters();
+  locked_.Replace(std::move(store));
+}
+
+// Calls `write(rows, values, n)` for the keys that have a row, a cacheful at a time. The table's
+// counters are of lookups, so they do not see this.
+template <typename Write>
+void KeyedTable::WithCachedRows(const Key* keys, const float* values, size_t n, Write write) {
+  RowStore& store = Bound();
+  const size_t dim = store.config().dim(), most = store.config().cache_rows;
+  std::vector<Key> held;
+  std::vector<float> held_values;
+  std::vector<int32_t> rows;
+  for (size_t begin = 0; begin < n; begin += most) {
+    const size_t count = std::min(most, n - begin);
+    const std::vector<uint32_t> places = store.PlacesOfHeld(keys + begin, count);
+    const float* part = values + begin * dim;
+    held.clear();
+    for (uint32_t place : places) held.push_back(keys[begin + place]);
+    if (places.size() != count) {
+      held_values.clear();
+      for (uint32_t place : places) {
+        held_values.insert(held_values.end(), part + place * dim, part + (place + 1) * dim);
+      }
+      part = held_values.data();
+    }
+    rows.resize(held.size());
+    Counters counters = store.counters();
+    locked_.EnterBatch(NewBatchId(), held.data(), held.size());
+    store.Swap(store.Plan(held.data(), held.size(), rows.data()));
+    counters.swapped_out = store.counters().swapped_out;
+    store.counters() = counters;
+    write(rows.data(), part, rows.size());
+  }
+}
+
+void KeyedTable::Update(const OptimizerSpec& optimizer, float decay, const Key* keys,
+                        const float* gradients, size_t n) {
+  StageTimer timer(Stage::kUpdate);
+  RowStore& store = Bound();
+  const TableConfig& config = store.config();
+  const size_t dim = config.dim();
+  std::vector<std::byte*> fields = store.buffers().fields;
+  if (optimizer.slots() != 0 && fields.size() != 1 + optimizer.slots()) {
+    Fail(Code::kInvalidArgument, "Table '", config.name, "' has ", fields.size() - 1,
+         " slots, and its update needs ", optimizer.slots(), ".");
+  }
+  fields.resize(1 + optimizer.slots());
+  const auto apply = [&](const int32_t* rows, const float* values, size_t count) {
+    for (size_t i = 0; decay != 0 && i < count; ++i) {
+      float* row = AsFloats(fields[0]) + rows[i] * dim;
+      for (size_t c = 0; c < dim; ++c) row[c] -= row[c] * decay;
+    }
+    ApplyUpdate(optimizer, fields, dim, rows, values, count);
+  };
+  const KeyedState& last = state();
+  if (locked_.batches().back().id == last.batch &&
+      std::equal(keys, keys + n, last.keys.begin(), last.keys.end())) {
+    locked_.BeforeUpdate(last.batch);
+    return apply(last.rows.data(), gradients, n);
+  }
+  CheckDistinct(config, keys, n);
+  std::vector<Key> trained(keys, keys + n);
+  for (Key& key : trained) {
+    if (std::binary_search(config.padding_keys.begin(), config.padding_keys.end(), key)) {
+      key = kNoKey;
+    }
+  }
+  WithCachedRows(trained.data(), gradients, n, apply);
+}
+
+void KeyedTable::Assign(const Key* keys, const float* rows, size_t n) {
+  RowStore& store = Bound();
+  const RecordLayout& layout = store.config().layout;
+  const size_t bytes = layout.weights().bytes(), dim = layout.weights().width;
+  CheckDistinct(store.config(), keys, n);
+  WithCachedRows(keys, rows, n, [&](const int32_t* cached, const float* values, size_t count) {
+    for (size_t i = 0; i < count; ++i) {
+      CopyRow(store.buffers().fields[0] + cached[i] * bytes, AsBytes(values + i * dim), bytes);
+    }
+  });
+  constexpr size_t kPiece = 1024;
+  std::vector<std::byte> records(std::min(n, kPiece) * layout.record_bytes());
+  for (size_t begin = 0; begin < n; begin += kPiece) {
+    const size_t count = std::min(kPiece, n - begin);
+    for (size_t i = 0; i < count; ++i) {
+      std::byte* record = &records[i * layout.record_bytes()];
+      std::memcpy(record, layout.initial_record(), layout.record_bytes());
+      std::memcpy(record, rows + (begin + i) * dim, bytes);
+    }
+    store.Load(keys + begin, records.data(), count);
+    store.SetDirty(keys + begin, count);
+  }
+}
+
+}  // namespace mxrec
