@@ -66,6 +66,7 @@ def freeze(
     served = {name: rows.Served(name, table.dim, saved.get(name)) for name, table in used.items()}
     sizes = {name: one.size for name, one in served.items()}
     for graph in graphs:
+        graph.take_seeds({name: table.seed for name, table in saved.items()})
         graph.freeze(sizes, is_half)
 
     frozen = []

@@ -13,6 +13,7 @@ from mx_rec.compat import tf
 from mx_rec.compat.graph_defs import node_of
 from mx_rec.saver.freezing import stock
 from mx_rec.saver.freezing.body import Body, data_inputs, set_data_inputs, tag_of
+from mx_rec.saver.freezing.initial_rows import InitialRows
 
 _REPLACEMENTS: dict[str, tuple[Callable[..., list[tf.Tensor]], str, Sequence[tf.DType]]] = {
     "MxRecExpand": (stock.expand, "rows", [tf.float32, tf.int32]),
@@ -66,11 +67,19 @@ def groups_in(body: Body, needed: set[str] | None = None) -> list[TaggedGroup]:
     return groups
 
 
-def bind(body: Body, group: TaggedGroup, handles: Sequence[str], is_half: bool) -> None:
+def bind(
+    body: Body,
+    group: TaggedGroup,
+    handles: Sequence[str],
+    is_half: bool,
+    initial: InitialRows | None = None,
+) -> None:
     inputs = [(handle, tf.resource) for handle in handles]
     inputs += [(body.reference(keys.name), tf.int64) for keys, _ in group.lookups]
     count = len(handles)
-    results = body.splice("read", lambda *t: stock.read(t[:count], t[count:], is_half), inputs)
+    results = body.splice(
+        "read", lambda *t: stock.read(t[:count], t[count:], is_half, initial), inputs
+    )
     deferred = [group.rows, group.found, *(inverse for _, inverse in group.lookups)]
     for node, result in zip(deferred, results):
         if node is not None:

@@ -8,7 +8,7 @@ from mx_rec.compat import tf, walks
 from mx_rec.compat.graph_defs import functions_used, library_of, node_of
 from mx_rec.compat.saved_models import AssetFileDef
 from mx_rec.log import logger
-from mx_rec.saver.freezing import control_flow, feeds, foreign, lookups, variables
+from mx_rec.saver.freezing import control_flow, feeds, foreign, initial_rows, lookups, variables
 from mx_rec.saver.freezing.body import Body, keep_only
 from mx_rec.v1.model import node_tags
 
@@ -48,6 +48,12 @@ class MetaGraph:
             if name in called:
                 self._groups += [(body, group) for group in lookups.groups_in(body)]
         self.tables = {group.table.name: group.table for _, group in self._groups}
+        self._initial_rows = initial_rows.find([self._top, *self._functions.values()])
+
+    def take_seeds(self, seeds: Mapping[str, int | None]) -> None:
+        """Those that the tables were saved with."""
+        for name, rows in self._initial_rows.items():
+            self._initial_rows[name] = rows.seeded(seeds.get(name))
 
     def freeze(self, key_counts: Mapping[str, int], is_half: bool) -> None:
         sizes = {name: (key_counts[name], table.dim) for name, table in self.tables.items()}
@@ -78,7 +84,7 @@ class MetaGraph:
             if body.function:
                 handles = [argument_for[handle] for handle in handles]
             handles = control_flow.in_frame_of(body, group.rows, handles)
-            lookups.bind(body, group, handles, is_half)
+            lookups.bind(body, group, handles, is_half, self._initial_rows.get(group.table.name))
 
     def _check_signatures(self, blamed: Mapping[str, str]) -> None:
         for key, signature in self._proto.signature_def.items():

@@ -7,9 +7,10 @@ that last entry, and of every key that is not held.
 
 from __future__ import annotations
 
-from typing import Sequence
+from typing import Callable, Sequence
 
 from mx_rec.compat import tf
+from mx_rec.embedding.keys import NO_KEY
 
 PARTS = ("keys", "places", "rows")
 
@@ -24,7 +25,10 @@ def _take(values: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
 
 
 def read(
-    handles: Sequence[tf.Tensor], lookups: Sequence[tf.Tensor], is_half: bool
+    handles: Sequence[tf.Tensor],
+    lookups: Sequence[tf.Tensor],
+    is_half: bool,
+    initial_rows: Callable[[tf.Tensor], tf.Tensor] | None = None,
 ) -> list[tf.Tensor]:
     """The unique keys' rows, whether each was found, and then each lookup's inverse indices."""
     keys, row_indices, rows = (
@@ -41,6 +45,10 @@ def read(
     values = _take(rows, wanted)
     if is_half:
         values = tf.cast(tf.bitcast(values, tf.float16), tf.float32)
+    if initial_rows is not None:
+        unseen = tf.where(tf.equal(wanted, 0) & tf.not_equal(unique, NO_KEY))
+        fresh = initial_rows(tf.gather_nd(unique, unseen))
+        values += tf.scatter_nd(unseen, fresh, tf.shape(values, out_type=tf.int64))
     parts = tf.split(inverse, tf.stack([tf.size(part) for part in flat]), num=len(flat))
     shaped = [tf.reshape(part, tf.shape(lookup)) for part, lookup in zip(parts, lookups)]
     return [values, wanted > 0, *shaped]
