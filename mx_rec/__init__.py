@@ -3,8 +3,8 @@
 from mx_rec import lazy
 
 __version__ = "0.1.0"
-__all__ = ["version"]
-__getattr__ = lazy.getter(__name__)
+__all__ = ["convert", "version"]
+__getattr__ = lazy.getter(__name__, {"convert": "conversion"})
 
 
 def version() -> str:

@@ -51,6 +51,10 @@ def set_flag(op: tf.Operation, name: str) -> None:
     op._set_attr(name, tf.AttrValue(b=True))
 
 
+def set_integer(op: tf.Operation, name: str, value: int) -> None:
+    op._set_attr(name, tf.AttrValue(i=value))
+
+
 def set_text(op: tf.Operation, name: str, text: str) -> None:
     op._set_attr(name, tf.AttrValue(s=text.encode()))
 

@@ -1,4 +1,4 @@
-"""What `convert` is asked for, the tables that it chooses, and what it reports, for any kind of model."""
+"""The options of `convert`, the tables that it chooses, and its report, for any kind of model."""
 
 from __future__ import annotations
 

@@ -9,6 +9,8 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any, Optional, Tuple
 
+from mx_rec.config.conversion import ConversionReport, VariableReport
+
 FORMAT = "mx_rec.rewrite_report"
 VERSION = 1
 
@@ -75,10 +77,12 @@ class Report:
     Attributes:
         lookups: For each lookup, the names of the ops that moved and of those that stayed.
         pipelines: For each GetNext op that feeds lookups, what replaced it, or why nothing did.
+        variables: After `ConvertHook`: for each big embedding variable, its table or why it stays.
     """
 
     lookups: Tuple[LookupReport, ...] = ()  # noqa: UP006
     pipelines: Tuple[PipelineReport, ...] = ()  # noqa: UP006
+    variables: Tuple[VariableReport, ...] = ()  # noqa: UP006
 
     def __str__(self) -> str:
         ahead = sum(lookup.is_prepared_ahead for lookup in self.lookups)
@@ -105,7 +109,8 @@ class Report:
         ]
         if len(notes) > 10:
             notes[9:] = [f"  And {len(notes) - 9} more. Pass dump_graph=True to see them all."]
-        return "\n".join(lines + notes)
+        converted = [str(ConversionReport(self.variables))] if self.variables else []
+        return "\n".join(converted + lines + notes)
 
     def to_json(self) -> str:
         """The text of `report.json`."""
@@ -133,7 +138,7 @@ class Report:
                 f"The report has version {fields.get('version')!r}, and this release of mx_rec "
                 f"reads version {VERSION}. Use the release that wrote it."
             )
-        return _parse(Report, fields, "report")
+        return _parse(Report, {"variables": [], **fields}, "report")  # Older reports have none.
 
 
 def stay_of_keys(lookup: LookupReport) -> Stay | None:
@@ -170,5 +175,6 @@ def _parse(kind: Any, value: Any, where: str) -> Any:
 
 
 _FIELDS: dict[Any, dict[str, Any]] = {
-    kind: typing.get_type_hints(kind) for kind in (Stay, Edge, LookupReport, PipelineReport, Report)
+    kind: typing.get_type_hints(kind)
+    for kind in (Stay, Edge, LookupReport, PipelineReport, VariableReport, Report)
 }

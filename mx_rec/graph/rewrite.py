@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import gc
 import weakref
 from typing import Iterator
 
 from mx_rec.compat import graphs, tf
+from mx_rec.config.conversion import ConversionReport
 from mx_rec.graph import passes
 from mx_rec.graph.dumps import Dump
 from mx_rec.graph.hoisting import hoist
@@ -39,6 +41,8 @@ PASSES: list[Pass] = [lower, cap, hoist, start]
 
 # The latest report on each graph. It holds names only, so it does not keep its graph alive.
 reports: weakref.WeakKeyDictionary[tf.Graph, Report] = weakref.WeakKeyDictionary()
+# What `graph.converting` has made of each graph's variables, before its rewrite.
+conversions: weakref.WeakKeyDictionary[tf.Graph, ConversionReport] = weakref.WeakKeyDictionary()
 
 
 def rewrite(graph: tf.Graph, dump_graph: bool, moves: bool) -> Report:
@@ -46,8 +50,9 @@ def rewrite(graph: tf.Graph, dump_graph: bool, moves: bool) -> Report:
     model = graph_model.of(graph)
     dump_graph = dump_graph or model.inputs.request.wants_dump
     groups = [group for group in model.groups if group.lookups]
-    if all(group.is_lowered for group in groups):
-        if not groups:
+    has_news = graph in conversions and graph not in reports
+    if all(group.is_lowered for group in groups) and not has_news:
+        if not groups and graph not in conversions:
             logger.warning("This graph has no sparse_lookup, so there is nothing to rewrite.")
         elif dump_graph:
             logger.warning("This graph is already rewritten, so there is nothing to dump.")
@@ -56,8 +61,10 @@ def rewrite(graph: tf.Graph, dump_graph: bool, moves: bool) -> Report:
     with graphs.top_level(graph), tf.device(None), graph.colocate_with(None, ignore_existing=True):
         with tf.name_scope("mx_rec/"), _without_collection():
             passes.run(PASSES, context)
-    reports[graph] = context.report
     logger.info("%s", context.report)
+    if graph in conversions:
+        context.report = dataclasses.replace(context.report, variables=conversions[graph].variables)
+    reports[graph] = context.report
     if context.dump is not None:
         context.dump.finish(context.report)
     return context.report

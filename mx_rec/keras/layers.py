@@ -179,13 +179,22 @@ class Embedding(SavesTable, keras.layers.Layer):
     def _lookup(self, ids: Any, weights: Any, timestamps: Any) -> lookups.Lookup:
         token = self.token if self.trainable else None
         return lookups.Lookup(
-            self.table, token, ids, weights, timestamps, self.combiner, self.mask_zero, self._default
+            self.table,
+            token,
+            ids,
+            weights,
+            timestamps,
+            self.combiner,
+            self.mask_zero,
+            self._default,
         )
 
     def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
         if not self.mask_zero or self.combiner is not None:
             return None
-        return keras_compat.not_padding(inputs, "" if self.table.config.key_dtype == "string" else 0)
+        return keras_compat.not_padding(
+            inputs, "" if self.table.config.key_dtype == "string" else 0
+        )
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         shape = (*tuple(input_shape)[: -1 if self.combiner else None], self.output_dim)
@@ -244,7 +253,9 @@ class EmbeddingCollection(keras.layers.Layer):
     def from_config(cls, config: dict[str, Any]) -> EmbeddingCollection:
         config = dict(config)
         layers = [keras.utils.deserialize_keras_object(each) for each in config.pop("embeddings")]
-        return cls({name: layers[place] for name, place in config.pop("features").items()}, **config)
+        return cls(
+            {name: layers[place] for name, place in config.pop("features").items()}, **config
+        )
 
     def _layers_for(self, ids: Any, weights: Any = None) -> dict[str, Embedding]:
         known = set(self._places)

@@ -53,8 +53,8 @@ void UpdateByKey(Context& context) {
   const Tensor settings = context.input(0), parameters = context.input(2);
   const Tensor decays = context.input(3);
   settings.ExpectSize(2, "an update's settings");
-  const OptimizerSpec optimizer = OptimizerSpec::From(
-      static_cast<int>(settings.data<int64_t>()[0]), parameters.data<float>(), parameters.size());
+  const OptimizerSpec optimizer = OptimizerSpec::From(static_cast<int>(settings.data<int64_t>()[0]),
+                                                      parameters.data<float>(), parameters.size());
   const SlotClaim claim{settings.data<int64_t>()[1], context.input(1).scalar<bool>(),
                         SlotsOf(context.input(4), context.input(5))};
   const int tables = (context.inputs() - kLists) / 3;

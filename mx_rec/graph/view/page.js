@@ -6,8 +6,8 @@ const inOrder = new Intl.Collator("en", { numeric: true }).compare;
 
 class Page {
   constructor(data) {
-    const { stages, lookups, pipelines, replacements } = data;
-    Object.assign(this, { stages, lookups, pipelines, replacements, matches: new Map() });
+    const { stages, lookups, pipelines, variables, replacements } = data;
+    Object.assign(this, { stages, lookups, pipelines, variables, replacements, matches: new Map() });
     lookups.sort((a, b) => inOrder(a.table, b.table) || inOrder(a.name, b.name));
     this.lookupNamed = new Map(lookups.map((lookup) => [lookup.name, lookup]));
     this.graphs = data.graphs.map((graph) => unpack(graph, stages, data.texts));

@@ -98,6 +98,7 @@ class _Packer:
                 }
                 for pipeline in dump.report.pipelines
             ],
+            "variables": list(map(str, dump.report.variables)),
             "replacements": self._replacements(),
         }
 

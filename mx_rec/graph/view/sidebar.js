@@ -103,7 +103,8 @@ function overview(page) {
     html("p", {}, summary),
     ...factsOf(page, facts),
   ]);
-  return [html("p", { class: "faint" }, help), ...iterators];
+  const variables = section("Big embedding variables", page.variables, (line) => line);
+  return [html("p", { class: "faint" }, help), ...variables, ...iterators];
 }
 
 function lookupDetails(page, lookup) {

@@ -150,6 +150,8 @@ def as_json(dump: Dump) -> str:
 def as_lines(dump: Dump) -> list[str]:
     teller = Teller(dump)
     lines = [f"{dump.path}: {summary(dump)}"]
+    if dump.report.variables:
+        lines += ["", *(f"Variable {variable}" for variable in dump.report.variables)]
     for lookup in dump.report.lookups:
         lines += ["", f"Lookup {lookup.name}: {lookup_summary(lookup)}"]
         lines += _blocks(dump, teller.of_lookup(lookup))

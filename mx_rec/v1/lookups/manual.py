@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any, Mapping, Sequence
 
 from mx_rec.compat import graphs, tf
+from mx_rec.config.history import HistoryRule
 from mx_rec.constants.constants import ASCEND_TIMESTAMP
 from mx_rec.native import ops
 from mx_rec.v1.lookups.feature_spec import FeatureSpec
-from mx_rec.config.history import HistoryRule
 from mx_rec.v1.model.group import Group, ManualKeys
 from mx_rec.v1.model.table import Table
 

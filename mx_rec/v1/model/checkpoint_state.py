@@ -68,6 +68,7 @@ class CheckpointState:
         self.is_required = tf.identity(True, name="must_be_saved")
         no_manifest = tf.placeholder_with_default(ops.empty(tf.uint8), [None])
         self.fallback = Source(tf.identity(""), no_manifest, tf.identity(0))
+        self.falls_back_in_place = False  # `fallback` is in the very checkpoint that is restored.
 
         # What an imported MetaGraph has for the table among its variables, and the read of it, which
         # fails. The cache would come back as a plain variable, and be saved without the table. It is

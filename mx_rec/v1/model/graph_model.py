@@ -50,6 +50,7 @@ class GraphModel:
         # Savers, by the op of their prefix, and warm starts.
         self.savers: dict[tf.Operation, SaverState] = collections.defaultdict(SaverState)
         self.saved_tables: set[str] = set()
+        self.replaced_saves: set[tf.Operation] = set()  # Of Savers that a conversion built anew.
         self.tables_reported_unsaved: set[str] = set()
         self.warm_start_patterns: dict[str, str] = {}  # Each with its checkpoint.
 

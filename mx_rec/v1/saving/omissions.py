@@ -62,7 +62,8 @@ def _check_saver(model: GraphModel, listed: dict[str, str]) -> None:
 
 
 def _warn_of_earlier_saver(table: Table) -> None:
-    if table.config.is_save and any(op.type == "SaveV2" for op in table.graph.get_operations()):
+    saves = {op for op in table.graph.get_operations() if op.type == "SaveV2"}
+    if table.config.is_save and saves - graph_model.of(table.graph).replaced_saves:
         logger.warning(
             "A Saver was built before table '%s', and will neither save nor restore its rows. Build "
             "the Saver after create_table.",

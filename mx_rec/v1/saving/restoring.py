@@ -28,8 +28,11 @@ def restore(table: Table, prefix: tf.Tensor) -> tf.Operation:
             saver.prefix_to_restore = (
                 checkpoint_ops.prefix_to_restore(prefix) if has_version else prefix
             )
+        fallback = state.fallback
+        if state.falls_back_in_place:
+            fallback = fallback._replace(prefix=saver.prefix_to_restore)
         source = source or checkpoint.own_source(
-            table.table_name, saver.prefix_to_restore, state.fallback, state.is_required
+            table.table_name, saver.prefix_to_restore, fallback, state.is_required
         )
         staged = checkpoint.stage(table.shard(), source)
         graphs.add_control_input(saver.all_staged, staged.op)
@@ -70,6 +73,13 @@ def if_missing(
         bind(state.is_required, tf.constant(False))
     for deferred, tensor in zip(state.fallback, source):
         bind(deferred, tensor)
+    state.falls_back_in_place = False
+
+
+def or_from_variable(table: Table, manifest: bytes) -> None:
+    """Makes a restore from a checkpoint that lacks the table load the variable that it replaces."""
+    if_missing(table, "", manifest, with_slots=True)
+    table.checkpoint.falls_back_in_place = True
 
 
 def _constant_source(

@@ -184,7 +184,8 @@ TensorList ListTensors(FileSystem& system, const std::string& prefix) {
         if (name.empty()) {
           list.shards = fields[1];
         } else {
-          list.entries[name] = {fields[1], fields[3], fields[4], fields[5], fields[6], ShapeIn(entry)};
+          list.entries[name] = {fields[1], fields[3], fields[4],
+                                fields[5], fields[6], ShapeIn(entry)};
         }
       }
     }

@@ -16,8 +16,8 @@ struct SlotClaim {
 };
 
 // A table whose cache the engine owns, and whose callers name rows by key alone. Nothing stays
-// pinned between two calls, so they may come in any order. It holds the table's lock while it lives.
-// Keys are distinct within a call.
+// pinned between two calls, so they may come in any order. It holds the table's lock while it
+// lives. Keys are distinct within a call.
 class KeyedTable {
  public:
   explicit KeyedTable(Table& table) : table_(table), locked_(table) {}
@@ -31,11 +31,11 @@ class KeyedTable {
   // else kNoRow.
   void LookUp(const Key* keys, size_t n, float* values, int32_t* targets, bool* found);
 
-  // Gives the table these slots, which takes a copy of its records if they change. An optimizer that
-  // takes over from another starts them afresh, and the other is refused from then on.
+  // Gives the table these slots, which takes a copy of its records if they change. An optimizer
+  // that takes over from another starts them afresh, and the other is refused from then on.
   void Claim(const SlotClaim& claim);
-  // Multiplies the rows by `1 - decay`, and applies `gradients` [n, dim], in whichever tier the rows
-  // are. It passes over a key with no row, and counts, stamps and admits none.
+  // Multiplies the rows by `1 - decay`, and applies `gradients` [n, dim], in whichever tier the
+  // rows are. It passes over a key with no row, and counts, stamps and admits none.
   void Update(const OptimizerSpec& optimizer, float decay, const Key* keys, const float* gradients,
               size_t n);
   // Gives the keys these `rows` [n, dim], whatever their counts. Slots stay, or start afresh.

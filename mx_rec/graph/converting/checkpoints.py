@@ -1,0 +1,107 @@
+"""The checkpoints of the unconverted model: naming a variable in one, and keeping them from harm."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import os
+import re
+import shutil
+from pathlib import Path
+from typing import Collection, Mapping, Sequence
+
+from mx_rec.compat import built_models, tf
+from mx_rec.files import atomic_write
+from mx_rec.log import logger
+from mx_rec.native.checkpoint_ops import entry_name
+
+
+def names_in(prefix: str | None) -> Collection[str]:
+    """Empty if it cannot be read. The restore will say what is wrong with it."""
+    try:
+        return tf.train.NewCheckpointReader(prefix).get_variable_to_shape_map() if prefix else ()
+    except (tf.errors.OpError, RuntimeError):
+        return ()
+
+
+def manifest(
+    table: str, dim: int, variable: tf.Variable, name: str, slots: Mapping[str, str]
+) -> bytes:
+    """Stands for the rows of `variable` in the tensor `name`. `slots` names a tensor for each slot."""
+    _, first_row, shape = built_models.saved_as(variable)
+    lines = [
+        "format=mx_rec.table",
+        "version=2",
+        f"name={table}",
+        f"dim={dim}",
+        "key_type=integer",
+        *(f"slot={_escaped(slot)}" for slot in slots),
+        f"variable={shape[0]} {first_row} {variable.shape.as_list()[0]}",
+        *(f"tensor={_escaped(tensor)}" for tensor in (name, *slots.values())),
+        "history=0",
+        "shards=0",
+        f"end={table}\n",
+    ]
+    return "\n".join(lines).encode()
+
+
+def _escaped(name: str) -> str:
+    return re.sub(rb"[^A-Za-z0-9_.]", lambda found: b"%%%02x" % found[0][0], name.encode()).decode()
+
+
+def keep_unconverted(directory: str, tables: Sequence[str]) -> None:
+    """Before a job saves there, which writes over the checkpoint that it restored and deletes others."""
+    state = tf.train.get_checkpoint_state(directory) if os.path.isdir(directory) else None
+    listed = (
+        [] if state is None else [*state.all_model_checkpoint_paths, state.model_checkpoint_path]
+    )
+    old = []
+    for prefix in dict.fromkeys(listed):
+        names = names_in(prefix)
+        if names and any(entry_name(table) not in names for table in tables):
+            old.append(prefix)
+    data = (path for prefix in old for path in glob.glob(f"{glob.escape(prefix)}.data-*"))
+    if any(os.stat(path).st_nlink == 1 for path in data):
+        folder = Path(directory, "unconverted")
+        duplicate(old, folder)
+        logger.warning("The checkpoints of the unconverted model are kept in '%s'.", folder)
+
+
+def duplicate(prefixes: Sequence[str], folder: Path) -> None:
+    """Makes them checkpoints of `folder` too, and the last one the latest there.
+
+    The big files are hard links, since a Saver only ever replaces or removes one. It does write into
+    an index, so the others are copies.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    for prefix in prefixes:
+        found = [Path(path) for path in glob.glob(f"{glob.escape(prefix)}.*")]
+        for path in sorted(found, key=lambda path: path.suffix.startswith(".data-")):
+            if path.is_dir():
+                for file in path.iterdir():
+                    _link(file, folder / path.name / file.name)
+            else:
+                (_link if path.suffix.startswith(".data-") else _copy)(path, folder / path.name)
+    names = [os.path.basename(prefix) for prefix in prefixes]
+    state = tf.train.generate_checkpoint_state_proto("/", names[-1], names[:-1])
+    with atomic_write(folder / "checkpoint") as file:
+        file.write(str(state).encode())
+
+
+def _link(source: Path, target: Path) -> None:
+    target.parent.mkdir(exist_ok=True)
+    if target.exists() and target.samefile(source):
+        return
+    with contextlib.suppress(FileNotFoundError):
+        target.unlink()
+    try:
+        os.link(source, target)
+    except FileExistsError:  # Another process was first.
+        pass
+    except OSError:
+        _copy(source, target)
+
+
+def _copy(source: Path, target: Path) -> None:
+    with source.open("rb") as original, atomic_write(target) as copied:
+        shutil.copyfileobj(original, copied)
