@@ -81,13 +81,13 @@ def take_inputs_as_they_are(layer: Any) -> None:
 
 
 def add_token(layer: Any, dim: int, on_apply: Callable[[list[Any]], None]) -> Any:
-    """A trainable float32 weight [0, dim].
+    """A trainable float32 weight [0, dim], with the name of a Keras Embedding's.
 
     Before optimizers apply a gradient to it, `on_apply` gets them, from the innermost outwards.
     """
     no_cast = {"autocast" if IS_KERAS_3 else "experimental_autocast": False}
     token = layer.add_weight(
-        name="token", shape=(0, dim), dtype="float32", initializer="zeros", **no_cast
+        name="embeddings", shape=(0, dim), dtype="float32", initializer="zeros", **no_cast
     )
     token._mx_rec_on_apply = on_apply
     token.__class__ = _watched(type(token))

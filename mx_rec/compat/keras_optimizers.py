@@ -8,7 +8,7 @@ import functools
 import itertools
 from typing import Any, ContextManager, Iterator, Sequence
 
-from mx_rec.compat import callers, tf
+from mx_rec.compat import callers, tf, trackables
 from mx_rec.compat.keras import IS_KERAS_3, keras
 
 _STOCK = "_mx_rec_stock_class"
@@ -20,6 +20,10 @@ class Delegate(abc.ABC):
     @abc.abstractmethod
     def takes(self, weight: Any) -> bool:
         """Such a weight has no elements."""
+
+    @abc.abstractmethod
+    def build(self, optimizer: Any, weights: Sequence[Any]) -> dict[str, tf.Variable]:
+        """Gives its variables for these weights, which are then saved with the optimizer's own."""
 
     @abc.abstractmethod
     def as_tensors(self, pairs: Sequence[tuple[Any, Any]]) -> ContextManager[list[tf.Tensor]]:
@@ -64,6 +68,32 @@ class Delegating:
             yield others
 
     if IS_KERAS_3:
+
+        def build(self, variables: Sequence[Any]) -> None:
+            stock: Any = super()
+            stock.build(variables)
+            self._delegated_variables()
+
+        def _delegated_variables(self: Any) -> dict[str, tf.Variable]:
+            """Their shapes vary, as those of Keras's own variables cannot."""
+            variables = self.mx_rec_delegate.build(self, self._trainable_variables)
+            for name, variable in variables.items():
+                trackables.track(self, name, variable)
+            return variables
+
+        def save_own_variables(self, store: Any) -> None:
+            stock: Any = super()
+            stock.save_own_variables(store)
+            for name, variable in self._delegated_variables().items():
+                store[name] = variable.numpy()
+
+        def load_own_variables(self, store: Any) -> None:
+            stock: Any = super()
+            stored = list(store.keys())
+            stock.load_own_variables({name: store[name] for name in stored if name.isdigit()})
+            for name, variable in self._delegated_variables().items():
+                if name in stored:
+                    variable.assign(store[name][...])
 
         def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> Any:
             stock: Any = super()
@@ -141,6 +171,8 @@ def delegate(optimizer: Any, base: type[Delegating], part: Delegate) -> None:
     target = inner(optimizer)
     target.__class__ = _subclass(base, stock_class(target))
     target.mx_rec_delegate = part
+    if IS_KERAS_3:
+        target._delegated_variables()
     if target is not optimizer:
         _adapt_scaler(optimizer)
 
@@ -158,9 +190,13 @@ def learning_rate(rule: Any, driver: Any) -> tf.Tensor:
     return tf.cast(tf.convert_to_tensor(rule.learning_rate), tf.float32)
 
 
+def has_decay(rule: Any) -> bool:
+    return tf.is_tensor(rule.weight_decay) or bool(rule.weight_decay)
+
+
 def decays(rule: Any, weight: Any) -> bool:
     """Whether it has a weight decay, and `exclude_from_weight_decay` has not named this weight."""
-    if not rule.weight_decay:
+    if not has_decay(rule):
         return False
     if hasattr(rule, "_is_excluded_from_weight_decay"):
         return not rule._is_excluded_from_weight_decay(weight)

@@ -160,10 +160,12 @@ class Embedding(SavesTable, keras.layers.Layer):
         self.built = True
 
     def get_config(self) -> dict[str, Any]:
+        start = self.embeddings_initializer
+        start = start.tolist() if isinstance(start, np.ndarray) else keras.initializers.serialize(start)
         return {
             **super().get_config(),
             "output_dim": self.output_dim,
-            "embeddings_initializer": keras.initializers.serialize(self.embeddings_initializer),
+            "embeddings_initializer": start,
             "combiner": self.combiner,
             "mask_zero": self.mask_zero,
             **{name: _plain(value) for name, value in self._given.items()},
@@ -306,7 +308,7 @@ def _refuse_dense_arguments(kwargs: Mapping[str, Any]) -> None:
 
 def _initializer(given: Any) -> Any:
     if isinstance(given, (np.ndarray, list, tuple)) or tf.is_tensor(given):
-        return keras.initializers.Constant(np.asarray(given))
+        return np.array(given)
     return keras.initializers.get(given) if isinstance(given, (str, dict, type)) else given
 
 

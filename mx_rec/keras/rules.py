@@ -38,7 +38,7 @@ def algorithm_of(optimizer: Any) -> Algorithm:
 def is_lazy(optimizer: Any) -> bool:
     """Whether Keras's own formula also changes the rows that a step does not use."""
     moves_every_row = algorithm_of(optimizer) in (Algorithm.ADAM, Algorithm.FTRL)
-    return moves_every_row or bool(optimizer.weight_decay)
+    return moves_every_row or keras_optimizers.has_decay(optimizer)
 
 
 def slots(optimizer: Any, dim: int = 0) -> list[Field]:

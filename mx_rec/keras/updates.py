@@ -65,6 +65,16 @@ class TableUpdater(keras_optimizers.Delegate):
     def takes(self, weight: Any) -> bool:
         return hasattr(weight, "mx_rec_table")
 
+    def build(self, optimizer: Any, weights: Sequence[Any]) -> dict[str, tf.Variable]:
+        variables = {}
+        for index, weight in enumerate(weights if optimizer.gradient_accumulation_steps else ()):
+            if self.takes(weight):
+                table = weight.mx_rec_table
+                sums = self._accumulators[table] = self._accumulators.get(table) or Accumulator(table)
+                variables[f"accumulated_keys_{index}"] = sums.keys
+                variables[f"accumulated_rows_{index}"] = sums.values
+        return variables
+
     def _by_key(self, gradient: Any, token: Any) -> TableGradient:
         table = token.mx_rec_table
         if table in self._keys:
@@ -99,17 +109,12 @@ class TableUpdater(keras_optimizers.Delegate):
         steps = getattr(optimizer, "gradient_accumulation_steps", None)
         if steps:
             place = keras_optimizers.steps_applied(optimizer) % steps
-            gradients = [self._accumulator(g.table).add(g, place, steps) for g in gradients]
+            gradients = [self._accumulators[g.table].add(g, place, steps) for g in gradients]
         self._step = gradients
         try:
             yield
         finally:
             self._step = []
-
-    def _accumulator(self, table: Table) -> Accumulator:
-        if table not in self._accumulators:
-            self._accumulators[table] = Accumulator(table)
-        return self._accumulators[table]
 
     def to_clip(self) -> list[tf.Tensor]:
         return [gradient.values for gradient in self._step]

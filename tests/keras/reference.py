@@ -24,7 +24,7 @@ def layer_in(tier="ddr", name="items", **arguments):
 
 
 def head():
-    start = keras.initializers.Constant(KERNEL)
+    start = keras.initializers.Constant(KERNEL.tolist())
     dense = keras.layers.Dense(1, use_bias=False, kernel_initializer=start, dtype="float32")
     return keras.Sequential([keras.layers.Flatten(dtype="float32"), dense])
 
