@@ -17,7 +17,7 @@ if tuple(map(int, tf.VERSION.split(".")[:2])) < (2, 15):
 
 from tensorflow.python.eager import context, record
 
-keras = tensorflow.keras
+keras: Any = tensorflow.keras
 IS_KERAS_3 = hasattr(keras, "ops")
 
 if IS_KERAS_3 and keras.backend.backend() != "tensorflow":
@@ -90,12 +90,12 @@ def add_token(layer: Any, dim: int, on_apply: Callable[[list[Any]], None]) -> An
         name="embeddings", shape=(0, dim), dtype="float32", initializer="zeros", **no_cast
     )
     token._mx_rec_on_apply = on_apply
-    token.__class__ = _watched(type(token))
+    token.__class__ = _watched(token.__class__)
     return token
 
 
 @functools.lru_cache(maxsize=None)
-def _watched(stock: type) -> type:
+def _watched(stock: Any) -> type:
     def read(weight: Any) -> Any:
         frames = (f for f in callers.frames() if f.f_code.co_name in ("apply", "apply_gradients"))
         applying = [frame.f_locals.get("self") for frame in frames]

@@ -147,14 +147,14 @@ def _build(optimizer: Any, weights: list[Any]) -> None:
 
 
 @functools.lru_cache(maxsize=None)
-def _subclass(base: type, stock: type) -> type:
+def _subclass(base: Any, stock: Any) -> type:
     members = {_STOCK: stock, "__module__": stock.__module__, "__doc__": stock.__doc__}
     return type(stock)(stock.__name__, (base, stock), members)
 
 
 def _adapt_scaler(scaler: Any) -> None:
     if IS_KERAS_3 and not isinstance(scaler, _Scaling):
-        scaler.__class__ = _subclass(_Scaling, type(scaler))
+        scaler.__class__ = _subclass(_Scaling, stock_class(scaler))
 
 
 def inner(optimizer: Any) -> Any:
@@ -162,12 +162,12 @@ def inner(optimizer: Any) -> Any:
     return getattr(optimizer, "inner_optimizer", optimizer)
 
 
-def stock_class(optimizer: Any) -> type:
+def stock_class(optimizer: Any) -> Any:
     return getattr(optimizer, _STOCK, type(optimizer))
 
 
-def delegate(optimizer: Any, base: type[Delegating], part: Delegate) -> None:
-    """In place: `inner(optimizer)` becomes an instance of `base` too."""
+def delegate(optimizer: Any, base: Any, part: Delegate) -> None:
+    """In place: `inner(optimizer)` becomes an instance of `base` too, which is a `Delegating`."""
     target = inner(optimizer)
     target.__class__ = _subclass(base, stock_class(target))
     target.mx_rec_delegate = part

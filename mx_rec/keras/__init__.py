@@ -2,5 +2,6 @@
 
 from mx_rec.keras.layers import Embedding, EmbeddingCollection
 from mx_rec.keras.optimizers import for_tables
+from mx_rec.keras.table import KerasTable
 
-__all__ = ["Embedding", "EmbeddingCollection", "for_tables"]
+__all__ = ["Embedding", "EmbeddingCollection", "KerasTable", "for_tables"]

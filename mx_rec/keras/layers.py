@@ -20,7 +20,7 @@ from mx_rec.embedding import tables
 from mx_rec.embedding.keys import COMBINERS
 from mx_rec.keras import lookups, optimizers
 from mx_rec.keras.saving.layer import SavesTable
-from mx_rec.keras.table import Table, check_context
+from mx_rec.keras.table import KerasTable, check_context
 
 _INITIALIZER = "initializer"
 
@@ -148,7 +148,7 @@ class Embedding(SavesTable, keras.layers.Layer):
             "key_dtype": config.key_dtype,
         }
         self._given = types.MappingProxyType(given)  # Keras would track a dict.
-        self.table = Table(_with_history(config, history))
+        self.table = KerasTable(_with_history(config, history))
 
         self.supports_jit = False
         self.supports_masking = self.mask_zero
@@ -161,7 +161,9 @@ class Embedding(SavesTable, keras.layers.Layer):
 
     def get_config(self) -> dict[str, Any]:
         start = self.embeddings_initializer
-        start = start.tolist() if isinstance(start, np.ndarray) else keras.initializers.serialize(start)
+        start = (
+            start.tolist() if isinstance(start, np.ndarray) else keras.initializers.serialize(start)
+        )
         return {
             **super().get_config(),
             "output_dim": self.output_dim,

@@ -13,13 +13,13 @@ from mx_rec.embedding import keys as key_parsing
 from mx_rec.embedding import pooling
 from mx_rec.embedding.batch import Batch, deduplicate
 from mx_rec.embedding.keys import NO_KEY, Keys
-from mx_rec.keras.table import Table, check_context
+from mx_rec.keras.table import KerasTable, check_context
 from mx_rec.native import keyed_ops, ops
 
 
 @dataclass(frozen=True, eq=False)
 class Lookup:
-    table: Table
+    table: KerasTable
     token: Any  # The weight that takes the table's gradient. None if the layer is frozen.
     ids: Any
     weights: Any
@@ -83,7 +83,7 @@ class _Group:
 @tf.autograph.experimental.do_not_convert
 def look_up(lookups: Sequence[Lookup], training: bool | None) -> list[Any]:
     """float32 results. With `training` None, a table trains if a tape is watching its token."""
-    by_table: dict[Table, list[Lookup]] = {}
+    by_table: dict[KerasTable, list[Lookup]] = {}
     for lookup in lookups:
         by_table.setdefault(lookup.table, []).append(lookup)
     first = lookups[0].table
@@ -144,7 +144,7 @@ def _values_of(table: str, weights: Any) -> Any:
     return None if weights is None else weights.values
 
 
-def _times(table: Table, timestamps: Sequence[Any]) -> tf.Tensor:
+def _times(table: KerasTable, timestamps: Sequence[Any]) -> tf.Tensor:
     config, given = table.config, [each for each in timestamps if each is not None]
     if config.eviction_threshold == OFF:
         if given:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any, Sequence
 
 from mx_rec.compat import keras_optimizers
 from mx_rec.compat.keras import keras
 from mx_rec.keras import rules
 from mx_rec.keras.updates import TableUpdater
-from mx_rec.log import logger
+from mx_rec.log import info_once
 
 _OWN_CONFIG = "mx_rec"
 # These act on a whole step, so they belong to the optimizer that applies it.
@@ -58,9 +57,9 @@ def _name_of(kind: type) -> str:
 
 
 def _revived(name: str, config: dict[str, Any], custom_objects: Any) -> Any:
-    kind = keras.utils.get_registered_object(name, custom_objects)
+    kind: Any = keras.utils.get_registered_object(name, custom_objects)
     kind = kind or getattr(keras.optimizers, name, None)
-    if not isinstance(kind, type) or not issubclass(kind, keras.optimizers.Optimizer):
+    if keras.optimizers.Optimizer not in getattr(kind, "__mro__", ()):
         raise ValueError(
             f"The model was saved with the optimizer {name!r}, which is unknown here. Pass its class "
             "in custom_objects, or load with compile=False."
@@ -112,7 +111,11 @@ def for_tables(optimizer: Any, tables: Any = None) -> Any:
         _check_rule(_checked("tables", tables), driver)
     rule = driver if tables is None else tables
     if rules.is_lazy(rule):
-        _log_lazy(type(rule).__name__)
+        info_once(
+            "%s is lazy on tables: a step changes only the rows that it uses, where on a Keras "
+            "Embedding it changes every row.",
+            type(rule).__name__,
+        )
     keras_optimizers.delegate(optimizer, _ForTables, TableUpdater(tables))
     return optimizer
 
@@ -139,15 +142,6 @@ def _check_rule(rule: Any, driver: Any) -> None:
                 f"The tables' {type(rule).__name__} has {option}, which acts on a whole step. Give "
                 f"it to the {type(driver).__name__}, and it covers the tables too."
             )
-
-
-@functools.lru_cache(maxsize=None)
-def _log_lazy(name: str) -> None:
-    logger.info(
-        "%s is lazy on tables: a step changes only the rows that it uses, where on a Keras "
-        "Embedding it changes every row.",
-        name,
-    )
 
 
 def check_adapted(table: str, optimizers: Sequence[Any]) -> None:

@@ -38,8 +38,12 @@ def check_context(name: str) -> None:
         )
 
 
-class Table:
+class KerasTable:
     """The keys and rows of an `Embedding`, as its `table`.
+
+    Attributes:
+        name: The layer's, with an underscore for each character that a table's name cannot have.
+        dim: A row's width.
 
     Example:
         >>> table = Embedding(2, name="items", device_vocabulary_size=100).table
@@ -54,6 +58,7 @@ class Table:
                 f"Table '{whole.name}' is a Keras layer, which trains in one process. Start the "
                 "program without mpiexec, or use create_table."
             )
+        self.name, self.dim = whole.name, whole.dim
         self.backend = KeyedBackend(settings.current().preallocate)
         self.sharding = ShardingStrategy(self.backend)
         trained = dataclasses.replace(whole, read_only=False, takes_saved_slots=True)
@@ -65,7 +70,7 @@ class Table:
             ops.reset(self.shard().handle)
 
     def __repr__(self) -> str:
-        return f"<mx_rec table '{self.config.name}', dim {self.config.dim}>"
+        return f"<mx_rec table '{self.name}', dim {self.dim}>"
 
     def shard(self) -> TableShard:
         """For the ops that are built or run next."""
@@ -91,8 +96,8 @@ class Table:
         """
         with self.backend.host_scope():
             ids = key_parsing.parse(self.config, keys, None, None).values
-            rows, _ = ops.read(self.shard().handle, ids, self.config.dim)
-            return tf.reshape(rows, tf.concat([tf.shape(ids), [self.config.dim]], 0))
+            rows, _ = ops.read(self.shard().handle, ids, self.dim)
+            return tf.reshape(rows, tf.concat([tf.shape(ids), [self.dim]], 0))
 
     def assign(self, keys: Any, rows: Any) -> None:
         """Gives keys these rows, and adds those that are new whatever their counts.
@@ -104,9 +109,9 @@ class Table:
         with self.backend.host_scope():
             ids = key_parsing.parse(self.config, keys, None, None).values
             rows = tf.cast(tf.convert_to_tensor(rows), tf.float32)
-            if not rows.shape.is_compatible_with(ids.shape.concatenate([self.config.dim])):
+            if not rows.shape.is_compatible_with(ids.shape.concatenate([self.dim])):
                 raise ValueError(
-                    f"Table '{self.config.name}' has dim {self.config.dim}, and was given keys of "
+                    f"Table '{self.name}' has dim {self.dim}, and was given keys of "
                     f"shape {ids.shape} with rows of shape {rows.shape}. Give each key one row."
                 )
             keyed_ops.assign(self.shard().handle, ids, rows)

@@ -8,7 +8,7 @@ from typing import Any, Iterator, NamedTuple, Sequence
 
 from mx_rec.compat import keras_optimizers, tf
 from mx_rec.keras import rules
-from mx_rec.keras.table import Table
+from mx_rec.keras.table import KerasTable
 from mx_rec.native import keyed_ops
 
 
@@ -18,7 +18,7 @@ class TableGradient(NamedTuple):
     values: tf.Tensor
 
     @property
-    def table(self) -> Table:
+    def table(self) -> KerasTable:
         return self.token.mx_rec_table
 
 
@@ -31,7 +31,7 @@ def _summed(token: Any, keys: tf.Tensor, values: tf.Tensor) -> TableGradient:
 class Accumulator:
     """One table's gradient, summed by key over the micro-batches of one update."""
 
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: KerasTable) -> None:
         dim = table.config.dim
         with tf.init_scope(), table.backend.host_scope():
             self.keys = _variable(tf.zeros([0], tf.int64), [None])
@@ -58,8 +58,10 @@ class TableUpdater(keras_optimizers.Delegate):
     def __init__(self, rule: Any | None) -> None:
         self.rule = rule  # The optimizer whose formula the tables follow, if it is another one.
         self._number = 1 + secrets.randbits(62)
-        self._accumulators: dict[Table, Accumulator] = {}
-        self._keys: dict[Table, tf.Tensor] = {}  # Of gradients that a loss scaler has as tensors.
+        self._accumulators: dict[KerasTable, Accumulator] = {}
+        self._keys: dict[
+            KerasTable, tf.Tensor
+        ] = {}  # Of gradients that a loss scaler has as tensors.
         self._step: list[TableGradient] = []
 
     def takes(self, weight: Any) -> bool:
@@ -70,7 +72,9 @@ class TableUpdater(keras_optimizers.Delegate):
         for index, weight in enumerate(weights if optimizer.gradient_accumulation_steps else ()):
             if self.takes(weight):
                 table = weight.mx_rec_table
-                sums = self._accumulators[table] = self._accumulators.get(table) or Accumulator(table)
+                sums = self._accumulators[table] = self._accumulators.get(table) or Accumulator(
+                    table
+                )
                 variables[f"accumulated_keys_{index}"] = sums.keys
                 variables[f"accumulated_rows_{index}"] = sums.values
         return variables

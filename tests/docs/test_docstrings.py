@@ -2,11 +2,13 @@
 
 import doctest
 import enum
+import functools
 import importlib
 import inspect
 import json
 import re
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -59,7 +61,10 @@ def test_an_example_prints_what_it_shows(example, first_program, tmp_path):
     example.globs = {**names, **names_for(example)}
     report = []
     runner = doctest.DocTestRunner(None, False, doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
-    if runner.run(example, out=report.append).failed:
+    run = functools.partial(runner.run, example, out=report.append)
+    with ThreadPoolExecutor(1) as eager:  # Another thread has no default graph.
+        result = eager.submit(run).result() if example.name.startswith("mx_rec.keras") else run()
+    if result.failed:
         pytest.fail("".join(report), pytrace=False)
 
 

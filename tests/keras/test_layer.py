@@ -58,7 +58,9 @@ def test_pooling_and_its_gradients(form, combiner):
         loss, wanted_loss = tf.reduce_sum(rows**2), tf.reduce_sum(wanted**2)
     np.testing.assert_allclose(rows, wanted, rtol=1e-5)
     slices, of_weights = tape.gradient(loss, [layer.token, flat])
-    of_matrix, wanted_of_weights = map(tf.convert_to_tensor, tape.gradient(wanted_loss, [matrix, flat]))
+    of_matrix, wanted_of_weights = map(
+        tf.convert_to_tensor, tape.gradient(wanted_loss, [matrix, flat])
+    )
     assert sorted(slices.indices.numpy()) == [1, 2, 3]
     np.testing.assert_allclose(slices.values, of_matrix.numpy()[slices.indices], rtol=1e-4)
     np.testing.assert_allclose(tf.convert_to_tensor(of_weights), wanted_of_weights, 1e-4, 1e-3)
@@ -137,7 +139,7 @@ def test_assign_reaches_every_tier():
     layer.table.assign(keys, rows)
     assert layer.table.stats()["ssd_keys"] > 0
     np.testing.assert_array_equal(layer.table.read(keys), rows)
-    with pytest.raises(tf.errors.InvalidArgumentError, match="'items'.*each key once"):
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"'items'.*each key once"):
         layer.table.assign([1, 1], rows[:2])
     with pytest.raises(ValueError, match="'items' has dim 4"):
         layer.table.assign([1, 2], rows[:2].T)
@@ -213,7 +215,7 @@ def test_places_where_a_table_cannot_be_used():
     layer = layer_in()
     with tf.distribute.OneDeviceStrategy("CPU:0").scope():
         for use in (layer_in, lambda: layer(tf.constant([1]))):
-            with pytest.raises(RuntimeError, match="'items'.*OneDeviceStrategy.*mpiexec"):
+            with pytest.raises(RuntimeError, match=r"'items'.*OneDeviceStrategy.*mpiexec"):
                 use()
     with pytest.raises(RuntimeError, match="jit_compile=False"):
         tf.function(layer, jit_compile=True)(tf.constant([1]))

@@ -43,7 +43,7 @@ def loss_of(outputs, labels):
     return tf.reduce_mean((outputs - labels) ** 2)
 
 
-def train_by_hand(model, forward, optimizer=None, traced=True, steps=len(IDS)):
+def train_by_hand(model, forward, optimizer=None, traced=True, steps=None):
     optimizer = for_tables(optimizer or optimizers.Adagrad(0.1))
 
     def step(ids, labels):

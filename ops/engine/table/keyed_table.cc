@@ -150,6 +150,8 @@ void KeyedTable::WithCachedRows(const Key* keys, const float* values, size_t n, 
   std::vector<int32_t> rows;
   for (size_t begin = 0; begin < n; begin += most) {
     const size_t count = std::min(most, n - begin);
+    const Counters before = store.counters();
+    locked_.EnterBatch(NewBatchId(), keys + begin, count);
     const std::vector<uint32_t> places = store.PlacesOfHeld(keys + begin, count);
     const float* part = values + begin * dim;
     held.clear();
@@ -162,11 +164,11 @@ void KeyedTable::WithCachedRows(const Key* keys, const float* values, size_t n, 
       part = held_values.data();
     }
     rows.resize(held.size());
-    Counters counters = store.counters();
-    locked_.EnterBatch(NewBatchId(), held.data(), held.size());
     store.Swap(store.Plan(held.data(), held.size(), rows.data()));
-    counters.swapped_out = store.counters().swapped_out;
-    store.counters() = counters;
+    for (const auto counter :
+         {&Counters::steps, &Counters::cache_hits, &Counters::ddr_hits, &Counters::ssd_hits}) {
+      store.counters().*counter = before.*counter;
+    }
     write(rows.data(), part, rows.size());
   }
 }
