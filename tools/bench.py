@@ -18,7 +18,7 @@ from mx_rec.compat import tf
 from tools import workload
 from tools.bench_cases import Cases, Comparison
 
-CASES = ("dim16", "adam", "dim64", "pooled", "engine", "scale", "dlrm")
+CASES = ("dim16", "adam", "dim64", "pooled", "engine", "scale", "dlrm", "keras")
 
 
 def summary(comparison: Comparison) -> dict[str, Any]:

@@ -8,15 +8,16 @@ import subprocess
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Callable, Iterator, Mapping
+from typing import Any, Callable, Iterator, Mapping
 
 import numpy as np
 
 from examples.dlrm.model import dlrm
 from mx_rec.compat import tf
+from mx_rec.config.table import TableConfig
 from mx_rec.core.embedding import sparse_lookup
 from mx_rec.native import engine
-from tools import contenders, workload
+from tools import contenders, keras_contenders, workload
 from tools.contenders import Dense, Embedding, Model, Ours, Tfra, Trainer
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -157,6 +158,27 @@ class Cases:
         times = self._warm(self._standard(16, "adagrad", model), self._keys[: len(self._keys) // 5])
         yield from _against_peers("a whole DLRM step", times, "ours")
 
+    def keras(self) -> Iterator[Comparison]:
+        """The first case's step under `fit`, on Keras 2."""
+        size, direction = self._distinct + 1, _direction(16)
+        ours, layer = keras_contenders.ours(size, direction)
+        makers: dict[str, Callable[[], Any]] = {
+            "ours": lambda: ours,
+            "graph": self._standard(16, "adagrad")["ours"],
+            "dense": lambda: keras_contenders.dense(direction, is_legacy=False),
+            "legacy": lambda: keras_contenders.dense(direction, is_legacy=True),
+            "tfra": lambda: keras_contenders.tfra(size, direction),
+        }
+        times = self._warm(makers, self._keys)
+        _check(layer.table.config, layer.table.read, self._keys, 1 + self._rounds, "adagrad")
+        dense, case = (
+            min(times["dense"], times["legacy"], key=statistics.median),
+            "Keras's fit, warm",
+        )
+        yield Comparison(case, "TFRA's layer", times["ours"], times["tfra"])
+        yield Comparison(case, "keras.layers.Embedding", times["ours"], dense)
+        yield Comparison(case, "our graph mode", times["ours"], times["graph"], is_cost=True)
+
     def _maker(
         self, make: Callable[[], Embedding], model: Model, optimizer: str = "adagrad"
     ) -> Callable[[], Trainer]:
@@ -212,12 +234,27 @@ def _by_column(dim: int) -> Model:
 
 
 def _check_rows(trainer: Trainer, keys: np.ndarray, passes: int, optimizer: str) -> None:
-    """Trains a sample of the keys in NumPy, and raises unless the table has the same rows."""
     assert isinstance(trainer.embedding, Ours)
     table = trainer.embedding.tables[0]
+
+    def read(sample: np.ndarray) -> np.ndarray:
+        with trainer.graph.as_default():
+            return trainer.session.run(sparse_lookup(table, sample, is_train=False))
+
+    _check(table.config, read, keys, passes, optimizer)
+
+
+def _check(
+    table: TableConfig,
+    read: Callable[[np.ndarray], Any],
+    keys: np.ndarray,
+    passes: int,
+    optimizer: str,
+) -> None:
+    """Trains a sample of the keys in NumPy, and raises unless the table has the same rows."""
     sample = np.unique(keys[::7, ::97])
     counts = workload.occurrences(sample, keys)
-    rows = engine.initial_rows(table.config.text(), sample).astype(np.float64)
+    rows = engine.initial_rows(table.text(), sample).astype(np.float64)
     m = np.zeros_like(rows)
     v = np.full_like(rows, contenders.ACCUMULATOR * (optimizer == "adagrad"))
     # The warm-up was step 1.
@@ -231,6 +268,5 @@ def _check_rows(trainer: Trainer, keys: np.ndarray, passes: int, optimizer: str)
             m[on], v[on] = 0.9 * m[on] + 0.1 * g, 0.999 * v[on] + 0.001 * g * g
             rate = contenders.LEARNING_RATE * np.sqrt(1 - 0.999**t) / (1 - 0.9**t)
             rows[on] -= rate * m[on] / (np.sqrt(v[on]) + 1e-8)
-    with trainer.graph.as_default():
-        got = trainer.session.run(sparse_lookup(table, sample, is_train=False))
+    got = read(sample)
     np.testing.assert_allclose(got, rows, rtol=1e-3, atol=1e-5)

@@ -81,10 +81,10 @@ class Dense(Embedding):
         )
 
     def lookup(self, keys: tf.Tensor) -> tf.Tensor:
-        return tf.gather(self._variable, _low_bits(keys))
+        return tf.gather(self._variable, low_bits(keys))
 
     def pooled(self, keys: tf.SparseTensor) -> tf.Tensor:
-        rows = tf.SparseTensor(keys.indices, _low_bits(keys.values), keys.dense_shape)
+        rows = tf.SparseTensor(keys.indices, low_bits(keys.values), keys.dense_shape)
         return tf.nn.embedding_lookup_sparse(self._variable, rows, None, combiner="sum")
 
     def update(self, loss: tf.Tensor, optimizer: str) -> tf.Operation:
@@ -119,7 +119,7 @@ class Dense(Embedding):
         )
 
 
-def _low_bits(keys: tf.Tensor) -> tf.Tensor:
+def low_bits(keys: tf.Tensor) -> tf.Tensor:
     return tf.bitwise.bitwise_and(keys, DENSE_ROWS - 1)
 
 
@@ -160,6 +160,13 @@ class Tfra(Embedding):
 Model = Callable[[Embedding, tf.Tensor], tf.Tensor]
 
 
+def without_autotune(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """Nothing here is autotuned, and the tuner's thread can take a minute to stop."""
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return dataset.with_options(options)
+
+
 class Trainer:
     """One contender in a graph and session of its own. `model` makes a loss from a batch of keys."""
 
@@ -174,11 +181,7 @@ class Trainer:
             # The rewrite adds a prefetch of its own.
             if not isinstance(self.embedding, Ours):
                 dataset = dataset.prefetch(10)
-            # Nothing here is autotuned, and the tuner's thread can take a minute to stop.
-            options = tf.data.Options()
-            options.autotune.enabled = False
-            dataset = dataset.with_options(options)
-            self._iterator = tf.data.make_initializable_iterator(dataset)
+            self._iterator = tf.data.make_initializable_iterator(without_autotune(dataset))
             loss = model(self.embedding, self._iterator.get_next())
             step = [
                 self.embedding.update(loss, optimizer),

@@ -12,7 +12,7 @@ def count(text: str) -> int:
     return int(text)
 
 
-def parser(description: str, cache_rows: int) -> argparse.ArgumentParser:
+def parser(description: str, cache_rows: int, is_rewritten: bool = True) -> argparse.ArgumentParser:
     made = argparse.ArgumentParser(description=description)
     add = made.add_argument
     add("--data", type=Path, metavar="DIR", help="ratings.dat and movies.dat (default: synthetic)")
@@ -21,5 +21,6 @@ def parser(description: str, cache_rows: int) -> argparse.ArgumentParser:
     add("--epochs", type=count, default=3, help="default: %(default)s")
     add("--batch-size", type=count, default=256, help="default: %(default)s")
     add("--cache-rows", type=count, default=cache_rows, help="on the device (default: %(default)s)")
-    add("--dump-graph", action="store_true", help="write ./export_graph, for `mx-rec graph`")
+    if is_rewritten:
+        add("--dump-graph", action="store_true", help="write ./export_graph, for `mx-rec graph`")
     return made
