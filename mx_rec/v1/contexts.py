@@ -11,7 +11,7 @@ def current_graph(table_name: str) -> tf.Graph:
     if tf.executing_eagerly():
         raise RuntimeError(
             f"{subject} in eager mode. Call tf.compat.v1.disable_eager_execution() first, or build "
-            "the model in `with tf.Graph().as_default()`."
+            "the model in `with tf.Graph().as_default()`. Or use mx_rec.keras.Embedding."
         )
     if graphs.building_for_xla():
         raise RuntimeError(
@@ -21,7 +21,7 @@ def current_graph(table_name: str) -> tf.Graph:
     if graph.building_function:
         raise RuntimeError(
             f"{subject} inside tf.function or Dataset.map. Look the keys up in a tf.Graph, and pass "
-            "the rows in."
+            "the rows in. Or use mx_rec.keras.Embedding."
         )
     if tf.distribute.has_strategy():
         raise RuntimeError(

@@ -144,12 +144,19 @@ def is_ours(value):
 
 if hasattr(tf, "estimator"):
     tf.estimator.Estimator  # The stand-ins for NPUEstimator load it, and it wraps TensorFlow's hooks.
+has_keras = tuple(map(int, tf.VERSION.split(".")[:2])) >= (2, 15)
+if has_keras:
+    importlib.import_module("tensorflow").keras.layers  # Keras loads late, and wraps TensorFlow's calls.
 before, state = behaviour(), (tf.executing_eagerly(), threading.active_count())
 import mx_rec
 home = mx_rec.__path__[0]
 for module in pkgutil.walk_packages(mx_rec.__path__, "mx_rec."):
     if not module.name.endswith("__main__") and ".libmxrec" not in module.name:
-        importlib.import_module(module.name)
+        try:
+            importlib.import_module(module.name)
+        except ImportError:
+            if has_keras or not module.name.endswith(("keras", "_optimizers", "_weights", "trackables")):
+                raise
 mx_rec.util.initialize.init()
 after = behaviour()
 changed = [place[1] for place, value in before.items() if after.get(place) is not value]

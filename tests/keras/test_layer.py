@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from mx_rec.keras import Embedding, EmbeddingCollection, for_tables
 from mx_rec.native import engine
+from mx_rec.util.initialize import init
 from tests.keras.reference import IS_KERAS_3, data, fit, initial_rows, keras, layer_in, model_of
 
 pytestmark = pytest.mark.releases
@@ -244,6 +245,18 @@ def _usage():
     gc.collect()
     resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
     return np.array([len(os.listdir(f"/proc/self/{name}")) for name in ("task", "fd")]), resident
+
+
+@pytest.mark.parametrize("preallocate", [False, True])
+def test_a_cache_takes_its_ram_at_the_start_only_if_asked(preallocate):
+    init(preallocate=preallocate)
+    layer, optimizer = Embedding(16, device_vocabulary_size=2**20), for_tables("adagrad")
+    layer.table.assign([1], np.ones([1, 16]))
+    _, before = _usage()
+    for _ in range(2):
+        step(layer, optimizer, [1])
+    assert round((_usage()[1] - before) / 2**26) == 2 * preallocate
+    np.testing.assert_allclose(layer.table.read(1), 1 - 0.001 * (1.1**-0.5 + 2.1**-0.5), 1e-6)
 
 
 def test_fifty_dropped_models_leave_nothing():

@@ -13,6 +13,8 @@
 namespace mxrec {
 
 struct KeyedState {
+  bool is_preallocated = false;
+
   // The last lookup's keys that take a gradient, and their cache rows. While that batch is current,
   // an update of just those keys needs no second search.
   BatchId batch = 0;
@@ -55,7 +57,7 @@ void ConvertRecord(const RecordLayout& from, const std::byte* record, const Reco
 
 KeyedState& KeyedTable::state() { return MadeIfNull(locked_.layers().keyed); }
 
-RowStore& KeyedTable::Bound(bool preallocate) {
+RowStore& KeyedTable::Bound() {
   RowStore& store = locked_.store();
   if (store.buffers().owner) return store;
   const TableConfig& config = store.config();
@@ -63,11 +65,23 @@ RowStore& KeyedTable::Bound(bool preallocate) {
   CacheBuffers buffers{{}, fields};
   for (size_t f = 0; f < config.layout.size(); ++f) {
     const Pages& pages = fields->emplace_back(config.cache_rows * config.layout[f].bytes());
-    if (preallocate) ZeroNow(pages.as<void>(), pages.bytes());
     buffers.fields.push_back(pages.as<std::byte>());
   }
   store.Bind(std::move(buffers));
   return store;
+}
+
+// The cache may hold rows by now, so each page is written with what it has.
+void KeyedTable::Preallocate() {
+  constexpr size_t kPageBytes = 4096;
+  const RowStore& store = Bound();
+  if (std::exchange(state().is_preallocated, true)) return;
+  const TableConfig& config = store.config();
+  for (size_t f = 0; f < config.layout.size(); ++f) {
+    volatile std::byte* field = store.buffers().fields[f];
+    const size_t bytes = config.cache_rows * config.layout[f].bytes();
+    for (size_t i = 0; i < bytes; i += kPageBytes) field[i] = field[i];
+  }
 }
 
 void KeyedTable::Observe(const Key* keys, const int32_t* occurrences, size_t n, int64_t time) {

@@ -23,7 +23,7 @@ class KeyedTable {
   explicit KeyedTable(Table& table) : table_(table), locked_(table) {}
 
   // Takes the cache's RAM now, and not as its rows are used.
-  void Preallocate() { Bound(true); }
+  void Preallocate();
 
   // Counts and stamps the keys, ahead of LookUp. `time` may be kNoTime.
   void Observe(const Key* keys, const int32_t* occurrences, size_t n, int64_t time);
@@ -43,7 +43,7 @@ class KeyedTable {
 
  private:
   KeyedState& state();
-  RowStore& Bound(bool preallocate = false);
+  RowStore& Bound();
   void ChangeSlots(const TableConfig& config, bool keeps_values);
   template <typename Write>
   void WithCachedRows(const Key* keys, const float* values, size_t n, Write write);
