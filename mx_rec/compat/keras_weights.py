@@ -7,13 +7,13 @@ read each with `numpy` and write it with `assign`. TensorFlow's ops see an empty
 from __future__ import annotations
 
 import abc
-import functools
 from typing import Any
 
 import numpy as np
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from mx_rec.compat import callers, tf, trackables
+from mx_rec.compat.keras import IS_KERAS_3, keras
 
 
 class Contents(abc.ABC):
@@ -62,11 +62,9 @@ class _AnyLength(tf.TensorShape):
     __hash__ = tf.TensorShape.__hash__
 
 
-@functools.lru_cache(None)
-def _keras3_weight() -> type:
-    import keras
+if IS_KERAS_3:
 
-    class Weight(_Forwarding, keras.Variable):
+    class _Keras3Weight(_Forwarding, keras.Variable):
         @property
         def shape(self) -> tf.TensorShape:
             return _AnyLength([0])
@@ -77,17 +75,13 @@ def _keras3_weight() -> type:
                 return tf.constant(self.numpy())
             return super().value
 
-    return Weight
-
 
 def add(layer: Any, name: str, contents: Contents) -> Any:
     """Gives the layer's new weight, which is not trainable."""
     with tf.init_scope(), tf.device("CPU:0"):
-        if _is_keras3(layer):
-            import keras
-
+        if IS_KERAS_3:
             with keras.name_scope(layer.name, caller=layer):
-                weight = _keras3_weight()("zeros", (0,), "uint8", trainable=False, name=name)
+                weight = _Keras3Weight("zeros", (0,), "uint8", trainable=False, name=name)
             layer._track_variable(weight)
         else:
             empty, path = np.zeros(0, np.uint8), f"{layer.name}/{name}"
@@ -100,10 +94,6 @@ def add(layer: Any, name: str, contents: Contents) -> Any:
 
 def own(layer: Any) -> list[Any]:
     """Its weights, without those of the layers in it."""
-    if _is_keras3(layer):
+    if IS_KERAS_3:
         return [*layer._trainable_variables, *layer._non_trainable_variables]
     return [*layer._trainable_weights, *layer._non_trainable_weights]
-
-
-def _is_keras3(layer: Any) -> bool:
-    return hasattr(layer, "_non_trainable_variables")

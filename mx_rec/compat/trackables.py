@@ -91,7 +91,7 @@ def after_this_save(then: Callable[[str], object]) -> None:
     writing = callers.locals_of("_write", _NEAR) or {}
     saving = callers.locals_of("_save_cached_when_graph_building", _NEAR) or {}
     options, prefix = writing.get("options"), saving.get("file_prefix")
-    if not hasattr(prefix, "numpy"):
+    if prefix is None or not hasattr(prefix, "numpy"):
         return
     path = tf.compat.as_str(prefix.numpy())
     if options is None:  # A SavedModel's save takes no callback, and drops its saver as it ends.

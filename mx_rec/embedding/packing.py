@@ -65,7 +65,7 @@ def _files(prefix: str, manifest: bytes) -> list[tuple[bytes, int]]:
 
 class _Stream:
     def __init__(self, pieces: Iterable[Any]) -> None:
-        self._pieces, self._rest = map(memoryview, pieces), memoryview(b"")
+        self._pieces, self._rest = iter(pieces), memoryview(b"")
 
     def take(self, count: int) -> Iterator[memoryview]:
         while count:
@@ -73,7 +73,7 @@ class _Stream:
                 piece = next(self._pieces, None)
                 if piece is None:
                     raise PackingError("is cut short, or is not a table that mx_rec packed")
-                self._rest = piece
+                self._rest = memoryview(piece)
             taken, self._rest = self._rest[:count], self._rest[count:]
             count -= len(taken)
             yield taken

@@ -11,13 +11,13 @@ from typing import Any, Iterator, Mapping
 import numpy as np
 
 from mx_rec.compat import tf
+from mx_rec.embedding import checkpoint
 from mx_rec.files import atomic_write
 from mx_rec.native.checkpoint_ops import entry_name
 from mx_rec.saver.errors import CheckpointError, OtherFormatError
 
 FROZEN_SCOPE = "mx_rec_frozen"  # How the names of the variables that `freeze` adds begin.
 
-_MANIFEST_START = b"format=mx_rec.table\n"
 _SUFFIX = re.compile(r"\.(index|meta|sparse|data-\d{5}-of-\d{5})$")
 
 
@@ -71,16 +71,10 @@ def _state_of(directory: str) -> Any:
 
 def read_entries(prefix: str) -> list[bytes]:
     """The manifest of each table, in the order of their names."""
-    reader = tf.train.NewCheckpointReader(prefix)
-    dtypes = reader.get_variable_to_dtype_map()
-    entries = (
-        reader.get_tensor(name).tobytes()
-        for name, dtype in sorted(dtypes.items())
-        if name.endswith(entry_name("")) and dtype == tf.uint8
-    )
-    manifests = [entry for entry in entries if entry.startswith(_MANIFEST_START)]
+    manifests = list(dict.fromkeys(checkpoint.manifests(prefix).values()))  # Keras lists one twice.
+    names = tf.train.NewCheckpointReader(prefix).get_variable_to_dtype_map()
     # Freezing copies the export's variables files, manifests and all, and leaves its rows behind.
-    is_frozen = any(name.startswith(FROZEN_SCOPE) for name in dtypes)
+    is_frozen = any(name.startswith(FROZEN_SCOPE) for name in names)
     if manifests and is_frozen and not os.path.isdir(f"{prefix}.sparse"):
         raise OtherFormatError(
             f"'{prefix}' belongs to a frozen model, whose tables are ordinary variables. Give the "
@@ -145,6 +139,26 @@ def save_arrays(prefix: str, arrays: Mapping[str, np.ndarray], shape_and_slice: 
             prefix=prefix, tensor_names=list(arrays), shape_and_slices=slices, tensors=inputs
         )
         session.run(save, dict(zip(inputs, arrays.values())))
+
+
+def copy(prefix: str, out: str, changed: Mapping[str, np.ndarray]) -> None:
+    """Copies a checkpoint's tensors, of any type. Those in `changed` are replaced or added."""
+    dtypes = tf.train.NewCheckpointReader(prefix).get_variable_to_dtype_map()
+    kept = sorted(set(dtypes) - set(changed))
+    with host_session() as session:
+        tensors = tf.raw_ops.RestoreV2(
+            prefix=prefix,
+            tensor_names=kept,
+            shape_and_slices=[""] * len(kept),
+            dtypes=[dtypes[name] for name in kept],
+        )
+        save = tf.raw_ops.SaveV2(
+            prefix=out,
+            tensor_names=[*kept, *changed],
+            shape_and_slices=[""] * (len(kept) + len(changed)),
+            tensors=[*tensors, *map(tf.constant, changed.values())],
+        )
+        session.run(save)
 
 
 def host_session() -> tf.Session:

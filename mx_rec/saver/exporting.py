@@ -59,7 +59,7 @@ def export_tables(
     """
     chosen = {name: checkpoint.table(name) for name in tables or checkpoint.tables}
     if not chosen:
-        raise ValueError(f"Checkpoint '{checkpoint.prefix}' has no tables.")
+        raise ValueError(f"Checkpoint '{checkpoint.source}' has no tables.")
     if since is not None and with_state:
         raise ValueError("--since gives a server the rows alone. Leave out --training-state.")
     earlier = {} if since is None else since.tables
@@ -69,7 +69,7 @@ def export_tables(
         if name not in checkpoint.tables and not tables
     ]
     facts = {}
-    inputs = [source.prefix for source in (checkpoint, since) if source is not None]
+    inputs = [one.source for one in (checkpoint, since) if one is not None]
     with output.new_directory(out, overwrite, [description.FILE], inputs) as work:
         for name, table in chosen.items():
             old = earlier.get(name)
@@ -80,7 +80,7 @@ def export_tables(
             if with_state and table.has_history and not layout.history:
                 notes.append(f"This layout has no place for the counts and stamps of '{name}'.")
         description.write(
-            work / description.FILE, layout.name, since.prefix if since else None, facts
+            work / description.FILE, layout.name, since.source if since else None, facts
         )
     return Exported(facts, notes)
 

@@ -8,15 +8,17 @@ from typing import Mapping
 
 from google.protobuf import message, text_format
 
+from mx_rec.compat import tf
 from mx_rec.compat.saved_models import SavedModel
 from mx_rec.config import arguments
 from mx_rec.config.names import unused
 from mx_rec.log import logger
 from mx_rec.saver import bundle, output
 from mx_rec.saver.checkpoint import SavedTable, open_checkpoint
-from mx_rec.saver.freezing import rows, variables
+from mx_rec.saver.freezing import object_graph, rows
 from mx_rec.saver.freezing.lookups import UsedTable
 from mx_rec.saver.freezing.meta_graph import MetaGraph
+from mx_rec.saver.freezing.object_graph import ObjectGraph
 from mx_rec.saver.freezing.rows import FrozenTable
 
 __all__ = ["FrozenTable", "freeze"]
@@ -59,9 +61,9 @@ def freeze(
     model = _read(source)
     taken = {node.name.split("/")[0] for m in model.meta_graphs for node in m.graph_def.node}
     scope = unused(bundle.FROZEN_SCOPE, taken)
-    graphs = [MetaGraph(proto, scope) for proto in model.meta_graphs]
-    used = _tables_of(graphs, source)
     prefix = str(source / "variables" / "variables")
+    graphs = [_graph_of(proto, scope, prefix) for proto in model.meta_graphs]
+    used = _tables_of(graphs, source)
     saved = _rows_of(used, prefix)
     served = {name: rows.Served(name, table.dim, saved.get(name)) for name, table in used.items()}
     sizes = {name: one.size for name, one in served.items()}
@@ -73,9 +75,9 @@ def freeze(
     with output.new_directory(out, overwrite, _MODEL_FILES, inputs=[source]) as work:
         with bundle.reported(str(out)):
             writer = rows.VariablesWriter(work / "variables")
-            writer.copy(prefix)
+            graphs[0].copy_dense(prefix, writer)
             for name, table in served.items():
-                names = variables.tensor_names(scope, name)
+                names = graphs[0].tensor_names(name)
                 with output.progress(progress, name, table.size) as advance:
                     frozen.append(rows.write_table(writer, names, table, is_half, advance))
             writer.close()
@@ -110,7 +112,13 @@ def _read(directory: Path) -> SavedModel:
     return model
 
 
-def _tables_of(graphs: list[MetaGraph], source: Path) -> dict[str, UsedTable]:
+def _graph_of(proto: tf.MetaGraphDef, scope: str, prefix: str) -> MetaGraph | ObjectGraph:
+    if object_graph.has_tables(proto):
+        return ObjectGraph(proto, scope, prefix)
+    return MetaGraph(proto, scope)
+
+
+def _tables_of(graphs: list[MetaGraph | ObjectGraph], source: Path) -> dict[str, UsedTable]:
     tables: dict[str, UsedTable] = {}
     for graph in graphs:
         for name, table in graph.tables.items():
@@ -151,5 +159,5 @@ def _rows_of(used: Mapping[str, UsedTable], prefix: str) -> dict[str, SavedTable
 
 def _copy_assets(source: Path, work: Path) -> None:
     for entry in source.iterdir():
-        if entry.name not in (*_MODEL_FILES, "variables", "fingerprint.pb"):
+        if entry.name not in (*_MODEL_FILES, "variables", "fingerprint.pb", "keras_metadata.pb"):
             (shutil.copytree if entry.is_dir() else shutil.copyfile)(entry, work / entry.name)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Callable, Iterator, Mapping
 
 import numpy as np
 
+from mx_rec.config.names import unused
 from mx_rec.config.table import RecordLayout
 from mx_rec.native import engine
 from mx_rec.saver.errors import CheckpointError, OtherFormatError, reported
@@ -153,10 +154,15 @@ class Checkpoint:
 
     Attributes:
         prefix, tables: Its path, and each `SavedTable` by name. Those with `is_save=False` are left out.
+        source: `prefix`, or else the file of Keras's that is unpacked there while this object lives.
     """
 
     prefix: str
     tables: Mapping[str, SavedTable]
+
+    @property
+    def source(self) -> str:
+        return source_of(self.prefix)
 
     def table(self, name: str) -> SavedTable:
         """Gives one of `tables`.
@@ -167,7 +173,7 @@ class Checkpoint:
         if name not in self.tables:
             known = ", ".join(map(repr, self.tables)) or "none"
             raise CheckpointError(
-                f"Checkpoint '{self.prefix}' has no table named {name!r}. Its tables are: {known}."
+                f"Checkpoint '{self.source}' has no table named {name!r}. Its tables are: {known}."
             )
         return self.tables[name]
 
@@ -176,7 +182,8 @@ def open_checkpoint(path: PathLike) -> Checkpoint:
     """Gives a `Checkpoint` to read, with no model.
 
     Args:
-        path: A prefix, one of its files, a directory (its latest checkpoint) or a SavedModel.
+        path: A prefix, one of its files, a directory (its latest checkpoint), a SavedModel, or a
+            `.keras` or `.h5` file.
 
     Raises:
         CheckpointError: It is missing or damaged, or is Rec SDK's or a frozen model's.
@@ -197,8 +204,13 @@ def open_checkpoint(path: PathLike) -> Checkpoint:
             f"'{prefix}' is a checkpoint of Rec SDK's, with its tables in '{theirs}'. Convert it "
             "with `mx-rec checkpoint import`."
         )
-    tables = (saved_table(prefix, entry) for entry in entries)
-    return Checkpoint(prefix, {table.name: table for table in tables if table is not None})
+    found = list(filter(None, (saved_table(prefix, entry) for entry in entries)))
+    tables: dict[str, SavedTable] = {}
+    for table in found:  # Layers in different parts of a Keras model may have one name.
+        taken = [one.name for one in found] if table.name in tables else []
+        name = unused(table.name, [*taken, *tables])
+        tables[name] = replace(table, name=name)
+    return Checkpoint(prefix, tables)
 
 
 def local(path: PathLike) -> str:
@@ -208,10 +220,19 @@ def local(path: PathLike) -> str:
 
 
 def prefix_of(path: PathLike) -> str:
-    from mx_rec.saver import bundle
+    from mx_rec.saver import bundle, keras_files
 
+    if isinstance(path, keras_files.UnpackedPrefix):
+        return path
     with bundle.reported(local(path)):
-        return bundle.resolve(local(path))
+        return (keras_files.unpack if keras_files.is_one(local(path)) else bundle.resolve)(
+            local(path)
+        )
+
+
+def source_of(prefix: str) -> str:
+    """What to call a checkpoint that `prefix_of` gave."""
+    return getattr(prefix, "source", prefix)
 
 
 def rec_sdk_folder(prefix: str) -> str | None:

@@ -11,7 +11,9 @@ from mx_rec.saver import output, reading
 from mx_rec.saver.checkpoint import CheckpointError, open_checkpoint
 from mx_rec.saver.errors import OtherFormatError
 
-_CHECKPOINT = "a prefix such as model.ckpt-100, a model directory (its latest) or a SavedModel"
+_CHECKPOINT = (
+    "a prefix such as model.ckpt-100, a model directory (its latest), a SavedModel or Keras's file"
+)
 
 
 def register(subparsers: Any) -> None:
@@ -95,14 +97,15 @@ def _info(arguments: argparse.Namespace) -> int:
     ]
     header = ["table", "keys", "dim", "size", "shards", "increments", "history", "slots"]
     at_step = "" if step is None else f", at step {step:,}"
-    title = f"{checkpoint.prefix}{at_step}. Dense variables: {len(dense.names)}."
+    title = f"{checkpoint.source}{at_step}. Dense variables: {len(dense.names)}."
     result = {"global_step": step, "dense_variables": dense.names, "tables": tables}
     lines = [title, *(reports.grid(header, rows) or ["It has no tables."])]
-    reports.show(arguments, {"prefix": checkpoint.prefix, **result}, lines)
+    reports.show(arguments, {"prefix": checkpoint.source, **result}, lines)
     return 0
 
 
 def _verify(arguments: argparse.Namespace) -> int:
+    from mx_rec.saver import keras_files
     from mx_rec.saver.bundle import DenseVariables
 
     problems, whole = [], []
@@ -113,7 +116,8 @@ def _verify(arguments: argparse.Namespace) -> int:
         raise
     except CheckpointError as error:
         # A path that leads to no checkpoint is a mistake, and not damage.
-        prefix, tables = reading.prefix_of(arguments.checkpoint), {}
+        is_keras = keras_files.is_one(reading.local(arguments.checkpoint))
+        prefix, tables = "" if is_keras else reading.prefix_of(arguments.checkpoint), {}
         problems.append(str(error))
     for name, table in tables.items():
         try:
@@ -123,10 +127,12 @@ def _verify(arguments: argparse.Namespace) -> int:
         except CheckpointError as error:
             problems.append(str(error))
     try:
-        DenseVariables(prefix).verify()
+        if prefix:
+            DenseVariables(prefix).verify()
     except CheckpointError as error:
         problems.append(str(error))
     problems = list(dict.fromkeys(problems))
+    prefix = reading.source_of(prefix) or arguments.checkpoint
     result = {"prefix": prefix, "ok": not problems, "whole_tables": whole, "problems": problems}
     verdict = f"{prefix} is {'damaged' if problems else 'whole'}."
     reports.show(arguments, result, [*(f"{name}: whole" for name in whole), *problems, verdict])
@@ -144,7 +150,7 @@ def _diff(arguments: argparse.Namespace) -> int:
     ]
     header = ["table", "added", "removed", "changed", "slots changed", "max change", "other"]
     lines = [*reports.grid(header, rows), *(f"{name}: {how}" for name, how in found.dense.items())]
-    result = {"old": old.prefix, "new": new.prefix, "same": not found.differs, **asdict(found)}
+    result = {"old": old.source, "new": new.source, "same": not found.differs, **asdict(found)}
     reports.show(arguments, result, lines if found.differs else ["No differences."])
     return reports.FOUND_A_PROBLEM if found.differs else 0
 

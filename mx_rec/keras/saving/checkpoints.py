@@ -32,13 +32,14 @@ def _save(tables: Mapping[str, HandleVariable], prefix: tf.Tensor) -> list[tf.Te
         if uses[config.name] == 1:  # Where a graph-mode model looks for it.
             entries[checkpoint_ops.entry_name(config.name)] = manifest
     part = tf.strings.join([prefix, "_temp/tables"])
-    tf.raw_ops.SaveV2(
+    saved = tf.raw_ops.SaveV2(
         prefix=part,
         tensor_names=list(entries),
         shape_and_slices=[""] * len(entries),
         tensors=list(entries.values()),
     )
-    return [part]
+    with tf.control_dependencies([saved]):
+        return [tf.identity(part)]
 
 
 def _write_shards(table: HandleVariable, prefix: tf.Tensor) -> tf.Tensor:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import weakref
 from typing import Any
 
 from mx_rec.backends.base import TableShard
@@ -62,7 +63,8 @@ class HandleVariable(trackables.SelfSavingVariable):
         )
         opened = engine.TableResource(exported.options_of_a_copy()).open()
         loaded = cls(config, opened, exported=exported)
-        loaded.handle.opened_table = opened  # A signature outlives its model, and keeps only this.
+        # A signature may outlive its model, and keeps only this tensor. An attribute would leak.
+        weakref.finalize(loaded.handle, lambda kept: None, opened)
         return loaded
 
     def refuse_async_save(self) -> None:

@@ -11,6 +11,7 @@ from mx_rec.saver.freezing.body import Body, data_inputs, set_data_inputs
 
 _BRANCHES = ("If", "StatelessIf", "Case", "StatelessCase")
 _LOOPS = ("While", "StatelessWhile")
+_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _RESOURCE = tf.resource.as_datatype_enum
 
 
@@ -71,10 +72,10 @@ def pass_into_functions(
 
 
 def _extend_call(node: tf.NodeDef, handles: Sequence[str]) -> None:
-    if node.op not in _BRANCHES + _LOOPS:
+    if node.op not in _BRANCHES + _LOOPS + _CALLS:
         raise ValueError(
             f"'{node.name}' is a {node.op} op with a lookup inside it. Only a lookup inside tf.cond, "
-            "tf.switch_case or tf.while_loop can be frozen: look the keys up outside."
+            "tf.switch_case, tf.while_loop or tf.function can be frozen: look the keys up outside."
         )
     set_data_inputs(node, [*data_inputs(node), *handles])
     node.attr["T" if node.op in _LOOPS else "Tin"].list.type.extend([_RESOURCE] * len(handles))

@@ -88,6 +88,11 @@ def find(bodies: Iterable[Body]) -> dict[str, InitialRows]:
     return found
 
 
+def of_options(text: str) -> InitialRows | None:
+    """For a table with these options, if it `reads_initial_rows`."""
+    return _parsed(text) if "\nreads_initial_rows=1" in text else None
+
+
 def _parsed(text: str) -> InitialRows:
     pairs = [line.partition("=")[::2] for line in text.splitlines()]
     values = dict(pairs)

@@ -10,6 +10,7 @@ from mx_rec.compat.saved_models import AssetFileDef
 from mx_rec.log import logger
 from mx_rec.saver.freezing import control_flow, feeds, foreign, initial_rows, lookups, variables
 from mx_rec.saver.freezing.body import Body, keep_only
+from mx_rec.saver.freezing.rows import VariablesWriter
 from mx_rec.v1.model import node_tags
 
 _INIT_SIGNATURE = "__saved_model_init_op"
@@ -54,6 +55,12 @@ class MetaGraph:
         """Those that the tables were saved with."""
         for name, rows in self._initial_rows.items():
             self._initial_rows[name] = rows.seeded(seeds.get(name))
+
+    def tensor_names(self, table: str) -> list[str]:
+        return variables.tensor_names(self._scope, table)
+
+    def copy_dense(self, prefix: str, writer: VariablesWriter) -> None:
+        writer.copy(prefix)
 
     def freeze(self, key_counts: Mapping[str, int], is_half: bool) -> None:
         sizes = {name: (key_counts[name], table.dim) for name, table in self.tables.items()}

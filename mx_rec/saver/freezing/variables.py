@@ -14,8 +14,8 @@ from mx_rec.saver.freezing.body import Body, data_inputs, portable_node
 _CANNOT_SAVE = "A frozen model's own Saver only restores. To save its variables, build a new Saver."
 
 
-def tensor_names(scope: str, table: str) -> list[str]:
-    return [f"{scope}/{table}/{part}" for part in stock.PARTS]
+def tensor_names(scope: str, table: str, suffix: str = "") -> list[str]:
+    return [f"{scope}/{table}/{part}{suffix}" for part in stock.PARTS]
 
 
 def add(
@@ -24,6 +24,7 @@ def add(
     scope: str,
     sizes: Mapping[str, tuple[int, int]],
     is_half: bool,
+    suffix: str = "",
 ) -> None:
     """`sizes` has each table's keys and dim. Each variable's handle has its tensor's name."""
     saver, dtypes = meta_graph.saver_def, stock.stored_dtypes(is_half)
@@ -33,7 +34,7 @@ def add(
         restores = []
         for table, (keys, dim) in sizes.items():
             shapes = [[keys + 1], [keys + 1], [keys + 1, dim]]
-            for name, dtype, shape in zip(tensor_names(scope, table), dtypes, shapes):
+            for name, dtype, shape in zip(tensor_names(scope, table, suffix), dtypes, shapes):
                 variable = _variable(name, dtype, shape)
                 listed.bytes_list.value.append(variable.to_proto().SerializeToString())
                 with tf.name_scope(f"{name}/restore/"):
