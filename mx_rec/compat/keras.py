@@ -86,8 +86,10 @@ def add_token(layer: Any, dim: int, on_apply: Callable[[list[Any]], None]) -> An
     Before optimizers apply a gradient to it, `on_apply` gets them, from the innermost outwards.
     """
     no_cast = {"autocast" if IS_KERAS_3 else "experimental_autocast": False}
+    # Keras 2 scopes only what `build` makes, and an .h5 file needs the names to differ.
+    name = "embeddings" if IS_KERAS_3 else f"{layer.name}/embeddings"
     token = layer.add_weight(
-        name="embeddings", shape=(0, dim), dtype="float32", initializer="zeros", **no_cast
+        name=name, shape=(0, dim), dtype="float32", initializer="zeros", **no_cast
     )
     token._mx_rec_on_apply = on_apply
     token.__class__ = _watched(token.__class__)

@@ -47,6 +47,8 @@ class _Group:
         if first.token is not None and not trackables.is_exporting():
             self.token = value_of(first.token) if training else recorded_value(first.token)
         self.is_training = self.token is not None and (training is None or bool(training))
+        # An export only reads, and must not let a later gradient pass the table over in silence.
+        self.barred = first.token if training and self.token is None else None
         shard = self.table.shard()
         ids = [each.keys.values for each in self.parsed]
         self.batch = Batch(shard, ids, shard.handle if self.is_training else None)
@@ -60,6 +62,9 @@ class _Group:
             (pooling.gather(kernels, values, indices, each.keys.bags), indices, each.keys.bags)
             for each, indices in zip(self.parsed, keys.inverse_indices)
         ]
+        if self.barred is not None:
+            zero = _without_gradient(self.table, self.barred)
+            return [result + zero for result, _, _ in parts]
         if self.token is None:
             return [result for result, _, _ in parts]
         if targets is None:
@@ -100,6 +105,14 @@ def look_up(lookups: Sequence[Lookup], training: bool | None) -> list[Any]:
                 group.table.sharding.read(group.batch)
         results = {group.table: iter(group.results()) for group in groups}
     return [next(results[lookup.table]) for lookup in lookups]
+
+
+def _without_gradient(table: KerasTable, token: Any) -> tf.Tensor:
+    message = (
+        f"Table '{table.config.name}' is in an export, which only reads it. Call that with "
+        "training=False, or train a model that was built from its code or its config."
+    )
+    return tf.reduce_sum(tf.raw_ops.PreventGradient(input=value_of(token), message=message))
 
 
 def _parse(lookup: Lookup) -> _Parsed:

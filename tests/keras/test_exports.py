@@ -122,6 +122,20 @@ def test_an_export_that_lost_its_rows_does_not_load():
         freeze("export", "frozen")
 
 
+def test_an_exported_training_call_adds_no_key_and_refuses_a_gradient():
+    module = tf.Module()
+    module.model = filled()
+    spec = tf.TensorSpec([None, 2], tf.int64)
+    module.learn = tf.function(lambda ids: module.model(ids, training=True), input_signature=[spec])
+    tf.saved_model.save(module, "export")
+    loaded = tf.saved_model.load("export")
+    assert_allclose(loaded.learn(IDS), expected(rows_from(0)), 1e-6)
+    with pytest.raises(LookupError, match="Table 'items' is in an export"):
+        with tf.GradientTape() as tape:
+            result = loaded.learn(IDS)
+        tape.gradient(result, tape.watched_variables())
+
+
 class Mixed(tf.Module):
     def __init__(self):
         self.words = Embedding(2, name="items", key_dtype="string", combiner="mean")

@@ -117,6 +117,18 @@ def test_the_command_line_reads_keras_files(halfway, capsys, name):
     assert run_json(capsys, *compared)["same"]
 
 
+def test_an_h5_file_holds_two_tables_of_one_nested_model():
+    ids = keras.Input([], dtype="int64")
+    layers = [Embedding(2, name=name) for name in ("first", "second")]
+    inner = keras.Model(ids, keras.layers.Subtract()([layer(ids) for layer in layers]))
+    for seed, layer in enumerate(layers):
+        layer.table.assign(KEYS, rows_from(seed))
+    outer = keras.Input([], dtype="int64")
+    keras.Model(outer, inner(outer)).save("model.h5")
+    assert_array_equal(keras.models.load_model("model.h5")(KEYS), rows_from(0) - rows_from(1))
+    assert_array_equal(saved_rows("model.h5", "second"), rows_from(1))
+
+
 def test_what_was_unpacked_lasts_as_long_as_its_tables(halfway):
     table = open_checkpoint(halfway[0] / "model.keras").table("items")
     folder = Path(table.prefix).parent

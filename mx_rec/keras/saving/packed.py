@@ -41,6 +41,7 @@ class PackedTable(keras_weights.Contents):
                 raise self._bad_value(str(error)) from None
             except (engine.EngineError, tf.errors.OpError) as error:
                 reason = str(getattr(error, "message", error)).rpartition("}} ")[2]
+                reason = reason.partition(" [Op:")[0].replace(f"checkpoint '{prefix}'", "the value")
                 raise self._bad_value(f"cannot be loaded ({reason})") from None
             checkpoint_ops.install(staged)
 
