@@ -15,7 +15,7 @@ import tensorflow as tf
 from numpy.testing import assert_array_equal
 
 from mx_rec.core.embedding import create_table, sparse_lookup
-from mx_rec.keras import Embedding
+from mx_rec.keras import Embedding, EmbeddingCollection
 from mx_rec.saver.checkpoint import open_checkpoint
 from mx_rec.saver.warm_start import Source, WarmStartHook
 from tests.keras.saved import (
@@ -127,6 +127,15 @@ def test_an_h5_file_holds_two_tables_of_one_nested_model():
     keras.Model(outer, inner(outer)).save("model.h5")
     assert_array_equal(keras.models.load_model("model.h5")(KEYS), rows_from(0) - rows_from(1))
     assert_array_equal(saved_rows("model.h5", "second"), rows_from(1))
+
+
+@pytest.mark.parametrize("name", ["model.keras", pytest.param("model.h5", marks=keras_2_only)])
+def test_a_collection_comes_back_with_its_tables(name):
+    ids, items = keras.Input([], dtype="int64"), Embedding(2, name="items")
+    items.table.assign(KEYS, rows_from(0))
+    rows = EmbeddingCollection({"one": items, "other": items})({"one": ids, "other": ids})
+    keras.Model(ids, keras.layers.Add()([rows["one"] + rows["other"], items(ids)])).save(name)
+    assert_array_equal(keras.models.load_model(name)(KEYS), 3 * rows_from(0))
 
 
 def test_what_was_unpacked_lasts_as_long_as_its_tables(halfway):
