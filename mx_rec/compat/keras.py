@@ -80,6 +80,16 @@ def take_inputs_as_they_are(layer: Any) -> None:
         layer._autocast = False
 
 
+def serialize_shared(layer: Any) -> dict[str, Any]:
+    """For a layer in another's config, which the model may also use elsewhere.
+
+    Keras marks the first use only when it meets the second, and by then it has copied this one.
+    """
+    serialized = keras.utils.serialize_keras_object(layer)
+    serialized.setdefault("shared_object_id", id(layer))
+    return serialized
+
+
 def add_token(layer: Any, dim: int, on_apply: Callable[[list[Any]], None]) -> Any:
     """A trainable float32 weight [0, dim], with the name of a Keras Embedding's.
 

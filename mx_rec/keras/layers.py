@@ -250,21 +250,13 @@ class EmbeddingCollection(keras.layers.Layer):
         self.built = True
 
     def get_config(self) -> dict[str, Any]:
-        # Keras marks a shared layer as it meets it again, which is too late for a nested config.
-        layers = [
-            {"shared_object_id": id(layer), **keras.utils.serialize_keras_object(layer)}
-            for layer in self.embeddings
-        ]
+        layers = [keras_compat.serialize_shared(layer) for layer in self.embeddings]
         return {**super().get_config(), "embeddings": layers, "features": dict(self._places)}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> EmbeddingCollection:
         config = dict(config)
-        layers = []
-        for each in config.pop("embeddings"):
-            # From an .h5 file, Keras 2 looks a class up by this field alone.
-            named = {**each, "class_name": each.get("registered_name") or each["class_name"]}
-            layers.append(keras.utils.deserialize_keras_object(named))
+        layers = [keras.utils.deserialize_keras_object(each) for each in config.pop("embeddings")]
         return cls(
             {name: layers[place] for name, place in config.pop("features").items()}, **config
         )

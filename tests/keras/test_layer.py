@@ -99,6 +99,22 @@ def test_mask_zero_reaches_later_layers(dtype, ids):
         assert each(tf.constant(ids, dtype)).numpy().tolist() == [[1]]
 
 
+def test_a_collection_masks_and_is_saved_with_a_layer_that_it_shares():
+    masked, pooled = filled(mask_zero=True), filled(name="tags", combiner="sum")
+    ids, weights = keras.Input([2], dtype="int64"), keras.Input([2])
+    features = EmbeddingCollection({"masked": masked, "pooled": pooled})
+    rows = features({"masked": ids, "pooled": ids}, weights={"pooled": weights})
+    mean = keras.layers.GlobalAveragePooling1D()(rows["masked"])
+    model = keras.Model([ids, weights], [mean, rows["pooled"], pooled(ids)])
+    paths = ["model.keras"] if IS_KERAS_3 else ["model.keras", "model.h5"]
+    for path in paths:
+        model.save(path)
+    wanted = [[ROWS[3]], [2 * ROWS[3] + 5 * ROWS[0]], [ROWS[3] + ROWS[0]]]
+    for each in (model, *map(keras.models.load_model, paths)):
+        np.testing.assert_array_equal(each([np.array([[3, 0]]), np.array([[2.0, 5]])]), wanted)
+        assert len(each.trainable_weights) == 2
+
+
 def test_what_a_key_with_no_row_gives():
     ids = tf.constant([1, 9])
     assert filled(serving_default_value=[1, 2, 3, 4])(ids).numpy()[1].tolist() == [1, 2, 3, 4]
