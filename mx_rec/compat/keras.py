@@ -85,6 +85,10 @@ def serialize_shared(layer: Any) -> dict[str, Any]:
 
     Keras marks the first use only when it meets the second, and by then it has copied this one.
     """
+    name = "serialize_keras_object"
+    asking = next((f for f in callers.frames() if f.f_code.co_name == name), None)
+    if asking is not None and ".legacy" in asking.f_globals["__name__"]:  # That of .h5 files.
+        return asking.f_globals[name](layer)
     serialized = keras.utils.serialize_keras_object(layer)
     serialized.setdefault("shared_object_id", id(layer))
     return serialized

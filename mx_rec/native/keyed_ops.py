@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any, NamedTuple, Sequence
 
 from mx_rec.compat import tf
@@ -12,7 +13,8 @@ from mx_rec.native.ops import Bags, Fetched, LookupGradient
 
 tf.no_gradient("MxRecLookUp")
 
-_DISTINCT = "_mx_rec_distinct"
+# The keys that hooks' gradients have given, by `id`. None of them repeats a key.
+_distinct: weakref.WeakValueDictionary[int, tf.Tensor] = weakref.WeakValueDictionary()
 
 
 class SlotClaim(NamedTuple):
@@ -100,7 +102,7 @@ def _gradient_by_key(op: tf.Operation, *of_results: Any) -> list[Any]:
     places, sums = ops.sum_gradients(targets, reached, dim)
     with tf.device(places.device):
         distinct = tf.gather(keys, places)
-    setattr(distinct, _DISTINCT, True)
+    _distinct[id(distinct)] = distinct
     slices = tf.IndexedSlices(sums, distinct, tf.constant([0, dim]))
     return [slices, None, None, *of_results, *[None] * (3 * count)]
 
@@ -108,7 +110,7 @@ def _gradient_by_key(op: tf.Operation, *of_results: Any) -> list[Any]:
 def summed_by_key(keys: tf.Tensor, gradients: tf.Tensor, dim: int) -> tuple[tf.Tensor, tf.Tensor]:
     """The distinct keys and their sums. It builds no op for the keys of one hook's gradient."""
     gradients = tf.cast(gradients, tf.float32)
-    if getattr(keys, _DISTINCT, False):
+    if _distinct.get(id(keys)) is keys:
         return keys, gradients
     distinct, inverse_indices = ops.unique(tf.cast(keys, tf.int64))
     every = tf.range(tf.size(distinct))

@@ -99,14 +99,15 @@ def test_mask_zero_reaches_later_layers(dtype, ids):
         assert each(tf.constant(ids, dtype)).numpy().tolist() == [[1]]
 
 
+@pytest.mark.filterwarnings("ignore:You are saving your model as an HDF5")
 def test_a_collection_masks_and_is_saved_with_a_layer_that_it_shares():
-    masked, pooled = filled(mask_zero=True), filled(name="tags", combiner="sum")
+    masked, pooled = filled(mask_zero=True), filled(name="user-tags", combiner="sum")
     ids, weights = keras.Input([2], dtype="int64"), keras.Input([2])
     features = EmbeddingCollection({"masked": masked, "pooled": pooled})
     rows = features({"masked": ids, "pooled": ids}, weights={"pooled": weights})
     mean = keras.layers.GlobalAveragePooling1D()(rows["masked"])
     model = keras.Model([ids, weights], [mean, rows["pooled"], pooled(ids)])
-    paths = ["model.keras"] if IS_KERAS_3 else ["model.keras", "model.h5"]
+    paths = ["model.keras", "model.h5"][: 1 if IS_KERAS_3 else 2]
     for path in paths:
         model.save(path)
     wanted = [[ROWS[3]], [2 * ROWS[3] + 5 * ROWS[0]], [ROWS[3] + ROWS[0]]]

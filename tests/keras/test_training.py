@@ -170,6 +170,13 @@ def test_a_collection_shares_its_ops():
     assert types.count("MxRecLookUp") == types.count("MxRecPrepare") == 1
 
 
+def test_the_keys_of_one_lookup_are_deduplicated_once():
+    model = compiled(layer_in())
+    graph = tf.function(model.train_step).get_concrete_function((IDS[0], LABELS[0])).graph
+    types = [op.type for op in graph.get_operations()]
+    assert types.count("MxRecPrepare") == types.count("MxRecSumGradients") == 1
+
+
 def test_a_gradient_may_be_taken_twice_and_applied_late():
     layer = layer_in(access_threshold=1)
     model, optimizer = model_of(layer), for_tables(optimizers.Adagrad(0.1))
@@ -300,6 +307,7 @@ def test_a_new_optimizer_starts_its_slots_afresh():
     assert layer.table.stats()["counted_keys"] == layer.table.size()
 
 
+@pytest.mark.filterwarnings("ignore:You are saving your model as an HDF5")
 @pytest.mark.parametrize("path", ["model.keras", "model.h5"][: 1 if IS_KERAS_3 else 2])
 def test_the_optimizer_and_its_slots_survive_load_model(path):
     arguments, rule = RULES["Adagrad"]
