@@ -19,7 +19,8 @@ def embedding(name="v", shape=(ROWS, DIM), resource=True, **more):
 def batches():
     """[4, 3] ids, many of them repeated."""
     ids = np.random.RandomState(0).zipf(1.2, [STEPS, 4, 3]) * 7 % ROWS
-    return tf.data.make_one_shot_iterator(tf.data.Dataset.from_tensor_slices(ids)).get_next()
+    dataset = tf.data.Dataset.from_tensor_slices(ids).repeat()
+    return tf.data.make_one_shot_iterator(dataset).get_next()
 
 
 def loss_of(*rows):

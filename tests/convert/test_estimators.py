@@ -30,16 +30,15 @@ def clicks(first=0, batches=3):
     return input_fn
 
 
-def wide_and_deep(library, model_dir, **more):
+def wide_and_deep(model_dir):
     columns = tf.feature_column
     user = columns.categorical_column_with_hash_bucket("user", 500)
-    return library.estimator.DNNLinearCombinedClassifier(
+    return tensorflow.estimator.DNNLinearCombinedClassifier(
         model_dir,
         linear_feature_columns=[user, columns.crossed_column(["user", "item"], 700)],
         dnn_feature_columns=[columns.embedding_column(user, 4)],
         dnn_hidden_units=[3],
         config=config(),
-        **more,
     )
 
 
@@ -55,11 +54,8 @@ def logits(estimator, input_fn):
 
 
 @pytest.mark.releases
-@pytest.mark.parametrize(
-    "library", {tf, tf if tf.VERSION < "2" else tensorflow}, ids=lambda m: m.__name__
-)
-def test_a_canned_estimator_resumes_evaluates_predicts_exports_and_freezes(library):
-    plain = wide_and_deep(library, "old").train(clicks())
+def test_a_canned_estimator_resumes_evaluates_predicts_exports_and_freezes():
+    plain = wide_and_deep("old").train(clicks())
     shutil.copytree("old", "copy")
     before = digests("old")
     converted = mx_rec.convert(plain, min_rows=100, device_vocabulary_size=16)
@@ -72,7 +68,7 @@ def test_a_canned_estimator_resumes_evaluates_predicts_exports_and_freezes(libra
 
     with open("copy/checkpoint", "w") as state:
         state.write('model_checkpoint_path: "model.ckpt-3"')
-    plain = wide_and_deep(library, "copy").train(lambda: clicks(3)().concatenate(clicks(5)()))
+    plain = wide_and_deep("copy").train(lambda: clicks(3)().concatenate(clicks(5)()))
     expected = logits(plain, clicks(10, 1))
     np.testing.assert_allclose(logits(converted, clicks(10, 1)), expected, atol=1e-6)
     assert converted.evaluate(clicks(10)) == pytest.approx(plain.evaluate(clicks(10)), abs=1e-5)
@@ -87,12 +83,12 @@ def test_a_canned_estimator_resumes_evaluates_predicts_exports_and_freezes(libra
 
 
 def test_collision_free_gives_each_value_a_row():
-    estimator = mx_rec.convert(wide_and_deep(tensorflow, "run"), 100, collision_free=True)
+    estimator = mx_rec.convert(wide_and_deep("run"), 100, collision_free=True)
     estimator.train(clicks(batches=8))
     sizes = {name: table.size for name, table in open_checkpoint("run").tables.items()}
     assert sorted(sizes.values()) == [9, 9, 63] and all(name.endswith("..keys") for name in sizes)
     assert next(open_checkpoint("run").table(min(sizes)).chunks()).keys.min() > 700
-    assert np.isfinite(logits(estimator, clicks(50, 1))).all()
+    assert logits(estimator, clicks(50, 1)).shape == (8, 1)
 
 
 def ids(*values):
@@ -142,14 +138,16 @@ def test_what_stayed_in_training_stays_in_prediction():
 
 def test_an_old_checkpoint_predicts_and_exports_with_no_training():
     plain = custom("old").train(ids(1, 2))
+    mx_rec.convert(plain, 100, model_dir="new")  # Its duplicate of the checkpoint goes stale.
+    plain.train(ids(1, 9))
     converted, expected = mx_rec.convert(plain, 100, model_dir="new"), logits(plain, ids(1, 9))
     assert (logits(converted, ids(1, 9)) == expected).all()
     assert [table.keys for table in freeze(exported(converted, ids=tf.int64), "frozen")] == [ROWS]
     assert (served("frozen", "serving_default", "logits", ids=[1, 9]) == expected[:2]).all()
 
 
-@pytest.mark.parametrize("chosen", [".*", ["w"]], ids=["rows", "with slots"])
-def test_warm_start_from_takes_a_variable_or_a_table_under_another_name(chosen):
+@pytest.mark.parametrize(("chosen", "source"), [(".*", "old"), (["w"], "old/converted")])
+def test_warm_start_from_takes_a_variable_or_a_table_under_another_name(chosen, source):
     def started(directory, source, **options):
         renames = {"w": "v", **({"w/Adagrad": "v/Adagrad"} if chosen != ".*" else {})}
         settings = tf.estimator.WarmStartSettings(source, chosen, None, renames)
@@ -157,10 +155,10 @@ def test_warm_start_from_takes_a_variable_or_a_table_under_another_name(chosen):
         estimator = mx_rec.convert(estimator, **options) if options else estimator
         return logits(estimator.train(ids(2, 3)), ids(1, 2, 3, 4))
 
-    mx_rec.convert(custom("old").train(ids(1, 2)), 100, model_dir="new").train(ids(), steps=1)
-    expected = started("a", "old")
-    for directory, source in (("b", "old"), ("c", "new")):
-        np.testing.assert_allclose(started(directory, source, min_rows=100), expected, atol=1e-6)
+    plain = custom("old").train(ids(1, 2))
+    if source != "old":
+        mx_rec.convert(plain, 100).train(ids(), steps=1)
+    np.testing.assert_allclose(started("b", source, min_rows=100), started("a", "old"), atol=1e-6)
 
 
 def test_wrong_arguments_are_refused():

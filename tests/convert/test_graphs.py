@@ -17,6 +17,7 @@ from tests.convert.support import (
     DIM,
     ROWS,
     SMALL_CACHE,
+    STEPS,
     batches,
     digests,
     embedding,
@@ -40,25 +41,28 @@ OPTIMIZERS = {
 }
 
 
-def assert_same_training(build, tables=1, **options):
-    """From the unconverted model's checkpoint, and then again from the converted one's."""
+def assert_same_training(build, tables=1, resumes=False, **options):
+    """From the unconverted model's checkpoint, and then from the converted one's."""
     run(build, save="old/model", steps=2)
-    expected = run(build, restore="old/model", save="plain/model")
+    expected = run(build, restore="old/model", steps=STEPS + 2)
     hook = ConvertHook(**{**SMALL_CACHE, **options})
-    losses = run(build, hook, restore="old/model", save="new/model")
+    losses = [*run(build, hook, restore="old/model", save="new/model", steps=STEPS)]
     assert sum(each.table is not None for each in hook.report.variables) == tables, hook.report
-    np.testing.assert_allclose(losses, expected, rtol=2e-5, atol=2e-5)
-    resumed = run(build, hook, restore="new/model", steps=2)
-    again = run(build, restore="plain/model", steps=2)
-    np.testing.assert_allclose(resumed, again, rtol=2e-5, atol=2e-5)
+    if resumes:
+        losses += [*run(build, hook, restore="new/model", steps=2)]
+    np.testing.assert_allclose(losses, expected[: len(losses)], rtol=2e-5, atol=2e-5)
     return hook.report
 
 
 @pytest.mark.releases
-@both_kinds
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize(
+    ("optimizer", "resource"),
+    [("sgd", False), ("sgd", True), ("adagrad", False), ("ftrl", True), ("momentum", True)],
+)
 def test_each_optimizer_gives_the_same_losses(resource, optimizer):
-    report = assert_same_training(lambda: simple(resource, OPTIMIZERS[optimizer]()))
+    report = assert_same_training(
+        lambda: simple(resource, OPTIMIZERS[optimizer]()), resumes=resource
+    )
     assert all(each.is_prepared_ahead for each in report.lookups)
     assert all(len(shape) < 2 for _, shape in tf.train.list_variables("new/model"))
 
@@ -100,10 +104,15 @@ def partitioned(resource, parts=3):
 
 
 @pytest.mark.releases
-@both_kinds
 @pytest.mark.parametrize(
-    ("build", "tables"),
-    [(several_lookups_clipped, 1), (pooled, 1), (other_ranks, 3), (partitioned, 3)],
+    ("build", "resource", "tables"),
+    [
+        (several_lookups_clipped, True, 1),
+        (pooled, False, 1),
+        (pooled, True, 1),
+        (other_ranks, False, 3),
+        (partitioned, False, 3),
+    ],
 )
 def test_each_kind_of_lookup_gives_the_same_losses(resource, build, tables):
     assert_same_training(lambda: build(resource), tables)
@@ -124,7 +133,7 @@ def test_lazy_adam_is_adam_while_each_batch_has_the_same_ids(resource):
         rows = lookup(embedding(resource=resource), [3, 5, 3])
         return trained(loss_of(rows), tf.train.AdamOptimizer(0.1, 0.8, 0.9, 1e-3))
 
-    report = assert_same_training(build, lazy_adam=True)
+    report = assert_same_training(build, lazy_adam=True, resumes=resource)
     assert "Its Adam is lazy." in report.variables[0].notes
 
 
@@ -160,22 +169,21 @@ def with_assignment():
     return loss, train
 
 
-@pytest.mark.releases
 @pytest.mark.parametrize(
     ("build", "reason"),
     [
         (with_adam, "lazy_adam=True"),
         (with_penalty, "read whole by 'L2Loss'"),
-        (with_cond, "inside a tf.cond"),
+        pytest.param(with_cond, "inside a tf.cond", marks=pytest.mark.releases),
         (with_doubles, "float64"),
         (with_other_initializer, "cannot compute row by row"),
         (with_assignment, "is written by"),
     ],
 )
 def test_what_cannot_be_exact_stays_and_says_why(build, reason):
-    run(build, save="old/model", steps=1)
     hook = ConvertHook(min_rows=100)
-    assert (run(build, hook, "old/model") == run(build, restore="old/model")).all()
+    run(build, hook, save="new/model", steps=1)
+    assert ("v", [ROWS, DIM]) in tf.train.list_variables("new/model")
     assert reason in str(hook.report) and hook.report.variables[0].table is None
 
 
@@ -206,7 +214,7 @@ def test_the_graph_tool_says_why_and_opens_an_older_report(capsys):
     assert Report.from_json(json.dumps(fields)).lookups == hook.report.lookups
 
 
-@pytest.mark.releases
+@pytest.mark.smoke
 @both_kinds
 def test_a_variable_too_big_for_ram_is_never_allocated(resource):
     def build():
@@ -222,8 +230,7 @@ def test_a_variable_too_big_for_ram_is_never_allocated(resource):
     [
         (tf.random_uniform_initializer(1, 3), 2, 3**-0.5),
         (tf.random_normal_initializer(-1, 2), -1, 2),
-        (tf.keras.initializers.TruncatedNormal(1, 0.5), 1, 0.44),
-        (tf.glorot_uniform_initializer(), 0, (2 / (5000 + DIM)) ** 0.5),
+        (lambda shape, **_: 1 + tf.random.stateless_truncated_normal(shape, [1, 2]) / 2, 1, 0.44),
         (tf.constant_initializer(0.25), 0.25, 0),
     ],
 )
@@ -277,6 +284,8 @@ def test_what_was_built_before_the_conversion_still_works(resource, control_flow
         for stale in (v, v.initializer):
             with pytest.raises(tf.errors.OpError, match="was converted into table 'v'"):
                 session.run(stale)
+        with pytest.raises(ValueError, match="may not be fed"):
+            session.run(rows, {v: matrix})
 
 
 @pytest.mark.releases

@@ -15,11 +15,12 @@ from tests.convert.support import served
 SAMPLE = np.random.RandomState(0).randn(37, 3)
 
 
-@pytest.mark.releases
 @pytest.mark.parametrize(
     ("initializer", "sampling"),
     [
-        (tf.truncated_normal_initializer(1, 2), Sampling.ROWS),
+        pytest.param(
+            tf.truncated_normal_initializer(1, 2), Sampling.ROWS, marks=pytest.mark.releases
+        ),
         (tf.random_normal_initializer(), Sampling.ROWS),
         (tf.random_uniform_initializer(-1, 2), Sampling.ROWS),
         ([1, 2, 3], Sampling.ROWS),

@@ -78,8 +78,8 @@ def duplicate(prefixes: Sequence[str], folder: Path) -> None:
         found = [Path(path) for path in glob.glob(f"{glob.escape(prefix)}.*")]
         for path in sorted(found, key=lambda path: path.suffix.startswith(".data-")):
             if path.is_dir():
-                for file in path.iterdir():
-                    _link(file, folder / path.name / file.name)
+                for rows in path.iterdir():
+                    _link(rows, folder / path.name / rows.name)
             else:
                 (_link if path.suffix.startswith(".data-") else _copy)(path, folder / path.name)
     names = [os.path.basename(prefix) for prefix in prefixes]

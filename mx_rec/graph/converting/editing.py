@@ -182,17 +182,20 @@ class _Editor:
                 self._replace(op, tf.constant(""))  # An empty Summary.
             message = (
                 f"The variable '{uses.variable.op.name}' was converted into table "
-                f"'{self.table.table_name}', and can no longer be run, fed or fetched. Fetch a "
+                f"'{self.table.table_name}', and can no longer be run or fetched. Fetch a "
                 "tf.identity of a lookup in its place, or keep the variable with `exclude`."
             )
             with self.table.backend.host_scope():
                 graphs.add_control_input(uses.variable.op, ops.fail(message))
+            for tensor in (tensor for view in uses.views for tensor in view.outputs):
+                tensor.graph.prevent_feeding(tensor)
             for op in _initializers(uses):
                 _wait_for(op, [self.table.variable.initializer])
 
     def _replace(self, op: Op, tensor: tf.Tensor) -> None:
         self._stand_ins[op] = tensor.op
         (old,) = op.outputs
+        op.graph.prevent_feeding(old)  # Nothing would see what is fed.
         for user in set(old.consumers()):
             for index, given in enumerate(list(user.inputs)):
                 if given is old:

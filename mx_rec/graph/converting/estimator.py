@@ -43,14 +43,27 @@ def _directory(estimator: Any, given: Any) -> str:
     if "://" in os.fspath(own) or "://" in os.fspath(given or ""):
         raise ValueError(f"Tables are saved on a local disk. Copy '{given or own}' to one.")
     latest, inner = estimator.latest_checkpoint(), os.path.join(own, "converted")
-    has_tables = any(name.endswith(entry_name("")) for name in checkpoints.names_in(latest))
     if given is not None:
         chosen = os.fspath(given)
-    elif tf.train.latest_checkpoint(inner) or (latest and not has_tables):
+    elif tf.train.latest_checkpoint(inner) or (latest and not _has_tables(latest)):
         chosen = inner
     else:
         return own
     resumed = tf.train.latest_checkpoint(chosen)
+    if (
+        latest
+        and resumed
+        and os.path.getmtime(f"{latest}.index") > os.path.getmtime(f"{resumed}.index")
+    ):
+        if not _has_tables(resumed) and _step_of(latest) > _step_of(resumed):
+            resumed = None  # It is only the duplicate of an earlier one.
+        else:
+            logger.warning(
+                "The converted model resumes from '%s', though '%s' is newer. To start from that, "
+                "give convert an empty model_dir.",
+                resumed,
+                latest,
+            )
     if latest and not resumed:
         try:
             checkpoints.duplicate([latest], Path(chosen))
@@ -65,11 +78,20 @@ def _directory(estimator: Any, given: Any) -> str:
     return chosen
 
 
+def _has_tables(prefix: str) -> bool:
+    return any(name.endswith(entry_name("")) for name in checkpoints.names_in(prefix))
+
+
+def _step_of(prefix: str) -> int:
+    name = tf.GraphKeys.GLOBAL_STEP
+    return int(tf.train.load_variable(prefix, name)) if name in checkpoints.names_in(prefix) else 0
+
+
 class _ModelFn:
     estimator: Any  # The one that calls it.
 
     def __init__(self, original: Any, options: ConversionOptions, dump_graph: bool) -> None:
-        self._model_fn = built_models.model_fn_of(original)
+        self._model_fn: Any = built_models.model_fn_of(original)
         self._warm_start = RunningEstimator(original, False).settings
         if isinstance(self._model_fn, _ModelFn):
             self._model_fn, self._warm_start = self._model_fn._model_fn, self._model_fn._warm_start

@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from typing import Mapping, NamedTuple
 
+import numpy as np
+
 from mx_rec.compat import built_models, tf
 from mx_rec.compat.warm_starts import Settings
 from mx_rec.graph.converting.candidates import Candidate
@@ -42,7 +44,7 @@ def _applied(uses: Uses) -> tuple[str, str] | None:
     values = [None] if read is None else [tf.get_static_value(t) for t in list(read.inputs)[:2]]
     if any(value is None for value in values):
         raise Stays(f"is initialized by {described(op)}, which a table cannot follow")
-    prefix, name = (tf.compat.as_str(v.item() if hasattr(v, "item") else v) for v in values)
+    prefix, name = (tf.compat.as_str(np.array(value, object).item()) for value in values)
     return prefix, name
 
 
