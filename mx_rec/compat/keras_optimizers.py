@@ -17,6 +17,16 @@ _STOCK = "_mx_rec_stock_class"
 class Delegate(abc.ABC):
     """Takes some gradients out of each step. The optimizer still clips them, with its own."""
 
+    has_peers = False  # Other processes make the same steps.
+
+    def all_finite(self, is_finite: tf.Tensor) -> tf.Tensor:
+        """Whether a loss scaler applies the step, given whether this process's gradients are finite."""
+        return is_finite
+
+    @abc.abstractmethod
+    def joined(self, optimizer: Any, pairs: list[tuple[Any, Any]]) -> ContextManager[list[Any]]:
+        """Surrounds a whole step. Gives the gradients to apply, with their weights."""
+
     @abc.abstractmethod
     def takes(self, weight: Any) -> bool:
         """Such a weight has no elements."""
@@ -100,7 +110,7 @@ class Delegating:
             pairs = _paired(self, grads, trainable_variables)
             if not pairs:
                 return stock.apply(grads, trainable_variables)
-            with self._others(pairs) as others:
+            with self.mx_rec_delegate.joined(self, pairs) as pairs, self._others(pairs) as others:
                 return stock.apply(*map(list, zip(*others)))
 
         def __setattr__(self, name: str, value: Any) -> None:
@@ -115,8 +125,18 @@ class Delegating:
 
         def apply_gradients(self, grads_and_vars: Any, *args: Any, **kwargs: Any) -> Any:
             stock: Any = super()
-            with self._others(list(grads_and_vars)) as others:
+            joined = self.mx_rec_delegate.joined(self, list(grads_and_vars))
+            with joined as pairs, self._others(pairs) as others:
                 return stock.apply_gradients(others, *args, **kwargs)
+
+        def aggregate_gradients(self, grads_and_vars: Any) -> Any:
+            # A LossScaleOptimizer calls this just before it checks the gradients.
+            stock: Any = super()
+            pairs = list(stock.aggregate_gradients(grads_and_vars))
+            caller = self.mx_rec_delegate.has_peers and callers.locals_of("apply_gradients", 4)
+            if caller and getattr(caller["self"], "dynamic", False):
+                return _overflowing_together(self.mx_rec_delegate, pairs)
+            return pairs
 
 
 class _Scaling:
@@ -127,6 +147,29 @@ class _Scaling:
         pairs = _paired(self, grads, trainable_variables)
         with self.inner_optimizer.mx_rec_delegate.as_tensors(pairs) as tensors:
             return stock.apply(tensors if pairs else grads, trainable_variables)
+
+    def check_finite(self: Any, grads: Sequence[Any]) -> tf.Tensor:
+        stock: Any = super()
+        return self.inner_optimizer.mx_rec_delegate.all_finite(stock.check_finite(grads))
+
+
+def _overflowing_together(part: Delegate, pairs: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+    """One gradient gets a NaN if any process has one that is not finite."""
+    checks = [tf.reduce_all(tf.is_finite(getattr(g, "values", g))) for g, _ in pairs]
+    has_overflow = tf.logical_not(part.all_finite(tf.reduce_all(checks)))
+    index = min(range(len(pairs)), key=lambda i: isinstance(pairs[i][0], tf.IndexedSlices))
+    gradient, weight = pairs[index]
+    nan = tf.constant(float("nan"), gradient.dtype)
+    if isinstance(gradient, tf.IndexedSlices):  # It may have no element to change.
+        rows = tf.cast(has_overflow, tf.int32)
+        gradient = tf.IndexedSlices(
+            tf.concat([gradient.values, tf.fill([rows, *weight.shape[1:]], nan)], 0),
+            tf.concat([gradient.indices, tf.zeros([rows], gradient.indices.dtype)], 0),
+            gradient.dense_shape,
+        )
+    else:
+        gradient = tf.where_v2(has_overflow, nan, gradient)
+    return [*pairs[:index], (gradient, weight), *pairs[index + 1 :]]
 
 
 def _paired(optimizer: Any, grads: Sequence[Any], weights: Any) -> list[tuple[Any, Any]]:

@@ -97,3 +97,14 @@ def own(layer: Any) -> list[Any]:
     if IS_KERAS_3:
         return [*layer._trainable_variables, *layer._non_trainable_variables]
     return [*layer._trainable_weights, *layer._non_trainable_weights]
+
+
+def holds_numbers(weight: Any) -> bool:
+    """Not so for one that `add` gave, or for Keras 2's stand-in for a vocabulary."""
+    is_variable = hasattr(weight, "assign") and not isinstance(weight, _Forwarding)
+    return is_variable and tf.as_dtype(weight.dtype) != tf.string
+
+
+def has_value(weight: Any) -> bool:
+    """Called eagerly. A variable that a `tf.function` makes has none until the trace has ended."""
+    return bool(tf.raw_ops.VarIsInitializedOp(resource=weight.handle))

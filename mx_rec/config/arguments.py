@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+import os
 import re
 from typing import Any, Mapping, Sequence
 
@@ -98,3 +99,9 @@ def unknown(function: str, given: Mapping[str, Any]) -> None:
         if (function, name) not in _reported:
             _reported.add((function, name))
             logger.warning("%s has no argument %r, so that is passed over.", function, name)
+
+
+def directory(what: str, path: Any) -> str:
+    if not isinstance(path, (str, bytes, os.PathLike)) or not os.fspath(path):
+        raise TypeError(f"{what} must be the path of a directory, not {path!r}.")
+    return os.path.expanduser(os.fsdecode(path))

@@ -16,6 +16,7 @@ from mx_rec.distributed.wire import bytes_of
 from mx_rec.native import engine
 
 BARRIER = "barrier"
+IN_TURN = "in turn: "  # Begins the names of exchanges that a rank makes strictly one after another.
 
 
 class InputEnded(Exception):
@@ -77,6 +78,13 @@ class Exchange(Wait):
                     f"Rank {self._comm.rank} waits in {self.what}, and {named(ranks)} has gone on to "
                     "another step: it ran a training lookup alone, without the update. Run the same "
                     "training ops on every rank; to only read a table, pass is_train=False."
+                )
+            if name.startswith(IN_TURN) and self._key.name.startswith(IN_TURN):
+                raise self._comm.fail(
+                    f"Rank {self._comm.rank} waits in {self.what}, and {named(ranks)} in "
+                    f"'{name[len(IN_TURN) :]}'. A step has failed on one of them, or they differ. "
+                    "Build the same layers and make the same training calls on every rank; to only "
+                    "read a table, pass training=False."
                 )
         return state.absent or self._comm.peers
 

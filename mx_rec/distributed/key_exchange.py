@@ -9,6 +9,7 @@ from mx_rec.compat import tf
 from mx_rec.distributed import waiting
 from mx_rec.distributed.exchanges import CollectiveKey
 from mx_rec.distributed.job import Job
+from mx_rec.distributed.runs import RunListener
 from mx_rec.native import rank_ops
 from mx_rec.native.library import shaped
 
@@ -41,9 +42,21 @@ def exchange(
 
     listener = runs.withdrawing(key, from_iterator, end_step)
     listener.on_consumed = begin_step
+    sentinel = rank_ops.sentinel(listener.id, until_run_ends=True)
+    return send(key, listener, sentinel, outgoing, votes)
+
+
+def send(
+    key: CollectiveKey,
+    listener: RunListener,
+    sentinel: tf.Tensor,
+    outgoing: Sequence[Keys],
+    votes: Sequence[tf.Tensor],
+) -> tuple[list[Keys], tf.Tensor]:
+    """As `exchange`, and does not count the run as a step."""
     request = rank_ops.send_keys(
         key.name,
-        rank_ops.sentinel(listener.id, until_run_ends=True),
+        sentinel,
         votes,
         keys=[each.keys for each in outgoing],
         counts=[each.counts for each in outgoing],

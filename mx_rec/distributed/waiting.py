@@ -155,7 +155,8 @@ def op(
                 Request(shaped(request, []), shaped(is_pending, [])),
                 lambda parked: threads.on_own_thread(resume, parked),
             )
-        return tf.numpy_function(finish, [request], list(dtypes), name="finish")
+        # In eager mode, a single output comes without its list.
+        return tf.nest.flatten(tf.numpy_function(finish, [request], list(dtypes), name="finish"))
 
 
 def collective(
@@ -217,4 +218,6 @@ def _off_card() -> ContextManager[object]:
 
 
 def _can_park() -> bool:
+    if tf.executing_eagerly():
+        return False
     return not graphs.building_control_flow() and not tf.get_default_graph().building_function

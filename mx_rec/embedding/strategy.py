@@ -36,6 +36,15 @@ class ShardingStrategy:
     def publish(self, batches: Sequence[Batch]) -> None:
         """Lets other ranks ask for these batches' tables. Called before any of the batches runs."""
 
+    def share(self, config: TableConfig) -> None:
+        """As `publish`, for a table that is about to be opened outside any graph."""
+
+    def own_rows(
+        self, config: TableConfig, keys: tf.Tensor, rows: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Those of the keys that this rank holds, and their rows."""
+        return keys, rows
+
     def evict(self, shard: TableShard) -> tf.Tensor:
         """Runs between steps. Gives how many keys this rank dropped."""
         return self.backend.swapper.evict(shard)

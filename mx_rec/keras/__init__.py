@@ -1,7 +1,18 @@
 """Tables as Keras layers, for Keras 2 and 3 on TensorFlow 2.15 and later. See docs/keras.md."""
 
+from mx_rec.keras.callbacks import EvictCallback, SilentFaultCallback, StatisticsCallback
 from mx_rec.keras.layers import Embedding, EmbeddingCollection
 from mx_rec.keras.optimizers import for_tables
+from mx_rec.keras.ranks_callback import SyncRanksCallback
 from mx_rec.keras.table import KerasTable
 
-__all__ = ["Embedding", "EmbeddingCollection", "KerasTable", "for_tables"]
+__all__ = [
+    "Embedding",
+    "EmbeddingCollection",
+    "EvictCallback",
+    "KerasTable",
+    "SilentFaultCallback",
+    "StatisticsCallback",
+    "SyncRanksCallback",
+    "for_tables",
+]

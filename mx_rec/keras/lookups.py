@@ -43,6 +43,8 @@ class _Group:
         first = lookups[0]
         self.table, self.default = first.table, first.default
         self.parsed = [_parse(lookup) for lookup in lookups]
+        if trackables.is_exporting():
+            self.table.handle_variable.check_exportable()
         self.token = None
         if first.token is not None and not trackables.is_exporting():
             self.token = value_of(first.token) if training else recorded_value(first.token)

@@ -6,7 +6,7 @@ from typing import Any, Sequence
 
 from mx_rec.compat import keras_optimizers
 from mx_rec.compat.keras import keras
-from mx_rec.keras import rules
+from mx_rec.keras import ranks, rules
 from mx_rec.keras.updates import TableUpdater
 from mx_rec.log import info_once
 
@@ -116,7 +116,7 @@ def for_tables(optimizer: Any, tables: Any = None) -> Any:
             "Embedding it changes every row.",
             type(rule).__name__,
         )
-    keras_optimizers.delegate(optimizer, _ForTables, TableUpdater(tables))
+    keras_optimizers.delegate(optimizer, _ForTables, ranks.updater(tables))
     return optimizer
 
 

@@ -5,14 +5,13 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
+from mx_rec import sharding
 from mx_rec.backends.base import TableShard
-from mx_rec.backends.keyed import KeyedBackend
 from mx_rec.compat import graphs, tf
 from mx_rec.config import arguments, settings
 from mx_rec.config.table import TableConfig
-from mx_rec.distributed.ranks import get_rank_size
 from mx_rec.embedding import keys as key_parsing
-from mx_rec.embedding.strategy import ShardingStrategy
+from mx_rec.embedding.batch import Batch
 from mx_rec.keras.saving.handle import HandleVariable
 from mx_rec.native import engine, keyed_ops, ops
 
@@ -53,18 +52,14 @@ class KerasTable:
     """
 
     def __init__(self, whole: TableConfig) -> None:
-        if get_rank_size() > 1:
-            raise RuntimeError(
-                f"Table '{whole.name}' is a Keras layer, which trains in one process. Start the "
-                "program without mpiexec, or use create_table."
-            )
         self.name, self.dim = whole.name, whole.dim
-        self.backend = KeyedBackend(settings.current().preallocate)
-        self.sharding = ShardingStrategy(self.backend)
+        self.sharding = sharding.choose_keyed(settings.current())
+        self.backend = self.sharding.backend
         trained = dataclasses.replace(whole, read_only=False, takes_saved_slots=True)
         self.config = self.sharding.trained_config(self.sharding.local_config(trained))
         self._capacity = arguments.INT64_MAX if whole.unlimited else whole.capacity
         self.resource = engine.TableResource(self.config.text())
+        self.sharding.share(self.config)
         self.handle_variable = HandleVariable(self.config, self.resource.open(), self.sharding)
         with tf.init_scope(), self.backend.host_scope():
             ops.reset(self.shard().handle)
@@ -96,11 +91,15 @@ class KerasTable:
         """
         with self.backend.host_scope():
             ids = key_parsing.parse(self.config, keys, None, None).values
-            rows, _ = ops.read(self.shard().handle, ids, self.dim)
-            return tf.reshape(rows, tf.concat([tf.shape(ids), [self.dim]], 0))
+            batch = Batch(self.shard(), [ids], None)
+            batch.keys = ops.Deduplicated(tf.reshape(ids, [-1]), ops.empty(tf.int32), [])
+            self.sharding.read(batch)
+            return tf.reshape(batch.fetched.values, tf.concat([tf.shape(ids), [self.dim]], 0))
 
     def assign(self, keys: Any, rows: Any) -> None:
         """Gives keys these rows, and adds those that are new whatever their counts.
+
+        On several ranks, each must make the same call, and keeps the keys that it holds.
 
         Args:
             keys: Distinct keys, as a vector.
@@ -114,7 +113,7 @@ class KerasTable:
                     f"Table '{self.name}' has dim {self.dim}, and was given keys of "
                     f"shape {ids.shape} with rows of shape {rows.shape}. Give each key one row."
                 )
-            keyed_ops.assign(self.shard().handle, ids, rows)
+            keyed_ops.assign(self.shard().handle, *self.sharding.own_rows(self.config, ids, rows))
 
     def evict(self) -> tf.Tensor:
         """Drops the keys that are older than its `eviction_threshold`, and gives their number."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import secrets
-from typing import Any, Iterator, NamedTuple, Sequence
+from typing import Any, Callable, Iterator, NamedTuple, Sequence
 
 from mx_rec.compat import keras_optimizers, tf
 from mx_rec.keras import rules
@@ -63,6 +63,14 @@ class TableUpdater(keras_optimizers.Delegate):
             KerasTable, tf.Tensor
         ] = {}  # Of gradients that a loss scaler has as tensors.
         self._step: list[TableGradient] = []
+        # Is shown each step's gradients and weights, as this process computed them.
+        self.watch: Callable[[Any, Sequence[tuple[Any, Any]]], None] | None = None
+
+    @contextlib.contextmanager
+    def joined(self, optimizer: Any, pairs: list[tuple[Any, Any]]) -> Iterator[list[Any]]:
+        if self.watch is not None:
+            self.watch(optimizer, pairs)
+        yield pairs
 
     def takes(self, weight: Any) -> bool:
         return hasattr(weight, "mx_rec_table")

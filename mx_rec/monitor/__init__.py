@@ -4,7 +4,7 @@ from mx_rec import lazy
 
 _HOMES = {
     "DumpHook": "dump",
-    "FaultEvent": "events",
+    "FaultEvent": "faults",
     "Profile": "profile",
     "ProfilerHook": "profiler",
     "SilentFaultError": "faults",

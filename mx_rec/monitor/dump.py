@@ -12,7 +12,7 @@ from mx_rec.config import arguments
 from mx_rec.distributed import ranks
 from mx_rec.log import logger
 from mx_rec.monitor import dump_files, gradients
-from mx_rec.monitor.hook import MonitorHook, directory, readable_name
+from mx_rec.monitor.hook import MonitorHook, readable_name
 from mx_rec.v1.lookups.lookup import sparse_lookup
 from mx_rec.v1.model import graph_model
 from mx_rec.v1.model.table import Table
@@ -48,7 +48,7 @@ class DumpHook(MonitorHook):
         rows: Mapping[Any, Any] | None = None,
     ) -> None:
         super().__init__()
-        self._output_dir = directory("output_dir", output_dir)
+        self._output_dir = arguments.directory("output_dir", output_dir)
         self._steps = _steps_of(steps)
         self._tensors = _labelled(tensors)
         if not isinstance(rows, (Mapping, type(None))):

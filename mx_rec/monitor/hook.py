@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import abc
-import os
 import weakref
 from typing import Any, Callable, Mapping
 
 from mx_rec.compat import tf
 from mx_rec.config import arguments
-from mx_rec.distributed import ranks
+from mx_rec.embedding.statistics import folder_of_rank
 
 
 class MonitorHook(tf.train.SessionRunHook, metaclass=abc.ABCMeta):
@@ -47,14 +46,15 @@ class PeriodicHook(MonitorHook):
     def __init__(self, every_n_steps: int, output_dir: Any) -> None:
         super().__init__()
         self._interval = arguments.integer("every_n_steps", every_n_steps, 1)
-        self._output_dir = None if output_dir is None else directory("output_dir", output_dir)
+        self._output_dir = (
+            None if output_dir is None else arguments.directory("output_dir", output_dir)
+        )
         self._writer: Any = None
         self._unreported_steps = 0
 
     def _install(self, graph: tf.Graph) -> None:
         if self._output_dir is not None:
-            rank = ranks.get_rank_id()
-            folder = os.path.join(self._output_dir, f"rank-{rank}") if rank else self._output_dir
+            folder = folder_of_rank(self._output_dir)
             # The one that TensorFlow's hooks use too: TensorBoard follows one file in each directory.
             self._writer = tf.summary.FileWriterCache.get(folder)
 
@@ -84,9 +84,3 @@ class PeriodicHook(MonitorHook):
 def readable_name(value: tf.Tensor | tf.Variable) -> str:
     """The name by which a session fetches `value`. A resource variable's own is its handle's."""
     return value.graph.as_graph_element(value).name
-
-
-def directory(what: str, path: Any) -> str:
-    if not isinstance(path, (str, bytes, os.PathLike)) or not os.fspath(path):
-        raise TypeError(f"{what} must be the path of a directory, not {path!r}.")
-    return os.path.expanduser(os.fsdecode(path))

@@ -80,7 +80,7 @@ class Watcher:
             with self.backend.device_scope():
                 values = tf.cast(gradient.values, tf.float32)
                 if not self.backend.cache_on_host:
-                    values = _largest_magnitude(values)
+                    values = monitor_ops.largest_magnitude(values)
             with self.backend.host_scope():
                 channel = self.new_channel("gradient", gradient.owner)
                 return monitor_ops.watch_gradient(channel, values, scale, is_applied)
@@ -98,10 +98,3 @@ class Watcher:
             logger.warning("SilentFaultHook has nothing to watch: no optimizer is in this graph.")
         elif not has_dense and tf.trainable_variables():
             logger.warning("SilentFaultHook found no dense optimizer, and watches only the tables.")
-
-
-def _largest_magnitude(values: tf.Tensor) -> tf.Tensor:
-    """In stock ops, so that one number leaves the device. A maximum may drop a NaN; a sum cannot."""
-    magnitudes = tf.abs(values)
-    total = tf.reduce_sum(magnitudes)
-    return tf.where_v2(tf.is_nan(total), total, tf.maximum(tf.reduce_max(magnitudes), 0.0))

@@ -17,6 +17,13 @@ def watch_gradient(
     return library.mx_rec_watch_gradient(channel, gradient, loss_scale, is_applied)
 
 
+def largest_magnitude(values: tf.Tensor) -> tf.Tensor:
+    """In stock ops, so that one number leaves the device. A maximum may drop a NaN; a sum cannot."""
+    magnitudes = tf.abs(values)
+    total = tf.reduce_sum(magnitudes)
+    return tf.where_v2(tf.is_nan(total), total, tf.maximum(tf.reduce_max(magnitudes), 0.0))
+
+
 def is_verifying(guard: int) -> tf.Tensor:
     return shaped(library.mx_rec_is_verifying(guard), [])
 

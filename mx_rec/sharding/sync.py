@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import replace
-from typing import Iterable, Sequence
+from typing import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from mx_rec.compat import graphs, tf
 from mx_rec.config.settings import Settings
 from mx_rec.config.table import TableConfig
 from mx_rec.distributed import job, key_exchange, waiting
+from mx_rec.distributed.exchanges import CollectiveKey
 from mx_rec.distributed.gradient_kind import Kind
 from mx_rec.distributed.hccl import HcclTransport
 from mx_rec.distributed.shards import Shard
@@ -155,7 +156,7 @@ class SyncSharding(ShardingStrategy):
 
     def _exchange_keys(self, batches: Sequence[Batch]) -> list[key_exchange.Keys]:
         """The keys arrive once any replica that some rank wants to evict from has been."""
-        key = waiting.unique_key("keys", f"a training lookup of {_names(batches)}")
+        key = self._key("keys", "a training lookup", batches)
         outgoing = []
         for batch in batches:
             batch.key_exchange, keys = key, batch.keys
@@ -163,14 +164,29 @@ class SyncSharding(ShardingStrategy):
             outgoing.append(key_exchange.Keys(keys.unique, counts, batch.times, keys.sizes))
         replicas = {b.shard.config.name: b.shard for b in batches if _evicts_together(b.shard)}
         votes = [_eviction_vote(shard) for shard in replicas.values()]
-        from_iterator = any(batch.from_iterator for batch in batches)
-        incoming, is_wanted = key_exchange.exchange(self.job, key, outgoing, from_iterator, votes)
+        incoming, is_wanted = self._send_keys(key, batches, outgoing, votes)
         evicted = [
-            graphs.only_if(is_wanted[i], functools.partial(self._evict_now, shard))
+            self._only_if(is_wanted[i], functools.partial(self._evict_now, shard))
             for i, shard in enumerate(replicas.values())
         ]
         with tf.control_dependencies(evicted):
             return [replace(each, keys=tf.identity(each.keys)) for each in incoming]
+
+    def _key(self, name: str, what: str, batches: Sequence[Batch]) -> CollectiveKey:
+        return waiting.unique_key(name, f"{what} of {names_of(batches)}")
+
+    def _send_keys(
+        self,
+        key: CollectiveKey,
+        batches: Sequence[Batch],
+        outgoing: Sequence[key_exchange.Keys],
+        votes: Sequence[tf.Tensor],
+    ) -> tuple[list[key_exchange.Keys], tf.Tensor]:
+        from_iterator = any(batch.from_iterator for batch in batches)
+        return key_exchange.exchange(self.job, key, outgoing, from_iterator, votes)
+
+    def _only_if(self, condition: tf.Tensor, build: Callable[[], tf.Tensor]) -> object:
+        return graphs.only_if(condition, build)
 
     def _evict_now(self, shard: TableShard) -> tf.Tensor:
         with tf.control_dependencies([_eviction_vote(shard, False)]):
@@ -186,7 +202,7 @@ class SyncSharding(ShardingStrategy):
             else:
                 split[batch] = fetched
         if split:
-            key = waiting.unique_key("rows", f"the row exchange of {_names(split)}")
+            key = self._key("rows", "the row exchange", list(split))
             arrived = self._for_shards.rows(key, [b.splits for b in split], list(split.values()))
             with self.backend.device_scope():
                 for batch, (values, found, _) in zip(split, arrived):
@@ -239,7 +255,7 @@ class SyncSharding(ShardingStrategy):
                 by_transport.setdefault(transport, []).extend((i, j) for j in range(len(sums[i])))
         for transport, members in by_transport.items():
             batches = [tables[i][j][0] for i, j in members]
-            what = f"the gradient exchange of {_names(batches)}"
+            what = f"the gradient exchange of {names_of(batches)}"
             key = waiting.unique_key("gradients", what, batches[0].key_exchange)
             splits, own = [batch.splits for batch in batches], [sums[i][j] for i, j in members]
             for (i, j), total in zip(members, transport.gradients(key, splits, own)):
@@ -265,6 +281,6 @@ def _evicts_together(shard: TableShard) -> bool:
     return shard.config.replicated and shard.config.eviction_threshold >= 0
 
 
-def _names(batches: Iterable[Batch]) -> str:
+def names_of(batches: Iterable[Batch]) -> str:
     names = list(dict.fromkeys(f"'{batch.shard.config.name}'" for batch in batches))
     return f"table {names[0]}" + (f" and {len(names) - 1} more" if len(names) > 1 else "")

@@ -44,8 +44,18 @@ def _save(tables: Mapping[str, HandleVariable], prefix: tf.Tensor) -> list[tf.Te
 
 def _write_shards(table: HandleVariable, prefix: tf.Tensor) -> tf.Tensor:
     if table.sharding is None or trackables.is_exporting():
+        table.check_exportable()
         return checkpoint_ops.write_shard(table.value(), prefix)
-    return table.sharding.write_shards(table.shard(), prefix)
+    shard = table.shard()
+    checked = tf.numpy_function(_check_may_save, [shard.handle], tf.bool)
+    with tf.control_dependencies([checked]):
+        return table.sharding.write_shards(shard, tf.identity(prefix))
+
+
+def _check_may_save(handle: int) -> bool:
+    """A silent-fault guard may suspect the table."""
+    engine.check_may_save(int(handle))
+    return True
 
 
 def _tidy(prefix: str) -> None:

@@ -67,6 +67,15 @@ class HandleVariable(trackables.SelfSavingVariable):
         weakref.finalize(loaded.handle, lambda kept: None, opened)
         return loaded
 
+    def check_exportable(self) -> None:
+        if self.config.ranks > 1:
+            raise ValueError(
+                f"Table '{self.config.name}' is spread over {self.config.ranks} ranks, and an export "
+                "needs it whole. Save a tf.train.Checkpoint, and restore and export that in one "
+                "process."
+            )
+        engine.check_may_save(self.opened.number)
+
     def refuse_async_save(self) -> None:
         raise ValueError(
             f"Table '{self.config.name}' cannot be saved while training goes on, as it has no copy. "

@@ -78,6 +78,7 @@ class PackedTable(keras_weights.Contents):
                 f"Table '{self._name}' is spread over {config.ranks} ranks, and Keras's own files "
                 "and get_weights would hold one rank's part. Save it with tf.train.Checkpoint."
             )
+        engine.check_may_save(self._table.opened.number)
         with self._scratch() as prefix:
 
             def shard() -> np.ndarray:

@@ -6,6 +6,8 @@ import collections
 import math
 from dataclasses import dataclass
 
+from mx_rec.config import arguments
+
 
 @dataclass
 class Strikes:
@@ -16,6 +18,23 @@ class Strikes:
     window: float
     verify: float
     cooldown: float
+
+    @classmethod
+    def parse(
+        cls,
+        minutes: float,
+        limit: int,
+        window_minutes: float,
+        checksum_minutes: float = 15.0,
+        cooldown_minutes: float = 180.0,
+    ) -> Strikes:
+        return cls(
+            merge=60 * arguments.number("strike_minutes", minutes, 0),
+            limit=arguments.integer("strike_limit", limit, 1, 2**20),
+            window=60 * arguments.positive("strike_window_minutes", window_minutes),
+            verify=60 * arguments.positive("checksum_minutes", checksum_minutes),
+            cooldown=60 * arguments.number("checksum_cooldown_minutes", cooldown_minutes, 0),
+        )
 
     def __post_init__(self) -> None:
         self._times: collections.deque[float] = collections.deque(maxlen=self.limit)

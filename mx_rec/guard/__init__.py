@@ -1,0 +1,1 @@
+"""The silent-fault guard, for hooks and callbacks alike. See docs/monitoring.md."""
