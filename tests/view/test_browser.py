@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from mx_rec.compat import tf
+from mx_rec.graph import ConvertHook
 from mx_rec.graph.modifier import modify_graph_and_start_emb_cache
 from tests.examples.processes import run
 from tests.view.models import MODELS, graph_command, many_lookups, two_lookups
@@ -259,6 +260,14 @@ def test_an_op_that_stayed_says_why(browser):
     browser.search("add\n")
     assert "It needs 'shift', which reads a variable" in browser.text("#details")
     assert browser.boxes(1, "selected stage-stayed")
+
+
+def test_a_variable_that_was_not_converted_says_why(browser):
+    rows = tf.nn.embedding_lookup(tf.get_variable("v", [9, 2]), [1])
+    tf.train.AdamOptimizer().minimize(tf.reduce_sum(rows))
+    ConvertHook(min_rows=9, dump_graph=True).begin()
+    browser.open("export_graph")
+    assert "'v' [9, 2] stays: it is trained by Adam" in browser.text("body")
 
 
 def test_a_lookup_leaves_out_the_moved_ops_of_the_others(browser):
