@@ -24,15 +24,16 @@ def convert(
 ) -> Any:
     """Gives a model whose big embedding variables are tables, and whose numbers are the same.
 
-    Trained rows come along. A variable that cannot be converted exactly stays. See docs/convert.md.
+    Trained rows come along. A variable that cannot be converted exactly stays. See docs/convert.md
+    and docs/keras-convert.md.
 
     Args:
-        x: An Estimator. It is left as it is.
+        x: A Keras model or an Estimator. It is left as it is.
         min_rows: A variable with fewer rows stays.
         collision_free: Drops the hash buckets, so each value has a row of its own. The numbers change.
         lazy_adam: Also converts what Adam trains, which then moves only the rows of each batch. The
-            numbers change.
-        exclude: Regular expressions. A variable stays if one of them is found in its name.
+            numbers change. In a Keras model it covers Ftrl and weight decay too.
+        exclude: Regular expressions. A variable stays if one is found in its name, or its layer's.
         device_vocabulary_size, host_vocabulary_size, ssd_vocabulary_size, ssd_data_path: As for
             `create_table`, for each table. A size of None is chosen, to make room for every row.
         model_dir: For an Estimator's checkpoints. The default is that of `x`, or if that holds a
@@ -45,7 +46,7 @@ def convert(
 
     Raises:
         TypeError: `x` is no such model, or an argument has the wrong type.
-        ValueError: A size is out of range.
+        ValueError: A size is out of range, or a Keras model holds something that cannot be copied.
 
     Example:
         >>> column = tf.feature_column.categorical_column_with_hash_bucket("item", 10**6)
@@ -69,9 +70,15 @@ def convert(
         from mx_rec.graph.converting import estimator
 
         return estimator.converted(x, options, model_dir, dump_graph)
+    if _is_a(x, "Model", "keras") or _is_a(x, "Model", "tf_keras"):
+        if model_dir is not None or dump_graph:
+            raise TypeError("model_dir and dump_graph are for an Estimator. Leave them out.")
+        from mx_rec.keras.converting import model
+
+        return model.converted(x, options)
     raise TypeError(
-        f"convert takes an Estimator, not {x!r}. For a MonitoredTrainingSession, add "
-        "mx_rec.graph.ConvertHook() to its hooks."
+        f"convert takes an Estimator or a Keras model, not {x!r}. For a MonitoredTrainingSession, "
+        "add mx_rec.graph.ConvertHook() to its hooks."
     )
 
 

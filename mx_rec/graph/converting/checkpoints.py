@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import glob
 import os
-import re
 import shutil
 from pathlib import Path
 from typing import Collection, Mapping, Sequence
 
 from mx_rec.compat import built_models, tf
+from mx_rec.embedding import dense_variables
 from mx_rec.files import atomic_write
 from mx_rec.log import logger
 from mx_rec.native.checkpoint_ops import entry_name
@@ -29,24 +29,8 @@ def manifest(
 ) -> bytes:
     """Stands for the rows of `variable` in the tensor `name`. `slots` names a tensor for each slot."""
     _, first_row, shape = built_models.saved_as(variable)
-    lines = [
-        "format=mx_rec.table",
-        "version=2",
-        f"name={table}",
-        f"dim={dim}",
-        "key_type=integer",
-        *(f"slot={_escaped(slot)}" for slot in slots),
-        f"variable={shape[0]} {first_row} {variable.shape.as_list()[0]}",
-        *(f"tensor={_escaped(tensor)}" for tensor in (name, *slots.values())),
-        "history=0",
-        "shards=0",
-        f"end={table}\n",
-    ]
-    return "\n".join(lines).encode()
-
-
-def _escaped(name: str) -> str:
-    return re.sub(rb"[^A-Za-z0-9_.]", lambda found: b"%%%02x" % found[0][0], name.encode()).decode()
+    rows = dense_variables.Rows(shape[0], first_row, variable.shape.as_list()[0])
+    return dense_variables.manifest(table, dim, rows, name, slots)
 
 
 def keep_unconverted(directory: str, tables: Sequence[str]) -> None:

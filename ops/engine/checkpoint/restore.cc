@@ -287,7 +287,7 @@ void StagedRestore::ReadRecSdk(const std::string& prefix, const Manifest& entry,
 
 void StagedRestore::ReadVariable(const std::string& prefix, const Manifest& entry,
                                  Contents contents) {
-  const TableConfig& config = table_->config();
+  const TableConfig& config = ConfigFor(*table_, entry, contents);
   CheckDim(config, entry, prefix);
   VariableReader reader(prefix, entry, config);
   rows_ = Load(config, config.initializer.seed, reader, contents, {});

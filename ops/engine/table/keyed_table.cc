@@ -48,7 +48,12 @@ void ConvertRecord(const RecordLayout& from, const std::byte* record, const Reco
       const size_t offset = from[f].offset;
       if (from[f].name != to[t].name) continue;
       if (std::memcmp(record + offset, from.initial_record() + offset, bytes) == 0) continue;
-      std::memcpy(out + to[t].offset, record + offset, bytes);
+      // A variable's accumulator can be 0, where a table's starts with Adagrad's epsilon.
+      const auto* saved = reinterpret_cast<const float*>(record + offset);
+      float* kept = AsFloats(out + to[t].offset);
+      for (size_t c = 0; c < bytes / sizeof(float); ++c) {
+        if (saved[c] != 0) kept[c] = saved[c];
+      }
     }
   }
 }
