@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from typing import Any, Callable, Iterator, Mapping, Sequence
 
 from mx_rec.compat import callers
@@ -48,6 +49,14 @@ def stop_compiling_with_xla(model: Any) -> bool:
     model._jit_compile = False
     model._compile_config.config["jit_compile"] = False
     return True
+
+
+def stop_tracing_call(layer: Any) -> None:
+    """Takes any `tf.function` off its `call`."""
+    plain = getattr(layer.call, "python_function", None)
+    if plain is not None:
+        of_class = None if "call" in vars(layer) else inspect.getattr_static(layer, "call")
+        vars(layer)["call"] = plain if of_class is None else of_class.python_function.__get__(layer)
 
 
 def calls_in(model: Any) -> list[tuple[Any, Any]] | None:

@@ -139,6 +139,20 @@ def test_an_uncompiled_model_says_how_to_train_it():
     close(losses(model), losses(compiled(original, optimizers.SGD(0.1))))
 
 
+class Traced(Subclassed):
+    @tf.function
+    def call(self, ids):
+        return self.head(self.pool(ids))
+
+
+def test_a_call_that_was_traced_for_inference_still_trains():
+    original = Traced(embedding())
+    original(EVERY_ID)
+    model = convert(compiled(original))
+    model(BATCHES[0][0])
+    close(losses(model), losses(original))
+
+
 def test_a_frozen_layer_needs_no_rule():
     original = compiled(sequential(embedding(trainable=False)), optimizers.RMSprop())
     model = convert(original)

@@ -179,6 +179,10 @@ def _apply(
     model = copier.run()
     parts = keras_models.layers_of(model) if plans else []
     leaves_xla = [keras_models.stop_compiling_with_xla(each) for each in parts]
+    for each in parts:
+        # One trace would serve for training and inference, and a table looks up otherwise in each.
+        if any(isinstance(layer, Embedding) for layer in keras_models.layers_of(each)):
+            keras_models.stop_tracing_call(each)
     for plan, table in zip(plans, tables):
         for each in plan.hashes:
             copier.copy_of(each).num_bins = INT64_MAX
