@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import os
@@ -173,6 +174,11 @@ class Embedding(SavesTable, keras.layers.Layer):
             **{name: _plain(value) for name, value in self._given.items()},
         }
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Embedding:
+        twin: Embedding = self.from_config(self.get_config())
+        twin.set_weights(self.get_weights())
+        return twin
+
     @tf.autograph.experimental.do_not_convert
     def call(
         self, inputs: Any, weights: Any = None, timestamps: Any = None, training: bool | None = None
@@ -260,6 +266,10 @@ class EmbeddingCollection(keras.layers.Layer):
         return cls(
             {name: layers[place] for name, place in config.pop("features").items()}, **config
         )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> EmbeddingCollection:
+        layers = {name: self.embeddings[place] for name, place in self._places.items()}
+        return type(self)(copy.deepcopy(layers, memo), **super().get_config())
 
     def _layers_for(self, ids: Any, weights: Any = None) -> dict[str, Embedding]:
         known = set(self._places)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, NamedTuple, Sequence
 
 from mx_rec.compat import tf, trackables
 from mx_rec.compat.keras import recorded_value, value_of
@@ -14,6 +14,7 @@ from mx_rec.embedding import pooling
 from mx_rec.embedding.batch import Batch, deduplicate
 from mx_rec.embedding.keys import NO_KEY, Keys
 from mx_rec.keras.table import KerasTable, check_context
+from mx_rec.log import warn_once
 from mx_rec.native import keyed_ops, ops
 
 
@@ -45,12 +46,7 @@ class _Group:
         self.parsed = [_parse(lookup) for lookup in lookups]
         if trackables.is_exporting():
             self.table.handle_variable.check_exportable()
-        self.token = None
-        if first.token is not None and not trackables.is_exporting():
-            self.token = value_of(first.token) if training else recorded_value(first.token)
-        self.is_training = self.token is not None and (training is None or bool(training))
-        # An export only reads, and must not let a later gradient pass the table over in silence.
-        self.barred = first.token if training and self.token is None else None
+        self.is_training, self.token, self.guard = _role(self.table, first.token, training)
         shard = self.table.shard()
         ids = [each.keys.values for each in self.parsed]
         self.batch = Batch(shard, ids, shard.handle if self.is_training else None)
@@ -64,9 +60,8 @@ class _Group:
             (pooling.gather(kernels, values, indices, each.keys.bags), indices, each.keys.bags)
             for each, indices in zip(self.parsed, keys.inverse_indices)
         ]
-        if self.barred is not None:
-            zero = _without_gradient(self.table, self.barred)
-            return [result + zero for result, _, _ in parts]
+        if self.guard is not None:
+            return [result + self.guard for result, _, _ in parts]
         if self.token is None:
             return [result for result, _, _ in parts]
         if targets is None:
@@ -95,6 +90,7 @@ def look_up(lookups: Sequence[Lookup], training: bool | None) -> list[Any]:
         by_table.setdefault(lookup.table, []).append(lookup)
     first = lookups[0].table
     check_context(first.config.name)
+    training = _known(first, training)
     with first.backend.host_scope():
         groups = [_Group(each, training) for each in by_table.values()]
         for group, keys in zip(groups, deduplicate([group.batch for group in groups])):
@@ -107,6 +103,44 @@ def look_up(lookups: Sequence[Lookup], training: bool | None) -> list[Any]:
                 group.table.sharding.read(group.batch)
         results = {group.table: iter(group.results()) for group in groups}
     return [next(results[lookup.table]) for lookup in lookups]
+
+
+def _known(table: KerasTable, training: Any) -> bool | None:
+    known = tf.get_static_value(training) if tf.is_tensor(training) else training
+    if known is None and training is not None:
+        raise TypeError(
+            f"Table '{table.name}' must know whether it trains when a function is traced, and "
+            "`training` is a tensor. Pass a Python bool, or call the layer in each branch of a tf.cond."
+        )
+    return None if known is None else bool(known)
+
+
+class _Role(NamedTuple):
+    is_training: bool = False  # The lookup adds and counts keys.
+    token: tf.Tensor | None = None  # Takes the gradient by key.
+    # A zero, for a lookup that cannot train. Its gradient is refused, where None would go unnoticed.
+    guard: tf.Tensor | None = None
+
+
+def _role(table: KerasTable, token: Any, training: bool | None) -> _Role:
+    if token is None:
+        return _Role()
+    if trackables.is_exporting():
+        return _Role(guard=_without_gradient(table, token) if training else None)
+    value = value_of(token) if training else recorded_value(token)
+    if value is not None:
+        if training is False:
+            warn_once(
+                "Table '%s' is looked up with training=False under a GradientTape, so it adds no "
+                "key, and only keys that have rows can learn. To train it, pass training=True.",
+                table.name,
+            )
+        return _Role(training is not False, value)
+    if tf.executing_eagerly():
+        return _Role()
+    # This function may yet be called under a tape. `for_tables` refuses the guard's dense gradient.
+    value = value_of(token)
+    return _Role(token=value) if training is False else _Role(guard=tf.reduce_sum(value))
 
 
 def _without_gradient(table: KerasTable, token: Any) -> tf.Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import secrets
+import threading
 from typing import Any, Callable, Iterator, NamedTuple, Sequence
 
 from mx_rec.compat import keras_optimizers, tf
@@ -54,15 +55,27 @@ def _variable(value: tf.Tensor, shape: list[int | None]) -> tf.Variable:
     return tf.compat.v2.Variable(value, trainable=False, shape=shape)
 
 
+class _PerThread:
+    """An attribute that holds something during a step. Threads may share an optimizer."""
+
+    def __init__(self, empty: Any) -> None:
+        self._empty, self._local = empty, threading.local()
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return getattr(self._local, "value", self._empty)
+
+    def __set__(self, instance: Any, value: Any) -> None:
+        self._local.value = value
+
+
 class TableUpdater(keras_optimizers.Delegate):
+    _step = _PerThread(())  # Each table's TableGradient.
+    _keys = _PerThread({})  # By table, for gradients that a loss scaler has as tensors.
+
     def __init__(self, rule: Any | None) -> None:
         self.rule = rule  # The optimizer whose formula the tables follow, if it is another one.
         self._number = 1 + secrets.randbits(62)
         self._accumulators: dict[KerasTable, Accumulator] = {}
-        self._keys: dict[
-            KerasTable, tf.Tensor
-        ] = {}  # Of gradients that a loss scaler has as tensors.
-        self._step: list[TableGradient] = []
         # Is shown each step's gradients and weights, as this process computed them.
         self.watch: Callable[[Any, Sequence[tuple[Any, Any]]], None] | None = None
 
@@ -94,8 +107,10 @@ class TableUpdater(keras_optimizers.Delegate):
         if not isinstance(gradient, tf.IndexedSlices):
             raise TypeError(
                 f"The gradient of table '{table.config.name}' has become a dense tensor, and has lost "
-                "its keys. Keep it an IndexedSlices: change only its values, and look the keys up "
-                "outside tf.while_loop."
+                "its keys. Pass training=True in a tf.function that is called under a tape. Look "
+                "keys up outside tf.while_loop, tf.map_fn, tf.recompute_grad and TimeDistributed: "
+                "ids may have any shape. Leave the layer's token out of a penalty on all weights, "
+                "and change only the values of its IndexedSlices."
             )
         return _summed(token, gradient.indices, gradient.values)
 

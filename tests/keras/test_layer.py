@@ -1,8 +1,11 @@
 """The layer's inputs and options, and what it and `for_tables` refuse."""
 
+import copy
 import gc
 import os
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -181,8 +184,8 @@ def test_a_table_may_be_excluded_from_weight_decay():
 def test_a_config_rebuilds_the_layers():
     layer = layer_in("ssd", padding_keys=np.array([7]), access_threshold=2, ssd_data_path=Path("."))
     features = EmbeddingCollection({"a": layer, "b": layer})
-    (copy,) = EmbeddingCollection.from_config(features.get_config()).embeddings
-    assert copy.table.config.text().split("\n")[3:] == layer.table.config.text().split("\n")[3:]
+    (twin,) = EmbeddingCollection.from_config(features.get_config()).embeddings
+    assert twin.table.config.text().split("\n")[3:] == layer.table.config.text().split("\n")[3:]
     assert Embedding(4).table.capacity() == 2**63 - 1
     assert Embedding(4, host_vocabulary_size=50).table.config.cache_rows == 50
 
@@ -216,6 +219,7 @@ class Doubled(optimizers.SGD):
         (lambda: Embedding(4, embeddings_regularizer="l2"), "activity_regularizer"),
         (lambda: Embedding(4, combiner="max"), "combiner of table"),
         (lambda: Embedding(4, serving_default_value=[1, 2]), "a row of 4"),
+        (lambda: tf.function(layer_in())([1], training=tf.constant(True)), "'items'.*Python bool"),
         (lambda: layer_in()([1], weights=[1.0]), "'items' need a combiner"),
         (lambda: layer_in()([1], timestamps=[1], training=True), "no eviction_threshold"),
         (lambda: layer_in(eviction_threshold=5)([1], training=True), "timestamps="),
@@ -256,6 +260,54 @@ def test_two_optimizers_cannot_take_turns_with_slots():
         step(layer, optimizer, ids)
     with pytest.raises(tf.errors.FailedPreconditionError, match="'items' holds the slots of one"):
         step(layer, first, ids)
+
+
+def test_a_function_that_was_traced_before_the_tape():
+    layer, ids = filled(), tf.constant([1, 9])
+
+    def gradient(training):
+        function = tf.function(lambda ids: layer(ids, training=training), autograph=False)
+        np.testing.assert_array_equal(function(ids), [ROWS[1], [0] * 4])
+        with tf.GradientTape() as tape:
+            rows = function(ids)
+        return [(tape.gradient(rows, layer.token), layer.token)]
+
+    with pytest.raises(TypeError, match=r"'items'.*training=True in a tf\.function"):
+        sgd().apply_gradients(gradient(None))
+    sgd().apply_gradients(gradient(False))
+    np.testing.assert_array_equal(layer.table.read(ids), [ROWS[1] - 1, [0] * 4])
+
+
+def test_training_false_under_a_tape_is_reported(caplog):
+    layer = layer_in(name="never_trained")
+    layer([1], training=False)
+    assert "never_trained" not in caplog.text
+    with tf.GradientTape():
+        layer([1], training=False)
+    assert "'never_trained' is looked up with training=False" in caplog.text
+
+
+def test_threads_that_share_an_optimizer_lose_no_update():
+    layer, optimizer, both = filled(), sgd(), threading.Barrier(2, timeout=60)
+    optimizer.build(layer.trainable_weights)
+    clip = optimizer._clip_gradients
+
+    def clip_once_both_are_applying(gradients):
+        both.wait()
+        return clip(gradients)
+
+    optimizer._clip_gradients = clip_once_both_are_applying
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda key: step(layer, optimizer, [key]), [1, 2]))
+    np.testing.assert_array_equal(layer.table.read([1, 2]), ROWS[1:3] - 1)
+
+
+def test_a_deep_copy_has_rows_of_its_own_and_shares_what_was_shared():
+    layer = filled()
+    twin, features = copy.deepcopy([layer, EmbeddingCollection({"a": layer})])
+    step(twin, sgd(), [1])
+    np.testing.assert_array_equal(layer([1]), ROWS[1:2])
+    np.testing.assert_array_equal(features({"a": [1]})["a"], ROWS[1:2] - 1)
 
 
 def _usage():
