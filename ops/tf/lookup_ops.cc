@@ -84,6 +84,7 @@ void Expand(Context& context) {
   const Occurrences keys = OccurrencesOf(inverse_indices, values.rows);
   Shape shape = inverse_indices.shape();
   shape.push_back(values.dim);
+  // Not for every output: that gains nothing when pooled, and slows wide rows by a fifth.
   ExpectHeapBlocks(keys.n * values.dim * sizeof(float));
   GatherRows(values, keys.inverse_indices, keys.n, context.output<float>(0, shape));
 }
