@@ -160,21 +160,22 @@ class Cases:
 
     def keras(self) -> Iterator[Comparison]:
         """The first case's step under `fit`, on Keras 2."""
+        yield from self._fit("Keras's fit, warm", 1)
+        yield from self._fit("the same, 20 steps an execution", 20)
+
+    def _fit(self, case: str, steps: int) -> Iterator[Comparison]:
         size, direction = self._distinct + 1, _direction(16)
         ours, layer = keras_contenders.ours(size, direction)
         makers: dict[str, Callable[[], Any]] = {
-            "ours": lambda: ours,
+            "ours": lambda: ours.compile(steps),
             "graph": self._standard(16, "adagrad")["ours"],
-            "dense": lambda: keras_contenders.dense(direction, is_legacy=False),
-            "legacy": lambda: keras_contenders.dense(direction, is_legacy=True),
-            "tfra": lambda: keras_contenders.tfra(size, direction),
+            "dense": lambda: keras_contenders.dense(direction, is_legacy=False).compile(steps),
+            "legacy": lambda: keras_contenders.dense(direction, is_legacy=True).compile(steps),
+            "tfra": lambda: keras_contenders.tfra(size, direction).compile(steps),
         }
         times = self._warm(makers, self._keys)
         _check(layer.table.config, layer.table.read, self._keys, 1 + self._rounds, "adagrad")
-        dense, case = (
-            min(times["dense"], times["legacy"], key=statistics.median),
-            "Keras's fit, warm",
-        )
+        dense = min(times["dense"], times["legacy"], key=statistics.median)
         yield Comparison(case, "TFRA's layer", times["ours"], times["tfra"])
         yield Comparison(case, "keras.layers.Embedding", times["ours"], dense)
         yield Comparison(case, "our graph mode", times["ours"], times["graph"], is_cost=True)

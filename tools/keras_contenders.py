@@ -23,7 +23,11 @@ class Fitter(keras.callbacks.Callback):
         rows = tf.ensure_shape(embed(keys), [None, None, direction.size])
         self._fitted = keras.Model(keys, tf.reduce_sum(rows * direction))
         self._fitted.add_loss(self._fitted.output)
-        self._fitted.compile(optimizer)
+        self._optimizer = optimizer
+
+    def compile(self, steps_per_execution: int) -> Fitter:
+        self._fitted.compile(self._optimizer, steps_per_execution=steps_per_execution)
+        return self
 
     def on_epoch_begin(self, epoch: int, logs: object = None) -> None:
         self._start = time.perf_counter()
