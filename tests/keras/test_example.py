@@ -1,6 +1,20 @@
+import re
+
 import pytest
 
-from tests.examples.processes import REAL_RATINGS, auc_of, figures_of, run
+from tests.examples.processes import REAL_RATINGS, ROOT, auc_of, figures_of, run
+
+
+@pytest.mark.releases
+def test_the_readme_s_program_learns():
+    program, names = (
+        re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1],
+        {},
+    )
+    exec(program, names)
+    items, clicks = names["items"], names["clicks"]
+    assert names["model"].evaluate(items, clicks, batch_size=10_000, verbose=0) < 0.2
+    assert names["table"].table.size() == len(set(items))
 
 
 @pytest.mark.releases
