@@ -87,6 +87,11 @@ VariableReader::VariableReader(const std::string& prefix, const Manifest& entry,
   const Folder folder(prefix, config.file_system);
   const TensorList tensors = ListTensors(folder.system(), folder.prefix());
   const SavedVariable& variable = *entry.variable;
+  if (tensors.entries.empty()) {
+    Fail(Code::kDataLoss, "Table '", config.name, "' cannot read '", prefix,
+         ".index', which is missing or damaged. Replace it with a whole copy, or use another ",
+         "checkpoint.");
+  }
   if (tensors.entries.count(variable.tensors[0]) == 0) {
     Fail(Code::kNotFound, "Checkpoint '", prefix, "' has neither table '", config.name,
          "' nor the variable '", variable.tensors[0],

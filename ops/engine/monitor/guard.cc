@@ -55,9 +55,9 @@ void Guard::CheckMaySave() {
   checker_.Drain();
   std::lock_guard<ForkSafeMutex> lock(mutex_);
   if (suspicion_.empty()) return;
-  Fail(Code::kFailedPrecondition, "SilentFaultHook refuses to save suspect state: it saw ",
-       suspicion_,
-       ". Restart from the last checkpoint, or call the hook's clear() to accept this state.");
+  Fail(Code::kFailedPrecondition, "The fault guard refuses to save suspect state: it saw ",
+       suspicion_, ". Restart from the last checkpoint, or accept this state with clear() of the ",
+       "SilentFaultHook or SilentFaultCallback.");
 }
 
 void Guard::CheckMaySave(uint64_t table_id) {
