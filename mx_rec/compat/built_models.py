@@ -69,6 +69,7 @@ def rebuild(saver: tf.train.Saver, without: Collection[int], added: Sequence[tf.
 class NewSession(NamedTuple):
     checkpoint: str | None  # What it will restore.
     saves_to: list[str]  # The directories of its CheckpointSaverHooks.
+    scaffold: Any = None
 
 
 def session_being_made() -> NewSession:
@@ -82,6 +83,7 @@ def session_being_made() -> NewSession:
             return NewSession(
                 prefix or (tf.train.latest_checkpoint(directory) if directory else None),
                 [tf.compat.as_str(hook._checkpoint_dir) for hook in savers],
+                getattr(creator, "_scaffold", None),
             )
     return NewSession(None, [])
 

@@ -8,7 +8,7 @@ import re
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Optional, Sequence, Tuple
+from typing import Any, Collection, NamedTuple, Optional, Sequence, Tuple
 
 from mx_rec.config import arguments, names
 from mx_rec.config.table import MAX_RAM_ROWS
@@ -55,6 +55,10 @@ class ConversionOptions:
     def excludes(self, name: str) -> bool:
         return any(re.search(pattern, name) for pattern in self.exclude)
 
+    def idle_patterns(self, names: Collection[str]) -> list[str]:
+        """Those of `exclude` that are in none of these names."""
+        return [each for each in self.exclude if not any(re.search(each, name) for name in names)]
+
 
 class Demand(NamedTuple):
     """A table to be sized."""
@@ -90,6 +94,8 @@ def choose_sizes(
     for table, rows, size, cost, share in zip(tables, wanted, record_bytes, costs, shares):
         device, host = options.device_vocabulary_size, options.host_vocabulary_size
         ssd = options.ssd_vocabulary_size
+        if device is None and host == 0 and table.rows is not None:
+            device = rows  # No other tier takes the rest.
         device = min(rows, device or ranks * max(1, min(_CACHE_ROWS, _CACHE_BYTES // size)))
         if host is None:
             host = max(1, min(rows, share // cost, MAX_RAM_ROWS * ranks))

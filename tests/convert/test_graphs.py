@@ -162,6 +162,12 @@ def with_other_initializer():
     return trained(loss_of(lookup(embedding(initializer=tf.orthogonal_initializer()), batches())))
 
 
+def with_chained_updates():
+    loss, first = simple()
+    with tf.control_dependencies([first]):
+        return trained(2 * loss)
+
+
 def with_assignment():
     loss, train = simple()
     (v,) = tf.trainable_variables("v")
@@ -177,6 +183,7 @@ def with_assignment():
         pytest.param(with_cond, "inside a tf.cond", marks=pytest.mark.releases),
         (with_doubles, "float64"),
         (with_other_initializer, "cannot compute row by row"),
+        (with_chained_updates, "after another update of the same step"),
         (with_assignment, "is written by"),
     ],
 )
@@ -185,6 +192,36 @@ def test_what_cannot_be_exact_stays_and_says_why(build, reason):
     run(build, hook, save="new/model", steps=1)
     assert ("v", [ROWS, DIM]) in tf.train.list_variables("new/model")
     assert reason in str(hook.report) and hook.report.variables[0].table is None
+
+
+def test_a_variable_on_a_parameter_server_stays():
+    with tf.device(tf.train.replica_device_setter(ps_tasks=1)):
+        simple()
+    hook = ConvertHook(min_rows=100)
+    hook.begin()
+    assert "stays: it is on a parameter server" in str(hook.report)
+
+
+@pytest.mark.releases
+@both_kinds
+def test_pretrained_rows_that_are_fed_are_never_passed_over(resource):
+    fed, other = (embedding(name, resource=resource) for name in ("fed", "other"))
+    rows = tf.stack([lookup(fed, [5]), lookup(other, [5])])
+    hook, matrix = ConvertHook(min_rows=100), np.full([ROWS, DIM], 7)
+    scaffold = tf.train.Scaffold(init_feed_dict={fed.initial_value: matrix})
+    with tf.train.MonitoredTrainingSession(scaffold=scaffold, hooks=[hook]) as session:
+        assert (session.run(rows)[0] == 7).all()
+        with pytest.raises(ValueError, match=r"other/Initializer.* may not be fed"):
+            session.run(scaffold.init_op, {other.initial_value: matrix})
+    assert "'fed' [300, 4] stays: it is initialized by feeding" in str(hook.report)
+
+
+def test_a_second_hook_cannot_bring_other_options():
+    with_adam()
+    for _ in range(2):
+        ConvertHook(min_rows=100).begin()
+    with pytest.raises(ValueError, match="converted already, with other options"):
+        ConvertHook(min_rows=100, lazy_adam=True).begin()
 
 
 def test_min_rows_and_exclude_choose_the_variables():
@@ -337,6 +374,41 @@ def test_a_checkpoint_that_is_damaged_or_of_another_model_is_refused():
         run(with_adam, hook, "new/model")
 
 
+def test_no_cut_or_flipped_bit_of_a_checkpoint_gives_other_rows():
+    """The Saver has the table alone, so that the engine is what reads the files."""
+
+    def build():
+        rows = tf.identity(lookup(embedding(partitioner=parts), tf.range(ROWS), "div"))
+        return rows, tf.train.Saver()
+
+    parts = tf.fixed_size_partitioner(2)
+    with tf.Graph().as_default(), tf.Session() as session:
+        rows, saver = build()
+        session.run(tf.global_variables_initializer())
+        expected = session.run(rows)
+        saver.save(session, "old/model", write_meta_graph=False)
+    rows, saver = build()
+    ConvertHook(min_rows=100).begin()
+    restore = saver.saver_def.restore_op_name, {saver.saver_def.filename_tensor_name: "old/model"}
+    with tf.Session() as session:
+        for path in Path("old").glob("model.*"):
+            whole, refused = path.read_bytes(), 0
+            places = range(0, len(whole), len(whole) // 100)
+            for at in places:
+                for rest in (b"", bytes([whole[at] ^ 1 << at % 8]) + whole[at + 1 :]):
+                    path.write_bytes(whole[:at] + rest)
+                    try:
+                        session.run(*restore)
+                    except tf.errors.OpError:
+                        refused += 1
+                    else:  # An index has padding.
+                        assert (session.run(rows) == expected).all()
+            assert refused > len(places)
+            path.write_bytes(whole)
+        session.run(*restore)
+        assert (session.run(rows) == expected).all()
+
+
 @pytest.mark.releases
 def test_collision_free_drops_only_the_buckets_that_nothing_else_sees():
     def build():
@@ -365,3 +437,5 @@ def test_chosen_sizes_hold_every_row_in_half_of_the_ram(monkeypatch):
     small, big, free = conversion.choose_sizes(conversion.ConversionOptions(), demands)
     assert small == (1000, 1000, 0) and big[0] == 2**20 and sum(big[1:]) == 10**9
     assert free[1:] == (big[1], 0) and 2**29 < (big[1] + free[1]) * 8 * 4 * 3 < 2**30
+    no_host = conversion.ConversionOptions(host_vocabulary_size=0)
+    assert conversion.choose_sizes(no_host, [conversion.Demand(10**7, 8)]) == [(10**7, 0, 0)]

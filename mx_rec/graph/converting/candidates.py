@@ -125,6 +125,11 @@ class Examiner:
         )
         before = {}
         for rule in found:
+            if rule.ids.op in later:
+                raise Stays(
+                    f"is updated by '{rule.ops[0].name}' after another update of the same step. Add "
+                    "the losses up, or run the two updates apart"
+                )
             earlier = walks.reach(rule.ops[:1], walks.before)
             for op in uses.lookups:
                 if op in earlier and op in later:

@@ -187,7 +187,8 @@ class _Editor:
             )
             with self.table.backend.host_scope():
                 graphs.add_control_input(uses.variable.op, ops.fail(message))
-            for tensor in (tensor for view in uses.views for tensor in view.outputs):
+            values = [tensor for view in uses.views for tensor in view.outputs]
+            for tensor in (*values, *uses.initial_tensors()):
                 tensor.graph.prevent_feeding(tensor)
             for op in _initializers(uses):
                 _wait_for(op, [self.table.variable.initializer])

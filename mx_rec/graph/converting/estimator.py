@@ -114,6 +114,7 @@ class _ModelFn:
         known = Circumstances(
             checkpoint,
             fetched,
+            spec.scaffold,
             warm_start=None if checkpoint or not settings else Settings(*settings),
             only_reads=mode != "train",
             stayed=self._stayed,
@@ -124,7 +125,8 @@ class _ModelFn:
         if mode == "train":
             stayed = [each for each in done.report.variables if each.stays_because]
             self._stayed = {each.name: str(each.stays_because) for each in stayed}
-        hooks = (*(getattr(spec, _HOOKS[mode]) or ()), ConvertHook(dump_graph=self._dump_graph))
+        hook = ConvertHook(**vars(self._options), dump_graph=self._dump_graph)
+        hooks = (*(getattr(spec, _HOOKS[mode]) or ()), hook)
         return spec._replace(**{_HOOKS[mode]: hooks})
 
 

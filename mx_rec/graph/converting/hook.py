@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Sequence
 
 from mx_rec.compat import built_models, tf
@@ -11,6 +12,8 @@ from mx_rec.graph.converting import checkpoints, editing, planning
 from mx_rec.graph.converting.planning import Circumstances, Conversion
 from mx_rec.graph.modifier import GraphModifierHook
 from mx_rec.log import logger
+
+_options_of: weakref.WeakKeyDictionary[tf.Graph, ConversionOptions] = weakref.WeakKeyDictionary()
 
 
 def convert_graph(graph: tf.Graph, options: ConversionOptions, known: Circumstances) -> Conversion:
@@ -23,7 +26,7 @@ def convert_graph(graph: tf.Graph, options: ConversionOptions, known: Circumstan
         return passes.Plan(f"convert {names}", lambda: editing.apply(graph, made[0], options))
 
     passes.run([convert], passes.Context(graph, moves=False, dump=None))
-    rewrite.conversions[graph] = made[0].report
+    rewrite.conversions[graph], _options_of[graph] = made[0].report, options
     logger.info("%s", made[0].report)
     return made[0]
 
@@ -43,7 +46,7 @@ class ConvertHook(GraphModifierHook):
 
     Raises:
         ValueError: As the session is made, if its checkpoint was converted in a way that this graph
-            cannot be.
+            cannot be, or if the graph has been converted with other options.
 
     Example:
         >>> items = tf.get_variable("items", [10**9, 4], initializer=tf.ones_initializer())
@@ -85,7 +88,13 @@ class ConvertHook(GraphModifierHook):
     def begin(self) -> None:
         graph, session = tf.get_default_graph(), built_models.session_being_made()
         if graph not in rewrite.conversions:
-            convert_graph(graph, self._options, Circumstances(session.checkpoint))
+            known = Circumstances(session.checkpoint, scaffold=session.scaffold)
+            convert_graph(graph, self._options, known)
+        elif _options_of[graph] != self._options:
+            raise ValueError(
+                "This graph has been converted already, with other options than this ConvertHook's. "
+                "Build the graph anew, or give the options to the first ConvertHook or to convert."
+            )
         tables = [each.table for each in rewrite.conversions[graph].variables if each.table]
         for directory in session.saves_to:
             checkpoints.keep_unconverted(directory, tables)

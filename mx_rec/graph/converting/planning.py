@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Collection, Mapping
@@ -30,6 +29,7 @@ class Circumstances:
 
     checkpoint: str | None = None  # What its session will restore.
     fetched: Collection[Op] = ()
+    scaffold: tf.train.Scaffold | None = None
     warm_start: Settings | None = None  # What an Estimator will apply to it.
     # It has no optimizer to show which variables training has to keep, and so follows the checkpoint.
     only_reads: bool = False
@@ -98,9 +98,8 @@ class _Planner:
                 is_inside = any(op.type in CONTROL_FLOW for op in uses.readers)
                 if is_saved or uses.lookups or is_inside or id(variable) in trainable:
                     found[name].append(uses)
-        for pattern in self._options.exclude:
-            if not any(re.search(pattern, name) for name in found):
-                logger.warning("exclude has %r, which is in no big variable's name.", pattern)
+        for pattern in self._options.idle_patterns(found):
+            logger.warning("exclude has %r, which is in no big variable's name.", pattern)
         return list(found.values())
 
     def _saved_table(self, variable: tf.Variable) -> str | None:
@@ -120,6 +119,13 @@ class _Planner:
         if known.only_reads and not is_saved and self._is_converted:
             raise Stays(f"stayed in the training that saved '{known.checkpoint}'")
         candidate = self._examiner.examine(uses, is_saved)
+        for key in getattr(known.scaffold, "init_feed_dict", None) or ():
+            name = getattr(key, "name", key)
+            if any(name == t.name for each in candidate.fields for t in each.initial_tensors()):
+                raise Stays(
+                    f"is initialized by feeding '{name}', which a table cannot follow. Warm-start it "
+                    "from a checkpoint"
+                )
         self._warm_starts[candidate] = warm_starts.of(candidate, known.warm_start)
         return candidate
 

@@ -52,6 +52,11 @@ class Uses:
     summaries: list[Op] = field(default_factory=list)  # Of statistics of all its rows.
     readers: list[Op] = field(default_factory=list)  # Any other op.
 
+    def initial_tensors(self) -> list[tf.Tensor]:
+        """Its initial value, which programs feed to give it pretrained rows."""
+        given = [] if self.initializer is None else [self.initializer.inputs[1]]
+        return [*given, *(behind(tensor).outputs[0] for tensor in given)]
+
 
 class Survey:
     """Of one graph. `fetched` are ops that the program is known to run."""
