@@ -433,3 +433,35 @@ def test_refusals():
         convert(convert(sequential()))
     with pytest.raises(TypeError, match="for an Estimator"):
         convert(sequential(), model_dir="here")
+
+
+def test_exclude_takes_a_variables_name_and_warns_of_one_that_is_not_there(caplog):
+    assert only(convert(sequential(), exclude="items/embeddings")).stays_because == "is excluded"
+    assert "exclude has" not in caplog.text
+    assert only(convert(sequential(), exclude="itmes")).table
+    assert "exclude has 'itmes'" in caplog.text
+
+
+def test_a_penalty_over_all_weights_gets_a_warning(caplog):
+    class Penalized(Subclassed):
+        def call(self, ids):
+            self.add_loss(tf.add_n([tf.nn.l2_loss(each) for each in self.trainable_weights]))
+            return super().call(ids)
+
+    convert(Subclassed(embedding()))
+    assert "WARNING" not in caplog.text
+    convert(Penalized(embedding()))
+    assert "WARNING" in caplog.text and "Penalized.call seems to penalize" in caplog.text
+
+
+def test_a_layers_weights_are_still_its_matrix():
+    original = sequential(embedding(dtype="mixed_float16"))
+    layer, (matrix,) = convert(original).get_layer("items"), original.layers[0].get_weights()
+    close(layer.get_weights(), [matrix])
+    layer.set_weights([matrix[::-1]])
+    close(layer.get_weights(), [matrix[::-1]])
+    unbuilt = convert(Subclassed(embedding(embeddings_initializer="ones"))).parts["towers"][0]
+    close(unbuilt.get_weights(), np.ones([1, ROWS, DIM]))
+    huge = convert(Subclassed(embedding(2**45)), host_vocabulary_size=9, ssd_vocabulary_size=0)
+    with pytest.raises(ValueError, match="would not fit in RAM"):
+        huge.parts["towers"][0].get_weights()

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 import tempfile
-from typing import Any, Mapping
+from typing import Any, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from mx_rec.compat import keras_models, tf
 from mx_rec.compat.keras import IS_KERAS_3, keras, value_of
+from mx_rec.config.conversion import ram_bytes
 from mx_rec.embedding import checkpoint, dense_variables
 from mx_rec.keras import layers, rules
 from mx_rec.native import checkpoint_ops
@@ -62,6 +63,28 @@ class Embedding(layers.Embedding):
         with tf.control_dependencies([] if check is None else [check]):
             return tf.identity(ids)
 
+    def get_weights(self) -> list[np.ndarray]:
+        """The matrix, as Keras's own layer gives it. A model's `get_weights` does not come here."""
+        if self.input_dim is None or 4 * self.input_dim * self.output_dim > ram_bytes() // 2:
+            raise ValueError(
+                f"Layer '{self.name}' was converted to a table, whose matrix would not fit in RAM. "
+                "Use layer.table.read(ids), or save the model."
+            )
+        matrix = np.empty([self.input_dim, self.output_dim], np.float32)
+        for keys in self._pieces(self.input_dim):
+            matrix[keys] = self.table.read(keys)
+        return [matrix]
+
+    def set_weights(self, weights: Sequence[Any]) -> None:
+        if len(weights) == 1:
+            self.take_rows(np.asarray(weights[0], np.float32))
+        else:
+            super().set_weights(weights)
+
+    def _pieces(self, rows: int) -> Iterator[np.ndarray]:
+        step = max(1, _PIECE_VALUES // self.output_dim)
+        return (np.arange(start, min(start + step, rows)) for start in range(0, rows, step))
+
     def load_own_variables(self, store: Any) -> None:
         if list(store.keys()) == ["0"]:
             self.take_rows(keras_models.stored_matrix(store))
@@ -70,13 +93,12 @@ class Embedding(layers.Embedding):
 
     def take_rows(self, matrix: Any) -> None:
         """From an array, a variable or an HDF5 dataset, a piece at a time."""
-        rows, step = self._checked(matrix.shape), max(1, _PIECE_VALUES // self.output_dim)
+        rows = self._checked(matrix.shape)
         if IS_KERAS_3 and isinstance(matrix, keras.Variable):
             matrix = matrix.value
-        for start in range(0, rows, step):
-            keys = np.arange(start, min(start + step, rows))
+        for keys in self._pieces(rows):
             is_variable = isinstance(matrix, tf.compat.v2.Variable)
-            piece = matrix.sparse_read(keys) if is_variable else matrix[start : start + step]
+            piece = matrix.sparse_read(keys) if is_variable else matrix[keys[0] : keys[-1] + 1]
             self.table.assign(keys, piece)
 
     def take_rows_and_slots(self, matrix: Any, optimizer: Any) -> None:

@@ -45,6 +45,13 @@ class _Plan:
         return keras_models.matrix_of(self.layer)
 
     @property
+    def names(self) -> list[str]:
+        """Its layer's, and its variable's as it is before and after the layer is built."""
+        name = self.layer.name
+        built = [] if self.matrix is None else [getattr(self.matrix, "path", self.matrix.name)]
+        return [name, f"{name}/embeddings", *built]
+
+    @property
     def is_trainable(self) -> bool:
         return bool(self.layer.trainable and getattr(self.matrix, "trainable", True))
 
@@ -91,7 +98,16 @@ def converted(model: Any, options: ConversionOptions) -> Any:
         for layer in every_layer
         if keras_models.is_stock_embedding(layer) and layer.input_dim >= options.min_rows
     ]
+    for pattern in options.idle_patterns([name for plan in plans for name in plan.names]):
+        logger.warning("exclude has %r, which is in no big Embedding's name.", pattern)
     chosen = [plan for plan in plans if plan.stays_because is None]
+    penalties = readers.penalties(contents)
+    for plan in (plan for plan in chosen if id(plan.layer) in penalties and plan.is_trainable):
+        plan.notes.append(
+            f"{penalties[id(plan.layer)]} seems to penalize a list of weights, which no longer has "
+            "these rows. If that covered them, the loss changes: use an activity_regularizer, or "
+            "exclude the layer."
+        )
     if options.collision_free:
         _drop_buckets(model, chosen)
     demands = [Demand(None if p.hashes else p.layer.input_dim, p.layer.output_dim) for p in chosen]
@@ -100,7 +116,8 @@ def converted(model: Any, options: ConversionOptions) -> Any:
     copy = _apply(contents, chosen, options)
     report = ConversionReport(tuple(plan.report() for plan in plans))
     vars(copy)["conversion_report"] = report
-    (logger.info if chosen and len(chosen) == len(plans) else logger.warning)("%s", report)
+    is_plain = chosen and len(chosen) == len(plans) and not penalties
+    (logger.info if is_plain else logger.warning)("%s", report)
     return copy
 
 
@@ -120,7 +137,7 @@ def _plan(
 ) -> _Plan:
     plan = _Plan(layer)
     try:
-        if options.excludes(layer.name):
+        if any(map(options.excludes, plan.names)):
             raise Stays("is excluded")
         if layer.output_dim > MAX_DIM:
             raise Stays(f"has wider rows than a table's {MAX_DIM}")

@@ -19,6 +19,7 @@ _WEIGHTS = (
     "get_weights",
     "set_weights",
 )
+_NORMS = {"l2_loss", "norm", "square", "abs", "l1", "l2", "regularizer"}
 _LIBRARIES = ("keras", "tf_keras", "tensorflow", "builtins", "mx_rec")
 _UNKNOWN = object()
 
@@ -26,18 +27,40 @@ _UNKNOWN = object()
 def find(contents: Contents) -> dict[int, str]:
     """By the id of each layer whose matrix is read, the name of a function that reads it."""
     found: dict[int, str] = {}
+    for function, instance in _functions(contents):
+        for layer in _read_by(function, contents, instance):
+            found.setdefault(id(layer), function.__qualname__)
+    return found
+
+
+def penalties(contents: Contents) -> dict[int, str]:
+    """As `find`, for functions that name both a list of weights and a norm. That proves nothing."""
+    found: dict[int, str] = {}
+    for function, instance in _functions(contents):
+        names = {
+            name for code in keras_copies.codes_of(function.__code__) for name in code.co_names
+        }
+        if names & _NORMS and names.intersection(_WEIGHTS):
+            for layer in _in_reach(instance, contents):
+                if keras_models.is_stock_embedding(layer):
+                    found.setdefault(id(layer), function.__qualname__)
+    return found
+
+
+def _functions(contents: Contents) -> Iterator[tuple[types.FunctionType, Any]]:
+    """The user's, each with the object whose method it is, or None."""
     everything = list(contents.objects.values())
     bound = {each.__func__: each.__self__ for each in everything if type(each) is types.MethodType}
     for each in everything:
         if type(each) is types.FunctionType and _is_users(each):
-            read = [(each, layer) for layer in _read_by(each, contents, bound.get(each))]
+            yield each, bound.get(each)
         elif contents.is_copied(each):
-            read = [(f, layer) for f in _methods(each) for layer in _read_by(f, contents, each)]
-        else:
-            continue
-        for function, layer in read:
-            found.setdefault(id(layer), function.__qualname__)
-    return found
+            yield from ((method, each) for method in _methods(each))
+
+
+def _in_reach(instance: Any, contents: Contents) -> list[Any]:
+    is_layer = keras_copies.is_a(instance, "Layer")
+    return keras_models.layers_of(instance if is_layer else contents.model)
 
 
 def _is_users(definition: Any) -> bool:
@@ -68,8 +91,7 @@ def _read_by(function: types.FunctionType, contents: Contents, instance: Any) ->
                 if keras_models.is_stock_embedding(value) and name in (*_MATRIX, *_WEIGHTS):
                     yield value
                 elif value is _UNKNOWN and name in _MATRIX:  # It may be any that is in reach.
-                    is_layer = keras_copies.is_a(instance, "Layer")
-                    yield from keras_models.layers_of(instance if is_layer else contents.model)
+                    yield from _in_reach(instance, contents)
                 value = _attribute(value, name)
             elif "LOAD_FAST" in kind or kind in ("LOAD_DEREF", "LOAD_GLOBAL"):
                 name = name[-1] if isinstance(name, tuple) else name
