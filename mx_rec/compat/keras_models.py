@@ -87,6 +87,12 @@ def is_built(optimizer: Any) -> bool:
     return bool(optimizer.built if IS_KERAS_3 else getattr(optimizer, "_built", False))
 
 
+def steps_so_far(optimizer: Any) -> int:
+    """Of any optimizer, also a legacy one that has no counter yet."""
+    counter = getattr(optimizer, "_iterations", None)
+    return 0 if counter is None else int(counter.numpy())
+
+
 def place_of(optimizer: Any, variable: Any) -> int | None:
     """Among the variables that it was built with."""
     places = getattr(optimizer, "_trainable_variables_indices" if IS_KERAS_3 else "_index_dict", {})

@@ -23,6 +23,7 @@ class _TablesCallback(keras.callbacks.Callback):
     """Finds the model's tables once it is built, which may take its first step."""
 
     def on_train_begin(self, logs: Any = None) -> None:
+        self._counting = (self._optimizers() or [keras_optimizers.inner(self.model.optimizer)])[0]
         self._tables: dict[str, KerasTable] | None = None
         self._find_tables()
 
@@ -41,8 +42,21 @@ class _TablesCallback(keras.callbacks.Callback):
     def _on_tables(self, tables: dict[str, KerasTable]) -> None:
         """Called once in each `fit`."""
 
+    def _optimizers(self) -> list[Any]:
+        """Those from `for_tables`. A model with a `train_step` of its own may hold several."""
+        held = [self.model.optimizer]
+        for name, value in vars(self.model).items():
+            # Keras's private lists keep the optimizers of earlier calls of `compile`.
+            if isinstance(value, (dict, list, tuple)) and not name.startswith("_"):
+                held += value.values() if isinstance(value, dict) else value
+            else:
+                held.append(value)
+        known = [each for each in held if isinstance(each, keras.optimizers.Optimizer)]
+        inner = dict.fromkeys(map(keras_optimizers.inner, known))
+        return [each for each in inner if isinstance(each, keras_optimizers.Delegating)]
+
     def _step(self) -> int:
-        return int(keras_optimizers.inner(self.model.optimizer).iterations.numpy())
+        return int(self._counting.iterations.numpy())
 
 
 class EvictCallback(_TablesCallback):
@@ -79,8 +93,8 @@ class EvictCallback(_TablesCallback):
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._schedule.follow({})
-        self._first_step = self._step()
         super().on_train_begin(logs)
+        self._first_step = self._step()
 
     def _on_tables(self, tables: dict[str, KerasTable]) -> None:
         self._evicting = {k: t for k, t in tables.items() if t.config.eviction_threshold != OFF}
@@ -171,7 +185,7 @@ class StatisticsCallback(_TablesCallback):
 class SilentFaultCallback(_TablesCallback):
     """Watches gradients for values that no healthy step gives, as `SilentFaultHook` does.
 
-    It sees the gradients that the model's optimizer gets, unscaled, and not those of a step that a
+    It sees the gradients that the model's optimizers get, unscaled, and not those of a step that a
     loss scaler skips. It verifies no checksums. See docs/monitoring.md#keras-callbacks.
 
     Args:
@@ -185,7 +199,7 @@ class SilentFaultCallback(_TablesCallback):
         events: The `FaultEvent`s of all ranks: the first and the last 5,000.
 
     Raises:
-        TypeError: From `fit`, if the model's optimizer has not been through `for_tables`.
+        TypeError: From `fit`, if no optimizer of the model has been through `for_tables`.
 
     Example:
         >>> import keras
@@ -234,15 +248,17 @@ class SilentFaultCallback(_TablesCallback):
         self._policy.clear()
 
     def on_train_begin(self, logs: Any = None) -> None:
-        optimizer = keras_optimizers.inner(self.model.optimizer)
-        if not isinstance(optimizer, keras_optimizers.Delegating):
+        updaters = [optimizer.mx_rec_delegate for optimizer in self._optimizers()]
+        if not updaters:
+            optimizer = keras_optimizers.inner(self.model.optimizer)
             raise TypeError(
                 f"SilentFaultCallback cannot see the gradients of {type(optimizer).__name__} as it "
                 "is. Pass it through for_tables before compiling the model."
             )
-        updater: Any = optimizer.mx_rec_delegate
-        if self._watcher is None or updater.watch is not self._watcher:
-            updater.watch = self._watcher = _Watcher(self._policy)
+        if self._watcher is None or any(each.watch is not self._watcher for each in updaters):
+            self._watcher = _Watcher(self._policy)
+            for updater in updaters:
+                updater.watch = self._watcher
             self.model.make_train_function(force=True)
         super().on_train_begin(logs)
 

@@ -10,6 +10,7 @@ from mx_rec.compat import keras_optimizers, keras_weights, tf
 from mx_rec.distributed import turns
 from mx_rec.distributed.ranks import get_rank_size
 from mx_rec.keras import ranks_exchanges
+from mx_rec.keras.ranks_drift import StockOptimizers
 from mx_rec.keras.table import KerasTable
 from mx_rec.keras.updates import TableGradient, TableUpdater
 from mx_rec.log import logger
@@ -36,6 +37,7 @@ class RankUpdater(TableUpdater):
         self._equal: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._norms: dict[KerasTable, tf.Tensor] = {}  # Over all ranks, while they are clipped.
         self._clips_by_norm = False
+        self._stock = StockOptimizers()
 
     def all_finite(self, is_finite: tf.Tensor) -> tf.Tensor:
         return ranks_exchanges.all_true(is_finite)
@@ -53,7 +55,7 @@ class RankUpdater(TableUpdater):
             rate = keras_optimizers.learning_rate(optimizer, optimizer)
             steps = keras_optimizers.steps_applied(optimizer)
             weights = [weight for _, weight in pairs]
-            means, done = ranks_exchanges.joined(given, weights, rate, steps)
+            means, done = ranks_exchanges.joined(given, weights, rate, steps, self._stock.note_step)
             # The count's increment follows this read. So a step that ends early is not counted.
             with tf.control_dependencies([done]):
                 keras_optimizers.steps_applied(optimizer)

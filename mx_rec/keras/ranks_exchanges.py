@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
-from typing import Any, NamedTuple, Sequence
+from typing import Any, Callable, NamedTuple, Sequence
 
 import numpy as np
 
@@ -35,11 +35,15 @@ class _Route(NamedTuple):
 
 
 def joined(
-    gradients: Sequence[Any], weights: Sequence[Any], rate: tf.Tensor, steps: tf.Tensor
+    gradients: Sequence[Any],
+    weights: Sequence[Any],
+    rate: tf.Tensor,
+    steps: tf.Tensor,
+    on_step: Callable[[], None],
 ) -> tuple[list[Any], tf.Tensor]:
     """Each gradient's mean over the ranks, and a tensor that waits for them.
 
-    Of a sharded table's, it gives the keys that this rank owns.
+    Of a sharded table's, it gives the keys that this rank owns. Each run calls `on_step`.
     """
     sparse: dict[int, tuple[_Route, tf.Tensor, tf.Tensor]] = {}
     dense: dict[int, tf.Tensor] = {}
@@ -62,7 +66,7 @@ def joined(
     inputs = [tf.concat([tf.zeros([0], dtype), *flat], 0)]
     inputs += [tensor for _, *tensors in sparse.values() for tensor in tensors]
     routes = [route for route, _, _ in sparse.values()]
-    work = functools.partial(_join, routes, f"gradients {', '.join(kinds)}")
+    work = functools.partial(_join, routes, f"gradients {', '.join(kinds)}", on_step)
     vector, *arrived = turns.op(work, [progress, *inputs], [tensor.dtype for tensor in inputs])
 
     means = list(gradients)
@@ -82,11 +86,13 @@ def joined(
 def _join(
     routes: Sequence[_Route],
     signature: str,
+    on_step: Callable[[], None],
     job: Job,
     progress: np.ndarray,
     vector: np.ndarray,
     *sparse: np.ndarray,
 ) -> Work:
+    on_step()
     turns.begin_update(job)
     columns = [Column(progress[None])]
     for route, keys, values in zip(routes, sparse[0::2], sparse[1::2]):

@@ -6,12 +6,14 @@ import sys
 import time
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 import tensorflow as tf
 from numpy.testing import assert_allclose
 
+import mx_rec
 from mx_rec.distributed import barrier
 from mx_rec.keras import (
     Embedding,
@@ -22,9 +24,11 @@ from mx_rec.keras import (
     for_tables,
     ranks_exchanges,
 )
+from mx_rec.log import logger
 from mx_rec.native import engine
 from mx_rec.util import get_rank_id, get_rank_size
 from mx_rec.util.initialize import init
+from tests.convert import support as graphs
 from tests.keras import reference
 from tests.keras.reference import (
     BATCH,
@@ -253,6 +257,53 @@ def ranks_that_would_drift_apart_are_refused():
 
 
 @scenario
+def a_stock_optimizer_and_a_late_broadcast_get_warnings():
+    for wrap in (tf.function, lambda step: step):
+        layer, bias, own = layer_in(), tf.Variable(float(RANK)), tf.Variable(0.0)
+        adapted, stock = for_tables("sgd"), keras.optimizers.RMSprop()
+        stock.build([own])
+
+        def step(ids, layer=layer, bias=bias, own=own, adapted=adapted, stock=stock):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_sum(layer(ids, training=True)) + bias + own
+            *gradients, last = tape.gradient(loss, [layer.token, bias, own])
+            adapted.apply_gradients(zip(gradients, [layer.token, bias]))
+            stock.apply_gradients([(last, own)])
+
+        with mock.patch.object(logger, "warning") as warning:
+            for ids, run in zip(share(IDS[:4]), [wrap(step)] * 4):
+                run(ids)
+        said = [call.args[0] % call.args[1:] for call in warning.call_args_list]
+        assert sum("RMSprop applies this rank's gradients alone" in line for line in said) == 1
+        is_late = RANK > 0 and wrap is not tf.function
+        assert (len(said), "set_random_seed" in said[0]) == (1 + is_late, is_late), said
+
+
+@scenario
+def a_converted_model_follows_the_original_on_the_joined_batch():
+    keras.utils.set_random_seed(0)
+    matrix = keras.layers.Embedding(int(IDS.max() - IDS.min()) + 1, DIM)
+    original, ids = model_of(matrix), IDS[:3] - IDS.min()
+    original.compile(keras.optimizers.SGD(0.1), "mse")
+    model = mx_rec.convert(original, min_rows=1)
+    barrier()
+    model.fit(dataset(ids, LABELS[:3]), verbose=0)
+    original.fit(tf.data.Dataset.from_tensor_slices((ids, LABELS[:3])), verbose=0)
+    assert model.conversion_report.variables[0].table
+    assert_allclose(model(ids[0]), original(ids[0]), atol=1e-5)
+    barrier()
+
+
+@scenario
+def a_graphs_trained_variable_stays():
+    with tf.Graph().as_default():
+        graphs.simple()
+        hook = mx_rec.graph.ConvertHook(min_rows=100)
+        hook.begin()
+    assert "stays: it is trained on several ranks" in str(hook.report)
+
+
+@scenario
 def shards_and_replicas_evict_by_the_clock_of_all_ranks():
     key, now = keras.Input([], dtype="int64"), keras.Input([], dtype="int64")
     layers = [layer_in(name=f"t{dp}", is_dp=dp, eviction_threshold=60) for dp in (False, True)]
@@ -292,6 +343,7 @@ def rank_0_saves_for_all():
             tf.train.Checkpoint(model=model).write("saved")
     for refused in (
         lambda: model.save("model.keras"),
+        lambda: model.save_weights("model.weights.h5"),
         lambda: model.get_weights(),
         lambda: tf.saved_model.save(model, f"export-{RANK}"),
     ):

@@ -118,3 +118,23 @@ def test_the_guard_refuses_an_optimizer_that_it_cannot_see_into():
     model.compile("sgd", "mse")
     with pytest.raises(TypeError, match=r"SGD.*for_tables"):
         fit(model, *data(1), SilentFaultCallback())
+
+
+def test_a_train_step_with_optimizers_of_its_own_is_counted_and_watched():
+    class Own(Timed):
+        def __init__(self):
+            super().__init__()
+            self.compile()
+            self.steppers = {"tables": for_tables("sgd")}
+
+        def train_step(self, batch):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_sum(self(batch[0], training=True))
+            weights = self.items.trainable_weights
+            self.steppers["tables"].apply_gradients(zip(tape.gradient(loss, weights), weights))
+            return {"total": loss}
+
+    model, guard = Own(), SilentFaultCallback()
+    assert model.train(EvictCallback(evict_step_interval=2), 0, 1, 2) == [1, 2]
+    model.train(guard, 3)
+    assert guard.watched == [model.items.name]
