@@ -6,7 +6,7 @@ from numpy.testing import assert_array_equal
 from mx_rec import environment
 from mx_rec.compat import tf
 from mx_rec.config import settings
-from mx_rec.monitor.hook import directory
+from mx_rec.config.arguments import directory
 from mx_rec.saver.checkpoint import open_checkpoint
 from mx_rec.util.initialize import init
 from tests.support.models import Model, make_table, started_session
