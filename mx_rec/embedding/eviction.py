@@ -17,11 +17,6 @@ _SECOND = 10**9
 _BOOTED_AT = int((time() - monotonic()) * _SECOND)
 
 
-def _now() -> int:
-    """Nanoseconds since 1970. Setting the system's clock does not move them in this process."""
-    return _BOOTED_AT + int(monotonic() * _SECOND)
-
-
 class _Notes(NamedTuple):
     """What it keeps with a table's keys, and so in its checkpoints. See table/schedule.h."""
 
@@ -34,13 +29,23 @@ class _Notes(NamedTuple):
 class EvictionSchedule:
     """What is due is kept with each table, so it counts across training calls and restarts."""
 
-    def __init__(self, evict_time_interval: float, evict_step_interval: int | None) -> None:
+    def __init__(
+        self,
+        evict_time_interval: float,
+        evict_step_interval: int | None,
+        clock: Callable[[], float],
+    ) -> None:
+        self._clock = clock  # As `time.monotonic`.
         self._interval = arguments.positive("evict_time_interval", evict_time_interval) * _SECOND
         self._steps = evict_step_interval
         if evict_step_interval is not None:
             self._steps = arguments.integer("evict_step_interval", evict_step_interval, 1)
         self.counts_steps = self._steps is not None
         self.follow({})
+
+    def _now(self) -> int:
+        """Nanoseconds since 1970. Setting the system's clock does not move them in this process."""
+        return _BOOTED_AT + int(self._clock() * _SECOND)
 
     def follow(self, handles: Mapping[str, int]) -> None:
         """From now on it is for these open tables, by name."""
@@ -60,7 +65,7 @@ class EvictionSchedule:
 
     def _evict_if_due(self, read_step: ReadStep, evict: Evict, is_restored: bool) -> None:
         step = read_step() if self.counts_steps else _NEVER
-        now, due, notes = _now(), [], {}
+        now, due, notes = self._now(), [], {}
         for name, handle in self._handles.items():
             last = _Notes(*engine.eviction_notes(handle))
             since = now if last.evicted_at == _NEVER else min(last.evicted_at, now)

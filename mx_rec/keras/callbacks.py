@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import time
+from time import monotonic
 from typing import Any, Callable, Sequence
 
 from mx_rec.compat import keras_optimizers, tf
@@ -89,7 +89,7 @@ class EvictCallback(_TablesCallback):
         self, evict_time_interval: float = 86400, evict_step_interval: int | None = None
     ) -> None:
         super().__init__()
-        self._schedule = EvictionSchedule(evict_time_interval, evict_step_interval)
+        self._schedule = EvictionSchedule(evict_time_interval, evict_step_interval, monotonic)
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._schedule.follow({})
@@ -224,7 +224,7 @@ class SilentFaultCallback(_TablesCallback):
         strike_minutes: float = 5.0,
         strike_limit: int = 3,
         strike_window_minutes: float = 480.0,
-        clock: Callable[[], float] = time.monotonic,
+        clock: Callable[[], float] = monotonic,
     ) -> None:
         super().__init__()
         spikes = SpikeRule(decay, warmup_samples, threshold, jump_threshold, outlier_ratio)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from time import monotonic
+
 from mx_rec.compat import tf
 from mx_rec.config import arguments
 from mx_rec.config.table import OFF
@@ -51,7 +53,7 @@ class EvictHook(tf.train.SessionRunHook):
         evict_step_interval: int | None = None,
     ) -> None:
         self._is_enabled = arguments.flag("evict_enable", evict_enable)
-        self._schedule = EvictionSchedule(evict_time_interval, evict_step_interval)
+        self._schedule = EvictionSchedule(evict_time_interval, evict_step_interval, monotonic)
         self._evictions: dict[str, tf.Tensor] = {}
         self._handle_tensors: dict[str, tf.Tensor] = {}
 

@@ -6,10 +6,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from mx_rec.compat import tf
 from mx_rec.constants.constants import ASCEND_TIMESTAMP
+from mx_rec.core import feature_process
 from mx_rec.core.asc.manager import start_asc_pipeline
 from mx_rec.core.embedding import sparse_lookup
 from mx_rec.core.feature_process import EvictHook
-from mx_rec.embedding import eviction
 from mx_rec.graph.modifier import GraphModifierHook
 from mx_rec.util.ops import import_host_pipeline_ops
 from tests.support.models import TIERS, Model, loss_of, make_table, started_session, zipf_batches
@@ -74,7 +74,7 @@ def test_admission_and_eviction_through_the_rewrite(tier):
 
 def test_the_hook_fires_by_the_wall_clock(monkeypatch):
     now, time = [0.0], tf.placeholder(tf.int64, [])
-    monkeypatch.setattr(eviction, "monotonic", lambda: now[0])
+    monkeypatch.setattr(feature_process, "monotonic", lambda: now[0])
     tf.add_to_collection(ASCEND_TIMESTAMP, time)
     model, sizes = Model(access_and_evict_config={"eviction_threshold": 1}), []
     hooks = [GraphModifierHook(), EvictHook(True, evict_time_interval=60)]
@@ -158,7 +158,7 @@ def test_a_wrong_clock_in_a_checkpoint_gives_way_and_takes_no_key_with_it():
 @pytest.mark.parametrize("interval", [{"evict_step_interval": 4}, {"evict_time_interval": 4}])
 def test_a_run_resumed_at_any_step_equals_the_unbroken_one(saves_first, interval, monkeypatch):
     now, stream = [0], Stream()
-    monkeypatch.setattr(eviction, "monotonic", lambda: now[0])
+    monkeypatch.setattr(feature_process, "monotonic", lambda: now[0])
 
     def sizes_from(session, first):
         return [
@@ -180,7 +180,7 @@ def test_a_run_resumed_at_any_step_equals_the_unbroken_one(saves_first, interval
 
 def test_a_daily_job_evicts_and_a_rollback_catches_up(monkeypatch):
     now, stream, path, sizes = [0], Stream(), None, []
-    monkeypatch.setattr(eviction, "monotonic", lambda: now[0])
+    monkeypatch.setattr(feature_process, "monotonic", lambda: now[0])
     for run, now[0] in enumerate([0, 0.6 * DAY, 1.2 * DAY, 1.8 * DAY]):
         with stream.session(EvictHook(True), restored=path) as session:
             sizes.append(stream.size_after(session, run, NOW + run * 40 * DAY))

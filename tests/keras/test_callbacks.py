@@ -7,8 +7,13 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from mx_rec.embedding import eviction
-from mx_rec.keras import EvictCallback, SilentFaultCallback, StatisticsCallback, for_tables
+from mx_rec.keras import (
+    EvictCallback,
+    SilentFaultCallback,
+    StatisticsCallback,
+    callbacks,
+    for_tables,
+)
 from mx_rec.monitor import SilentFaultError
 from tests.keras.reference import BATCH, DIM, WIDTH, data, keras, layer_in, model_of
 
@@ -49,7 +54,7 @@ def test_steps_count_across_fit_calls():
 
 def test_seconds_count_across_a_restart(monkeypatch):
     now = [0.0]
-    monkeypatch.setattr(eviction, "monotonic", lambda: now[0])
+    monkeypatch.setattr(callbacks, "monotonic", lambda: now[0])
     model = Timed()
     assert model.train(EvictCallback(100), 0, 1) == [0, 1]
     now[0] = 60
