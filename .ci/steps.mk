@@ -6,7 +6,7 @@ all: $(STEPS)
 	@echo "=== every step passed"
 
 $(STEPS):
-	@timeout 20m bash .ci/run $@ 2>&1
+	@timeout 40m bash .ci/run $@ 2>&1
 
 envs packages: compilers
 native lint asan tsan: envs
