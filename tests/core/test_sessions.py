@@ -155,7 +155,7 @@ for module in pkgutil.walk_packages(mx_rec.__path__, "mx_rec."):
         try:
             importlib.import_module(module.name)
         except ImportError:
-            if has_keras or not module.name.endswith(("keras", "_optimizers", "_weights", "trackables")):
+            if has_keras or not ("keras" in module.name or module.name.endswith("trackables")):
                 raise
 mx_rec.util.initialize.init()
 after = behaviour()
