@@ -6,36 +6,44 @@ import contextlib
 import os
 import secrets
 import shutil
+import tempfile
 from pathlib import Path
 from typing import Callable, Iterator, Sequence, Union
 
 from tqdm import tqdm
 
+from mx_rec import files
+from mx_rec.files import AnyPath, RemotePath
+
 PathLike = Union[str, "os.PathLike[str]"]
 Advance = Callable[[int], object]  # Moves a progress bar on by a count.
 
+# In a remote directory while its files arrive, since they cannot all appear at once.
+INCOMPLETE = "mx-rec-incomplete"
 
-def local_path(path: PathLike) -> Path:
-    text = os.fsdecode(path)
-    if not text or "://" in text:
-        raise ValueError(f"Expected a path on a local or mounted file system, not {text!r}.")
-    return Path(os.path.expanduser(text))
+
+local_path = files.path_of
 
 
 @contextlib.contextmanager
 def new_directory(
     path: PathLike, overwrite: bool, markers: Sequence[str], inputs: Sequence[PathLike]
 ) -> Iterator[Path]:
-    """A hidden directory to fill, which becomes `path` if the block ends well.
+    """A hidden local directory to fill, which becomes `path` if the block ends well.
 
     `overwrite` replaces only a directory that holds one of `markers`, and so is output of
-    the same kind. A mistyped path then costs nothing.
+    the same kind. A mistyped path then costs nothing. On a remote path the markers arrive last.
     """
-    target = local_path(path).resolve()
-    for source in (local_path(source).resolve() for source in inputs):
+    target = files.path_of(path).resolve()
+    for source in (files.path_of(source).resolve() for source in inputs):
         if target == source or target in source.parents:
             raise ValueError(f"The output '{path}' would replace the input '{source}'.")
     _check_free(target, overwrite, markers)
+    if isinstance(target, RemotePath):
+        with tempfile.TemporaryDirectory(prefix="mx_rec-") as folder:
+            yield Path(folder)
+            _upload(Path(folder), target, _check_free(target, overwrite, markers), markers)
+        return
     target.parent.mkdir(parents=True, exist_ok=True)
     work = target.with_name(f".{target.name[:100]}.incomplete-{secrets.token_hex(4)}")
     work.mkdir()
@@ -48,11 +56,23 @@ def new_directory(
         shutil.rmtree(work, ignore_errors=True)
 
 
-def is_vacant(path: Path) -> bool:
-    return not path.exists() or (path.is_dir() and not os.listdir(path))
+def is_vacant(path: AnyPath) -> bool:
+    """Whether it is missing, empty, or what an interrupted upload left."""
+    if not path.is_dir():
+        return not path.exists()
+    names = [entry.name for entry in path.iterdir()]
+    return not names or INCOMPLETE in names
 
 
-def _check_free(target: Path, overwrite: bool, markers: Sequence[str]) -> bool:
+def check_complete(directory: AnyPath) -> None:
+    if (directory / INCOMPLETE).exists():
+        raise ValueError(
+            f"'{directory}' is still being written, or its upload was interrupted. Wait for it, or "
+            "write it again."
+        )
+
+
+def _check_free(target: AnyPath, overwrite: bool, markers: Sequence[str]) -> bool:
     """Whether there is something to replace."""
     if is_vacant(target):
         return False
@@ -80,6 +100,38 @@ def _put_in_place(work: Path, target: Path, replaces: bool) -> None:
         raise
     _sync(target.parent)
     shutil.rmtree(old, ignore_errors=True)
+
+
+def _upload(work: Path, target: RemotePath, replaces: bool, markers: Sequence[str]) -> None:
+    """Earlier output stays until the store has all of the new, which then only has to be copied."""
+    if not replaces:
+        return _fill(target, work, markers)
+    staged = target / f".incomplete-{secrets.token_hex(4)}"
+    try:
+        files.copy(work, staged)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            files.remove_tree(staged)
+        raise
+    _fill(target, staged, markers)
+    files.remove_tree(staged)
+
+
+def _fill(target: RemotePath, source: AnyPath, markers: Sequence[str]) -> None:
+    def order(entry: AnyPath) -> tuple[bool, bool, bool]:
+        """What readers look for first comes last."""
+        return entry.name in markers, entry.name == "checkpoint", entry.suffix == ".index"
+
+    target.mkdir(parents=True, exist_ok=True)
+    with files.atomic_write(target / INCOMPLETE):
+        pass
+    for entry in sorted(target.iterdir(), key=order, reverse=True):
+        if entry.name != INCOMPLETE and entry != source:
+            files.remove_tree(entry)
+    entries: list[AnyPath] = list(source.iterdir())
+    for new in sorted(entries, key=order):
+        files.copy(new, target / new.name)
+    (target / INCOMPLETE).unlink()
 
 
 def _sync(path: Path) -> None:

@@ -156,7 +156,7 @@ def test_output_is_replaced_only_on_request_and_only_by_its_own_kind(old, new, c
     assert "not earlier output" in refusal(
         capsys, "checkpoint", "import", "out", "new", "--overwrite"
     )
-    assert "local" in refusal(capsys, "checkpoint", "export", old, "mock://bucket/out")
+    assert "scheme" in refusal(capsys, "checkpoint", "export", old, "mock://bucket/out")
     run_json(capsys, "checkpoint", "export", new, "out", "--overwrite", "--table", "tags")
     assert sorted(os.listdir("out")) == ["mx-rec-export.json", "tags"]
     assert sorted(os.listdir()) == ["new", "old", "out"]
