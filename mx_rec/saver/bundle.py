@@ -11,12 +11,14 @@ from typing import Any, Iterator, Mapping
 import numpy as np
 
 from mx_rec.compat import tf
+from mx_rec.compat.saved_models import TrackableObjectGraph
 from mx_rec.embedding import checkpoint
 from mx_rec.files import atomic_write
 from mx_rec.native.checkpoint_ops import entry_name
 from mx_rec.saver.errors import CheckpointError, OtherFormatError
 
 FROZEN_SCOPE = "mx_rec_frozen"  # How the names of the variables that `freeze` adds begin.
+OBJECTS = "_CHECKPOINTABLE_OBJECT_GRAPH"
 
 _SUFFIX = re.compile(r"\.(index|meta|sparse|data-\d{5}-of-\d{5})$")
 
@@ -104,6 +106,13 @@ class DenseVariables:
     def verify(self) -> None:
         for name in self.names:
             self.read(name)
+
+    def full_names(self) -> dict[str, str]:
+        """The variables' own names, in a checkpoint that names them by their place among objects."""
+        if OBJECTS not in self.names:
+            return {}
+        objects = TrackableObjectGraph.FromString(self.read(OBJECTS).item()).nodes
+        return {a.checkpoint_key: a.full_name for one in objects for a in one.attributes}
 
     def global_step(self) -> int | None:
         step = self.read("global_step") if "global_step" in self.names else None

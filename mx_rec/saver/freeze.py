@@ -15,11 +15,12 @@ from mx_rec.config.names import unused
 from mx_rec.log import logger
 from mx_rec.saver import bundle, output
 from mx_rec.saver.checkpoint import SavedTable, open_checkpoint
-from mx_rec.saver.freezing import object_graph, rows
+from mx_rec.saver.freezing import encodings, object_graph, rows
 from mx_rec.saver.freezing.lookups import UsedTable
 from mx_rec.saver.freezing.meta_graph import MetaGraph
 from mx_rec.saver.freezing.object_graph import ObjectGraph
 from mx_rec.saver.freezing.rows import FrozenTable
+from mx_rec.saver.freezing.stock import Layout
 
 __all__ = ["FrozenTable", "freeze"]
 
@@ -31,6 +32,7 @@ def freeze(
     out: output.PathLike,
     *,
     float16: bool = False,
+    int8: bool = False,
     overwrite: bool = False,
     progress: bool = False,
 ) -> list[FrozenTable]:
@@ -40,6 +42,7 @@ def freeze(
         saved_model: The directory that holds `saved_model.pb` or `saved_model.pbtxt`.
         out: The directory to create. It appears whole or not at all: docs/cli.md#output-directories.
         float16: Stores rows as float16, up to 65504 in magnitude. Lookups still give float32.
+        int8: Stores each row as int8 with a float32 scale, in place of `float16`.
         overwrite: Replaces earlier output of the same kind at `out`.
         progress: Shows a bar if stderr is a terminal.
 
@@ -54,7 +57,7 @@ def freeze(
         >>> [(table.name, table.keys) for table in freeze("export", "serving/1", float16=True)]
         [('items', 3)]
     """
-    is_half = arguments.flag("freeze's float16", float16)
+    encoding = _encoding_for(float16, int8)
     source = _export_in(output.local_path(saved_model))
     if source.resolve() in output.local_path(out).resolve().parents:
         raise ValueError(f"The output '{out}' is inside the SavedModel. Choose a path beside it.")
@@ -66,10 +69,13 @@ def freeze(
     used = _tables_of(graphs, source)
     saved = _rows_of(used, prefix)
     served = {name: rows.Served(name, table.dim, saved.get(name)) for name, table in used.items()}
-    sizes = {name: one.size for name, one in served.items()}
+    names = {}
     for graph in graphs:
+        sizes = {name: (served[name].size, table.dim) for name, table in graph.tables.items()}
+        layout = Layout(scope, graph.suffix, sizes, encoding)
+        names.update({name: [part.name for part in layout.saved_parts(name)] for name in sizes})
         graph.take_seeds({name: table.seed for name, table in saved.items()})
-        graph.freeze(sizes, is_half)
+        graph.freeze(layout)
 
     frozen = []
     with output.new_directory(out, overwrite, _MODEL_FILES, inputs=[source]) as work:
@@ -77,13 +83,21 @@ def freeze(
             writer = rows.VariablesWriter(work / "variables")
             graphs[0].copy_dense(prefix, writer)
             for name, table in served.items():
-                names = graphs[0].tensor_names(name)
                 with output.progress(progress, name, table.size) as advance:
-                    frozen.append(rows.write_table(writer, names, table, is_half, advance))
+                    frozen.append(rows.write_table(writer, names[name], table, encoding, advance))
             writer.close()
         _copy_assets(source, work)
         (work / _BINARY).write_bytes(model.SerializeToString())
     return frozen
+
+
+def _encoding_for(float16: bool, int8: bool) -> encodings.Encoding:
+    is_half = arguments.flag("freeze's float16", float16)
+    if not arguments.flag("freeze's int8", int8):
+        return encodings.FLOAT16 if is_half else encodings.FLOAT32
+    if is_half:
+        raise ValueError("Rows are stored as float16 or as int8. Ask for only one of them.")
+    return encodings.INT8
 
 
 def _export_in(directory: Path) -> Path:

@@ -165,6 +165,30 @@ def test_each_key_gives_its_row_or_the_default(held, float16, monkeypatch):
 
 
 @pytest.mark.releases
+def test_int8_rows_are_within_half_a_step_of_their_own_scale(monkeypatch):
+    monkeypatch.setattr(frozen_rows, "SLICE_BYTES", 32)
+    rows = ROWS * np.float32([1, 1e-20, 1e20, 0, 1, 1e-3, 1e3, 1, 1])[:, None]
+    ids = tf.placeholder(tf.int64, [None])
+    result = sparse_lookup(make_table(), ids, is_train=False, serving_default_value=9.0)
+    with restored_session(KEYS, rows) as session:
+        export(session, {"ids": ids}, {"rows": result})
+    (table,) = freeze("export", "frozen", int8=True)
+    *got, unknown = serve("frozen", {"ids": [*KEYS, 99]})["rows"]
+    errors = np.abs(np.float64(got) - rows)
+    assert (errors <= np.abs(rows).max(1, keepdims=True) / 253.9).all() and (unknown == 9).all()
+    assert (table.dtype, table.bytes, table.max_abs_error) == ("int8", 10 * 20, errors.max())
+    assert table.rms_error == pytest.approx(np.sqrt(np.square(errors).mean()))
+    assert serve("frozen", {"ids": KEYS[:0]})["rows"].shape == (0, 4)
+
+    with pytest.raises(ValueError, match="only one of them"):
+        freeze("export", "both", int8=True, float16=True)
+    with restored_session(KEYS[:1], np.float32([[1, np.nan, 2, 3]])) as session:
+        export(session, {"ids": ids}, {"rows": result}, "nan")
+    with pytest.raises(ValueError, match="Key 7 of table 'items' has the value nan, and int8"):
+        freeze("nan", "refused", int8=True)
+
+
+@pytest.mark.releases
 @pytest.mark.parametrize("is_lowered", [False, True])
 def test_training_lookups_only_read_once_frozen(is_lowered):
     table, ids = make_table(), tf.placeholder(tf.int64, [None, 3])

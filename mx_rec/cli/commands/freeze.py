@@ -17,6 +17,9 @@ def register(subparsers: Any) -> None:
     parser.add_argument(
         "--float16", action="store_true", help="store rows in half the space, and report the error"
     )
+    parser.add_argument(
+        "--int8", action="store_true", help="store rows as int8 with a scale each, and likewise"
+    )
     reports.add_overwrite_option(parser)
     reports.add_json_option(parser)
     parser.set_defaults(run=run)
@@ -29,6 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.saved_model,
         arguments.out,
         float16=arguments.float16,
+        int8=arguments.int8,
         overwrite=arguments.overwrite,
         progress=True,
     )
@@ -37,7 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
     rows = [
         list(dict(fact, bytes=reports.size_of(fact["bytes"])).values()) for fact in facts.values()
     ]
-    shown = len(header) if arguments.float16 else header.index("max error")
+    shown = len(header) if arguments.float16 or arguments.int8 else header.index("max error")
     lines = reports.grid(header[:shown], [row[:shown] for row in rows])
     lines.append(f"Wrote {arguments.out}")
     reports.show(arguments, {"out": arguments.out, "tables": facts}, lines)

@@ -71,15 +71,17 @@ def bind(
     body: Body,
     group: TaggedGroup,
     handles: Sequence[str],
-    is_half: bool,
+    layout: stock.Layout,
     initial: InitialRows | None = None,
 ) -> None:
     inputs = [(handle, tf.resource) for handle in handles]
     inputs += [(body.reference(keys.name), tf.int64) for keys, _ in group.lookups]
-    count = len(handles)
-    results = body.splice(
-        "read", lambda *t: stock.read(t[:count], t[count:], is_half, initial), inputs
-    )
+
+    def build(*tensors: tf.Tensor) -> list[tf.Tensor]:
+        table = layout.open(group.table.name, tensors[: len(handles)])
+        return stock.read(table, tensors[len(handles) :], initial)
+
+    results = body.splice("read", build, inputs)
     deferred = [group.rows, group.found, *(inverse for _, inverse in group.lookups)]
     for node, result in zip(deferred, results):
         if node is not None:

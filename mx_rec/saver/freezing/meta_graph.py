@@ -11,6 +11,7 @@ from mx_rec.log import logger
 from mx_rec.saver.freezing import control_flow, feeds, foreign, initial_rows, lookups, variables
 from mx_rec.saver.freezing.body import Body, keep_only
 from mx_rec.saver.freezing.rows import VariablesWriter
+from mx_rec.saver.freezing.stock import Layout
 from mx_rec.v1.model import node_tags
 
 _INIT_SIGNATURE = "__saved_model_init_op"
@@ -29,6 +30,8 @@ _DROPPED_COLLECTIONS = (
 
 
 class MetaGraph:
+    suffix = ""  # Of the names of saved tensors.
+
     def __init__(self, proto: tf.MetaGraphDef, scope: str) -> None:
         self._proto, self._scope = proto, scope
         self._label = f"the graph tagged {', '.join(proto.meta_info_def.tags)}"
@@ -56,16 +59,12 @@ class MetaGraph:
         for name, rows in self._initial_rows.items():
             self._initial_rows[name] = rows.seeded(seeds.get(name))
 
-    def tensor_names(self, table: str) -> list[str]:
-        return variables.tensor_names(self._scope, table)
-
     def copy_dense(self, prefix: str, writer: VariablesWriter) -> None:
         writer.copy(prefix)
 
-    def freeze(self, key_counts: Mapping[str, int], is_half: bool) -> None:
-        sizes = {name: (key_counts[name], table.dim) for name, table in self.tables.items()}
-        variables.add(self._proto, self._top, self._scope, sizes, is_half)
-        self._bind_lookups(is_half)
+    def freeze(self, layout: Layout) -> None:
+        variables.add(self._proto, self._top, layout)
+        self._bind_lookups(layout)
         for body in (self._top, *self._functions.values()):
             lookups.replace_arithmetic(body)
             lookups.cut_gradient_tokens(body)
@@ -79,8 +78,8 @@ class MetaGraph:
         self._top.remove(unused.union(blamed))
         self._prune()
 
-    def _bind_lookups(self, is_half: bool) -> None:
-        names = {table: variables.tensor_names(self._scope, table) for table in self.tables}
+    def _bind_lookups(self, layout: Layout) -> None:
+        names = {table: layout.handle_names(table) for table in self.tables}
         inner = [(body.function, group) for body, group in self._groups if body.function]
         passed = sorted({name for _, group in inner for name in names[group.table.name]})
         readers = [function.signature.name for function, _ in inner]
@@ -91,7 +90,7 @@ class MetaGraph:
             if body.function:
                 handles = [argument_for[handle] for handle in handles]
             handles = control_flow.in_frame_of(body, group.rows, handles)
-            lookups.bind(body, group, handles, is_half, self._initial_rows.get(group.table.name))
+            lookups.bind(body, group, handles, layout, self._initial_rows.get(group.table.name))
 
     def _check_signatures(self, blamed: Mapping[str, str]) -> None:
         for key, signature in self._proto.signature_def.items():

@@ -30,7 +30,6 @@ from mx_rec.saver.freezing import (
 from mx_rec.saver.freezing.body import Body, keep_only
 from mx_rec.saver.freezing.rows import VariablesWriter
 
-_OBJECTS = "_CHECKPOINTABLE_OBJECT_GRAPH"
 _VALUE = "VARIABLE_VALUE"
 _SUFFIX = f"/.ATTRIBUTES/{_VALUE}"
 
@@ -44,12 +43,14 @@ def _is_table(node: Any) -> bool:
 
 
 class ObjectGraph:
+    suffix = _SUFFIX  # Of the names of saved tensors.
+
     def __init__(self, proto: tf.MetaGraphDef, scope: str, prefix: str) -> None:
         self._proto, self._scope = proto, scope
         self._top = Body(proto.graph_def, scope)
         self._functions = {name: Body(f, scope) for name, f in library_of(proto.graph_def).items()}
         # The variables files number the objects as the model does.
-        stored = bundle.DenseVariables(prefix).read(_OBJECTS).item()
+        stored = bundle.DenseVariables(prefix).read(bundle.OBJECTS).item()
         self._stored = TrackableObjectGraph.FromString(stored)
         self._blanks: dict[str, np.ndarray] = {}
         self._names: dict[str, str] = {}  # By label. They are those that `open_checkpoint` gives.
@@ -81,16 +82,12 @@ class ObjectGraph:
         for name, rows in self._initial_rows.items():
             self._initial_rows[name] = rows.seeded(seeds.get(name))
 
-    def tensor_names(self, table: str) -> list[str]:
-        return variables.tensor_names(self._scope, table, _SUFFIX)
-
-    def freeze(self, key_counts: Mapping[str, int], is_half: bool) -> None:
-        sizes = {name: (key_counts[name], table.dim) for name, table in self.tables.items()}
+    def freeze(self, layout: stock.Layout) -> None:
         saver = self._proto.saver_def
         savers = self._called_by_nodes([saver.save_tensor_name, saver.restore_op_name])
-        variables.add(self._proto, self._top, self._scope, sizes, is_half, _SUFFIX)
+        variables.add(self._proto, self._top, layout)
         self._retire_tables()
-        self._replace_lookups(self._add_objects(sizes, is_half), is_half)
+        self._replace_lookups(self._add_objects(layout.variables()), layout)
         self._check_signatures()
         foreign.clean_functions({name: self._functions[name] for name in savers})
         op_defs = self._proto.meta_info_def.stripped_op_list.op
@@ -101,7 +98,7 @@ class ObjectGraph:
 
     def copy_dense(self, prefix: str, writer: VariablesWriter) -> None:
         """The export's own tensors, with the new list of objects in the place of the old."""
-        changed = {**self._blanks, _OBJECTS: np.array(self._stored.SerializeToString(), "O")}
+        changed = {**self._blanks, bundle.OBJECTS: np.array(self._stored.SerializeToString(), "O")}
         with tempfile.TemporaryDirectory() as folder:
             bundle.copy(prefix, f"{folder}/dense", changed)
             writer.copy(f"{folder}/dense")
@@ -117,24 +114,24 @@ class ObjectGraph:
                 for field in ("registered_name", "serialized_user_proto", "registered_saver"):
                     node.ClearField(field)
 
-    def _add_objects(self, sizes: Mapping[str, tuple[int, int]], is_half: bool) -> dict[str, int]:
+    def _add_objects(self, parts: Iterable[stock.Part]) -> dict[str, int]:
         """Gives the number of each tensor's variable."""
         nodes, stored = self._proto.object_graph_def.nodes, self._stored.nodes
         numbers: dict[str, int] = {}
-        for table, (keys, dim) in sizes.items():
-            parts = zip(self.tensor_names(table), stock.stored_dtypes(is_half), ([], [], [dim]))
-            for key, dtype, width in parts:
-                name, attribute = key[: -len(_SUFFIX)], f"_{self._scope}_{len(numbers)}"
-                numbers[key] = len(nodes)
-                nodes[0].children.add(node_id=len(nodes), local_name=attribute)
-                variable = nodes.add().variable
-                variable.name, variable.dtype = name, dtype.as_datatype_enum
-                variable.shape.CopyFrom(tf.TensorShape([keys + 1, *width]).as_proto())
-                stored[0].children.add(node_id=len(stored), local_name=attribute)
-                stored.add().attributes.add(name=_VALUE, full_name=name, checkpoint_key=key)
+        for key, dtype, shape in parts:
+            name, attribute = key[: -len(_SUFFIX)], f"_{self._scope}_{len(nodes)}"
+            numbers[key] = len(nodes)
+            nodes[0].children.add(node_id=len(nodes), local_name=attribute)
+            variable = nodes.add().variable
+            variable.name, variable.dtype = name, dtype.as_datatype_enum
+            variable.shape.CopyFrom(tf.TensorShape(shape).as_proto())
+            stored[0].children.add(node_id=len(stored), local_name=attribute)
+            attributes = stored.add().attributes
+            if dtype != tf.variant:
+                attributes.add(name=_VALUE, full_name=name, checkpoint_key=key)
         return numbers
 
-    def _replace_lookups(self, numbers: Mapping[str, int], is_half: bool) -> None:
+    def _replace_lookups(self, numbers: Mapping[str, int], layout: stock.Layout) -> None:
         reads = [
             (name, node, self._names[table_ops.label_of(body, node)])
             for name, body in self._functions.items()
@@ -149,9 +146,9 @@ class ObjectGraph:
                 concrete.bound_inputs.extend(numbers.values())
         argument_for = dict(zip(numbers, passed))
         for name, node, table in reads:
-            handles = [argument_for[key] for key in self.tensor_names(table)]
+            handles = [argument_for[key] for key in layout.handle_names(table)]
             initial = self._initial_rows.get(table)
-            table_ops.replace_read(self._functions[name], node, handles, is_half, initial)
+            table_ops.replace_read(self._functions[name], node, handles, layout, table, initial)
         for body in self._functions.values():
             lookups.replace_arithmetic(body)
             for node in body:

@@ -14,6 +14,7 @@ import numpy as np
 from mx_rec.compat import tf
 from mx_rec.saver import bundle
 from mx_rec.saver.checkpoint import Chunk, SavedTable
+from mx_rec.saver.freezing.encodings import FLOAT32, Encoding
 from mx_rec.saver.output import Advance
 
 SLICE_BYTES = 128 * 2**20
@@ -52,10 +53,13 @@ class Served:
         if self._hidden.size:
             self.size = sum(len(chunk.keys) for chunk in self.chunks())
 
+    def shows(self, keys: np.ndarray) -> np.ndarray:
+        bounds = (np.searchsorted(self._hidden, keys, side) for side in ("left", "right"))
+        return np.asarray(np.equal(*bounds))
+
     def chunks(self) -> Iterator[Chunk]:
         for chunk in () if self._table is None else self._table.chunks():
-            bounds = (np.searchsorted(self._hidden, chunk.keys, side) for side in ("left", "right"))
-            is_seen = np.equal(*bounds)
+            is_seen = self.shows(chunk.keys)
             yield chunk if is_seen.all() else Chunk(chunk.keys[is_seen], chunk.rows[is_seen], {})
 
 
@@ -96,31 +100,30 @@ class VariablesWriter:
 class _Rounding:
     """Converts rows to what is stored, and measures what that costs."""
 
-    def __init__(self, table: str, is_half: bool) -> None:
-        self._table, self._is_half = table, is_half
+    def __init__(self, table: str, encoding: Encoding) -> None:
+        self._table, self._encoding = table, encoding
         self.largest_error = self._squared_errors = self._squared_values = 0.0
         self._count = 0
 
     def stored(self, chunk: Chunk) -> np.ndarray:
-        finite = np.isfinite(chunk.rows)
+        finite, encoding = np.isfinite(chunk.rows), self._encoding
         exact = chunk.rows[finite].astype(np.float64)
         self._count += exact.size
         self._squared_values += float(np.square(exact).sum())
-        if not self._is_half:
+        if encoding is FLOAT32:
             return chunk.rows
-        with np.errstate(over="ignore", invalid="ignore"):
-            halves = chunk.rows.astype(np.float16)
-        overflows = finite & np.isinf(halves)
-        if overflows.any():
-            row, column = np.argwhere(overflows)[0]
+        unfit = encoding.unfit_in_array(chunk.rows)
+        if unfit.any():
+            row, column = np.argwhere(unfit)[0]
             raise ValueError(
                 f"Key {chunk.keys[row]} of table '{self._table}' has the value "
-                f"{chunk.rows[row, column]}, and float16 ends at 65504. Freeze it as float32."
+                f"{chunk.rows[row, column]}, and {encoding.limit}. Freeze it as float32."
             )
-        errors = np.abs(halves[finite] - exact)
+        stored = encoding.encode_array(chunk.rows)
+        errors = np.abs(encoding.decode_array(stored)[finite] - exact)
         self.largest_error = max(self.largest_error, float(errors.max(initial=0)))
         self._squared_errors += float(np.square(errors).sum())
-        return halves.view(np.int16)
+        return stored
 
     def root_mean_squares(self) -> tuple[float, float]:
         count = max(self._count, 1)
@@ -128,15 +131,19 @@ class _Rounding:
 
 
 def write_table(
-    writer: VariablesWriter, names: Sequence[str], table: Served, is_half: bool, advance: Advance
+    writer: VariablesWriter,
+    names: Sequence[str],
+    table: Served,
+    encoding: Encoding,
+    advance: Advance,
 ) -> FrozenTable:
-    """In the layout that `stock` describes. Rows stay in the order that they come in."""
+    """As one `Level`. Rows stay in the order that they come in."""
     name, size, dim = table.name, table.size, table.dim
     keys_name, indices_name, rows_name = names
-    rounding = _Rounding(name, is_half)
-    dtype = np.dtype(np.int16 if is_half else np.float32)
-    room = max(2, min(size + 1, SLICE_BYTES // (dim * dtype.itemsize)))
-    buffer, filled, written = np.zeros((room, dim), dtype), 1, 0
+    rounding = _Rounding(name, encoding)
+    dtype, width = np.dtype(encoding.dtype.as_numpy_dtype), encoding.width(dim)
+    room = max(2, min(size + 1, SLICE_BYTES // (width * dtype.itemsize)))
+    buffer, filled, written = np.zeros((room, width), dtype), 1, 0
     keys, seen = np.full(size + 1, np.iinfo(np.int64).max, np.int64), 0
     for chunk in table.chunks():
         seen += len(chunk.keys)
@@ -164,7 +171,6 @@ def write_table(
     keys.sort()
     writer.write(keys_name, keys)
     writer.write(indices_name, row_indices)
-    stored_bytes = keys.nbytes + row_indices.nbytes + (size + 1) * dim * dtype.itemsize
-    kind = "float16" if is_half else "float32"
+    stored_bytes = keys.nbytes + row_indices.nbytes + (size + 1) * width * dtype.itemsize
     errors = (rounding.largest_error, *rounding.root_mean_squares())
-    return FrozenTable(name, size, dim, kind, stored_bytes, *errors)
+    return FrozenTable(name, size, dim, encoding.name, stored_bytes, *errors)

@@ -1,61 +1,103 @@
-"""What a lookup computes, in ops that every TensorFlow has.
-
-A frozen table is three variables. `keys` are sorted, and end with the largest int64, so that a search
-always lands on an entry. `places` gives each entry's index in `rows`. Row 0 is zeros: it is the row of
-that last entry, and of every key that is not held.
-"""
+"""What a lookup computes, in ops that every TensorFlow has."""
 
 from __future__ import annotations
 
-from typing import Callable, Sequence
+from typing import Callable, Mapping, NamedTuple, Sequence
 
 from mx_rec.compat import tf
 from mx_rec.embedding.keys import NO_KEY
-
-PARTS = ("keys", "places", "rows")
-
-
-def stored_dtypes(is_half: bool) -> tuple[tf.DType, ...]:
-    # Some releases cannot restore a float16 tensor that was saved in slices, so its bits are stored.
-    return tf.int64, tf.int32, tf.int16 if is_half else tf.float32
+from mx_rec.saver.freezing import levels
+from mx_rec.saver.freezing.encodings import Encoding
+from mx_rec.saver.freezing.levels import Level, take
 
 
-def _take(values: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
-    return tf.raw_ops.GatherV2(params=values, indices=indices, axis=0)
+class Part(NamedTuple):
+    """A variable that freezing adds. Its handle and its saved tensor have its name."""
+
+    name: str
+    dtype: tf.DType
+    shape: list[int | None]
+
+
+class Stored(NamedTuple):
+    """A table, as one request sees it."""
+
+    levels: Sequence[Level]
+    encoding: Encoding
+
+    def find(self, keys: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """The rows of a vector of keys, and whether each is held."""
+        rows, found = levels.find(self.levels, keys)
+        return self.encoding.decode(rows), found
+
+    def scan(self) -> tuple[tf.Tensor, Callable[[tf.Tensor, tf.Tensor], tf.Tensor]]:
+        """Every key, in ascending order, and a function from a start and a stop to their rows."""
+        keys, places = levels.entries_of(self.levels)
+        if len(self.levels) > 1:
+            keys, places = levels.without_removed(keys, places)
+        places = places[:-1]
+
+        def rows_at(start: tf.Tensor, stop: tf.Tensor) -> tf.Tensor:
+            return self.encoding.decode(levels.rows_at(self.levels, places[start:stop]))
+
+        return keys[:-1], rows_at
+
+
+class Layout:
+    """Where a graph's tables are. Here each is three variables, which make one `Level`."""
+
+    def __init__(
+        self, scope: str, suffix: str, sizes: Mapping[str, tuple[int, int]], encoding: Encoding
+    ) -> None:
+        """`sizes` has each table's keys and dim. The variables' names end with `suffix`."""
+        self.scope, self.suffix, self.sizes, self.encoding = scope, suffix, sizes, encoding
+
+    def saved_parts(self, table: str) -> list[Part]:
+        """What the variables files hold of it."""
+        keys, dim = self.sizes[table]
+        dtypes = (tf.int64, tf.int32, self.encoding.dtype)
+        widths = ([], [], [self.encoding.width(dim)])
+        return [
+            Part(f"{self.scope}/{table}/{field}{self.suffix}", dtype, [keys + 1, *width])
+            for field, dtype, width in zip(Level._fields, dtypes, widths)
+        ]
+
+    def variables(self) -> list[Part]:
+        """Those that lookups read."""
+        return [part for table in self.sizes for part in self.saved_parts(table)]
+
+    def handle_names(self, table: str) -> list[str]:
+        """Those of `variables` that `open` takes."""
+        return [part.name for part in self.saved_parts(table)]
+
+    def open(self, table: str, handles: Sequence[tf.Tensor]) -> Stored:
+        parts = (
+            tf.raw_ops.ReadVariableOp(resource=handle, dtype=part.dtype)
+            for handle, part in zip(handles, self.saved_parts(table))
+        )
+        return Stored([Level(*parts)], self.encoding)
 
 
 def read(
-    handles: Sequence[tf.Tensor],
+    table: Stored,
     lookups: Sequence[tf.Tensor],
-    is_half: bool,
     initial_rows: Callable[[tf.Tensor], tf.Tensor] | None = None,
 ) -> list[tf.Tensor]:
     """The unique keys' rows, whether each was found, and then each lookup's inverse indices."""
-    keys, row_indices, rows = (
-        tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype)
-        for handle, dtype in zip(handles, stored_dtypes(is_half))
-    )
     flat = [tf.reshape(lookup, [-1]) for lookup in lookups]
     unique, inverse = tf.unique(tf.concat(flat, 0))
-    entries = tf.raw_ops.LowerBound(
-        sorted_inputs=tf.reshape(keys, [1, -1]), values=tf.expand_dims(unique, 0)
-    )
-    entries = tf.squeeze(entries, [0])
-    wanted = _take(row_indices, entries) * tf.cast(tf.equal(_take(keys, entries), unique), tf.int32)
-    values = _take(rows, wanted)
-    if is_half:
-        values = tf.cast(tf.bitcast(values, tf.float16), tf.float32)
+    values, found = table.find(unique)
     if initial_rows is not None:
-        unseen = tf.where(tf.equal(wanted, 0) & tf.not_equal(unique, NO_KEY))
+        unseen = tf.where(~found & tf.not_equal(unique, NO_KEY))
         fresh = initial_rows(tf.gather_nd(unique, unseen))
         values += tf.scatter_nd(unseen, fresh, tf.shape(values, out_type=tf.int64))
     parts = tf.split(inverse, tf.stack([tf.size(part) for part in flat]), num=len(flat))
     shaped = [tf.reshape(part, tf.shape(lookup)) for part, lookup in zip(parts, lookups)]
-    return [values, wanted > 0, *shaped]
+    return [values, found, *shaped]
 
 
 def expand(values: tf.Tensor, inverse: tf.Tensor) -> list[tf.Tensor]:
-    return [_take(values, inverse)]
+    return [take(values, inverse)]
 
 
 def pool(
@@ -68,5 +110,5 @@ def pool(
     """As in `MxRecPool`, empty `weights` are all ones."""
     inverse, weights = tf.reshape(inverse, [-1]), tf.reshape(weights, [-1])
     weights = tf.concat([weights, tf.fill([tf.size(inverse) - tf.size(weights)], 1.0)], 0)
-    terms = _take(values, inverse) * tf.expand_dims(weights, 1)
+    terms = take(values, inverse) * tf.expand_dims(weights, 1)
     return [tf.unsorted_segment_sum(terms, tf.reshape(bags, [-1]), bag_count)]

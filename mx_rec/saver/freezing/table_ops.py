@@ -32,11 +32,14 @@ def replace_read(
     body: Body,
     read: tf.NodeDef,
     handles: Sequence[str],
-    is_half: bool,
+    layout: stock.Layout,
+    table: str,
     initial_rows: Callable[[tf.Tensor], tf.Tensor] | None,
 ) -> None:
     def build(*tensors: tf.Tensor) -> list[tf.Tensor]:
-        values, found, inverse = stock.read(tensors[:-1], tensors[-1:], is_half, initial_rows)
+        values, found, inverse = stock.read(
+            layout.open(table, tensors[:-1]), tensors[-1:], initial_rows
+        )
         return [*stock.expand(values, inverse), *stock.expand(found, inverse)]
 
     inputs = [*((handle, tf.resource) for handle in handles), (read.input[1], tf.int64)]

@@ -14,33 +14,20 @@ from mx_rec.saver.freezing.body import Body, data_inputs, portable_node
 _CANNOT_SAVE = "A frozen model's own Saver only restores. To save its variables, build a new Saver."
 
 
-def tensor_names(scope: str, table: str, suffix: str = "") -> list[str]:
-    return [f"{scope}/{table}/{part}{suffix}" for part in stock.PARTS]
-
-
-def add(
-    meta_graph: tf.MetaGraphDef,
-    top: Body,
-    scope: str,
-    sizes: Mapping[str, tuple[int, int]],
-    is_half: bool,
-    suffix: str = "",
-) -> None:
-    """`sizes` has each table's keys and dim. Each variable's handle has its tensor's name."""
-    saver, dtypes = meta_graph.saver_def, stock.stored_dtypes(is_half)
+def add(meta_graph: tf.MetaGraphDef, top: Body, layout: stock.Layout) -> None:
+    """The layout's variables. The Saver restores those that the variables files hold."""
+    saver, scope = meta_graph.saver_def, layout.scope
     listed = meta_graph.collection_def[tf.GraphKeys.GLOBAL_VARIABLES]
+    saved = {part.name for table in layout.sizes for part in layout.saved_parts(table)}
     with tf.Graph().as_default() as scratch, tf.device(HOST):
         prefix = tf.placeholder_with_default("model", [], name=f"{scope}/prefix")
         restores = []
-        for table, (keys, dim) in sizes.items():
-            shapes = [[keys + 1], [keys + 1], [keys + 1, dim]]
-            for name, dtype, shape in zip(tensor_names(scope, table, suffix), dtypes, shapes):
-                variable = _variable(name, dtype, shape)
-                listed.bytes_list.value.append(variable.to_proto().SerializeToString())
-                with tf.name_scope(f"{name}/restore/"):
-                    (value,) = tf.raw_ops.RestoreV2(
-                        prefix=prefix, tensor_names=[name], shape_and_slices=[""], dtypes=[dtype]
-                    )
+        for part in layout.variables():
+            variable = _variable(*part)
+            listed.bytes_list.value.append(variable.to_proto().SerializeToString())
+            if part.name in saved:
+                with tf.name_scope(f"{part.name}/restore/"):
+                    value = restored(prefix, part.name, part.dtype)
                     restores.append(
                         tf.raw_ops.AssignVariableOp(resource=variable.handle, value=value)
                     )
@@ -64,8 +51,17 @@ def add(
     saver.restore_op_name, saver.save_tensor_name = restore.name, save.name
 
 
-def _variable(name: str, dtype: tf.DType, shape: list[int]) -> tf.Variable:
+def restored(prefix: tf.Tensor, name: str, dtype: tf.DType, part: str = "") -> tf.Tensor:
+    (value,) = tf.raw_ops.RestoreV2(
+        prefix=prefix, tensor_names=[name], shape_and_slices=[part], dtypes=[dtype]
+    )
+    return value
+
+
+def _variable(name: str, dtype: tf.DType, shape: list[int | None]) -> tf.Variable:
     def zeros() -> tf.Tensor:
+        if dtype == tf.variant:
+            return tf.raw_ops.OptionalNone()
         return tf.fill(tf.constant(shape, tf.int64), tf.constant(0, dtype))
 
     return tf.Variable(zeros, trainable=False, name=name, use_resource=True)

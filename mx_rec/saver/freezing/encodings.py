@@ -1,0 +1,110 @@
+"""How a frozen table stores a row.
+
+A freeze encodes with NumPy, and a server encodes its updates with stock ops. Both give the same bits.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from mx_rec.compat import tf
+
+
+class Encoding:
+    """Rows as they are. In every encoding, stored zeros stand for a row of zeros."""
+
+    name = "float32"
+    dtype = tf.float32
+    limit = ""  # Says which values it cannot hold.
+
+    def width(self, dim: int) -> int:
+        return dim
+
+    def unfit_in_array(self, rows: np.ndarray) -> np.ndarray:
+        return np.zeros(rows.shape, bool)
+
+    def encode_array(self, rows: np.ndarray) -> np.ndarray:
+        return rows
+
+    def decode_array(self, stored: np.ndarray) -> np.ndarray:
+        return stored
+
+    def fits(self, rows: tf.Tensor) -> tf.Tensor:
+        return tf.constant(True)
+
+    def encode(self, rows: tf.Tensor) -> tf.Tensor:
+        return rows
+
+    def decode(self, stored: tf.Tensor) -> tf.Tensor:
+        return stored
+
+
+class _Float16(Encoding):
+    name = "float16"
+    # Some releases cannot restore a float16 tensor that was saved in slices, so its bits are stored.
+    dtype = tf.int16
+    limit = "float16 ends at 65504"
+    _ROUNDS_TO_INFINITY = 65520.0
+
+    def unfit_in_array(self, rows: np.ndarray) -> np.ndarray:
+        with np.errstate(invalid="ignore"):
+            return np.asarray(np.isfinite(rows) & (np.abs(rows) >= self._ROUNDS_TO_INFINITY))
+
+    def encode_array(self, rows: np.ndarray) -> np.ndarray:
+        with np.errstate(invalid="ignore"):
+            return rows.astype(np.float16).view(np.int16)
+
+    def decode_array(self, stored: np.ndarray) -> np.ndarray:
+        return stored.view(np.float16).astype(np.float32)
+
+    def fits(self, rows: tf.Tensor) -> tf.Tensor:
+        return ~tf.reduce_any(tf.is_finite(rows) & (tf.abs(rows) >= self._ROUNDS_TO_INFINITY))
+
+    def encode(self, rows: tf.Tensor) -> tf.Tensor:
+        return tf.bitcast(tf.cast(rows, tf.float16), tf.int16)
+
+    def decode(self, stored: tf.Tensor) -> tf.Tensor:
+        return tf.cast(tf.bitcast(stored, tf.float16), tf.float32)
+
+
+class _Int8(Encoding):
+    """Whole numbers from -127 to 127, and then the four bytes of the scale that multiplies them."""
+
+    name = "int8"
+    dtype = tf.int8
+    limit = "int8 takes only finite values below 1e38"
+    _LARGEST = 1e38
+    # A factor, because TensorFlow may turn a division by a constant into a product.
+    _STEP = np.float32(1 / 127)
+    # TensorFlow takes subnormal numbers for zero. Beside this scale, NumPy rounds them to zero too.
+    _LEAST_SCALE = np.float32(2.0**-100)
+
+    def width(self, dim: int) -> int:
+        return dim + 4
+
+    def unfit_in_array(self, rows: np.ndarray) -> np.ndarray:
+        with np.errstate(invalid="ignore"):
+            return np.asarray(~(np.abs(rows) < np.float32(self._LARGEST)))
+
+    def encode_array(self, rows: np.ndarray) -> np.ndarray:
+        scales = np.maximum(np.abs(rows).max(1, keepdims=True) * self._STEP, self._LEAST_SCALE)
+        return np.concatenate([np.rint(rows / scales).astype(np.int8), scales.view(np.int8)], 1)
+
+    def decode_array(self, stored: np.ndarray) -> np.ndarray:
+        scales = np.ascontiguousarray(stored[:, -4:]).view(np.float32)
+        return np.asarray(stored[:, :-4].astype(np.float32) * scales)
+
+    def fits(self, rows: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_all(tf.abs(rows) < self._LARGEST)
+
+    def encode(self, rows: tf.Tensor) -> tf.Tensor:
+        scales = tf.maximum(tf.reduce_max(tf.abs(rows), 1) * self._STEP, self._LEAST_SCALE)
+        steps = tf.cast(tf.rint(rows / tf.expand_dims(scales, 1)), tf.int8)
+        return tf.concat([steps, tf.bitcast(scales, tf.int8)], 1)
+
+    def decode(self, stored: tf.Tensor) -> tf.Tensor:
+        scales = tf.bitcast(stored[:, -4:], tf.float32)
+        return tf.cast(stored[:, :-4], tf.float32) * tf.expand_dims(scales, 1)
+
+
+FLOAT32, FLOAT16, INT8 = Encoding(), _Float16(), _Int8()
