@@ -7,12 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Iterator, Sequence
 
-import numpy as np
-
 from mx_rec.saver import output
+from mx_rec.saver.changes import TableChanges, write_dense
 from mx_rec.saver.checkpoint import Checkpoint, Chunk, SavedTable
-from mx_rec.saver.comparing import differing_rows
-from mx_rec.saver.layouts import description
+from mx_rec.saver.layouts import description, versions
 from mx_rec.saver.layouts.base import ColumnWriter, Layout, TableFacts
 
 
@@ -20,6 +18,7 @@ from mx_rec.saver.layouts.base import ColumnWriter, Layout, TableFacts
 class Exported:
     tables: dict[str, TableFacts]
     notes: list[str]
+    dense_variables: int = 0
 
 
 def folder_for(directory: Path, table: str) -> Path:
@@ -45,11 +44,13 @@ def export_tables(
         checkpoint, tables: What to export: an opened checkpoint, and the names if not all.
         out, overwrite, progress: As for `freeze`.
         layout: `LAYOUTS["numpy"]` or `LAYOUTS["rec-sdk"]`, of `mx_rec.saver.importing`.
-        since: An earlier checkpoint. Only the keys that have changed or gone since are written.
+        since: An earlier checkpoint. Only the keys that have changed or gone since are written, and
+            without `tables`, the dense variables that have changed. `apply_changes` takes them.
         with_state: Adds what training goes on from: slots, counters and history.
 
     Returns:
-        `tables`, with each one's `keys`, `dim` and `slots`, and `notes` on what was left out.
+        `tables`, with each one's `keys`, `dim` and `slots`; `notes` on what was left out; and the
+        number of `dense_variables` written.
 
     Example:
         >>> from mx_rec.saver import checkpoint, importing
@@ -68,7 +69,7 @@ def export_tables(
         for name in earlier
         if name not in checkpoint.tables and not tables
     ]
-    facts = {}
+    facts, steps, dense = {}, {}, {}
     inputs = [one.source for one in (checkpoint, since) if one is not None]
     with output.new_directory(out, overwrite, [description.FILE], inputs) as work:
         for name, table in chosen.items():
@@ -76,13 +77,19 @@ def export_tables(
             total = table.size + (old.size if old else 0)
             with output.progress(progress, name, total) as advance, contextlib.ExitStack() as files:
                 writer = _TableWriter(layout, folder_for(work, name), table, files, advance)
-                facts[name] = writer.whole(with_state) if since is None else writer.changes(old)
+                if since is None:
+                    facts[name] = writer.whole(with_state)
+                else:
+                    facts[name], steps[name] = writer.changes(old)
             if with_state and table.has_history and not layout.history:
                 notes.append(f"This layout has no place for the counts and stamps of '{name}'.")
+        if since is not None:
+            dense = {} if tables else write_dense(since, checkpoint, work)
+            versions.write(work / versions.FILE, versions.Steps(layout.name, steps, dense))
         description.write(
             work / description.FILE, layout.name, since.source if since else None, facts
         )
-    return Exported(facts, notes)
+    return Exported(facts, notes, sum(step.file is not None for step in dense.values()))
 
 
 @dataclass
@@ -125,33 +132,21 @@ class _TableWriter:
         state = dict(table.state) if with_state and layout.history else {}
         return self._facts(slots=list(slots), counters=counters, state=state)
 
-    def changes(self, old: SavedTable | None) -> TableFacts:
-        table = self.table
-        if old is not None and old.dim != table.dim:
-            raise ValueError(
-                f"Table '{table.name}' has dim {table.dim}, and had {old.dim} in '{old.prefix}'. "
-                "Export it whole."
-            )
-        if old is not None and {old.key_type, table.key_type} == {"integer", "string"}:
-            raise ValueError(
-                f"Table '{table.name}' has {table.key_type} keys, and had {old.key_type} keys in "
-                f"'{old.prefix}'. Export it whole."
-            )
+    def changes(self, old: SavedTable | None) -> tuple[TableFacts, versions.TableStep]:
+        changes = TableChanges(old, self.table, self.advance)
         evicted = self._column(self.layout.evicted)
-        index, kept = None if old is None else old.index(), 0
-        for chunk in self._chunks(table):
-            changed = np.ones(len(chunk.keys), bool)
-            if index is not None:
-                before, found = index.lookup(chunk.keys)
-                changed = ~found | differing_rows(before.rows, chunk.rows)
-                kept += int(found.sum())
+        for chunk, changed in changes.written():
             self._keys.add(chunk.keys[changed])
             self._rows.add(chunk.rows[changed])
-        if old is not None and kept < old.size:
-            index = table.index()
-            for chunk in self._chunks(old):
-                evicted.add(chunk.keys[~index.lookup(chunk.keys)[1]])
-        return self._facts(evicted=evicted.count)
+        for keys in changes.evicted():
+            evicted.add(keys)
+        step = versions.TableStep(
+            since=None if old is None else versions.of_table(old),
+            until=versions.of_table(self.table),
+            seed=versions.seed_of(self.table),
+            checksums=[column.checksum for column in (self._keys, self._rows, evicted)],
+        )
+        return self._facts(evicted=evicted.count), step
 
     def _facts(self, **more: Any) -> TableFacts:
         table, count = self.table, self._keys.count

@@ -56,6 +56,7 @@ class SavedTable:
         files, version: The bytes of each path, and their format's version.
         manifest, state: Its entry in the checkpoint, and the largest value in any shard of each of its
             figures for admission and eviction. See docs/formats.md#table-manifest.
+        rows_id: Two tables with one id serve the same rows. An export has that of its checkpoint.
     """
 
     prefix: str
@@ -74,6 +75,7 @@ class SavedTable:
     manifest: bytes = field(repr=False)
     key_type: str | None = None
     state: Mapping[str, int] = field(default_factory=dict)
+    rows_id: int = 0
 
     def chunks(self) -> Iterator[Chunk]:
         """Yields every key once, in no particular order, at most a megabyte at a time."""
@@ -100,6 +102,29 @@ class SavedTable:
     def _reader(self) -> Any:
         with reported():
             return engine.CheckpointReader(os.fsencode(self.prefix), self.manifest)
+
+
+class Increments:
+    """The files that a table has beyond those of an earlier save. No other is opened."""
+
+    def __init__(self, table: SavedTable, reader: Any) -> None:
+        self._table, self._reader = table, reader
+
+    @classmethod
+    def between(cls, earlier: SavedTable, later: SavedTable) -> Increments | None:
+        """None unless `later` is `earlier` with increments."""
+        reader = later._reader()
+        with reported():
+            follows = reader.skip_files_of(os.fsencode(earlier.prefix), earlier.manifest)
+        return cls(later, reader) if follows else None
+
+    def chunks(self) -> Iterator[Chunk]:
+        """Their keys that the later table holds, each once."""
+        return chunks_from(self._reader, RecordLayout.of(self._table.dim, self._table.slots))
+
+    def removed(self) -> np.ndarray:
+        """After `chunks`, every key that they remove. Some may have come back."""
+        return np.asarray(self._reader.removed())
 
 
 def chunks_from(reader: Any, layout: RecordLayout) -> Iterator[Chunk]:

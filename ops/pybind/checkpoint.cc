@@ -48,7 +48,7 @@ py::object Describe(const std::string& prefix, const std::string& text) {
       "has_history"_a = manifest.has_history, "seed"_a = manifest.shards[0].seed,
       "clock"_a = clock == kNoTime ? std::nullopt : std::optional(clock),
       "shards"_a = manifest.shard_count, "increments"_a = increments, "files"_a = files,
-      "version"_a = manifest.version,
+      "version"_a = manifest.version, "rows_id"_a = manifest.RowsId(),
       "key_type"_a = manifest.key_type == KeyType::kUnknown
                          ? std::nullopt
                          : std::optional(kKeyTypeNames[static_cast<int>(manifest.key_type)]),
@@ -189,6 +189,14 @@ void BindReading(py::module_& module) {
   });
   py::class_<TableReader>(module, "CheckpointReader")
       .def(py::init(&OpenReader))
+      .def("skip_files_of",
+           [](TableReader& reader, const std::string& prefix, const std::string& manifest) {
+             return reader.SkipFilesOf(ParseManifest(manifest, prefix));
+           })
+      .def("removed",
+           [](const TableReader& reader) {
+             return Array<Key>(reader.removed().size(), reader.removed().data());
+           })
       .def("next_records", NextRecords<TableReader>)
       .def("next_history", NextHistory<TableReader>);
   py::class_<FileRows>(module, "CheckpointRows").def(py::init(&OpenRows)).def("lookup", LookUp);

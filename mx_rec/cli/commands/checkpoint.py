@@ -48,7 +48,9 @@ def register(subparsers: Any) -> None:
         )
     export.add_argument("--format", choices=["numpy", "rec-sdk"], default="numpy")
     export.add_argument(
-        "--since", metavar="EARLIER", help="only the keys changed or evicted since this checkpoint"
+        "--since",
+        metavar="EARLIER",
+        help="only what has changed since this checkpoint, for a server",
     )
     export.add_argument(
         "--training-state", action="store_true", help="also optimizer slots, counts and stamps"
@@ -175,6 +177,7 @@ def _export(arguments: argparse.Namespace) -> int:
     else:
         rows = [[name, table.keys, table.evicted] for name, table in done.tables.items()]
         lines = reports.grid(["table", "new or changed", "evicted"], rows)
+        lines.append(f"Dense variables that changed: {done.dense_variables}.")
     lines.append(f"Wrote {arguments.out}")
     reports.show(arguments, {"out": arguments.out, **asdict(done)}, lines)
     return 0

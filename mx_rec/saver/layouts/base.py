@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, ContextManager, Iterator, Sequence
@@ -66,13 +67,16 @@ class ColumnWriter:
     def __init__(self, file: BinaryIO, dim: int | None) -> None:
         self.file, self.dim, self.count = file, dim, 0
         self.dtype = INTEGER if dim is None else FLOAT
+        self.checksum = 0  # The CRC-32 of the values.
 
     @property
     def shape(self) -> tuple[int, ...]:
         return (self.count,) if self.dim is None else (self.count, self.dim)
 
     def add(self, values: np.ndarray) -> None:
-        self.file.write(values.astype(self.dtype, copy=False).tobytes())
+        data = values.astype(self.dtype, copy=False).tobytes()
+        self.file.write(data)
+        self.checksum = zlib.crc32(data, self.checksum)
         self.count += len(values)
 
 

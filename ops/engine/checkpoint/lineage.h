@@ -19,6 +19,9 @@ struct Lineage {
   std::vector<Segment> segments;
   // The file that it wrote last, and its lock. FinishSave closes it, or else the next save does.
   std::shared_ptr<std::unique_ptr<File>> locked_file;
+  // This rank's share of the RowsId that was saved or restored last, which holds until a row
+  // changes.
+  std::optional<uint64_t> rows_id;
 };
 
 }  // namespace mxrec::checkpoint

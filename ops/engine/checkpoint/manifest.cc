@@ -14,6 +14,7 @@ namespace {
 constexpr std::string_view kFirstLine = "format=mx_rec.table";
 constexpr std::string_view kExtension = ".rows";
 constexpr std::string_view kHexDigits = "0123456789abcdef";
+constexpr char kIdOffset[] = "id_offset";  // It is written as a state, which any release can read.
 constexpr size_t kIdDigits = 16;
 constexpr uint32_t kMaxShards = 1 << 20;
 constexpr uint64_t kMaxCount = uint64_t{1} << 40;
@@ -129,6 +130,7 @@ class Parser {
     if (const auto clock = Accept("clock")) shard.clock = Number<int64_t>(*clock);
     if (const auto seed = Accept("seed")) shard.seed = Number<uint64_t>(*seed);
     while (const auto line = Accept("state")) ReadCounter(*line, &shard.state);
+    if (const auto offset = shard.state.extract(kIdOffset)) shard.id_offset = offset.mapped();
     uint64_t records = 0;
     for (std::optional line = Expect("file"); line; line = Accept("file")) {
       Segment& segment = shard.segments.emplace_back();
@@ -236,6 +238,9 @@ std::string Manifest::Text() const {
     if (shard.seed) text << "\nseed=" << *shard.seed;
     for (const auto& [what, value] : shard.state)
       text << "\nstate=" << Escape(what) << ' ' << value;
+    if (shard.id_offset != 0) {
+      text << "\nstate=" << kIdOffset << ' ' << static_cast<int64_t>(shard.id_offset);
+    }
     for (const Segment& s : shard.segments) {
       text << "\nfile=" << Hex(s.id, kIdDigits) << ' ' << s.bytes << ' ' << s.records << ' '
            << s.histories << ' ' << s.removals << ' ' << Hex(s.checksum, 8);
@@ -253,6 +258,18 @@ TableState Manifest::State() const {
     }
   }
   return largest;
+}
+
+uint64_t Shard::RowsId() const {
+  uint64_t id = id_offset;
+  for (const Segment& segment : segments) id += segment.id;
+  return id;
+}
+
+uint64_t Manifest::RowsId() const {
+  uint64_t id = 0;
+  for (const Shard& shard : shards) id += shard.RowsId();
+  return id;
 }
 
 Manifest ParseManifest(std::string_view text, const std::string& prefix) {

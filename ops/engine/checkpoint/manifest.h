@@ -34,6 +34,11 @@ struct Shard {
   std::optional<uint64_t> seed;
   std::vector<Segment> segments;  // A full save, then its increments.
   TableState state;
+  uint64_t id_offset = 0;
+
+  // Its share of the table's RowsId: the sum of its files' ids and `id_offset`.
+  uint64_t RowsId() const;
+  void SetRowsId(uint64_t id) { id_offset += id - RowsId(); }
 };
 
 // What a table was looked up with. A string is stored as its fingerprint.
@@ -73,6 +78,9 @@ struct Manifest {
   std::string Text() const;
   // The largest value of each name, over the shards.
   TableState State() const;
+  // Two tables with one id serve the same rows. Other files give another id, unless it is set.
+  uint64_t RowsId() const;
+  void SetRowsId(uint64_t id) { shards.at(0).id_offset += id - RowsId(); }
 };
 
 // Reads a manifest that lists all its shards. Anything else is kDataLoss, and names `prefix`.

@@ -47,6 +47,24 @@ int64_t TableReader::clock() const {
   return clock;
 }
 
+bool TableReader::SkipFilesOf(const Manifest& earlier) {
+  if (!manifest_.HasSchemaOf(earlier)) return false;
+  std::vector<Shard> later;
+  for (Shard shard : shards_) {
+    const std::vector<Segment>& skipped = earlier.shards.at(shard.number).segments;
+    const auto [missing, first] =
+        std::mismatch(skipped.begin(), skipped.end(), shard.segments.begin(), shard.segments.end(),
+                      [](const Segment& a, const Segment& b) {
+                        return a.id == b.id && a.checksum == b.checksum;
+                      });
+    if (missing != skipped.end()) return false;
+    shard.segments.erase(shard.segments.begin(), first);
+    if (!shard.segments.empty()) later.push_back(std::move(shard));
+  }
+  shards_ = std::move(later);
+  return skips_files_ = true;
+}
+
 const Block* TableReader::Next() {
   while (segment_ || OpenNextSegment()) {
     if (!segment_->Next(&block_)) {
@@ -78,7 +96,7 @@ void TableReader::FinishSegment() {
       Add(settled_->history, key);
     }
   } else {
-    if (live_ != shard.keys) {
+    if (!skips_files_ && live_ != shard.keys) {
       Fail(Code::kDataLoss, "'", file()->path(), "' and its increments hold ", live_,
            " keys, and checkpoint '", folder_.prefix(), "' lists ", shard.keys,
            ". Use another checkpoint.");
@@ -87,6 +105,7 @@ void TableReader::FinishSegment() {
     opened_ = live_ = 0;
     settled_.reset();
   }
+  if (skips_files_) removed_.insert(removed_.end(), removals_.begin(), removals_.end());
   removals_.clear();
   finished_bytes_ += segment_->position();
   segment_.reset();

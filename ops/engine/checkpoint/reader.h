@@ -33,6 +33,12 @@ class TableReader {
   int64_t clock() const;
   uint64_t bytes_read() const { return finished_bytes_ + (segment_ ? segment_->position() : 0); }
 
+  // Makes it read only the increments that follow `earlier`. Call it before Next. False, with no
+  // effect, unless the table's files begin with all of those.
+  bool SkipFilesOf(const Manifest& earlier);
+  // After that, the keys that the increments read so far remove. Some may have come back.
+  const std::vector<Key>& removed() const { return removed_; }
+
   // The next block of records or history, or null at the end. It is valid until the next call.
   // Entries of other ranks, and those that a newer file replaces or removes, have the key kNoKey.
   const Block* Next();
@@ -65,6 +71,8 @@ class TableReader {
   std::optional<Settled> settled_;
   std::vector<Key> removals_;  // They apply to older files only.
   Block block_;
+  bool skips_files_ = false;
+  std::vector<Key> removed_;
 };
 
 // Reads every byte, as a restore would. `progress` gets each count of bytes.

@@ -232,6 +232,9 @@ void StagedRestore::Read(const std::string& prefix, const Manifest& manifest, Co
                      config.read_only ? Caching::kBuffered : Caching::kDirect);
   const bool takes_seed = contents == Contents::kEverything && reader.seed();
   const uint64_t seed = takes_seed ? *reader.seed() : config.initializer.seed;
+  if (contents == Contents::kEverything && (stays_in_files || hidden_below == 0)) {
+    lineage_->rows_id = partition.rank == 0 ? manifest.RowsId() : 0;
+  }
   if (stays_in_files) {
     rows_ = std::make_unique<FileRows>(reader, seed, hidden_below);
     return;

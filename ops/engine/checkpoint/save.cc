@@ -87,10 +87,16 @@ std::string WriteShard(Table& table, const std::string& prefix, bool in_full) {
   }
   const auto file = std::make_shared<std::unique_ptr<File>>();
   shard.segments.push_back(writer.Close(file.get()));
+  // Under a raised threshold, counts decide which rows are served, and they change apart from rows.
+  const bool hides_rows = ValueIn(shard.state, "hidden_below", 0) > 0;
+  if (lineage.rows_id && (store == nullptr || !(store->is_touched() || hides_rows))) {
+    shard.SetRowsId(*lineage.rows_id);
+  }
 
   std::string description = part.Text();
   locked_files.Put((*file)->path(), file);
-  lineage = {lineage.restored_from, folder, shard.segments, file};
+  lineage = {lineage.restored_from, folder, shard.segments, file, std::nullopt};
+  if (!hides_rows) lineage.rows_id = shard.RowsId();
   locked.MarkSaved();
   return description;
 }

@@ -133,6 +133,7 @@ void RowStore::CountWith(std::shared_ptr<SharedCounts> shared) {
 
 SwapPlan RowStore::Plan(const Key* keys, size_t n, int32_t* rows) {
   Settle();
+  is_touched_ = true;
   // A location in the cache is its row, so the common case needs no second array.
   auto* locations = reinterpret_cast<Location*>(rows);
   std::atomic<bool> any_miss{false};
@@ -332,6 +333,7 @@ void RowStore::TakeBack(const SwapPlan& plan, const std::byte* records) {
 }
 
 void RowStore::Remove(Key key, Location location) {
+  is_touched_ = true;
   if (InCache(location)) {
     cache_.Free(static_cast<int32_t>(location));
   } else if (InDdr(location)) {

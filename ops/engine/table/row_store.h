@@ -95,6 +95,8 @@ class RowStore final : public Rows {
 
   // Keys evicted since MarkSaved, if saves are incremental. One that came back is also changed.
   const std::vector<Key>& removed_keys() const { return removed_; }
+  // Whether a row may have been added, written or removed since MarkSaved, however it is saved.
+  bool is_touched() const { return is_touched_; }
   void MarkSaved();
   void SetDirty(const Key* keys, size_t n);
   // Adds records to the host tiers, even in a table that has only a cache: they enter it on first
@@ -144,6 +146,7 @@ class RowStore final : public Rows {
   std::unique_ptr<KeyStats> key_stats_;
   CacheBuffers buffers_;
   std::vector<Key> removed_;
+  bool is_touched_ = false;
   Counters counters_;
 };
 

@@ -142,6 +142,7 @@ void RowStore::ScanHistory(Selection selection, const HistorySink& sink) {
 }
 
 void RowStore::MarkSaved() {
+  is_touched_ = false;
   if (config_.max_increments == 0) return;
   index_.ClearDirtyBits();
   if (key_stats_) key_stats_->ClearDirtyBits();
@@ -149,11 +150,13 @@ void RowStore::MarkSaved() {
 }
 
 void RowStore::SetDirty(const Key* keys, size_t n) {
+  is_touched_ = true;
   std::vector<Location> locations(n);
   index_.FindAndSetDirty(keys, n, locations.data());
 }
 
 size_t RowStore::Load(const Key* keys, const std::byte* records, size_t n) {
+  is_touched_ = true;
   constexpr size_t kAhead = 16;
   const size_t bytes = config_.layout.record_bytes(), before = size();
   Settle();
