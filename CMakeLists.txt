@@ -46,13 +46,18 @@ foreach(source IN LISTS engine_sources)
 endforeach()
 target_include_directories(mxrec_engine PUBLIC ops)
 target_compile_options(mxrec_engine PRIVATE -fno-semantic-interposition)
-target_link_libraries(mxrec_engine PUBLIC Threads::Threads)
+target_link_libraries(mxrec_engine PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+
+# What the emulated card loads in place of CANN's libraries.
+add_library(mxrec_emulated_acl MODULE ops/emulator/acl.cc)
+target_link_libraries(mxrec_emulated_acl PRIVATE Threads::Threads)
 
 file(GLOB op_sources CONFIGURE_DEPENDS ops/tf/*.cc)
 add_library(mxrec_ops MODULE ${op_sources})
 target_link_libraries(mxrec_ops PRIVATE mxrec_engine ${CMAKE_DL_LIBS})
 set_target_properties(mxrec_ops PROPERTIES CXX_VISIBILITY_PRESET hidden)
-set_target_properties(mxrec_engine mxrec_ops PROPERTIES
+add_dependencies(mxrec_ops mxrec_emulated_acl)
+set_target_properties(mxrec_engine mxrec_ops mxrec_emulated_acl PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY "${MXREC_OUTPUT_DIR}/mx_rec/native"
   BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH "$ORIGIN")
 
@@ -83,6 +88,8 @@ if(MXREC_TESTS)
   add_executable(engine_tests ${test_sources})
   target_compile_options(engine_tests PRIVATE ${test_optimization})
   target_link_libraries(engine_tests PRIVATE mxrec_engine GTest::gtest_main)
+  add_dependencies(engine_tests mxrec_emulated_acl)
+  target_compile_definitions(engine_tests PRIVATE MXREC_EMULATED_ACL="$<TARGET_FILE:mxrec_emulated_acl>")
 endif()
 
 # Each file is a program of its own, built only when named: cmake --build DIR --target NAME.

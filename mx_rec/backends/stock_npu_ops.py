@@ -1,11 +1,14 @@
-"""`npu_ops`: those that stock ops can do."""
+"""`npu_ops`: those that stock ops can do, and the emulated card's channels."""
 
 from __future__ import annotations
 
 import numbers
 from typing import Any
 
+from mx_rec import mode
 from mx_rec.compat import tf
+
+_OF_A_CARD = ("gen_npu_ops", "outfeed_enqueue_op", "outfeed_dequeue_op")
 
 
 def dropout(
@@ -59,6 +62,10 @@ NPUInit, NPUShutdown = initialize_system, shutdown_system
 
 
 def __getattr__(name: str) -> Any:
+    if name in _OF_A_CARD and mode.is_emulated():
+        from mx_rec.emulator import channel_ops
+
+        return channel_ops if name == "gen_npu_ops" else getattr(channel_ops, name)
     raise AttributeError(
         f"npu_ops.{name} needs npu_bridge, which is not installed. Off Ascend, use TensorFlow's own op."
     )

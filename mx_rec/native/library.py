@@ -8,7 +8,9 @@ import numpy as np
 
 from mx_rec.compat import tf
 
-library = tf.load_op_library(str(Path(__file__).with_name("libmxrec_ops.so")))
+PATH = Path(__file__).with_name("libmxrec_ops.so")
+
+library = tf.load_op_library(str(PATH))
 if not hasattr(library, "mx_rec_table"):
     raise ImportError(
         f"mx_rec's ops could not be registered with TensorFlow {tf.VERSION}, for the reason printed "

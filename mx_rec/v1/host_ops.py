@@ -5,11 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from mx_rec import mode
+from mx_rec.backends import shared_memory
 from mx_rec.compat import tf
 from mx_rec.config import arguments
 from mx_rec.constants import constants
 from mx_rec.constants.constants import EVAL_CHANNEL_ID, TRAIN_CHANNEL_ID
-from mx_rec.native import ops
+from mx_rec.native import channel_ops, ops
 from mx_rec.v1.lookups import history
 from mx_rec.v1.model import graph_model
 
@@ -85,6 +86,45 @@ class HostPipelineOps:
         arguments.integer("channel_id", channel_id, TRAIN_CHANNEL_ID, EVAL_CHANNEL_ID)
         arguments.without_meaning("clear_channel", {"channel_id": True})
         return tf.no_op(name="clear_channel")
+
+    @staticmethod
+    def rma_swap_multi_tables(
+        swap_in_index: Any,
+        swap_out_index: Any,
+        table_a: Any,
+        table_b: Any,
+        table_c: Any,
+        table_d: Any,
+        table_e: Any,
+        table_f: Any,
+        table_num: int,
+        shm_swap_in: str,
+        shm_swap_out: str,
+        name: str | None = None,
+    ) -> tf.Tensor:
+        """Swaps rows of up to six variables through shared memory. See docs/channels.md.
+
+        Args:
+            swap_in_index: The int64 rows that get the records of the next message in `shm_swap_in`.
+            swap_out_index: The int64 rows whose records first go to `shm_swap_out`.
+            table_a, table_b, table_c, table_d, table_e, table_f: Float32 ref variables of one shape.
+            table_num: How many of them are swapped. The rest are not used.
+            shm_swap_in, shm_swap_out: Addresses from `mxrec_pybind.get_shm_mem`, as decimal text.
+            name: The op's.
+
+        Returns:
+            Int64 `[48]`, all zeros if the swap was made.
+
+        Raises:
+            TypeError: A table is no float32 ref variable.
+            ValueError: `table_num` is not from 1 to 6, or an address is no number.
+            RuntimeError: There is a card, and Huawei's kernel is not installed.
+        """
+        arguments.integer("table_num", table_num, 1, channel_ops.MOST_SWAPPED_TABLES)
+        tables = [table_a, table_b, table_c, table_d, table_e, table_f][:table_num]
+        return shared_memory.by_hand(
+            swap_in_index, swap_out_index, tables, shm_swap_in, shm_swap_out, name
+        )
 
 
 def import_host_pipeline_ops(so_pkg_name: str = constants.LIBREC_TF_NPU_OPS_SO) -> HostPipelineOps:

@@ -139,6 +139,15 @@ void Context::output_text(int index, const std::string& text) {
   std::copy(text.begin(), text.end(), output<uint8_t>(index, {static_cast<int64_t>(text.size())}));
 }
 
+void Context::output_bytes(int index, int type, size_t element_bytes, const Shape& shape,
+                           const Bytes& bytes) {
+  if (bytes.size == 0) {
+    Allocate(index, type, element_bytes, shape);
+  } else {
+    Adopt(index, type, element_bytes, shape, bytes.data.get(), bytes.data);
+  }
+}
+
 float* Context::output_rows(int index, size_t rows, size_t dim) {
   const Shape shape = {static_cast<int64_t>(rows), static_cast<int64_t>(dim)};
   const size_t size = BytesOf(shape, sizeof(float));
@@ -207,7 +216,7 @@ void RunKernel(void (*kernel)(Context&), void* instance, TF_OpKernelContext* con
 }
 
 bool RegisterOp(const char* name, bool is_stateful, Specs inputs, Specs outputs,
-                void (*compute)(void*, TF_OpKernelContext*)) {
+                void (*compute)(void*, TF_OpKernelContext*), Specs attributes) {
   const CApi& api = Api();
   // Nothing can be thrown while a library loads. Python finds the op missing, and raises.
   const auto give_up = [&](const char* reason) {
@@ -222,6 +231,7 @@ bool RegisterOp(const char* name, bool is_stateful, Specs inputs, Specs outputs,
   for (const std::string& attribute : AttributesOf(inputs, outputs)) {
     api.OpDefinitionBuilderAddAttr(op, attribute.c_str());
   }
+  for (const char* attribute : attributes) api.OpDefinitionBuilderAddAttr(op, attribute);
   // TensorFlow ignores the flag's value: any call makes the op stateful.
   if (is_stateful) api.OpDefinitionBuilderSetIsStateful(op, true);
   api.OpDefinitionBuilderSetShapeInferenceFunction(op, api.ShapeInferenceContextSetUnknownShape);

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "engine/base/bytes.h"
 #include "engine/base/error.h"
 #include "engine/math/gradient_sum.h"
 #include "engine/table/resource.h"
@@ -56,6 +57,7 @@ class Tensor {
 struct KernelState {
   std::mutex mutex;
   std::unique_ptr<TableHandle> handle;  // MxRecTable's.
+  std::shared_ptr<void> owned;          // Any other op's.
 };
 
 // One run of one op. Lists of inputs or outputs are numbered as if they were flattened.
@@ -98,6 +100,9 @@ class Context {
   // Sets two outputs, from `index` on: the cache rows that `sum` reaches, and their sums.
   void output_sums(int index, const GradientSum& sum, size_t dim);
   void output_text(int index, const std::string& text);
+  // Sets an output of TensorFlow's `type` to `bytes`, with no copy if they are aligned to 64.
+  void output_bytes(int index, int type, size_t element_bytes, const Shape& shape,
+                    const Bytes& bytes);
   // Sets an output to an existing tensor, with no copy.
   void forward(int index, const Tensor& tensor);
 
@@ -122,7 +127,7 @@ using Specs = std::initializer_list<const char*>;
 
 void RunKernel(void (*kernel)(Context&), void* instance, TF_OpKernelContext* context);
 bool RegisterOp(const char* name, bool is_stateful, Specs inputs, Specs outputs,
-                void (*compute)(void*, TF_OpKernelContext*));
+                void (*compute)(void*, TF_OpKernelContext*), Specs attributes = {});
 
 template <void (*kKernel)(Context&)>
 void Compute(void* instance, TF_OpKernelContext* context) {

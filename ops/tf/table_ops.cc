@@ -7,8 +7,8 @@ namespace mxrec::tf {
 namespace {
 
 void OpenTable(Context& context) {
-  auto& [mutex, handle] = context.state();
-  std::lock_guard lock(mutex);
+  std::lock_guard lock(context.state().mutex);
+  auto& handle = context.state().handle;
   if (!handle) handle = TableResource::OpenStored(context.input(0).text());
   handle->MarkUsed();
   *context.output<int64_t>(0, {}) = handle->number();
