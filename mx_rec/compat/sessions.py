@@ -11,6 +11,7 @@ from tensorflow.core.protobuf.device_properties_pb2 import NamedDevice
 from tensorflow.python.client import session as _session
 from tensorflow.python.framework import c_api_util
 from tensorflow.python.grappler import cluster, tf_optimizer
+from tensorflow.python.ops import script_ops
 
 from mx_rec.compat import tf
 
@@ -121,6 +122,14 @@ def _tensor(graph: tf.Graph, name: str) -> str:
 
 def _name_of(tensor: Any) -> str:
     return f"{_c.TF_OperationName(tensor.oper)}:{tensor.index}"
+
+
+class PyFunction:
+    """A `PyFunc` node whose attribute `token` is this one's calls `function`, while this lives."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        self.token: bytes = script_ops._py_funcs.insert(function).encode()
 
 
 class BareSession:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
+import contextlib
+from typing import Any, ContextManager
 
 import numpy as np
 
-from mx_rec.compat import graphs, tf
+from mx_rec.compat import devices, graphs, plugin, tf
 from mx_rec.config import arguments
 from mx_rec.distributed import fusion as buckets
 from mx_rec.distributed import gradient_kind, reductions, waiting
@@ -352,15 +353,23 @@ def _with_gradient(name: str, result: tf.Tensor, *inputs: tf.Tensor) -> tf.Tenso
     return output
 
 
+def _placed_as(op: tf.Operation) -> ContextManager[object]:
+    """The gradient of one of the emulated card's collectives is the card's too."""
+    is_cards = plugin.CARD_OP in op.node_def.attr
+    return devices.flagged(plugin.CARD_OP) if is_cards else contextlib.nullcontext()
+
+
 @tf.RegisterGradient("MxRecAllreduce")
 def _allreduce_gradient(op: tf.Operation, gradient: Any, _: object) -> list[Any]:
-    return [None, allreduce(gradient, fusion=0)]
+    with _placed_as(op):
+        return [None, allreduce(gradient, fusion=0)]
 
 
 @tf.RegisterGradient("MxRecAllgather")
 def _allgather_gradient(op: tf.Operation, gradient: Any, *_: object) -> list[Any]:
     _, own, start = op.inputs
-    return [None, allreduce(gradient, fusion=0)[start : start + tf.shape(own)[0]], None]
+    with _placed_as(op):
+        return [None, allreduce(gradient, fusion=0)[start : start + tf.shape(own)[0]], None]
 
 
 @tf.RegisterGradient("MxRecNoGradient")

@@ -34,7 +34,8 @@ def broadcast_variables(
     if get_rank_size() == 1 and root_rank == 0:
         return tf.no_op(name="broadcast_variables")
     with tf.name_scope("broadcast_variables"):
-        values = collectives.broadcast(variables, root_rank)
+        # On Ascend the variables are the card's, and whole-graph mode allows no host op in between.
+        values = (npu.hccl_ops() or collectives).broadcast(variables, root_rank)
         return tf.group([tf.assign(variable, value) for variable, value in zip(variables, values)])
 
 

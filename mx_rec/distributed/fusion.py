@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mx_rec.compat import graphs, tf, threads
+from mx_rec.compat import devices, graphs, plugin, tf, threads
 from mx_rec.compat.sources import SourceFinder
 from mx_rec.distributed import reductions
 
@@ -60,7 +60,8 @@ def reduced(vector: tf.Tensor, reduction: str, fusion_id: int | None = None) -> 
     setattr(graph, _ATTRIBUTE, buckets)
     if not buckets.is_editable(graph):
         return reductions.op(vector, reduction)
-    kind = (reduction, fusion_id, vector.dtype, buckets.sources.of(vector))
+    is_cards = devices.is_flagging(plugin.CARD_OP)
+    kind = (reduction, fusion_id, is_cards, vector.dtype, buckets.sources.of(vector))
     bucket = buckets.open.get(kind)
     if bucket is None or bucket.members == _MOST_MEMBERS:
         nothing = np.empty(0, vector.dtype.as_numpy_dtype)

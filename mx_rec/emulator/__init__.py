@@ -9,12 +9,14 @@ from mx_rec import environment
 from mx_rec.compat import sessions, tf
 from mx_rec.emulator import report, settings, supported
 from mx_rec.emulator.card import Card
+from mx_rec.emulator.delays import Delays
 from mx_rec.emulator.report import Run, recording
 
 __all__ = ["Run", "install", "is_installed", "recording", "uninstall"]
 
 OPS_VARIABLE = "MXREC_EMULATE_OPS"
 REPORT_VARIABLE = "MXREC_EMULATE_REPORT"
+DELAYS_VARIABLE = "MXREC_EMULATE_DELAYS"
 
 _undo: list[Callable[[], None]] = []
 
@@ -23,10 +25,12 @@ def install() -> None:
     """Gives an emulated card to each later session whose config has an `NpuOptimizer` entry.
 
     `MXREC_EMULATE_OPS` may name CANN's `npu_supported_ops.json`. With `MXREC_EMULATE_REPORT=1` each
-    run is printed. A second call does nothing.
+    run is printed. `MXREC_EMULATE_DELAYS` is a seed, by which the card's channel ops are delayed. A
+    second call does nothing.
 
     Raises:
-        ValueError: The list of ops cannot be read, or `MXREC_EMULATE_REPORT` is neither 0 nor 1.
+        ValueError: The list of ops cannot be read, `MXREC_EMULATE_REPORT` is neither 0 nor 1, or the
+            seed is no whole number.
 
     Example:
         >>> install()
@@ -45,10 +49,18 @@ def install() -> None:
     path = os.environ.get(OPS_VARIABLE)
     listed_ops = supported.read(path) if path else None
     prints = environment.flag(REPORT_VARIABLE)
+    seed = os.environ.get(DELAYS_VARIABLE)
+    if seed and not seed.isdecimal():
+        raise ValueError(
+            f"{DELAYS_VARIABLE} is {seed!r}. Set it to a seed, such as 0, or unset it."
+        )
 
     def card_for(session: tf.Session) -> Card | None:
         found = settings.read(session, listed_ops)
-        return Card(session, found, report.Printer() if prints else None) if found else None
+        if found is None:
+            return None
+        printer = report.Printer() if prints else None
+        return Card(session, found, printer, Delays(int(seed)) if seed else None)
 
     _undo.append(sessions.divert(card_for))
 

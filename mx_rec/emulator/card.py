@@ -8,11 +8,17 @@ import itertools
 import threading
 from typing import Any, Mapping, Sequence
 
+import numpy as np
+
 from mx_rec.compat import devices, plugin, sessions, tf
 from mx_rec.compat.graph_defs import library_of
-from mx_rec.emulator import mutexes, nodes, program, pruning, report
+from mx_rec.emulator import host_queue, mutexes, nodes, program, pruning, repeating, report
+from mx_rec.emulator.delays import Delays
 from mx_rec.emulator.partitioning import Partition, partition
 from mx_rec.emulator.settings import Settings
+
+# A card waits for its channels on no thread of the host's, and here each such wait holds one.
+_THREADS = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,17 +33,23 @@ class _Plan:
     placement: report.Run
     meters: Sequence[program.Meter]
     readings: Mapping[str, Any]
+    loop: repeating.Loop | None
 
 
 class Card(sessions.Runner):
     def __init__(
-        self, outer: tf.Session, settings: Settings, printer: report.Printer | None
+        self,
+        outer: tf.Session,
+        settings: Settings,
+        printer: report.Printer | None,
+        delays: Delays | None,
     ) -> None:
         self._settings = settings
-        self._printer = printer
+        self._printer, self._delays = printer, delays
         self._config = _without_plug_in(devices.config_of(outer))
         self._snapshot = pruning.Snapshot(outer.graph)
-        self._session = sessions.BareSession(_without_optimizers(self._config))
+        self._session = sessions.BareSession(_for_programs(self._config))
+        self._repeater = repeating.Repeater(self._session, settings.iterations)
         self._lock = threading.Lock()
         self._overlaps = mutexes.Overlaps()
         self._numbers = itertools.count(1)
@@ -58,9 +70,14 @@ class Card(sessions.Runner):
         is_measured = self._printer is not None or report.is_recording()
         try:
             plan = self._plan(frozenset(feeds), tuple(distinct), tuple(sorted(set(targets))))
-            with self._overlaps.admitted(plan.waits):
+            values_fed = {tensor: feeds[name] for name, tensor in plan.feeds.items()}
+            admitted = self._overlaps.admitted(plan.waits)
+            with admitted, self._repeater.launch(plan.loop, options) as launch:
+                if plan.loop is not None:
+                    ticket = self._session.tensor(f"{plan.loop.ticket}:0")
+                    values_fed[ticket] = np.array(launch.number, np.int64)
                 values = self._session.run(
-                    {tensor: feeds[name] for name, tensor in plan.feeds.items()},
+                    values_fed,
                     [*plan.fetches, *(plan.readings.values() if is_measured else ())],
                     plan.targets,
                     options,
@@ -70,6 +87,7 @@ class Card(sessions.Runner):
             raise type(error)(None, None, program.restored_message(error.message)) from None
         if is_measured:
             run = _measured(plan, dict(zip(plan.readings, values[len(distinct) :])))
+            run = dataclasses.replace(run, iterations=launch.iterations)
             report.record(run)
             if self._printer is not None:
                 self._printer.print(plan.number, _summary([*targets, *distinct]), run)
@@ -102,9 +120,13 @@ class Card(sessions.Runner):
     ) -> _Plan:
         number, session = next(self._numbers), self._session
         graph_def = self._snapshot.for_run(feeds, fetches, targets, self._config, f"run_{number}")
+        if self._settings.sends_batches_to_card:
+            host_queue.append_to_pipelines(graph_def)
         parts = partition(graph_def, self._settings)
         waits = mutexes.waits_of(parts)
-        made = program.Program(parts, number, self._share(parts, feeds))
+        repeat, pause = self._repeater.function, self._delays and self._delays.function
+        shared = self._share(parts, feeds)
+        made = program.Program(parts, number, shared, repeat.token, pause.token if pause else None)
         self._add(made.graph_def, library_of(graph_def), made.shared_inputs)
         names = {node.name: made.name_of(node) for node in parts.graph}
         fed = {tensor: self._snapshot.fed_as(tensor) for tensor in feeds}
@@ -118,6 +140,7 @@ class Card(sessions.Runner):
             _placement(parts),
             made.meters,
             {name: session.tensor(f"{name}:0") for name in readings},
+            made.loop,
         )
 
     def _share(self, parts: Partition, feeds: frozenset[str]) -> list[nodes.Node]:
@@ -154,13 +177,16 @@ def _without_plug_in(config: tf.ConfigProto) -> tf.ConfigProto:
     return result
 
 
-def _without_optimizers(config: tf.ConfigProto) -> tf.ConfigProto:
+def _for_programs(config: tf.ConfigProto) -> tf.ConfigProto:
     """An optimizer would move ops past the gates. Placing one run at a time keeps growth cheap."""
     result = copy.deepcopy(config)
     options = result.graph_options
     options.rewrite_options.disable_meta_optimizer = True
     options.optimizer_options.CopyFrom(tf.OptimizerOptions(opt_level=tf.OptimizerOptions.L0))
     options.place_pruned_graph = True
+    pools = result.session_inter_op_thread_pool
+    for pool in pools or [pools.add()]:
+        pool.num_threads, pool.global_name = _THREADS, "emulated_card"
     return result
 
 

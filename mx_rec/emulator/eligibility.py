@@ -6,7 +6,7 @@ from typing import Any, Mapping, Sequence
 
 from mx_rec.compat import tf
 from mx_rec.compat.plugin import CARD_OP, STAYS_ON_HOST
-from mx_rec.emulator import nodes
+from mx_rec.emulator import nodes, supported
 from mx_rec.emulator.nodes import Edge, Node
 from mx_rec.emulator.settings import Settings
 
@@ -20,7 +20,7 @@ _NEVER = ("Const", "Placeholder", "StringJoin", nodes.FETCH)
 def eligible(graph: Sequence[Node], library: Mapping[str, Any], settings: Settings) -> set[Node]:
     types = {node.op for node in graph}
     starts_iterator = any("MakeIterator" in op for op in types) and not types.isdisjoint(ITERATORS)
-    if starts_iterator or "OutfeedDequeueOp" in types:
+    if starts_iterator or not types.isdisjoint(supported.OUTFEED_DEQUEUES):
         return set()
     support = _Support(library, settings)
     chosen, refused = set(), []
@@ -70,7 +70,7 @@ class _Support:
         op, settings = definition.op, self._settings
         if op in _NEVER or nodes.has_flag(definition, STAYS_ON_HOST):
             return False
-        if nodes.has_flag(definition, CARD_OP):
+        if nodes.has_flag(definition, CARD_OP) or op in supported.CHANNEL_OPS:
             return True
         if op in self._library:
             return self._has_function(op)

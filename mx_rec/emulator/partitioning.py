@@ -10,13 +10,14 @@ from mx_rec.compat.graph_defs import library_of
 from mx_rec.compat.plugin import CARD_OP
 from mx_rec.compat.session_runs import LOOP_OP
 from mx_rec.compat.walks import reach
-from mx_rec.emulator import clustering, eligibility, nodes
+from mx_rec.emulator import clustering, eligibility, nodes, supported
 from mx_rec.emulator.nodes import Edge, Node, invalid
 from mx_rec.emulator.settings import Settings
 from mx_rec.log import logger
 
 # Their host kernels do nothing.
-_ONLY_ON_CARD = ("GetNext", "OutfeedEnqueueOp", "HcomAllToAllV")
+_ONLY_ON_CARD = ("GetNext", "OutfeedEnqueueOp", "HcomAllToAllV", *supported.CHANNEL_OPS)
+_INPUTS = ("Const", "Placeholder")
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -38,6 +39,7 @@ class Partition:
     duplicated: set[Edge] = dataclasses.field(default_factory=set)
     # The host's ops and the clusters, each after those that it waits for.
     waits: dict[Node | Cluster, set[Node | Cluster]] = dataclasses.field(default_factory=dict)
+    repeated: Cluster | None = None  # The one that runs `iterations_per_loop` times.
 
     def unit_of(self, node: Node) -> Node | Cluster:
         return self.cluster_of.get(node, node)
@@ -50,7 +52,7 @@ class Partition:
 def partition(graph_def: tf.GraphDef, settings: Settings) -> Partition:
     """`graph_def` is pruned, and has a `_Retval` for each fetch. Raises what the plug-in raises."""
     graph = nodes.parse(graph_def)
-    _check_whole_step(graph, settings)
+    _check_iterators(graph, settings)
     eligible = eligibility.eligible(graph, library_of(graph_def), settings)
     groups = clustering.clusters(graph, eligible, settings.is_mixed)
     clusters = [Cluster(f"GeOp_{number}", members) for number, members in enumerate(groups)]
@@ -64,42 +66,39 @@ def partition(graph_def: tf.GraphDef, settings: Settings) -> Partition:
         _check_loops(cluster)
     _check_card_ops(result)
     if settings.iterations > 1:
-        _warn_of_repeats(result)
+        result.repeated = _repeated(result, settings)
     return result
 
 
-def _check_whole_step(graph: list[Node], settings: Settings) -> None:
-    kinds = {node.op for node in graph}
-    has_channel = settings.sends_batches_to_card and not kinds.isdisjoint(eligibility.ITERATORS)
-    if "MxRecTable" in kinds and (has_channel or settings.iterations > 1):
-        raise ValueError(
-            "Tables cannot be used on Ascend with enable_data_pre_proc=True, or iterations_per_loop "
-            "above 1. Create the session with config=mx_rec.backends.ascend.session_config()."
-        )
-    if settings.iterations > 1 and "OneShotIterator" in kinds:
+def _check_iterators(graph: list[Node], settings: Settings) -> None:
+    if settings.iterations > 1 and any(node.op == "OneShotIterator" for node in graph):
         raise invalid(
             "iterator_per_loop only support 1 when using OneShotIterator\nThe plug-in would abort "
             "the process. Use an initializable iterator."
         )
 
 
-def _warn_of_repeats(result: Partition) -> None:
-    """The runner repeats the whole run, and a card only one cluster."""
-    ends = [node for node in result.graph if node.name == LOOP_OP]
-    step = reach(ends, lambda node: [edge.source for edge in node.inputs])
-    on_host = sorted(
-        node.name
-        for node in step
-        if node not in result.cluster_of and node.op not in ("Const", "Placeholder")
+def _repeated(result: Partition, settings: Settings) -> Cluster | None:
+    end = next((node for node in result.graph if node.name == LOOP_OP), None)
+    reads_on_host = not settings.sends_batches_to_card and any(
+        node.op == "IteratorGetNext" for node in result.graph
     )
-    if on_host:
+    if end is None or settings.is_mixed or reads_on_host:
+        return None
+    step = reach([end], lambda node: [edge.source for edge in node.inputs])
+    on_host = [n for n in result.graph if n in step and n not in result.cluster_of]
+    acting = sorted((n for n in on_host if n.op not in _INPUTS), key=lambda n: not n.is_stateful)
+    if acting:
         logger.warning(
-            "A card repeats only the cluster of %s, and %d ops of this step are on the host, such as "
-            "'%s'. There they would run once for all the iterations; here they run in each.",
+            "A card repeats only the cluster of %s, and %d ops of this step are on the host, such "
+            "as '%s'. They run once for all of a run's iterations.",
             LOOP_OP,
-            len(on_host),
-            on_host[0],
+            len(acting),
+            acting[0].name,
         )
+    cluster = result.cluster_of.get(end)
+    # One that lies in a v1 loop of the host's is that loop's to repeat.
+    return None if cluster is None or any(edge.loops for edge in cluster.inputs) else cluster
 
 
 def _duplicate(result: Partition, settings: Settings) -> None:
@@ -202,6 +201,7 @@ def _check_card_ops(result: Partition) -> None:
         if is_cards and node not in result.cluster_of:
             raise invalid(
                 f"'{node.name}' works only on the card, and this run leaves it on the host, where "
-                f"the plug-in's kernel does nothing. Use mix_compile_mode=True, build it outside "
-                f"without_npu_compile_scope, and do not run it with an iterator's initializer."
+                f"the plug-in's kernel does nothing. Build it outside without_npu_compile_scope, "
+                f"and do not run it with an iterator's initializer. If a host op lies between it "
+                f"and the card's other ops, take that out, or use mix_compile_mode=True."
             )

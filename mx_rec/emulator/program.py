@@ -1,7 +1,8 @@
 """A partition as a stock graph that behaves as the host and the card would.
 
 A cluster's ops are not wrapped in a function. They wait for a gate that waits for all the cluster's
-inputs. Its outputs are copied once all of them are done, and given once all are copied.
+inputs, and then for the session's turn on the card. Its outputs are copied once all its ops are
+done, and given once all are copied.
 """
 
 from __future__ import annotations
@@ -12,9 +13,10 @@ import re
 from typing import Iterable, Mapping, Sequence
 
 from mx_rec.compat import sessions, tf
-from mx_rec.emulator import nodes
+from mx_rec.emulator import nodes, supported
 from mx_rec.emulator.nodes import Edge, Node
 from mx_rec.emulator.partitioning import Cluster, Partition
+from mx_rec.emulator.repeating import Loop
 
 SHARED = "mx_rec_shared/"
 _FAILED_CHECK = re.compile(r"assertion failed: \[(The dead tensor .*?)\]$", re.MULTILINE)
@@ -24,6 +26,9 @@ NOT_RUN = -1
 _END = re.compile(r"_(GeOp_\d+)/end")
 _SCOPES = re.compile(r"mx_rec_(?:shared|run_\d+)/")
 _CARD_CONTAINER = b"emulated.card."
+_TURNS = b"emulated.card.launches"
+_LOOP_COUNT = b"npu_runconfig/iterations_per_loop"
+_DELAYED = ("IteratorGetNext", *supported.CHANNEL_OPS)
 _INT64 = tf.int64.as_datatype_enum
 _COPIED = {
     dtype.as_datatype_enum
@@ -73,14 +78,24 @@ def shared(definitions: Sequence[tf.NodeDef]) -> list[tf.NodeDef]:
 
 
 class Program:
-    def __init__(self, partition: Partition, number: int, kept_elsewhere: Iterable[Node]) -> None:
+    """`repeat` and `pause` are the tokens of a `Repeater`'s function and of a `Delays`' one."""
+
+    def __init__(
+        self,
+        partition: Partition,
+        number: int,
+        kept_elsewhere: Iterable[Node],
+        repeat: bytes,
+        pause: bytes | None,
+    ) -> None:
         self.scope = f"mx_rec_run_{number}/"
         self.graph_def = tf.GraphDef()
         self.shared_inputs: set[str] = set()
         self.meters: list[Meter] = []
         # All of a cluster runs when any of it does. One in a loop runs when the loop needs it.
         self.ends: list[str] = []
-        self._partition = partition
+        self.loop: Loop | None = None
+        self._partition, self._repeat, self._pause = partition, repeat, pause
         self._shared = set(kept_elsewhere)
         self._made: set[str] = set()
         self._checks = itertools.count()
@@ -100,7 +115,15 @@ class Program:
         inputs = [name for edge in node.inputs for name in self._input(edge, cluster)]
         if cluster is not None and not any(self._is_within(e, cluster) for e in node.inputs):
             inputs.append(f"^{self._part(cluster, 'start')}")
+        if cluster is not None and self._pause is not None and node.op in _DELAYED:
+            inputs.append(self._delay(node, inputs, self._pause))
         self._copy(node, self.name_of(node), inputs, cluster)
+
+    def _delay(self, node: Node, inputs: Sequence[str], token: bytes) -> str:
+        name = f"{self.name_of(node)}/_delay"
+        after = dict.fromkeys(f"^{nodes.split(each)[0]}" for each in inputs)
+        op = self._constant(f"{name}/op", node.name.encode(), list(after))
+        return "^" + self._add(name, "PyFunc", [op], token=token, Tin=[nodes.STRING], Tout=[])
 
     def _is_within(self, edge: Edge, cluster: Cluster) -> bool:
         return self._partition.cluster_of.get(edge.source) is cluster and not edge.is_back_edge
@@ -123,6 +146,9 @@ class Program:
             return [self._source(edge)]
         if taker is not None and edge in self._partition.duplicated:
             return [self._duplicate(edge, taker)]
+        if taker is not None and taker is self._partition.repeated:
+            given = self._transfer(edge, self._held(edge), taker, "start")
+            return [f"^{given}" if edge.is_control else given]
         if edge.is_control:
             return [self._source(edge), *([f"^{self._part(giver, 'end')}"] if giver else [])]
         on_host = self._on_host(edge)
@@ -144,6 +170,13 @@ class Program:
             f"{copy}/given", "Identity", [copy, f"^{self._part(giver, 'end')}"], T=edge.dtype
         )
 
+    def _held(self, edge: Edge) -> str:
+        """An input of the repeated cluster, as a tensor that can be fed. A control edge gets one."""
+        name = f"{self.scope}{edge.source.name}/_held_{edge.port}"
+        if edge.is_control:
+            return self._constant(name, 0, [self._source(edge)])
+        return self._add(name, "Identity", [self._on_host(edge)], T=edge.dtype)
+
     def _duplicate(self, edge: Edge, cluster: Cluster) -> str:
         name = self._part(cluster, f"own/{edge.source.name}")
         if name not in self._made:
@@ -159,7 +192,7 @@ class Program:
             self._part(cluster, f"at_{gate}/{edge.source.name}_{edge.port}"),
             "DeepCopy" if edge.dtype in _COPIED else "Identity",
             [tensor, f"^{self._part(cluster, gate)}"],
-            T=edge.dtype,
+            T=edge.dtype or _INT64,
         )
 
     def _gates(self, cluster: Cluster) -> None:
@@ -171,15 +204,54 @@ class Program:
             self._constant(start, 0, arrivals)
         else:
             ready = self._settled(self._part(cluster, "ready"), 0, arrivals)
-            self._add(start, "Identity", [ready, *self._input_checks(cluster, last)], T=_INT64)
+            turn = self._turn(cluster, [f"^{ready}", *self._input_checks(cluster, last)])
+            if cluster is self._partition.repeated:
+                self.loop = self._loop(cluster, turn, last)
+                self._add(start, "Identity", [self.loop.gate], T=_INT64)
+            else:
+                self._constant(start, 0, [turn])
             self._meter(cluster)
             work += self._output_checks(cluster)
-            self.ends.append(end)
         done = self._add(self._part(cluster, "done"), "Merge", [start, *work], T=_INT64, N=1)
         # An output may share a variable's memory, which a later cluster could write.
         outputs = filter(self._partition.is_copied, cluster.outputs)
         copies = {f"^{self._transfer(e, self._source(e), cluster, 'done')}" for e in outputs}
         self._add(end, "Merge", [done, *sorted(copies)], T=_INT64, N=1)
+
+    def _turn(self, cluster: Cluster, after: Sequence[str]) -> str:
+        """A session's launches take turns, from whichever run they come."""
+        mutex = self._add(f"{self.scope}_turns", "MutexV2", [], shared_name=_TURNS)
+        lock = self._add(self._part(cluster, "turn"), "MutexLock", [mutex, *after])
+        inputs = [lock, f"^{self._part(cluster, 'end')}"]
+        self.ends.append(self._add(f"{lock}/over", "ConsumeMutexLock", inputs))
+        return f"^{lock}"
+
+    def _loop(self, cluster: Cluster, turn: str, last: Sequence[Node]) -> Loop:
+        name = self._part(cluster, "loop")
+        ticket = self._add(f"{name}/ticket", "Placeholder", [], dtype=_INT64)
+        variable = self._add(
+            f"{name}/count",
+            "VarHandleOp",
+            [turn],
+            container=_CARD_CONTAINER,
+            shared_name=_LOOP_COUNT,
+            dtype=_INT64,
+            shape=tf.TensorShape([]),
+        )
+        is_loaded = self._add(f"{name}/is_loaded", "VarIsInitializedOp", [variable])
+        switch = self._add(f"{name}/switch", "Switch", [variable, is_loaded], T=nodes.RESOURCE)
+        count = self._add(f"{name}/read", "ReadVariableOp", [f"{switch}:1"], dtype=_INT64)
+        inputs = {self._held(edge): edge.dtype or _INT64 for edge in cluster.inputs}
+        earlier = self._add(
+            f"{name}/earlier_iterations",
+            "PyFunc",
+            [ticket, self._or_not_run(count), *inputs],
+            token=self._repeat,
+            Tin=[_INT64, _INT64, *inputs.values()],
+            Tout=[],
+        )
+        gate = self._settled(f"{name}/gate", 0, [turn, f"^{earlier}"])
+        return Loop(ticket, gate, inputs, [self.name_of(node) for node in last])
 
     def _stays(self, edge: Edge, cluster: Cluster) -> bool:
         return self._partition.cluster_of.get(edge.target) is cluster
@@ -287,7 +359,12 @@ class Program:
                 node.attr[key].tensor.CopyFrom(value)
             elif key == "N":
                 node.attr[key].i = value
+            elif isinstance(value, bytes):
+                node.attr[key].s = value
+            elif isinstance(value, tf.TensorShape):
+                node.attr[key].shape.CopyFrom(value.as_proto())
             elif isinstance(value, list):
+                node.attr[key].list.SetInParent()
                 node.attr[key].list.type.extend(value)
             else:
                 node.attr[key].type = value

@@ -22,6 +22,7 @@ class Run:
         launches: How many clusters ran. One in a branch that was not taken did not.
         bytes_to_card: The size of those clusters' inputs, strings aside.
         bytes_to_host: The same for their outputs. From cluster to cluster, a tensor counts in both.
+        iterations: How many times the cluster of `IterationOp` ran in its one launch.
     """
 
     clusters: tuple[Mapping[str, str], ...]
@@ -29,6 +30,7 @@ class Run:
     launches: int = 0
     bytes_to_card: int = 0
     bytes_to_host: int = 0
+    iterations: int = 1
 
     @property
     def card_ops(self) -> dict[str, str]:
@@ -80,6 +82,7 @@ class Printer:
         lines.append(
             f"run {next(self._runs)}, graph {graph}: launches {run.launches}, bytes to the card "
             f"{run.bytes_to_card}, bytes to the host {run.bytes_to_host}"
+            + (f", iterations {run.iterations}" if run.iterations > 1 else "")
         )
         sys.stderr.write("".join(f"[mx_rec card] {line}\n" for line in lines))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from mx_rec.compat import devices, plugin, session_runs, tf
+from mx_rec.compat import devices, plugin, tf
 from mx_rec.emulator import supported
 
 # The settings that would change the partition in ways that are not emulated: field and default.
@@ -54,11 +54,6 @@ def read(session: tf.Session, listed_ops: dict[str, bool] | None) -> Settings | 
     count = value("iterations_per_loop", "i", 1)
     if count < 1:
         raise ValueError(f"iterations_per_loop is {count}. Set its field `i` to 1 or more.")
-    if count > 1 and not session_runs.are_wrapped():
-        raise ValueError(
-            f"The emulated card cannot honour iterations_per_loop={count} here. Start the program "
-            "with `mx-rec run --emulate`, or set it to 1."
-        )
     placement = value("variable_placement", "s", b"Device")
     if placement not in (b"Device", b"Host"):
         raise ValueError(f"variable_placement is {placement!r}. Set it to 'Device' or 'Host'.")

@@ -10,6 +10,10 @@ import pathlib
 from mx_rec.compat import tf
 from mx_rec.emulator import nodes
 
+# What stands for Huawei's GetNext, OutfeedEnqueueOp and RmaSwapMultiTables, and OutfeedDequeueOp.
+CHANNEL_OPS = ("MxRecCardGetNext", "MxRecCardOutfeedEnqueue", "MxRecRmaSwap")
+OUTFEED_DEQUEUES = ("MxRecOutfeedDequeue", "OutfeedDequeueOp")
+
 # Their numbers are behind a handle, or their strings only make a message.
 _NUMERIC_PREFIXES = ("Resource", "TensorList", "Optional")
 _NUMERIC = {

@@ -27,7 +27,7 @@ class _Plan(NamedTuple):
 
 def install() -> None:
     """Wraps `Session.run`. In Rec SDK mode that also checks each session's settings, once."""
-    card_loops = stand_ins.has_real_plugin()
+    card_loops = mode.is_emulated() or stand_ins.has_real_plugin()
     checked: weakref.WeakSet[tf.Session] = weakref.WeakSet()
 
     def run(session: tf.Session, run_once: Callable[..., Any], fetches: Any, feeds: Any) -> Any:
@@ -77,7 +77,7 @@ class Loop:
         feeds: Any,
         card_loops: bool,
     ) -> Any:
-        """With `card_loops`, a real card repeats the step, and this only warns if it will not."""
+        """With `card_loops`, the card repeats the step, and this only warns if it will not."""
         unwritten, self._unwritten = self._unwritten, {}
         for variable, value in unwritten.items():
             session.run(variable.initializer, {variable.initializer.inputs[1]: value})
@@ -110,7 +110,7 @@ class Loop:
                 )
             return _Plan(1, [])
         obstacle = self._obstacle(found, reached) if count > 1 else None
-        if obstacle and (is_card or mode.is_emulated()):
+        if obstacle and is_card:
             self._warn(
                 f"This run makes one step, though iterations_per_loop is {count}: {obstacle}."
             )

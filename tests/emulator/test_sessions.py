@@ -11,9 +11,7 @@ from tensorflow.core.protobuf.config_pb2 import CallableOptions
 
 from mx_rec import emulator
 from mx_rec.compat import tf
-from mx_rec.core.embedding import sparse_lookup
 from tests.emulator.support import config, host, recorded, ref_variable, session, turn, via_host
-from tests.support.models import make_table
 
 
 def two_clusters():
@@ -184,17 +182,12 @@ def test_only_sessions_that_ask_for_a_card_get_one():
 
 
 def test_what_is_not_emulated_is_refused():
-    for name, value in [("iterations_per_loop", 10), ("job", b"ps"), ("variable_placement", b"x")]:
+    for name, value in [("iterations_per_loop", 0), ("job", b"ps"), ("variable_placement", b"x")]:
         with pytest.raises(ValueError, match=name):
             session(**{name: value})
     x, y = two_clusters()
-    iterator = tf.data.make_initializable_iterator(tf.data.Dataset.range(2).batch(1))
-    rows = sparse_lookup(make_table(), iterator.get_next(), is_train=False)
-    with session(enable_data_pre_proc=True) as card:
-        with pytest.raises(ValueError, match=r"Tables cannot .* enable_data_pre_proc"):
-            card.run(rows)
-        with pytest.raises(tf.errors.UnimplementedError, match="partial_run"):
-            card.partial_run_setup([y], [x])
+    with session() as card, pytest.raises(tf.errors.UnimplementedError, match="partial_run"):
+        card.partial_run_setup([y], [x])
 
 
 @pytest.mark.releases

@@ -45,8 +45,6 @@ def main():
             )
         with pytest.raises(ValueError, match="mix_compile_mode"):
             tf.Session(config=npu.npu_config_proto()).run(train)
-    with pytest.raises(ValueError, match="Tables cannot be used on Ascend with"):
-        tf.Session(config=card_config(10)).run(train)
 
 
 def a_dense_step_is_repeated():

@@ -12,15 +12,17 @@ from npu_bridge.npu_init import (
     NPURunConfig,
     hccl_ops,
     npu_tf_optimizer,
+    util,
 )
 
+from mx_rec import emulator
 from mx_rec.compat import tf
-from mx_rec.distributed import barrier
+from mx_rec.distributed import barrier, broadcast_variables
 from mx_rec.graph.modifier import GraphModifierHook
 from mx_rec.mode import is_emulated
 from mx_rec.util import get_rank_id
 from mx_rec.util.initialize import init
-from tests.runner.support import keys_one_by_one, logged_warnings, table_step
+from tests.runner.support import card_config, keys_one_by_one, logged_warnings, table_step
 
 RANK = get_rank_id()
 
@@ -126,6 +128,26 @@ def a_dense_step_is_wholly_on_the_card():
     assert not warnings
 
 
+def collectives_and_their_gradients_are_one_launch():
+    weight = tf.Variable([1.0 + RANK])
+    start = broadcast_variables()
+    gathered = hccl_ops.allgather(hccl_ops.allreduce(weight * weight, "sum") + RANK, 2)
+    (gradient,) = tf.gradients(tf.reduce_sum(gathered), weight)
+    counts = tf.ones([2, 2], tf.int64)
+    own = tf.concat([gradient, gradient * (1 + RANK)], 0)
+    swapped = hccl_ops.all_to_all_v(own, [1, 1], [0, 1], [1, 1], [0, 1])
+    back = hccl_ops.all_to_all_v_c(swapped, counts, RANK)
+    step = weight.assign_add(back[:1] / 8).op
+    with tf.Session(config=card_config(3)) as session:
+        session.run(weight.initializer)
+        session.run(start)
+        loop = util.set_iteration_per_loop(session, step, 3)
+        with emulator.recording() as runs:
+            assert session.run([loop, swapped])[1].tolist() == [32, 32 * (1 + RANK)]
+        assert (runs[-1].launches, runs[-1].iterations, runs[-1].host_ops) == (1, 3, {})
+        assert session.run(weight).tolist() == [8]
+
+
 if __name__ == "__main__":
     gc.freeze()  # As in conftest.py.
     tf.logging.set_verbosity(tf.logging.ERROR)
@@ -133,6 +155,7 @@ if __name__ == "__main__":
     checks = [collectives, inputs_end_together]
     if hasattr(tf, "estimator"):
         checks += [a_dense_step_is_wholly_on_the_card if is_emulated() else estimator_trains_as_one]
+    checks += [collectives_and_their_gradients_are_one_launch] * is_emulated()
     for check in checks:
         with tf.Graph().as_default():
             check()

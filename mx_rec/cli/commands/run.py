@@ -11,6 +11,7 @@ import mx_rec
 from mx_rec import mode, runner
 
 _OPS_FLAG = "--supported-ops"
+_DELAYS_FLAG = "--delays"
 
 
 def register(subparsers: Any) -> None:
@@ -18,7 +19,7 @@ def register(subparsers: Any) -> None:
         "run",
         allow_abbrev=False,
         help="run a program written for Rec SDK",
-        usage="%(prog)s [-h] [--emulate [--report] [--supported-ops FILE]] "
+        usage="%(prog)s [-h] [--emulate [--report] [--delays SEED] [--supported-ops FILE]] "
         "(PROGRAM | -m MODULE) [ARGS ...]",
         description="Runs a Python program in Rec SDK mode: calls have Rec SDK's meanings, and "
         "npu_bridge and npu_device work without a card. All that follows PROGRAM or MODULE goes to "
@@ -27,6 +28,9 @@ def register(subparsers: Any) -> None:
     parser.add_argument("--emulate", action="store_true", help="run on an emulated Ascend card")
     parser.add_argument(
         "--report", action="store_true", help="with --emulate, print what ran where"
+    )
+    parser.add_argument(
+        _DELAYS_FLAG, metavar="SEED", type=int, help="with --emulate, delay the card's channel ops"
     )
     parser.add_argument(
         _OPS_FLAG, metavar="FILE", help="with --emulate, CANN's npu_supported_ops.json"
@@ -38,7 +42,7 @@ def split(argv: list[str]) -> tuple[list[str], list[str]]:
     """The command's own arguments, and those for Python, which argparse must not see."""
     if argv[:1] == ["run"]:
         for index, word in enumerate(argv[1:], 1):
-            if argv[index - 1] == _OPS_FLAG:
+            if argv[index - 1] in (_OPS_FLAG, _DELAYS_FLAG):
                 continue
             if word in ("-", "--") or word.startswith("-m") or not word.startswith("-"):
                 return argv[:index], argv[index:]
@@ -51,8 +55,11 @@ def run(arguments: argparse.Namespace) -> NoReturn:
     os.environ[mode.REC_SDK_VARIABLE] = "1"
     if arguments.emulate:
         os.environ[mode.EMULATE_VARIABLE] = "1"
-    if (arguments.report or arguments.supported_ops is not None) and not mode.is_emulated():
-        arguments.refuse(f"--report and {_OPS_FLAG} need --emulate")
+    has_values = arguments.supported_ops is not None or arguments.delays is not None
+    if (arguments.report or has_values) and not mode.is_emulated():
+        arguments.refuse(f"--report, {_DELAYS_FLAG} and {_OPS_FLAG} need --emulate")
+    if arguments.delays is not None:
+        os.environ["MXREC_EMULATE_DELAYS"] = str(arguments.delays)
     if arguments.report:
         os.environ["MXREC_EMULATE_REPORT"] = "1"
     if arguments.supported_ops is not None:
