@@ -18,6 +18,8 @@ _ADVICE = {
     "cut": "Raise init's prepare_threads, or simplify the keys' preprocessing.",
     "prepare": "Raise init's prepare_threads, and see that the rewrite moves this lookup.",
     "wait": "Raise init's prefetch_batches, or give the pipeline more CPUs.",
+    "planner": "If the table's planned_late grows, raise init's prefetch_batches. Otherwise raise "
+    "device_vocabulary_size or, with an SSD tier, host_vocabulary_size.",
     "acquire": "It grows with a step's distinct keys. Tables acquire theirs in parallel.",
     "swap": "Raise device_vocabulary_size or, with an SSD tier, host_vocabulary_size.",
     "exchange": "Look for a slow rank or link, or choose another sync_mode.",
@@ -84,9 +86,9 @@ class Totals:
         ahead, in_step = spans[is_ahead], _during(spans[~is_ahead], runs)
         running = int((runs[:, 1] - runs[:, 0]).sum())
         for name, code in _CODES.items():
-            if name not in ("read", "cut"):
+            if name not in ("read", "cut", "plan"):
                 self._in_step[name] += _covered(in_step[in_step[:, STAGE] == code])
-        for name in ("read", "cut", "prepare"):
+        for name in ("read", "cut", "prepare", "plan"):
             of_stage = ahead[ahead[:, STAGE] == _CODES[name]]
             self._ahead[name] += int((of_stage[:, END] - of_stage[:, START]).sum())
         self._in_step["model"] += running - _covered(in_step)
@@ -114,10 +116,10 @@ class Totals:
 
 
 def runs_ahead(spans: np.ndarray) -> np.ndarray:
-    """Which spans are the pipeline's."""
+    """Which spans are the pipeline's or the planner's."""
     stages = spans[:, STAGE]
     is_prepared_ahead = (stages == _CODES["prepare"]) & (spans[:, DETAIL] == 1)
-    return is_prepared_ahead | (stages == _CODES["read"]) | (stages == _CODES["cut"])
+    return is_prepared_ahead | np.isin(stages, [_CODES[name] for name in ("read", "cut", "plan")])
 
 
 def _during(spans: np.ndarray, runs: np.ndarray) -> np.ndarray:

@@ -37,13 +37,13 @@ using HookState = std::tuple<int64_t, int64_t, int64_t, bool>;
 
 HookState HookStateOf(int64_t handle) {
   const auto table = TableOf(handle);
-  const EvictionSchedule schedule = Table::Locked(*table).store().schedule();
+  const EvictionSchedule schedule = Table::Locked(*table, Access::kKeepsRows).store().schedule();
   return {schedule.step, schedule.checked_at, schedule.evicted_at, schedule.is_behind};
 }
 
 void SetHookState(int64_t handle, const HookState& state) {
   const auto table = TableOf(handle);
-  Table::Locked locked(*table);
+  Table::Locked locked(*table, Access::kKeepsRows);
   EvictionSchedule& schedule = locked.store().schedule();
   std::tie(schedule.step, schedule.checked_at, schedule.evicted_at, schedule.is_behind) = state;
 }
@@ -51,7 +51,7 @@ void SetHookState(int64_t handle, const HookState& state) {
 // Gives whether an eviction is requested, once that is set to `request`, if there is one.
 bool EvictionRequest(int64_t handle, std::optional<bool> request) {
   const auto table = TableOf(handle);
-  Table::Locked locked(*table);
+  Table::Locked locked(*table, Access::kKeepsRows);
   if (locked.store_if_writable() == nullptr) return false;
   bool& is_requested = locked.store().schedule().is_requested;
   return is_requested = request.value_or(is_requested);

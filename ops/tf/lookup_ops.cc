@@ -6,6 +6,7 @@
 #include "engine/base/stages.h"
 #include "engine/math/dedup.h"
 #include "engine/math/gradient_sum.h"
+#include "engine/staged/hints.h"
 #include "tf/kernel.h"
 
 namespace mxrec::tf {
@@ -53,7 +54,7 @@ void Prepare(Context& context) {
     if (settings.read_ahead_table_id == 0) continue;
     const auto resource = TableResource::Find(settings.read_ahead_table_id);
     if (const auto table = resource ? resource->latest() : nullptr) {
-      table->ReadAhead(dedup.keys(), unique);
+      staged::Hint(*table, dedup.keys(), settings.counts_wanted ? counts : nullptr, unique);
     }
   }
   if (next != lookups) Fail(Code::kInvalidArgument, "Some keys belong to no group.");

@@ -19,11 +19,13 @@ enum class Stage {
   kSource,  // Of a batch, from the user's dataset.
   kCut,
   kWait,
+  kPlanner,  // A staged step waits for its go.
+  kPlan,     // The planner works ahead of a step.
 };
 
-constexpr std::array<const char*, 12> kStageNames = {"prepare",  "acquire", "swap",   "gather",
+constexpr std::array<const char*, 14> kStageNames = {"prepare",  "acquire", "swap",   "gather",
                                                      "expand",   "sum",     "update", "evaluate",
-                                                     "exchange", "read",    "cut",    "wait"};
+                                                     "exchange", "read",    "cut",    "wait", "planner", "plan"};
 
 // One run of one stage. Times are those of `Now`.
 struct Span {
@@ -32,6 +34,7 @@ struct Span {
   int64_t start;
   int64_t end;
   int64_t detail;  // kPrepare: 1 if it ran ahead of the step. kWait: the batches that were ready.
+                   // kPlanner: 1 if the step was planned late.
 };
 
 // Nanoseconds on the monotonic clock, which Python's time.monotonic_ns reads too.

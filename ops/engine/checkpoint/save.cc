@@ -56,7 +56,7 @@ std::string WriteShard(Table& table, const std::string& prefix, bool in_full) {
   const TableConfig& config = table.config();
   const Folder folder(prefix, config.file_system);
   NoteSaveInto(folder);
-  Table::Locked locked(table);
+  Table::Locked locked(table, Access::kKeepsRows);
   Rows& rows = locked.rows();
   if (config.replicated && config.rank != 0) {
     locked.MarkSaved();

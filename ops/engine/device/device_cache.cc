@@ -79,13 +79,21 @@ struct DeviceState {
   std::optional<HostCache> copy;  // The mirror, or else what a save asked for.
 };
 
-DeviceCache::DeviceCache(Table& table)
+DeviceCache::DeviceCache(Table& table, Access access)
     : config_(table.config()),
-      locked_(table),
+      own_lock_(std::in_place, table, access),
+      locked_(*own_lock_),
+      state_(MadeIfNull(locked_.layers().device)),
+      swap_(locked_.batches().back().swap) {}
+
+DeviceCache::DeviceCache(Table::Locked& locked)
+    : config_(locked.config()),
+      locked_(locked),
       state_(MadeIfNull(locked_.layers().device)),
       swap_(locked_.batches().back().swap) {}
 
 void DeviceCache::Settle() {
+  if (locked_.lookahead() != nullptr) locked_.lookahead()->SettleSwap(locked_);
   if (swap_.ticket == kNoTicket) return;
   if (swap_.is_exchanged) {
     locked_.store().TakeBack(swap_.plan, swap_.incoming.data());
@@ -98,26 +106,33 @@ void DeviceCache::Settle() {
 DeviceCache::Swap DeviceCache::Plan(BatchId batch, const std::vector<DeviceFetch>& groups,
                                     bool mirrored) {
   StageTimer timer(Stage::kAcquire);
-  RowStore& store = locked_.store();
+  locked_.store();  // Throws if the table cannot be trained.
   Settle();
   for (const DeviceFetch& group : groups) locked_.EnterBatch(batch, group.keys, group.n);
-  if (mirrored && !state_.mirrored) {
-    if (!state_.copy) state_.copy.emplace(config_);
-    store.Bind(state_.copy->buffers());
-    state_.mirrored = true;
-  }
-  DropStaleCopy();
   swap_.plan = PlanGroups(locked_, groups);
   swap_.ticket = NewTicket();
   swap_.is_exchanged = false;
+  Expect(swap_.plan, mirrored);
 
   Swap swap{swap_.ticket, {}, {}};
   for (const SwapPlan::Move& move : swap_.plan.moves) {
     swap.rows.push_back(move.row);
     if (move.victim != kNoKey) swap.victim_rows.push_back(move.row);
-    state_.rows_ever_used = std::max<size_t>(state_.rows_ever_used, move.row + 1);
   }
   return swap;
+}
+
+bool DeviceCache::Expect(const SwapPlan& plan, bool mirrored) {
+  if (mirrored && !state_.mirrored) {
+    if (!state_.copy) state_.copy.emplace(config_);
+    locked_.store().Bind(state_.copy->buffers());
+    state_.mirrored = true;
+  }
+  DropStaleCopy();
+  for (const SwapPlan::Move& move : plan.moves) {
+    state_.rows_ever_used = std::max<size_t>(state_.rows_ever_used, move.row + 1);
+  }
+  return state_.mirrored;
 }
 
 void DeviceCache::CheckTicket(Ticket ticket, bool exchanged) const {

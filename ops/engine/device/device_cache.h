@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "engine/table/table.h"
@@ -57,7 +58,9 @@ class DeviceCache {
     std::vector<int32_t> rows;         // For it to scatter into.
   };
 
-  explicit DeviceCache(Table& table);
+  // With Access::kKeepsRows, all but Plan, Exchange and Confirm may be called.
+  explicit DeviceCache(Table& table, Access access = Access::kAny);
+  explicit DeviceCache(Table::Locked& locked);  // Which outlives it.
 
   // Counts, admits and places the keys of all the groups. With `mirrored` the host keeps a copy of
   // the cache from now on, so that Table::Read and a save work at any time, from any thread.
@@ -68,6 +71,9 @@ class DeviceCache {
                   size_t incoming_room);
   void Confirm(Ticket ticket);
   void Settle();
+  // Notes that the device is to carry out this plan. Returns whether the host keeps a copy, which
+  // is then bound to the store.
+  bool Expect(const SwapPlan& plan, bool mirrored);
 
   // See RowStore::ReadUncached.
   void Read(const Key* keys, size_t n, std::byte* weights, bool* found, int32_t* cached_rows);
@@ -93,7 +99,8 @@ class DeviceCache {
   void DropStaleCopy();
 
   const TableConfig& config_;
-  Table::Locked locked_;
+  std::optional<Table::Locked> own_lock_;
+  Table::Locked& locked_;
   DeviceState& state_;
   PendingSwap& swap_;
 };

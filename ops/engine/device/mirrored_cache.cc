@@ -43,13 +43,35 @@ struct MirrorState {
   std::vector<std::weak_ptr<MirroredCache::Running>> updates;
 };
 
-MirroredCache::MirroredCache(Table& table)
-    : config_(table.config()),
-      locked_(table),
-      state_(MadeIfNull(locked_.layers().mirror, config_)) {
-  RowStore& store = locked_.store();
-  if (store.buffers().owner != state_.mirror.buffers().owner) store.Bind(state_.mirror.buffers());
+namespace {
+
+MirrorState& BoundMirror(Table::Locked& locked) {
+  RowStore& store = locked.store();
+  MirrorState& state = MadeIfNull(locked.layers().mirror, locked.config());
+  if (store.buffers().owner != state.mirror.buffers().owner) store.Bind(state.mirror.buffers());
+  return state;
 }
+
+}  // namespace
+
+Mirror::Mirror(Table::Locked& locked)
+    : fields_(locked.config().layout.size()), state_(BoundMirror(locked)) {}
+
+HostCache& Mirror::records() { return state_.mirror; }
+
+bool Mirror::IsCurrent(int32_t row) const {
+  for (size_t f = 0; f < fields_; ++f) {
+    if (!state_.is_current[row * fields_ + f]) return false;
+  }
+  return true;
+}
+
+void Mirror::SetCurrent(int32_t row, bool is_current) {
+  for (size_t f = 0; f < fields_; ++f) state_.is_current[row * fields_ + f] = is_current;
+}
+
+MirroredCache::MirroredCache(Table& table)
+    : config_(table.config()), locked_(table), state_(BoundMirror(locked_)) {}
 
 std::vector<MirroredCache::Lookup> MirroredCache::Fetch(BatchId batch,
                                                         const std::vector<DeviceFetch>& groups,

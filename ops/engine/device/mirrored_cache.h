@@ -70,4 +70,19 @@ class MirroredCache {
   MirrorState& state_;
 };
 
+// That mirror, for swaps that are staged. It lasts no longer than `locked`.
+class Mirror {
+ public:
+  explicit Mirror(Table::Locked& locked);  // Binds it to the store.
+
+  HostCache& records();
+  // Whether the device has all of the row's record as the mirror has it.
+  bool IsCurrent(int32_t row) const;
+  void SetCurrent(int32_t row, bool is_current);
+
+ private:
+  const size_t fields_;
+  MirrorState& state_;
+};
+
 }  // namespace mxrec

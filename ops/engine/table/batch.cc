@@ -13,20 +13,31 @@ BatchId NewBatchId() {
 }
 
 void BatchQueue::Enter(BatchId id, RowStore& store, const Key* keys, size_t n) {
+  const bool keeps_pins = KeepsPins(id);
+  store.counters().steps += EnterRehearsed(id, keys, n);
+  if (keeps_pins) return;
+  store.UnpinAll();
+  if (store.schedule().waits) store.Evict();
+}
+
+bool BatchQueue::KeepsPins(std::optional<BatchId> id) const {
+  return (id && batch_->id == id) || batch_->accumulated.batches() > 0;
+}
+
+bool BatchQueue::EnterRehearsed(BatchId id, const Key* keys, size_t n) {
   Batch& batch = *batch_;
-  if (batch.id != id) {
+  const bool begins = batch.id != id;
+  if (begins) {
     if (std::find(ended_.begin(), ended_.end(), id) != ended_.end()) RefuseOverlap();
     End();
     batch.id = id;
-    ++store.counters().steps;
     if (batch.accumulated.batches() == 0) {
-      store.UnpinAll();
       batch.pinned_keys.clear();
       batch.was_saved = false;
-      if (store.schedule().waits) store.Evict();
     }
   }
   if (config_.max_increments > 0) batch.pinned_keys.insert(batch.pinned_keys.end(), keys, keys + n);
+  return begins;
 }
 
 void BatchQueue::CheckCurrent(BatchId id) const {

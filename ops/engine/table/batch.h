@@ -51,6 +51,11 @@ class BatchQueue {
   // Joins the batch, or begins it and releases the pins of the one before. `keys` are those that it
   // is about to plan. Throws if it has ended, or if the one before is leased.
   void Enter(BatchId id, RowStore& store, const Key* keys, size_t n);
+  // Whether Enter would leave the pins as they are.
+  bool KeepsPins(std::optional<BatchId> id) const;
+  // Enter, for a batch that is rehearsed: the rehearsal has released the pins, and the step is not
+  // counted yet. Returns whether the batch begins here.
+  bool EnterRehearsed(BatchId id, const Key* keys, size_t n);
   // Throws unless `id` is the current batch.
   void CheckCurrent(BatchId id) const;
   // The same, ahead of a write to its rows, which the next incremental save must see.

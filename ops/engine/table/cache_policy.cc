@@ -11,7 +11,8 @@ CachePolicy::CachePolicy(size_t rows, bool replaces)
       states_(replaces ? rows * sizeof(uint16_t) : 0) {}
 
 size_t CachePolicy::bytes() const {
-  return (replaces_ ? used_ * (sizeof(Key) + sizeof(uint16_t)) : 0) +
+  const size_t used = is_rehearsing_ ? before_.used : used_;
+  return (replaces_ ? used * (sizeof(Key) + sizeof(uint16_t)) : 0) +
          free_.capacity() * sizeof(int32_t);
 }
 
@@ -25,6 +26,7 @@ void CachePolicy::BeginStep() {
 
 void CachePolicy::Touch(const int32_t* rows, size_t n) {
   if (!replaces_) return;
+  if (is_rehearsing_) Note(rows, n);
   constexpr size_t kAhead = 24;
   uint16_t* const all = states();
   const unsigned now = unsigned{epoch_} << kUseBits;
@@ -44,9 +46,11 @@ void CachePolicy::Touch(const int32_t* rows, size_t n) {
 
 void CachePolicy::Take(size_t n, int32_t* rows) {
   size_t taken = 0;
+  if (is_rehearsing_) before_.freed.assign(free_.end() - std::min(n, free_.size()), free_.end());
   for (; taken < n && !free_.empty(); free_.pop_back()) rows[taken++] = free_.back();
   while (taken < n && used_ < rows_) rows[taken++] = static_cast<int32_t>(used_++);
   if (!replaces_) return;
+  if (is_rehearsing_) Note(rows, taken);
   for (size_t i = 0; i < taken; ++i) states()[rows[i]] = epoch_ << kUseBits;
   TakeVictims(n - taken, rows + taken);
   pinned_ += n;
@@ -57,6 +61,7 @@ void CachePolicy::TakeVictims(size_t n, int32_t* rows) {
   const unsigned now = unsigned{epoch_} << kUseBits;
   const size_t most_warm = rows_ - std::min(rows_, std::max(rows_ / 4, 2 * n));
   size_t hand = hand_, warm = warm_;
+  const bool notes = is_rehearsing_;
   // Nothing here branches on a row's state, which cannot be predicted.
   for (size_t taken = 0, passed = 0; taken < n; ++passed) {
     const unsigned state = all[hand], uses = state & kMaxUses;
@@ -64,6 +69,7 @@ void CachePolicy::TakeVictims(size_t n, int32_t* rows) {
     const bool takes = unpinned & (uses == 0);
     // After a whole turn, the cold rows that are left are all pinned.
     const bool cools = unpinned & (uses != 0) & ((warm > most_warm) | (passed >= rows_));
+    if (notes && (takes | cools)) before_.states.emplace_back(hand, state);
     all[hand] = static_cast<uint16_t>(takes ? now : state - cools);
     warm -= cools & (uses == 1);
     rows[taken] = static_cast<int32_t>(hand);
@@ -88,6 +94,39 @@ void CachePolicy::Free(int32_t row) {
   warm_ -= (state & kMaxUses) != 0;
   state = 0;
   Assign(row, kNoKey);
+}
+
+void CachePolicy::BeginRehearsal() {
+  // BeginStep could not be undone if the epochs started again there.
+  if (epoch_ == kMaxEpoch) {
+    for (size_t row = 0; row < used_; ++row) {
+      uint16_t& state = states()[row];
+      state = (state & kMaxUses) | (state >> kUseBits == epoch_) << kUseBits;
+    }
+    epoch_ = 1;
+  }
+  before_.states.clear();
+  before_ = {size(), used_, pinned_, warm_, hand_, epoch_, {}, std::move(before_.states)};
+  is_rehearsing_ = true;
+}
+
+void CachePolicy::Note(const int32_t* rows, size_t n) {
+  for (size_t i = 0; i < n; ++i) {
+    if (rows[i] >= 0) before_.states.emplace_back(rows[i], states()[rows[i]]);
+  }
+}
+
+void CachePolicy::EndRehearsal(bool keep) {
+  if (!std::exchange(is_rehearsing_, false) || keep) return;
+  for (auto change = before_.states.rbegin(); change != before_.states.rend(); ++change) {
+    states()[change->first] = change->second;
+  }
+  free_.insert(free_.end(), before_.freed.begin(), before_.freed.end());
+  used_ = before_.used;
+  pinned_ = before_.pinned;
+  warm_ = before_.warm;
+  hand_ = before_.hand;
+  epoch_ = before_.epoch;
 }
 
 }  // namespace mxrec

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 #include "engine/base/keys.h"
@@ -20,7 +21,7 @@ class CachePolicy {
   // Without `replaces` the caller never holds more keys than rows, and no state is kept for a row.
   CachePolicy(size_t rows, bool replaces);
 
-  size_t size() const { return used_ - free_.size(); }
+  size_t size() const { return is_rehearsing() ? before_.size : used_ - free_.size(); }
   size_t bytes() const;
   // How many rows Take can still give in this step.
   size_t available() const { return rows_ - (replaces_ ? pinned_ : size()); }
@@ -41,12 +42,26 @@ class CachePolicy {
   // The row's key has left the table.
   void Free(int32_t row);
 
+  // Between BeginRehearsal and EndRehearsal come at most one BeginStep, Touch and Take, which `size`
+  // and `bytes` do not show. Unless they are kept, all is then exactly as it was before them.
+  void BeginRehearsal();
+  void EndRehearsal(bool keep);
+  bool is_rehearsing() const { return is_rehearsing_; }
+
  private:
+  struct Journal {
+    size_t size, used, pinned, warm, hand;
+    uint16_t epoch;
+    std::vector<int32_t> freed;                        // The rows that Take took from `free_`.
+    std::vector<std::pair<int32_t, uint16_t>> states;  // Each change's row, and its old state.
+  };
+
   static constexpr int kUseBits = 4;
   static constexpr uint16_t kMaxUses = (1 << kUseBits) - 1;
   static constexpr uint16_t kMaxEpoch = 0xffff >> kUseBits;
 
   uint16_t* states() const { return states_.as<uint16_t>(); }
+  void Note(const int32_t* rows, size_t n);
   void TakeVictims(size_t n, int32_t* rows);
 
   size_t rows_;
@@ -59,6 +74,8 @@ class CachePolicy {
   size_t warm_ = 0;
   size_t hand_ = 0;
   std::vector<int32_t> free_;
+  bool is_rehearsing_ = false;
+  Journal before_{};
 };
 
 }  // namespace mxrec

@@ -6,6 +6,16 @@
 #include "engine/base/error.h"
 
 namespace mxrec {
+namespace {
+
+int64_t Counted(int64_t count, int32_t occurrences, int64_t weight) {
+  int64_t added;
+  const bool overflows = __builtin_mul_overflow(weight, occurrences, &added) ||
+                         __builtin_add_overflow(count, added, &count);
+  return overflows ? std::numeric_limits<int64_t>::max() : count;
+}
+
+}  // namespace
 
 KeyStats::~KeyStats() {
   if (!shared_) return;
@@ -86,11 +96,7 @@ void KeyStats::Observe(const Key* keys, const int32_t* occurrences, size_t n, in
     if (keys[i] == kNoKey) continue;
     Entry& entry = numbers[i] != kNowhere ? entries_[numbers[i]] : Add(keys[i]);
     if (shared_) entry.count = SharedCount(keys[i]);
-    int64_t added;
-    if (__builtin_mul_overflow(weight, occurrences[i], &added) ||
-        __builtin_add_overflow(entry.count, added, &entry.count)) {
-      entry.count = std::numeric_limits<int64_t>::max();
-    }
+    entry.count = Counted(entry.count, occurrences[i], weight);
     entry.stamp = now;
     if (shared_) Share(keys[i], entry.count);
   }
@@ -100,6 +106,12 @@ int64_t KeyStats::CountOf(Key key) const {
   const auto lock = Lock();
   const Location number = index_.Find(key);
   return number != kNowhere ? entries_[number].count : 0;
+}
+
+int64_t KeyStats::CountAfter(Key key, int32_t occurrences, int64_t weight) const {
+  if (!shared_) return Counted(CountOf(key), occurrences, weight);
+  const auto lock = Lock();
+  return Counted(SharedCount(key), occurrences, weight);
 }
 
 void KeyStats::SetCount(Key key, int64_t count) {

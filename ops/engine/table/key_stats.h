@@ -37,6 +37,7 @@ class KeyStats {
 
   // From now on it counts together with these. It can join only once.
   void Join(std::shared_ptr<SharedCounts> shared);
+  bool is_shared() const { return shared_ != nullptr; }
 
   // Advances the clock. Keys with no stamp take it, unless `time` is kNoTime. So do those whose
   // stamps a restart of the clock has made meaningless.
@@ -45,6 +46,8 @@ class KeyStats {
   // The keys are distinct. kNoKey is skipped.
   void Observe(const Key* keys, const int32_t* occurrences, size_t n, int64_t weight);
   int64_t CountOf(Key key) const;
+  // What Observe would make it.
+  int64_t CountAfter(Key key, int32_t occurrences, int64_t weight) const;
   void SetCount(Key key, int64_t count);  // The key is known.
 
   // The keys with `clock - stamp >= age`. There are none while the clock is in doubt.

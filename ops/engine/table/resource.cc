@@ -38,7 +38,12 @@ TableHandle::TableHandle(std::shared_ptr<TableResource> resource, TableConfig co
 
 TableHandle::~TableHandle() {
   if (process_ != getpid()) return;
-  Stats stats = table_->stats();
+  Stats stats = {{"keys", 0}};
+  try {
+    stats = table_->stats();
+  } catch (const std::exception&) {
+    // There is no memory to finish a staged step with.
+  }
   std::lock_guard lock(resource_->mutex_);
   resource_->last_stats_ = std::move(stats);
   auto& open = resource_->open_;

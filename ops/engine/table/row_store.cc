@@ -49,6 +49,8 @@ Stats RowStore::stats() const {
       {"swapped_out", counters_.swapped_out},
       {"evicted", counters_.evicted},
       {"skipped_updates", counters_.skipped_updates},
+      {"planned_ahead", counters_.planned_ahead},
+      {"planned_late", counters_.planned_late},
       {"ignored_timestamps", key_stats_ ? key_stats_->clock().ignored() : 0},
   };
   if (ssd_) ssd_->AddStats(&stats);
@@ -97,13 +99,22 @@ void RowStore::Settle() {
 void RowStore::Observe(const Key* keys, const int32_t* occurrences, size_t n, int64_t time) {
   if (!key_stats_) return;
   CheckRam(0);
+  Count(keys, occurrences, n, time);
+}
+
+void RowStore::Count(const Key* keys, const int32_t* occurrences, size_t n, int64_t time) {
+  if (!key_stats_) return;
   key_stats_->Advance(time);
   key_stats_->Observe(keys, occurrences, n, admission_.weight());
   schedule_.is_behind = config_.eviction_threshold != kOff;
 }
 
-bool RowStore::Admits(Key key) const {
-  return admission_.threshold() <= 0 || key_stats_->CountOf(key) >= admission_.threshold();
+// With `uncounted`, once the occurrences at that index are counted.
+bool RowStore::Admits(Key key, const int32_t* uncounted, size_t index) const {
+  const int64_t threshold = admission_.threshold();
+  if (threshold <= 0) return true;
+  if (uncounted == nullptr) return key_stats_->CountOf(key) >= threshold;
+  return key_stats_->CountAfter(key, uncounted[index], admission_.weight()) >= threshold;
 }
 
 void RowStore::SetAccessThreshold(int64_t threshold) {
@@ -120,10 +131,10 @@ void RowStore::FindHidden() {
   admission_.set_hides(found);
 }
 
-void RowStore::Hide(const Key* keys, size_t n, Location* locations) const {
+void RowStore::Hide(const Key* keys, size_t n, Location* locations, const int32_t* uncounted) const {
   if (!admission_.hides()) return;
   for (size_t i = 0; i < n; ++i) {
-    if (locations[i] != kNowhere && !Admits(keys[i])) locations[i] = kNowhere;
+    if (locations[i] != kNowhere && !Admits(keys[i], uncounted, i)) locations[i] = kNowhere;
   }
 }
 
@@ -131,19 +142,19 @@ void RowStore::CountWith(std::shared_ptr<SharedCounts> shared) {
   if (key_stats_ && config_.access_threshold != kOff) key_stats_->Join(std::move(shared));
 }
 
-SwapPlan RowStore::Plan(const Key* keys, size_t n, int32_t* rows) {
+SwapPlan RowStore::Plan(const Key* keys, size_t n, int32_t* rows, const int32_t* uncounted) {
   Settle();
   is_touched_ = true;
   // A location in the cache is its row, so the common case needs no second array.
   auto* locations = reinterpret_cast<Location*>(rows);
   std::atomic<bool> any_miss{false};
   ParallelFor(n, kProbeGrain, [&](size_t begin, size_t end) {
-    if (config_.max_increments > 0) {
+    if (config_.max_increments > 0 && !cache_.is_rehearsing()) {
       index_.FindAndSetDirty(keys + begin, end - begin, locations + begin);
     } else {
       index_.Find(keys + begin, end - begin, locations + begin);
     }
-    Hide(keys + begin, end - begin, locations + begin);
+    Hide(keys + begin, end - begin, locations + begin, uncounted ? uncounted + begin : nullptr);
     if (!std::all_of(locations + begin, locations + end, [](Location at) { return InCache(at); }))
       any_miss = true;
   });
@@ -162,7 +173,7 @@ SwapPlan RowStore::Plan(const Key* keys, size_t n, int32_t* rows) {
     const uint32_t i = missed[miss];
     const Location source = std::exchange(locations[i], static_cast<Location>(kNoRow));
     if (keys[i] == kNoKey) continue;
-    if (source == kNowhere && !Admits(keys[i])) {
+    if (source == kNowhere && !Admits(keys[i], uncounted, i)) {
       ++rejected;
       continue;
     }
@@ -197,7 +208,8 @@ void RowStore::Cancel(const SwapPlan& plan) {
   for (const SwapPlan::Move& move : plan.moves) cache_.GiveBack(move.row);
 }
 
-// All of a swap that can fail. On a throw it is undone, and the plan is cancelled.
+// All of a swap that can fail. On a throw it is undone, and the plan is cancelled. A rehearsed
+// plan stands, and its records have been read already.
 RowStore::Staging RowStore::Stage(const SwapPlan& plan) {
   const std::vector<SwapPlan::Move>& moves = plan.moves;
   Staging staging;
@@ -210,7 +222,7 @@ RowStore::Staging RowStore::Stage(const SwapPlan& plan) {
     staging.sources.resize(moves.size());
     for (size_t i = 0; i < moves.size(); ++i) {
       homeless_victims += moves[i].victim != kNoKey && !InDdr(moves[i].source);
-      if (!OnSsd(moves[i].source)) continue;
+      if (!OnSsd(moves[i].source) || cache_.is_rehearsing()) continue;
       staging.sources[i].from_ssd = static_cast<uint32_t>(ssd_keys.size());
       ssd_keys.push_back(moves[i].key);
       ssd_locations.push_back(moves[i].source);
@@ -228,7 +240,7 @@ RowStore::Staging RowStore::Stage(const SwapPlan& plan) {
       if (moves[i].source == kNowhere) index_.Erase(moves[i].key);
     }
     for (uint32_t record : fresh_records) ddr_.Free(record);
-    Cancel(plan);
+    if (!cache_.is_rehearsing()) Cancel(plan);
     throw;
   }
   for (size_t i = 0, next = 0; i < moves.size(); ++i) {
@@ -294,8 +306,12 @@ void RowStore::Exchange(const SwapPlan& plan, Address address) {
       exchange(i, new_rows);
     }
   });
+  Retire(plan);
+}
 
-  for (const SwapPlan::Move& move : moves) {
+// Once the records have moved: frees the places that they left, and counts them.
+void RowStore::Retire(const SwapPlan& plan) {
+  for (const SwapPlan::Move& move : plan.moves) {
     if (InDdr(move.source) & (move.victim == kNoKey)) ddr_.Free(move.source - kDdrBase);
     if (OnSsd(move.source)) ssd_->Free(move.source);
     counters_.ddr_hits += InDdr(move.source);

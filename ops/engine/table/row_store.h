@@ -34,6 +34,14 @@ struct SwapPlan {
   std::vector<Move> moves;
 };
 
+// A step that is planned, and of which the table shows nothing yet. See RowStore::Rehearse.
+struct Rehearsal {
+  SwapPlan plan;
+  int64_t cache_hits, rejected;
+  int64_t threshold, weight;  // Those of Admission, at the time.
+  bool hides;
+};
+
 // All that one table holds: its keys, their records across the tiers, and their history.
 // Not thread-safe: Table has the lock. A call that throws leaves every key with its record.
 class RowStore final : public Rows {
@@ -61,7 +69,8 @@ class RowStore final : public Rows {
   void Observe(const Key* keys, const int32_t* occurrences, size_t n, int64_t time);
   // Gives each key a cache row, or kNoRow for kNoKey and for keys below the threshold. No record
   // moves into the cache yet. Swap or Cancel must follow before the next Plan or Evict.
-  SwapPlan Plan(const Key* keys, size_t n, int32_t* rows);
+  // `uncounted` is for Rehearse.
+  SwapPlan Plan(const Key* keys, size_t n, int32_t* rows, const int32_t* uncounted = nullptr);
   // Exchanges each move's record with its victim's, in the bound buffers. A throw cancels the plan.
   void Swap(const SwapPlan& plan);
   // The same for a cache that host code cannot reach. `records` has one for each move: it
@@ -79,6 +88,28 @@ class RowStore final : public Rows {
   void CountWith(std::shared_ptr<SharedCounts> shared);
   // Drops the keys that are older than the eviction threshold. Returns how many had a row.
   size_t Evict();
+
+  // Planning ahead of a step that may never come. Until Perform or Forget, no record may move, and
+  // no key may come or go.
+
+  // What UnpinAll, if it `unpins`, Observe and Plan would give. It changes no key, count, stamp,
+  // dirty bit or counter. `uncounted` are the keys' occurrences, or null if they are counted.
+  Rehearsal Rehearse(const Key* keys, const int32_t* uncounted, size_t n, bool unpins,
+                     int32_t* rows);
+  // Fills `records` with the one that each move brings in.
+  void ReadIncoming(const SwapPlan& plan, std::byte* records);
+  // Whether the threshold stands as it did, and whether it would admit the same keys again.
+  bool HasAdmissionOf(const Rehearsal& rehearsal) const;
+  bool AdmitsTheSame(const Rehearsal& rehearsal, const Key* keys, const int32_t* uncounted,
+                     size_t n, const int32_t* rows) const;
+  // Whether another table can change its counts, without its lock.
+  bool shares_counts() const { return key_stats_ && key_stats_->is_shared(); }
+  // Observe, for a step that has been rehearsed: it is too late to refuse it for its RAM.
+  void Count(const Key* keys, const int32_t* occurrences, size_t n, int64_t time);
+  // Makes the swap. `victims` has their records in the order of the moves, or is null if the bound
+  // buffers do. Those get `incoming`, unless it is null. After a throw it can be called again.
+  void Perform(const Rehearsal& rehearsal, const std::byte* victims, const std::byte* incoming);
+  void Forget() { cache_.EndRehearsal(false); }
 
   // Reading.
 
@@ -119,6 +150,7 @@ class RowStore final : public Rows {
   };
 
   Staging Stage(const SwapPlan& plan);
+  void Retire(const SwapPlan& plan);
   template <typename Address>
   void Exchange(const SwapPlan& plan, Address address);
   std::vector<std::byte> ReadFromSsd(const Key* keys, const Location* locations, size_t n);
@@ -128,9 +160,9 @@ class RowStore final : public Rows {
   void CheckRam(size_t more_ddr_records) const;
   void Settle();
   void Remove(Key key, Location location);
-  bool Admits(Key key) const;
+  bool Admits(Key key, const int32_t* uncounted = nullptr, size_t index = 0) const;
   void FindHidden();
-  void Hide(const Key* keys, size_t n, Location* locations) const;
+  void Hide(const Key* keys, size_t n, Location* locations, const int32_t* uncounted = nullptr) const;
   size_t BookkeepingBytes() const;
   void RequireBuffers() const;
 

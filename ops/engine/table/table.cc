@@ -77,7 +77,7 @@ void Table::Update(BatchId batch, const OptimizerSpec& optimizer,
 
 RowSums Table::Accumulate(BatchId batch, const int32_t* rows, const float* gradients, size_t n,
                           int64_t index, int64_t batches) {
-  Locked locked(*this);
+  Locked locked(*this, Access::kKeepsRows);
   locked.BeforeUpdate(batch);
   RowSums& accumulated = batches_.back().accumulated;
   if (index == 0) accumulated = {};
@@ -98,7 +98,7 @@ std::shared_ptr<void> Table::LeaseRows(BatchId batch) {
 }
 
 void Table::Read(const Key* keys, size_t n, float* values, bool* found) {
-  Locked locked(*this);
+  Locked locked(*this, Access::kKeepsRows);
   StageTimer timer(Stage::kRead);
   locked.rows().Read(keys, n, AsBytes(values), found);
   locked.FillNotFound(keys, n, AsBytes(values), found);
@@ -106,7 +106,7 @@ void Table::Read(const Key* keys, size_t n, float* values, bool* found) {
 
 void Table::ReadAhead(const Key* keys, size_t n) {
   if (config_.ssd_rows == 0) return;
-  Locked locked(*this);
+  Locked locked(*this, Access::kKeepsRows);
   if (store_ != nullptr) store_->ReadAhead(keys, n);
 }
 
@@ -133,18 +133,18 @@ void Table::SetAccessThreshold(int64_t threshold) {
          "' does not count its keys, so it cannot take a threshold. Give its lookups an "
          "access_threshold.");
   }
-  Locked(*this).store().SetAccessThreshold(threshold);
+  Locked(*this, Access::kKeepsRows).store().SetAccessThreshold(threshold);
 }
 
 void Table::CountWith(Table& leader) {
-  Locked locked(*this);
+  Locked locked(*this, Access::kKeepsRows);
   if (shared_counts_) return;
   shared_counts_ = leader.led_counts_;
   if (store_ != nullptr) store_->CountWith(shared_counts_);
 }
 
 Stats Table::stats() {
-  Locked locked(*this);
+  Locked locked(*this, Access::kKeepsRows);
   if (store_ != nullptr) return store_->stats();
   return {{"keys", rows_ ? static_cast<int64_t>(rows_->size()) : 0}};
 }

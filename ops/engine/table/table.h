@@ -33,6 +33,14 @@ State& MadeIfNull(std::shared_ptr<State>& state, const Arguments&... arguments) 
   return *state;
 }
 
+// What the holder of a table's lock may do.
+enum class Access {
+  kAny,
+  // It moves no record, changes none that is outside the cache, pins nothing, and adds, drops and
+  // counts no key. So a plan that was made ahead can stand.
+  kKeepsRows,
+};
+
 // One rank's contents of one table. Any thread may call any method; each holds the table's lock.
 // The caller owns every array. Until Reset or Replace, every use is an error.
 //
@@ -89,17 +97,38 @@ class Table {
   void CountWith(Table& leader);
   Stats stats();
 
+  class Locked;
+
+  // Whoever works on the table ahead of its steps, and finishes them late: see staged/member.h. It
+  // is called with the lock held, and may throw only for want of memory.
+  class Lookahead {
+   public:
+    // Someone else has the lock. Finishes what was put off, and for kAny takes back the rest.
+    virtual void Yield(Locked& locked, Access access) = 0;
+    // No step is swapping. Settles the swap of one that failed, as DeviceCache::Settle does.
+    virtual void SettleSwap(Locked& locked) = 0;
+
+   protected:
+    ~Lookahead() = default;
+  };
+
   // The table's lock, and what it guards, for work that takes several calls: checkpoints, and swaps
   // on an accelerator. Calling the Table's own methods meanwhile deadlocks.
   class Locked {
    public:
-    explicit Locked(Table& table) : table_(table), lock_(table.mutex_) {}
+    // Only a Lookahead passes `holder`, and so gets the table as it left it.
+    explicit Locked(Table& table, Access access = Access::kAny, const Lookahead* holder = nullptr)
+        : table_(table), lock_(table.mutex_) {
+      if (lookahead() != nullptr && lookahead() != holder) lookahead()->Yield(*this, access);
+    }
 
     Rows& rows();       // Throws until the first Reset or Replace.
     RowStore& store();  // So does this, and if the contents are read-only.
     RowStore* store_if_writable() { return table_.store_; }
     LayerStates& layers() { return table_.layers_; }
     BatchQueue& batches() { return table_.batches_; }
+    const TableConfig& config() const { return table_.config(); }
+    Lookahead*& lookahead() { return table_.lookahead_; }  // Null if there is none.
 
     // See BatchQueue::Enter and BeforeUpdate.
     RowStore& EnterBatch(BatchId batch, const Key* keys, size_t n);
@@ -135,6 +164,7 @@ class Table {
   const std::shared_ptr<SharedCounts> led_counts_ = std::make_shared<SharedCounts>();
   std::shared_ptr<SharedCounts> shared_counts_;
   LayerStates layers_;
+  Lookahead* lookahead_ = nullptr;
 };
 
 }  // namespace mxrec
