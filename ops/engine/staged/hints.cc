@@ -7,7 +7,7 @@
 namespace mxrec::staged {
 namespace {
 
-// Ascend's plug-in keeps a pipeline up to 128 batches ahead, besides what that prefetches.
+// Ascend's plug-in keeps a pipeline up to 128 batches ahead, and programs prefetch 100 more.
 constexpr size_t kMostQueuedHints = 1024;
 constexpr size_t kMostQueuedBytes = size_t{256} << 20;
 constexpr int kMostPasses = 8;

@@ -144,7 +144,7 @@ void RowStore::CountWith(std::shared_ptr<SharedCounts> shared) {
 
 SwapPlan RowStore::Plan(const Key* keys, size_t n, int32_t* rows, const int32_t* uncounted) {
   Settle();
-  is_touched_ = true;
+  is_touched_ |= !cache_.is_rehearsing();
   // A location in the cache is its row, so the common case needs no second array.
   auto* locations = reinterpret_cast<Location*>(rows);
   std::atomic<bool> any_miss{false};

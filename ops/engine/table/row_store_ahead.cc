@@ -111,6 +111,7 @@ void RowStore::Perform(const Rehearsal& rehearsal, const std::byte* victims,
     }
   });
   cache_.EndRehearsal(true);
+  is_touched_ = true;
   counters_.cache_hits += rehearsal.cache_hits;
   counters_.rejected += rehearsal.rejected;
   Retire(rehearsal.plan);
