@@ -83,7 +83,8 @@ void ReadUncached(Context& context) {
   std::fill(values + keys.size() * dim, values + length * dim, 0.0f);
   bool* found = FilledOutput(context, 1, length, false);
   int32_t* rows = FilledOutput<int32_t>(context, 2, length, kNoRow);
-  DeviceCache(*table, Access::kKeepsRows).Read(keys.data<Key>(), keys.size(), AsBytes(values), found, rows);
+  DeviceCache(*table, Access::kKeepsRows)
+      .Read(keys.data<Key>(), keys.size(), AsBytes(values), found, rows);
   Mask(rows, length, context.output<bool>(3, {length}));
 }
 
@@ -98,7 +99,8 @@ void BeginUpdate(Context& context) {
   std::transform(rows.data<int32_t>(), rows.data<int32_t>() + rows.size(), leased,
                  [=](int32_t row) { return padded && row == kNoRow ? spare : row; });
   CheckIndices(leased, rows.size(), spare + padded, "A gradient's cache row");
-  *context.output<int32_t>(0, {}, DeviceCache(*table, Access::kKeepsRows).BeginUpdate(context.batch(0))) = 0;
+  *context.output<int32_t>(
+      0, {}, DeviceCache(*table, Access::kKeepsRows).BeginUpdate(context.batch(0))) = 0;
 }
 
 // `records` is empty unless the table is mirrored.
@@ -107,8 +109,9 @@ void FinishUpdate(Context& context) {
   const FieldIndices fields = FieldsIn(context.input(3), table->config());
   const Tensor rows = context.input(4), records = context.input(5);
   records.ExpectSize(rows.size() * fields.size() * table->config().dim(), "the updated records");
-  DeviceCache(*table, Access::kKeepsRows).FinishUpdate(context.input(2).scalar<bool>(), fields, rows.data<int32_t>(),
-                                   AsBytes(records.data<float>()), rows.size());
+  DeviceCache(*table, Access::kKeepsRows)
+      .FinishUpdate(context.input(2).scalar<bool>(), fields, rows.data<int32_t>(),
+                    AsBytes(records.data<float>()), rows.size());
 }
 
 void RowsToCopy(Context& context) {
@@ -118,7 +121,8 @@ void RowsToCopy(Context& context) {
   if (begin < 0 || end < begin || end > table->config().cache_rows) {
     Fail(Code::kInvalidArgument, "The cache has no rows from ", begin, " to ", end, ".");
   }
-  const auto used = static_cast<int64_t>(DeviceCache(*table, Access::kKeepsRows).RowsToCopy(begin, end));
+  const auto used =
+      static_cast<int64_t>(DeviceCache(*table, Access::kKeepsRows).RowsToCopy(begin, end));
   const int64_t length = context.input(3).scalar<bool>() ? end - begin : used;
   int32_t* rows = FilledOutput(context, 0, length, SpareRow(table->config()));
   std::iota(rows, rows + used, static_cast<int32_t>(begin));
@@ -128,8 +132,9 @@ void CopyToHost(Context& context) {
   const auto table = context.table(0);
   const Tensor rows = context.input(1), records = context.input(2);
   records.ExpectSize(rows.size() * RecordFloats(table->config()), "the cache's records");
-  DeviceCache(*table, Access::kKeepsRows).Copy(rows.data<int32_t>(), AsBytes(records.data<float>()), rows.size(),
-                           context.input(3).scalar<bool>());
+  DeviceCache(*table, Access::kKeepsRows)
+      .Copy(rows.data<int32_t>(), AsBytes(records.data<float>()), rows.size(),
+            context.input(3).scalar<bool>());
 }
 
 const bool kDeviceOpsRegistered[] = {

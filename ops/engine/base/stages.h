@@ -23,9 +23,9 @@ enum class Stage {
   kPlan,     // The planner works ahead of a step.
 };
 
-constexpr std::array<const char*, 14> kStageNames = {"prepare",  "acquire", "swap",   "gather",
-                                                     "expand",   "sum",     "update", "evaluate",
-                                                     "exchange", "read",    "cut",    "wait", "planner", "plan"};
+constexpr std::array<const char*, 14> kStageNames = {
+    "prepare",  "acquire",  "swap", "gather", "expand", "sum",     "update",
+    "evaluate", "exchange", "read", "cut",    "wait",   "planner", "plan"};
 
 // One run of one stage. Times are those of `Now`.
 struct Span {

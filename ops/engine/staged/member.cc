@@ -380,7 +380,8 @@ void Member::Settle(Table::Locked& locked) {
   if (is_mirrored()) return Cancel(locked);
   if (plan_->victims.dims.empty()) {
     h2d_->Clear();
-    const std::optional<channels::Message> sent = d2h_->Size() > 0 ? d2h_->Receive({}) : std::nullopt;
+    const std::optional<channels::Message> sent =
+        d2h_->Size() > 0 ? d2h_->Receive({}) : std::nullopt;
     if (!sent || !IsRecords(*sent, plan_->out_length)) return Cancel(locked);
     plan_->victims = sent->items[0];
   }

@@ -10,7 +10,8 @@ namespace mxrec::staged {
 
 // One table's part in a planner: its plan, and the channels that its records travel on.
 //
-//   kPlanned  The plan is a rehearsal, and its incoming records wait on h2d. The table shows nothing
+//   kPlanned  The plan is a rehearsal, and its incoming records wait on h2d. The table shows
+//   nothing
 //             of it, and whoever takes the table's lock for Access::kAny undoes it.
 //   kBegun    A step has it, and the device may be swapping. The table still shows nothing.
 //   kSwapped  The device has swapped. Whoever takes the table's lock next first commits the step:

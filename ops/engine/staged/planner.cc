@@ -104,7 +104,8 @@ Planner::Planner(PlannerSpec spec, std::vector<std::shared_ptr<Table>> tables)
 Planner::~Planner() {
   is_closing_ = true;
   Wake();
-  const std::string reason = "The planner of this step has stopped, because its session was closed.";
+  const std::string reason =
+      "The planner of this step has stopped, because its session was closed.";
   request_->Close(reason);
   // The members first settle a step that was cut short, for which they need their channels.
   if (listener_.joinable()) listener_.join();
@@ -296,7 +297,9 @@ void Planner::Wake() {
 }
 
 void Planner::WaitUntilIdle() {
-  { std::lock_guard turn(turn_); }  // A request whose reply has come may have yet to call Wake.
+  {
+    std::lock_guard turn(turn_);
+  }  // A request whose reply has come may have yet to call Wake.
   std::unique_lock lock(wake_mutex_);
   wake_.wait(lock, [&] { return !is_woken_ && !is_working_; });
 }

@@ -8,8 +8,8 @@
 // work is done while the device computes. See member.h.
 //
 // Channels, after `{prefix}_`: `request` goes up, and `go`, `ack` and `lookup` down. Member m has
-// `{m}_h2d` and `{m}_d2h`, whose messages are one float32 [n, floats in a record]. Each step has one
-// message on `lookup` and on each `h2d`, which it reads after its go.
+// `{m}_h2d` and `{m}_d2h`, whose messages are one float32 [n, floats in a record]. Each step has
+// one message on `lookup` and on each `h2d`, which it reads after its go.
 //
 // A request starts with an int64 [4], and gets one reply: an int64 [1] with the step's sequence
 // number, or an abnormal message. After an error the planner lives on.
@@ -21,11 +21,12 @@
 //     Mode::kVictims each `d2h` has a message by then. The reply is on `ack`, and the step's update
 //     waits for it. Other numbers than the step's show that a cancelled run left its go behind.
 //   [kUpdated, member, the number on `go`, whether it was skipped], and int32 rows, whose records
-//     are on `d2h`. Rows beyond the cache are padding. Only with Mode::kMirror. The reply is on `ack`.
+//     are on `d2h`. Rows beyond the cache are padding. Only with Mode::kMirror. The reply is on
+//     `ack`.
 //
-// `lookup` has an int64 [1] with the sequence number, and for each member, as int32: each key's row,
-// or 0; the same with kNoRow where no gradient goes; whether it has one; the rows to scatter `h2d`
-// to; and those to gather to `d2h`. The last two are padded with the spare row.
+// `lookup` has an int64 [1] with the sequence number, and for each member, as int32: each key's
+// row, or 0; the same with kNoRow where no gradient goes; whether it has one; the rows to scatter
+// `h2d` to; and those to gather to `d2h`. The last two are padded with the spare row.
 
 #pragma once
 
@@ -47,7 +48,8 @@ enum Request : int64_t { kBegin = 1, kSwapped = 2, kUpdated = 3 };
 class Planner {
  public:
   // Opens its channels, and starts its threads. A forked child that drops it leaves it alone.
-  static std::shared_ptr<Planner> Start(PlannerSpec spec, std::vector<std::shared_ptr<Table>> tables);
+  static std::shared_ptr<Planner> Start(PlannerSpec spec,
+                                        std::vector<std::shared_ptr<Table>> tables);
 
   Planner(const Planner&) = delete;
   Planner& operator=(const Planner&) = delete;

@@ -42,8 +42,9 @@ class CachePolicy {
   // The row's key has left the table.
   void Free(int32_t row);
 
-  // Between BeginRehearsal and EndRehearsal come at most one BeginStep, Touch and Take, which `size`
-  // and `bytes` do not show. Unless they are kept, all is then exactly as it was before them.
+  // Between BeginRehearsal and EndRehearsal come at most one BeginStep, Touch and Take, which
+  // `size` and `bytes` do not show. Unless they are kept, all is then exactly as it was before
+  // them.
   void BeginRehearsal();
   void EndRehearsal(bool keep);
   bool is_rehearsing() const { return is_rehearsing_; }

@@ -131,7 +131,8 @@ void RowStore::FindHidden() {
   admission_.set_hides(found);
 }
 
-void RowStore::Hide(const Key* keys, size_t n, Location* locations, const int32_t* uncounted) const {
+void RowStore::Hide(const Key* keys, size_t n, Location* locations,
+                    const int32_t* uncounted) const {
   if (!admission_.hides()) return;
   for (size_t i = 0; i < n; ++i) {
     if (locations[i] != kNowhere && !Admits(keys[i], uncounted, i)) locations[i] = kNowhere;

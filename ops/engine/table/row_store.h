@@ -162,7 +162,8 @@ class RowStore final : public Rows {
   void Remove(Key key, Location location);
   bool Admits(Key key, const int32_t* uncounted = nullptr, size_t index = 0) const;
   void FindHidden();
-  void Hide(const Key* keys, size_t n, Location* locations, const int32_t* uncounted = nullptr) const;
+  void Hide(const Key* keys, size_t n, Location* locations,
+            const int32_t* uncounted = nullptr) const;
   size_t BookkeepingBytes() const;
   void RequireBuffers() const;
 

@@ -91,7 +91,8 @@ void RowStore::Perform(const Rehearsal& rehearsal, const std::byte* victims,
     const auto cached = [&](size_t f) { return buffers_.fields[f] + move.row * layout[f].bytes(); };
     if (move.victim != kNoKey) {
       const uint32_t record = staging.sources[i].record;
-      if (victims != nullptr) CopyRow(ddr_.data(record), victims + victim_numbers[i] * bytes, bytes);
+      if (victims != nullptr)
+        CopyRow(ddr_.data(record), victims + victim_numbers[i] * bytes, bytes);
       for (size_t f = 0; victims == nullptr && f < layout.size(); ++f) {
         CopyRow(ddr_.data(record) + layout[f].offset, cached(f), layout[f].bytes());
       }

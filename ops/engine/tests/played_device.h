@@ -122,7 +122,8 @@ class PlayedDevice {
     sequence_ = *item++->data<int64_t>();
     lookups_.resize(tables_.size());
     for (Lookup& each : lookups_) {
-      for (auto* part : {&each.rows, &each.update_rows, &each.found, &each.in_rows, &each.out_rows}) {
+      for (auto* part :
+           {&each.rows, &each.update_rows, &each.found, &each.in_rows, &each.out_rows}) {
         part->assign(item->data<int32_t>(), item->data<int32_t>() + item->size());
         ++item;
       }
@@ -164,7 +165,8 @@ class PlayedDevice {
     const size_t dim = tables_[m]->config().dim();
     std::vector<float> values(n * dim);
     for (size_t i = 0; i < n; ++i) {
-      if (lookups_[m].found.at(i)) std::copy_n(record(m, lookups_[m].rows[i]), dim, &values[i * dim]);
+      if (lookups_[m].found.at(i))
+        std::copy_n(record(m, lookups_[m].rows[i]), dim, &values[i * dim]);
     }
     return values;
   }
@@ -207,8 +209,8 @@ class PlayedDevice {
 
  private:
   Item Records(size_t m, const std::vector<int32_t>& rows) {
-    const Item records = Item::Allocate<float>(
-        {static_cast<int64_t>(rows.size()), static_cast<int64_t>(floats(m))});
+    const Item records =
+        Item::Allocate<float>({static_cast<int64_t>(rows.size()), static_cast<int64_t>(floats(m))});
     for (size_t i = 0; i < rows.size(); ++i) {
       std::copy_n(record(m, rows[i]), floats(m), records.data<float>() + i * floats(m));
     }

@@ -129,7 +129,8 @@ class RandomProgram {
 
   void CompareLookups(size_t m, size_t n) {
     const PlayedDevice::Lookup& lookup = device_->lookup(m);
-    ASSERT_EQ(lookup.rows.size(), PaddedLength({}, n, device_->spec().sizes[m]));
+    ASSERT_EQ(lookup.rows.size(),
+              PaddedLength(twins_[m].table->config(), n, device_->spec().sizes[m]));
     ASSERT_EQ(device_->Values(m, n), twins_[m].values);
     for (size_t i = 0; i < lookup.rows.size(); ++i) {
       ASSERT_EQ(lookup.found[i], i < n && twins_[m].found[i]);
@@ -169,7 +170,8 @@ class RandomProgram {
       if (is_committed[m] || (is_mirrored() && way >= kByChange)) {
         twins_[m].Fetch(group);
       } else if (Table::Locked locked(*twins_[m].table); locked.store().shares_counts()) {
-        locked.store().Observe(group.keys.data(), group.counts.data(), group.keys.size(), group.time);
+        locked.store().Observe(group.keys.data(), group.counts.data(), group.keys.size(),
+                               group.time);
       }
     }
     if (way != kByNextStep && (way != kByFlush || !is_mirrored())) return;
@@ -207,8 +209,9 @@ class RandomProgram {
     for (const auto& table : {device_->shared_table(m), twins_[m].table}) {
       const std::string prefix = directory_ / ("save" + std::to_string(++saves_));
       const std::string manifest = checkpoint::CommitShards(
-          prefix, checkpoint::WriteShard(*table, prefix), "steps 7\n", nullptr);
-      checkpoint::StagedRestore(table, prefix, manifest, checkpoint::Contents::kEverything).Install();
+          prefix, checkpoint::WriteShard(*table, prefix, true), "steps 7\n", nullptr);
+      checkpoint::StagedRestore(table, prefix, manifest, checkpoint::Contents::kEverything)
+          .Install();
     }
   }
 
@@ -221,7 +224,8 @@ class RandomProgram {
         ASSERT_TRUE(HeldBy(table, Selection::kChanged) == HeldBy(twin, Selection::kChanged));
       }
       auto stats = StatsOf(table), twins = StatsOf(twin);
-      for (const char* name : {"keys", "counted_keys", "steps", "admitted", "rejected", "evicted"}) {
+      for (const char* name :
+           {"keys", "counted_keys", "steps", "admitted", "rejected", "evicted"}) {
         ASSERT_EQ(stats[name], twins[name]) << name;
       }
       if (has_failures_) continue;
