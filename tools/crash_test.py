@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import functools
 import glob
+import logging
 import os
 import random
 import signal
@@ -22,9 +23,12 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 import numpy as np
 
+from mx_rec import emulator
+from mx_rec.backends import ascend
 from mx_rec.compat import tf
-from mx_rec.core.asc.manager import start_asc_pipeline
 from mx_rec.core.embedding import create_table, sparse_lookup
+from mx_rec.graph.modifier import modify_graph_and_start_emb_cache
+from mx_rec.log import logger
 from mx_rec.optimizers import adagrad
 from mx_rec.saver.checkpoint import open_checkpoint
 from mx_rec.util.initialize import init
@@ -34,18 +38,34 @@ TIERS: dict[str, dict[str, Any]] = {
     "ddr": {"host_vocabulary_size": KEYS},
     "ssd": {"host_vocabulary_size": 2 * BATCH, "ssd_vocabulary_size": KEYS},
 }
+SWAPS: dict[str, dict[str, Any]] = {
+    "host": {"backend": "cpu"},
+    "process": {"device": "CPU:1", "swap": "staged"},
+    "shared-memory": {"device": "CPU:1", "swap": "staged", "use_shm_swap": True},
+    "card": {"backend": "ascend", "swap": "staged"},
+}
 SAVING, TRAINING, CHECKED = b"s", b"t", b"c"
 
 
 class Job:
     """Step s gives a gradient of 1 to the next BATCH keys, round and round."""
 
-    def __init__(self, directory: str, tier: str, incremental_saves: int, sharded: bool) -> None:
+    def __init__(
+        self, directory: str, swap: str, tier: str, increments: int, sharded: bool
+    ) -> None:
         self.directory = directory
-        init(incremental_saves=incremental_saves)
+        if swap == "card":
+            emulator.install()
+        init(incremental_saves=increments, **SWAPS[swap])
+        self.config = tf.ConfigProto(device_count={"CPU": 2})
+        if swap == "card":
+            self.config = ascend.session_config()
         with tf.Graph().as_default() as self.graph:
             self.step = tf.train.get_or_create_global_step()
-            self.keys = tf.placeholder(tf.int64, [None])
+            self.keys, self.first = tf.placeholder(tf.int64, [None]), tf.placeholder(tf.int64, [])
+            steps = tf.data.Dataset.range(self.first, 2**40)
+            batches = steps.map(lambda step: (step * BATCH + np.arange(BATCH)) % KEYS)
+            self.iterator = tf.data.make_initializable_iterator(batches)
             scratch = os.path.join(directory, "ssd")
             table = create_table(
                 tf.int64,
@@ -56,16 +76,16 @@ class Job:
                 ssd_data_path=scratch,
                 **TIERS[tier],
             )
-            loss = tf.reduce_sum(sparse_lookup(table, self.keys))
+            loss = tf.reduce_sum(sparse_lookup(table, self.iterator.get_next()))
             optimizer = adagrad.create_hash_optimizer(1.0, initial_accumulator_value=1.0)
             self.train_op = optimizer.minimize(loss, self.step, [table.variable])
             self.rows = sparse_lookup(table, self.keys, is_train=False)
-            start_asc_pipeline()
+            modify_graph_and_start_emb_cache()
             self.saver = tf.train.Saver(max_to_keep=KEPT, sharded=sharded)
             self.initializer = tf.global_variables_initializer()
 
     def resume(self) -> tf.Session:
-        session = tf.Session(graph=self.graph)
+        session = tf.Session(graph=self.graph, config=self.config)
         state = tf.train.get_checkpoint_state(self.directory)
         if state is None:
             session.run(self.initializer)
@@ -92,10 +112,11 @@ class Job:
         session = self.resume()
         os.write(report, CHECKED)
         step = session.run(self.step)
+        session.run(self.iterator.initializer, {self.first: step})
         while True:
             os.write(report, TRAINING)
             for _ in range(STEPS_PER_SAVE):
-                session.run(self.train_op, {self.keys: (step * BATCH + np.arange(BATCH)) % KEYS})
+                session.run(self.train_op)
                 step += 1
             os.write(report, SAVING)
             prefix = os.path.join(self.directory, "model")
@@ -139,16 +160,21 @@ def run_and_kill(make_job: Callable[[], Job], phases: int, fraction: float) -> b
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=200)
+    parser.add_argument(
+        "--swaps", nargs="+", choices=SWAPS, default=["host"], help="all but host are staged"
+    )
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--directory", help="where to make a temporary directory")
     arguments = parser.parse_args()
     tf.disable_eager_execution()
     tf.logging.set_verbosity(tf.logging.ERROR)
+    logger.setLevel(logging.WARNING)
     chance = random.Random(arguments.seed)
     with tempfile.TemporaryDirectory(dir=arguments.directory) as made:
         directory = os.path.abspath(made)
         jobs = [
-            functools.partial(Job, directory, *kind)
+            functools.partial(Job, directory, swap, *kind)
+            for swap in arguments.swaps
             for kind in [("ddr", 3, False), ("ssd", 3, True), ("ddr", 0, True)]
         ]
         while_saving = 0

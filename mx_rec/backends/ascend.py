@@ -1,4 +1,4 @@
-"""Ascend, in mixed mode: the card runs the stock ops, and the host keeps those that are flagged."""
+"""Ascend: the card runs the stock ops, and the host keeps those that are flagged."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ import copy
 from typing import Any, Callable, Iterator
 
 from mx_rec.backends import npu, undoing
-from mx_rec.backends.base import Backend
+from mx_rec.backends.base import Backend, StagingOptions
+from mx_rec.backends.mirrored_stager import MirroredStager
 from mx_rec.backends.mirrored_swapper import MirroredSwapper
 from mx_rec.backends.stock_kernels import StockKernels
 from mx_rec.compat import devices, plugin, tf
@@ -15,19 +16,15 @@ from mx_rec.log import logger
 
 __all__ = ["is_available", "run_config", "session_config"]
 
-# The settings that tables cannot do without: each one's field, its value, and the reason.
-_REQUIRED = {
+# What a step with host ops needs of the plug-in: each setting's field, its value, and the reason.
+_FOR_HOST_OPS = {
     "iterations_per_loop": (
         "i",
         1,
-        "the card would make several steps in one run, and the host swaps rows for each step",
+        "the card would make several steps in one run, without the host",
     ),
-    "mix_compile_mode": ("b", True, "every step has host ops, between the card's"),
-    "enable_data_pre_proc": (
-        "b",
-        False,
-        "batches would go straight to the card, and the host needs their keys",
-    ),
+    "mix_compile_mode": ("b", True, "a step can have no host op between the card's"),
+    "enable_data_pre_proc": ("b", False, "batches would go straight to the card, past the host"),
 }
 _BRIDGE_DEFAULTS = {"iterations_per_loop": 1, "mix_compile_mode": False}
 
@@ -38,14 +35,18 @@ class AscendBackend(Backend):
     name = "ascend"
     is_clustered = True
 
-    def __init__(self, static_shapes: bool) -> None:
+    def __init__(self, static_shapes: bool, options: StagingOptions) -> None:
         super().__init__(devices.HOST, static_shapes)
         self.kernels = kernels = StockKernels(self)
         self.swapper: MirroredSwapper = MirroredSwapper(self, kernels)
+        self.stager: MirroredStager = MirroredStager(self, options)
+        self.swapper.keep_in_step = self.stager.keep_in_step
+        self.swapper.on_update = self.stager.on_update
+        self.built_for_host: set[tf.Operation] = set()
 
     @contextlib.contextmanager
     def host_scope(self) -> Iterator[None]:
-        with super().host_scope(), npu.off_card():
+        with super().host_scope(), npu.off_card(self.built_for_host.add):
             yield
 
     @contextlib.contextmanager
@@ -64,6 +65,11 @@ class AscendBackend(Backend):
     def on_session(self, session: tf.Session) -> None:
         options = devices.config_of(session).graph_options.rewrite_options
         entries = [entry for entry in options.custom_optimizers if entry.name == plugin.ENTRY]
+        if not entries and self.stager.uses_channels:
+            raise ValueError(
+                f"This session has no {plugin.ENTRY}, and staged lookups work only on the card. Create "
+                "it with config=mx_rec.backends.ascend.session_config(), or call init(backend='cpu')."
+            )
         if not entries:
             logger.warning(
                 "This session has no %s, so nothing runs on the card. Create it with "
@@ -71,12 +77,29 @@ class AscendBackend(Backend):
                 plugin.ENTRY,
             )
         for entry in entries:
-            _check({**_BRIDGE_DEFAULTS, **_settings_of(entry)})
+            self._check({**_BRIDGE_DEFAULTS, **_settings_of(entry)})
         if entries and options.remapping != options.OFF:
             logger.warning(
                 "This session's remapping is on, and makes fused ops that the card lacks. Create it "
                 "with config=mx_rec.backends.ascend.session_config()."
             )
+
+    def _check(self, settings: dict[str, Any]) -> None:
+        causes = [
+            f"Table '{name}' swaps in the step, because it {reason}."
+            for name, reason in self.stager.in_step.items()
+        ]
+        causes += [
+            f"The step needs '{op.name}' ({op.type}), which runs on the host."
+            for op in self.stager.host_ops[:3]
+        ]
+        for name, (_, wanted, reason) in _FOR_HOST_OPS.items():
+            if causes and settings.get(name, wanted) != wanted:
+                raise ValueError(
+                    f"This graph cannot run on Ascend with {name}={settings[name]!r}: {reason}. "
+                    f"{' '.join(causes)} See docs/staged-swaps.md, or set it to {wanted}, as "
+                    "session_config() and run_config() in mx_rec.backends.ascend do by default."
+                )
 
 
 def is_available() -> bool:
@@ -90,17 +113,17 @@ def is_available() -> bool:
 
 
 def session_config(config: tf.ConfigProto | None = None) -> tf.ConfigProto:
-    """Makes a session's config that offloads to the card in mixed mode, as tables need.
+    """Makes a session's config that offloads to the card, by default in mixed mode, as any table allows.
 
     Args:
-        config: One to start from. It is copied, and its other settings are kept.
+        config: One to start from. It is copied, and its settings are kept. If they ask for a whole
+            step on the card, so do the defaults. See docs/accelerators.md#ascend.
 
     Returns:
         A `ConfigProto` with an `NpuOptimizer` entry, and with remapping and memory optimization off.
 
     Raises:
         TypeError: `config` is no `ConfigProto`.
-        ValueError: It has a setting that tables cannot work with. See docs/accelerators.md#ascend.
 
     Example:
         >>> options = session_config().graph_options.rewrite_options
@@ -113,9 +136,8 @@ def session_config(config: tf.ConfigProto | None = None) -> tf.ConfigProto:
     options = result.graph_options.rewrite_options
     entries = [entry for entry in options.custom_optimizers if entry.name == plugin.ENTRY]
     for entry in entries or [options.custom_optimizers.add(name=plugin.ENTRY)]:
-        _check(_settings_of(entry))
-        for name, (field, value, _) in _REQUIRED.items():
-            setattr(entry.parameter_map[name], field, value)
+        for name, value in _completed(_settings_of(entry)).items():
+            setattr(entry.parameter_map[name], _FOR_HOST_OPS[name][0], value)
         if "use_off_line" not in entry.parameter_map:
             entry.parameter_map["use_off_line"].b = True
     return result
@@ -128,23 +150,20 @@ def run_config(**arguments: Any) -> Any:
         **arguments: For `NPURunConfig`, such as `model_dir` and `session_config`.
 
     Returns:
-        An `NPURunConfig` with these arguments, and with those that tables need.
+        An `NPURunConfig` with these arguments, and with `session_config`'s defaults.
 
     Raises:
-        ValueError: An argument is one that tables cannot work with.
         ImportError: Huawei's plug-in is not installed.
 
     Example:
         >>> run_config(model_dir="model", iterations_per_loop=10)
         Traceback (most recent call last):
-        ValueError: Tables cannot be used on Ascend with iterations_per_loop=10: ...
+        ImportError: The Ascend backend needs npu_bridge ...
     """
-    _check(arguments)
     config = _without_fusions(arguments.get("session_config"))
-    required = {name: value for name, (_, value, _) in _REQUIRED.items()}
     npu.enable()
     make = npu.load("estimator.npu.npu_config").NPURunConfig
-    return make(**{**arguments, **required, "session_config": config})
+    return make(**{**_completed(arguments), "session_config": config})
 
 
 def _without_fusions(config: tf.ConfigProto | None) -> tf.ConfigProto:
@@ -158,13 +177,12 @@ def _without_fusions(config: tf.ConfigProto | None) -> tf.ConfigProto:
 
 def _settings_of(entry: Any) -> dict[str, Any]:
     given = entry.parameter_map
-    return {name: getattr(given[name], _REQUIRED[name][0]) for name in _REQUIRED if name in given}
+    fields = {name: field for name, (field, _, _) in _FOR_HOST_OPS.items() if name in given}
+    return {name: getattr(given[name], field) for name, field in fields.items()}
 
 
-def _check(settings: dict[str, Any]) -> None:
-    for name, (_, wanted, reason) in _REQUIRED.items():
-        if settings.get(name, wanted) != wanted:
-            raise ValueError(
-                f"Tables cannot be used on Ascend with {name}={settings[name]!r}: {reason}. Set it "
-                f"to {wanted}, as session_config() and run_config() in mx_rec.backends.ascend do."
-            )
+def _completed(given: dict[str, Any]) -> dict[str, Any]:
+    mixed = {name: value for name, (_, value, _) in _FOR_HOST_OPS.items()}
+    if all(given.get(name, value) == value for name, value in mixed.items()):
+        return {**mixed, **given}
+    return {**_BRIDGE_DEFAULTS, "enable_data_pre_proc": True, **given}

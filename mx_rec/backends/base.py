@@ -5,7 +5,9 @@ from __future__ import annotations
 import abc
 import enum
 from dataclasses import dataclass
-from typing import Callable, Sequence
+from typing import Callable, Sequence, Tuple
+
+import numpy as np
 
 from mx_rec.backends.placement import Placement
 from mx_rec.compat import graphs, tf
@@ -136,12 +138,66 @@ class Swapper(abc.ABC):
         with self._on.host_scope():
             return ops.evict(shard.handle)
 
-    def serve_gather(self, batch: tf.Tensor, field: int, gather: tf.Operation) -> None:  # noqa: B027
-        """Makes a stock gather of a field, at the batch's rows, find them up to date."""
+    def serve_gather(  # noqa: B027
+        self, name: str, batch: tf.Tensor, field: int, gather: tf.Operation
+    ) -> None:
+        """Makes a stock gather of a table's field, at the batch's rows, find them up to date."""
 
     def as_indices(self, shard: TableShard, rows: tf.Tensor) -> tf.Tensor:
         """The rows of a gradient, as stock ops can index the cache with them."""
         return rows
+
+
+@dataclass(frozen=True)
+class StagingOptions:
+    swap: str  # As for `init`.
+    shared_memory: bool
+    timeout_seconds: float
+    device_id: int = 0
+
+
+# From a table's handle number and unique keys, to their rows and whether each was found.
+ReadRows = Callable[[int, np.ndarray], Tuple[np.ndarray, np.ndarray]]
+
+
+class Stager(abc.ABC):
+    """Swaps that a planner prepares ahead of the step. See docs/staged-swaps.md."""
+
+    def __init__(self, options: StagingOptions) -> None:
+        self.options = options
+        self.staged: set[str] = set()
+        self.in_step: dict[str, str] = {}  # The other trained tables, each with why it is.
+
+    def keep_in_step(self, name: str, reason: str) -> None:
+        """`reason` follows "it"."""
+        if name in self.staged:
+            raise RuntimeError(
+                f"The swaps of table '{name}' are staged, and now cannot be: it {reason}. Build the "
+                "whole model before the rewrite, or call init(swap='in_step')."
+            )
+        self.in_step.setdefault(name, reason)
+
+    def request_keys(self, keys: ops.Deduplicated, most_keys: int | None) -> ops.Deduplicated:
+        """In the form that the step sends them to the host. Its ops are pure."""
+        return keys
+
+    @abc.abstractmethod
+    def fetch(self, requests: Sequence[FetchRequest]) -> list[Fetched]:
+        """As `Swapper.fetch`, for one request of each table. It changes no op that exists."""
+
+    def adopt(self, name: str) -> Sequence[tf.Tensor]:
+        """Switches a fetched table to its planner. Gives what its initializer and restores must run."""
+        self.staged.add(name)
+        return ()
+
+    def read(
+        self, shard: TableShard, keys: tf.Tensor, most_keys: int | None, read: ReadRows
+    ) -> Fetched:
+        """As `Swapper.read`, with no host op. Only a backend that `is_clustered` needs that."""
+        raise NotImplementedError
+
+    def offload(self, ends: Sequence[tf.Operation]) -> None:  # noqa: B027
+        """Once the graph is rewritten: gives the device all that it can run before these ops."""
 
 
 class Backend(Placement):
@@ -150,6 +206,7 @@ class Backend(Placement):
     name: str
     kernels: Kernels
     swapper: Swapper
+    stager: Stager | None = None
     # The engine can reach the cache by itself, and so outside a step.
     cache_on_host = False
     # A compiler joins the device's ops into clusters, and sees no mutex or branch between them.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from typing import Sequence
+from typing import Callable, Sequence
 
 from mx_rec.backends.base import FetchRequest, OptimizerSpec, Swapper, TableShard, UpdateRequest
 from mx_rec.backends.placement import NO_ROW, Placement, padded
@@ -20,6 +20,8 @@ class DeviceSwapper(Swapper):
         self._kernels = kernels
         self._has_spare_row = has_spare_row  # It ends each field, and takes the padding's writes.
         self._unsized_tables: set[str] = set()
+        # Told of a table whose step needs the host in a way that no planner serves, and of why.
+        self.keep_in_step: Callable[[str, str], None] = lambda name, reason: None
 
     @abc.abstractmethod
     def _fetch_table(self, requests: Sequence[FetchRequest], sizes: Sequence[int]) -> list[Fetched]:
@@ -38,7 +40,7 @@ class DeviceSwapper(Swapper):
         fetched: dict[FetchRequest, Fetched] = {}
         for name in dict.fromkeys(request.shard.config.name for request in requests):
             own = [request for request in requests if request.shard.config.name == name]
-            sizes = [self._size(request.shard, request.most_keys) for request in own]
+            sizes = [self.size_of(request.shard, request.most_keys) for request in own]
             fetched.update(zip(own, self._fetch_table(own, sizes)))
         return [fetched[request] for request in requests]
 
@@ -48,6 +50,7 @@ class DeviceSwapper(Swapper):
             return tf.group(done)
 
     def accumulate(self, request: UpdateRequest, index: tf.Tensor, count: int) -> ops.RowGradient:
+        self.keep_in_step(request.shard.config.name, "accumulates its gradients on the host")
         if not self._on.static_shapes:
             return super().accumulate(request, index, count)
         rows, cache_rows = request.rows, request.shard.config.cache_rows
@@ -67,7 +70,7 @@ class DeviceSwapper(Swapper):
         with self._on.device_scope():
             return tf.where_v2(tf.equal(rows, NO_ROW), shard.config.cache_rows, rows)
 
-    def _size(self, shard: TableShard, most_keys: int | None) -> int:
+    def size_of(self, shard: TableShard, most_keys: int | None) -> int:
         """What the ops of `device_ops` pad a request's keys to."""
         if not self._on.static_shapes:
             return device_ops.UNPADDED

@@ -8,15 +8,25 @@ from __future__ import annotations
 import contextlib
 from typing import Iterator, Sequence
 
-from mx_rec.backends.base import Backend, FetchRequest, OptimizerSpec, TableShard, UpdateRequest
+from mx_rec.backends.base import (
+    Backend,
+    FetchRequest,
+    OptimizerSpec,
+    Stager,
+    StagingOptions,
+    TableShard,
+    UpdateRequest,
+)
 from mx_rec.backends.device_swapper import DeviceSwapper
 from mx_rec.backends.placement import Placement
+from mx_rec.backends.staged import StagedStep
 from mx_rec.backends.stock_kernels import StockKernels
 from mx_rec.compat import devices, graphs, tf
 from mx_rec.compat.variables import buffer_of
 from mx_rec.native import device_ops, ops
 from mx_rec.native.device_ops import UNPADDED, sized
 from mx_rec.native.ops import Fetched
+from mx_rec.native.staged_ops import VICTIMS
 
 # A save copies the cache in pieces, each of which the device has to hold beside it.
 LEAST_PIECE_BYTES = 64 * 2**20
@@ -26,11 +36,40 @@ _MOST_PIECES = 16
 class GpuBackend(Backend):
     name = "gpu"
 
-    def __init__(self, device: str, static_shapes: bool, has_peers: bool) -> None:
+    def __init__(
+        self, device: str, static_shapes: bool, has_peers: bool, options: StagingOptions
+    ) -> None:
         super().__init__(device, static_shapes)
         self.kernels = kernels = StockKernels(self)
         # A rank answers its peers from a thread that has no session to reach the device with.
-        self.swapper = LockingSwapper(self, kernels, writes_through=has_peers)
+        self.swapper: LockingSwapper = LockingSwapper(self, kernels, writes_through=has_peers)
+        self.stager = LockingStager(self, options)
+        self.swapper.keep_in_step = self.stager.keep_in_step
+
+
+class LockingStager(Stager):
+    """The victims go to the host over a channel. Reads and updates are those of `LockingSwapper`."""
+
+    def __init__(self, backend: GpuBackend, options: StagingOptions) -> None:
+        super().__init__(options)
+        self._backend = backend
+
+    def fetch(self, requests: Sequence[FetchRequest]) -> list[Fetched]:
+        backend, swapper = self._backend, self._backend.swapper
+        sizes = [swapper.size_of(request.shard, request.most_keys) for request in requests]
+        step = StagedStep(backend, self.options, requests, sizes, VICTIMS, swapper.writes_through)
+        inputs = [tensor for each in requests for tensor in (each.keys, each.counts, each.times)]
+        with contextlib.ExitStack() as stack:
+            locks = [stack.enter_context(swapper.locked(each.shard, inputs)) for each in requests]
+            fetched = []
+            for member, plan in enumerate(step.begin([each.batch[1:] for each in requests])):
+                with tf.control_dependencies([field.op for field in step.swap(member, plan)]):
+                    values = swapper.values_at(requests[member].shard, plan.rows, plan.found)
+                fetched.append(Fetched(values, plan.found, plan.update_rows))
+            confirmed = step.confirm([each.values for each in fetched])
+        done = [swapper.unlock(lock, [confirmed]) for lock in locks]
+        with backend.device_scope():
+            return [each.after(done) for each in fetched]
 
 
 class LockingSwapper(DeviceSwapper):
@@ -43,7 +82,7 @@ class LockingSwapper(DeviceSwapper):
         groups = [(each.keys, each.counts, each.times) for each in requests]
         widths = shard.config.layout.widths
         moves = min(sum(sizes), shard.config.cache_rows) if min(sizes) >= 0 else UNPADDED
-        with self._locked(shard, [tensor for group in groups for tensor in group]) as lock:
+        with self.locked(shard, [tensor for group in groups for tensor in group]) as lock:
             plan = device_ops.plan_swap(batch, self.writes_through, sizes, groups)
             victims = self._records_at(shard.fields, sized(plan.victim_rows, moves))
             records = sized(
@@ -57,21 +96,21 @@ class LockingSwapper(DeviceSwapper):
                 fetched = []
                 for size, parts in zip(sizes, plan.groups):
                     rows, update_rows, found = (sized(part, size) for part in parts)
-                    fetched.append(Fetched(self._values_at(shard, rows, found), found, update_rows))
-        done = self._unlock(lock, [confirmed, *(each.values for each in fetched)])
+                    fetched.append(Fetched(self.values_at(shard, rows, found), found, update_rows))
+        done = self.unlock(lock, [confirmed, *(each.values for each in fetched)])
         with self._on.device_scope():
             return [each.after([done]) for each in fetched]
 
     def read(self, shard: TableShard, keys: tf.Tensor, most_keys: int | None) -> Fetched:
-        size = self._size(shard, most_keys)
+        size = self.size_of(shard, most_keys)
         if not devices.CAPTURES_STAY_ON_DEVICE:
             _refuse_in_function(shard, "read", "compute the keys outside it")
-        with self._locked(shard, [keys]) as lock:
+        with self.locked(shard, [keys]) as lock:
             stored, found, rows, is_cached = device_ops.read_uncached(
                 shard.handle, keys, size, shard.config.dim
             )
-            values = self._values_at(shard, rows, is_cached, stored)
-        done = self._unlock(lock, [values])
+            values = self.values_at(shard, rows, is_cached, stored)
+        done = self.unlock(lock, [values])
         with self._on.device_scope():
             return Fetched(values, found).after([done])
 
@@ -83,7 +122,7 @@ class LockingSwapper(DeviceSwapper):
         # Waiting for the gradients on the host must not bring them there.
         with self._on.device_scope(), tf.control_dependencies([tf.identity(request.gradients)]):
             ready = tf.identity(request.rows)
-        with self._locked(shard, [ready, *spec.parameters]) as lock:
+        with self.locked(shard, [ready, *spec.parameters]) as lock:
             lease, rows = device_ops.begin_update(
                 request.batch, ready, self._on.static_shapes, spec.algorithm, spec.parameters
             )
@@ -91,7 +130,7 @@ class LockingSwapper(DeviceSwapper):
             new, skipped = self._kernels.update(spec, request.gradients, old)
             with tf.control_dependencies(self._kernels.scatter(request.fields, rows, new)):
                 finished = self._finish(request, lease, rows, skipped)
-        return self._unlock(lock, [finished])
+        return self.unlock(lock, [finished])
 
     def lease(self, request: UpdateRequest) -> tuple[tf.Tensor, tf.Tensor]:
         with self._on.host_scope():
@@ -115,24 +154,24 @@ class LockingSwapper(DeviceSwapper):
             LEAST_PIECE_BYTES // shard.config.layout.record_bytes, -(-total // _MOST_PIECES)
         )
         copied: list[tf.Operation] = []
-        with self._locked(shard, []) as lock:
+        with self.locked(shard, []) as lock:
             for begin in range(0, total, piece):
                 end = min(begin + piece, total)
                 with tf.control_dependencies(copied):
                     rows = device_ops.rows_to_copy(shard.handle, begin, end, is_padded)
                 records = self._records_at(shard.fields, rows)
                 copied = [device_ops.copy_to_host(shard.handle, rows, records, end == total)]
-        return self._unlock(lock, copied)
+        return self.unlock(lock, copied)
 
     def evict(self, shard: TableShard) -> tf.Tensor:
-        with self._locked(shard, []) as lock:
+        with self.locked(shard, []) as lock:
             with tf.control_dependencies([device_ops.settle_swap(shard.handle)]):
                 count = ops.evict(shard.handle)
-        with self._on.host_scope(), tf.control_dependencies([self._unlock(lock, [count])]):
+        with self._on.host_scope(), tf.control_dependencies([self.unlock(lock, [count])]):
             return tf.identity(count)
 
     @contextlib.contextmanager
-    def _locked(self, shard: TableShard, inputs: Sequence[tf.Tensor]) -> Iterator[tf.Tensor]:
+    def locked(self, shard: TableShard, inputs: Sequence[tf.Tensor]) -> Iterator[tf.Tensor]:
         """Builds on the host, for ops that have the cache to themselves until `_unlock`.
 
         TensorFlow's mutex waits without taking one of the session's threads, and a step that fails
@@ -146,11 +185,11 @@ class LockingSwapper(DeviceSwapper):
             with tf.control_dependencies([lock]):
                 yield lock
 
-    def _unlock(self, lock: tf.Tensor, work: Sequence[object]) -> tf.Operation:
+    def unlock(self, lock: tf.Tensor, work: Sequence[object]) -> tf.Operation:
         with self._on.host_scope(), tf.control_dependencies(work):
             return tf.raw_ops.ConsumeMutexLock(mutex_lock=lock)
 
-    def _values_at(
+    def values_at(
         self, shard: TableShard, rows: tf.Tensor, is_cached: tf.Tensor, otherwise: object = 0.0
     ) -> tf.Tensor:
         weights = shard.fields[0]

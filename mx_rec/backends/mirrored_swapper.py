@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Sequence
+from dataclasses import dataclass
+from typing import Callable, Sequence
 
 from mx_rec.backends.base import FetchRequest, OptimizerSpec, TableShard, UpdateRequest
 from mx_rec.backends.device_swapper import DeviceSwapper
@@ -13,12 +14,27 @@ from mx_rec.native import device_ops, ops
 from mx_rec.native.ops import Fetched
 
 
+@dataclass(eq=False)
+class MirroredUpdate:
+    """Where an update's ops on the card meet the host's, so that a planner can take their place."""
+
+    request: UpdateRequest
+    lease: tf.Tensor
+    rows: tf.Tensor  # An Identity of the host's.
+    refreshed: Sequence[tf.Tensor]  # Each field, once it is up to date in those rows.
+    written: Sequence[object] = ()
+    skipped: tf.Tensor | bool = False
+    done: tf.Operation = None  # It waits for the host.
+
+
 class MirroredSwapper(DeviceSwapper):
     """No op waits for anything but its inputs, so the plug-in may cluster them as it likes."""
 
     def __init__(self, placement: Placement, kernels: StockKernels) -> None:
         super().__init__(placement, kernels, has_spare_row=True)
         self.updated_variables: set[tf.Operation] = set()
+        self.on_update: Callable[[MirroredUpdate], None] = lambda update: None
+        self._leased: dict[tf.Operation, MirroredUpdate] = {}
 
     def _fetch_table(self, requests: Sequence[FetchRequest], sizes: Sequence[int]) -> list[Fetched]:
         shard, fetched = requests[0].shard, []
@@ -27,50 +43,49 @@ class MirroredSwapper(DeviceSwapper):
             outputs = device_ops.mirror_fetch(requests[0].batch, sizes, groups, shard.config.dim)
         for rows, update_rows, found, sent_at, stored in outputs:
             with self._on.device_scope():
-                (cached,) = self._kernels.gather([self._in_place(shard.fields[0], [rows])], rows)
+                (cached,) = self._kernels.gather([self.in_place(shard.fields[0], [rows])], rows)
                 sent = tf.gather(stored, tf.maximum(sent_at, 0))
                 values = tf.where_v2(tf.expand_dims(sent_at < 0, 1), cached, sent)
                 fetched.append(Fetched(tf.stop_gradient(values), found, update_rows))
         return fetched
 
     def read(self, shard: TableShard, keys: tf.Tensor, most_keys: int | None) -> Fetched:
-        self._size(shard, most_keys)  # It warns if there is none.
+        self.size_of(shard, most_keys)  # It warns if there is none.
         with self._on.host_scope():
             values, found = ops.read(shard.handle, keys, shard.config.dim)
         return self._on.rows_to_device(values, found, most_keys)
 
     def _update_table(self, spec: OptimizerSpec, request: UpdateRequest) -> tf.Operation:
-        lease, rows, refreshed = self._begin(request, spec)
-        old = self._kernels.gather(refreshed, rows)
-        new, skipped = self._kernels.update(spec, request.gradients, old)
-        written = self._kernels.scatter(request.fields, rows, new)
+        update = self._begin(request, spec)
+        old = self._kernels.gather(update.refreshed, update.rows)
+        new, update.skipped = self._kernels.update(spec, request.gradients, old)
+        update.written = self._kernels.scatter(request.fields, update.rows, new)
         with self._on.device_scope():
-            records = tf.concat(new, 1)
-        with self._on.host_scope(), tf.control_dependencies(written):
-            return device_ops.mirror_finish(request.shard.handle, lease, skipped, records)
+            return self._finish(update, tf.concat(new, 1))
 
     def lease(self, request: UpdateRequest) -> tuple[tf.Tensor, tf.Tensor]:
-        lease, rows, refreshed = self._begin(request, None)
-        with self._on.device_scope(), tf.control_dependencies([field.op for field in refreshed]):
-            return lease, tf.identity(rows)
+        update = self._begin(request, None)
+        self._leased[update.lease.op] = update
+        with self._on.device_scope(), tf.control_dependencies([f.op for f in update.refreshed]):
+            return update.lease, tf.identity(update.rows)
 
     def release(self, request: UpdateRequest, lease: tf.Tensor) -> tf.Operation:
         """Whatever has read a field since `lease` is made to read it in place."""
-        fields, rows = request.fields, request.rows
+        fields, rows, update = request.fields, request.rows, self._leased.pop(lease.op)
         with self._on.device_scope():
+            update.written = [tf.no_op()]  # It waits for what the caller's ops do.
             for field in fields:
                 for op, index in variables.readers_since(field, lease.op):
                     others = [t for t in op.inputs if not any(_is_of(f, t) for f in fields)]
                     with graphs.top_level(op.graph):
-                        source = self._in_place(field, [rows, *others, *op.control_inputs])
+                        source = self.in_place(field, [rows, *others, *op.control_inputs])
                     graphs.replace_input(op, index, source)
-            current = [self._in_place(field, [rows]) for field in fields]
-            records = tf.concat(self._kernels.gather(current, rows), 1)
-        with self._on.host_scope():
-            return device_ops.mirror_finish(request.shard.handle, lease, False, records)
+            current = [self.in_place(field, [rows]) for field in fields]
+            return self._finish(update, tf.concat(self._kernels.gather(current, rows), 1))
 
-    def serve_gather(self, batch: tf.Tensor, field: int, gather: tf.Operation) -> None:
+    def serve_gather(self, name: str, batch: tf.Tensor, field: int, gather: tf.Operation) -> None:
         """Makes it take the mirror's rows. Writing them to the card could race with an update."""
+        self.keep_in_step(name, f"has its variable read by '{gather.name}', outside its update")
         source, indices = gather.inputs[:2]
         with self._on.host_scope():
             rows = tf.cast(tf.reshape(indices, [-1]), tf.int32)
@@ -80,10 +95,7 @@ class MirroredSwapper(DeviceSwapper):
         graphs.replace_input(gather, 0, values)
         graphs.replace_input(gather, 1, order)
 
-    def _begin(
-        self, request: UpdateRequest, spec: OptimizerSpec | None
-    ) -> tuple[tf.Tensor, tf.Tensor, list[tf.Tensor]]:
-        """The lease, the rows to update, and each field once it is up to date in those."""
+    def _begin(self, request: UpdateRequest, spec: OptimizerSpec | None) -> MirroredUpdate:
         config, fields = request.shard.config, request.fields
         if graphs.building_control_flow() or tf.get_default_graph() is not fields[0].graph:
             raise RuntimeError(
@@ -102,9 +114,20 @@ class MirroredSwapper(DeviceSwapper):
             )
         with self._on.device_scope(), tf.control_dependencies([rows]):
             parts = tf.split(records, list(widths.values()), 1)
-            return lease, rows, self._kernels.scatter(fields, outdated, parts)
+            refreshed = self._kernels.scatter(fields, outdated, parts)
+        with self._on.device_scope():
+            return MirroredUpdate(request, lease, tf.identity(rows), refreshed)
 
-    def _in_place(self, field: tf.Variable, after: Sequence[object]) -> tf.Tensor:
+    def _finish(self, update: MirroredUpdate, records: tf.Tensor) -> tf.Operation:
+        handle = update.request.shard.handle
+        with self._on.host_scope(), tf.control_dependencies(update.written):
+            finished = device_ops.mirror_finish(handle, update.lease, update.skipped, records)
+        with self._on.host_scope():
+            update.done = tf.group(finished)
+        self.on_update(update)
+        return update.done
+
+    def in_place(self, field: tf.Variable, after: Sequence[object]) -> tf.Tensor:
         """The field, for an op that needs `after` too.
 
         The plug-in gives the variable itself only to an op that writes it. Any other op would get a

@@ -6,10 +6,10 @@ import functools
 import importlib
 import importlib.util
 from types import ModuleType
-from typing import ContextManager
+from typing import Callable, ContextManager
 
 from mx_rec import mode
-from mx_rec.compat import devices
+from mx_rec.compat import devices, tf
 from mx_rec.compat.plugin import STAYS_ON_HOST
 from mx_rec.compat.variables import holds_variable
 from mx_rec.log import logger
@@ -63,10 +63,17 @@ def _enable_v1(plugin: ModuleType) -> None:
     plugin.compat.enable_v1()
 
 
-def off_card() -> ContextManager[object]:
-    """The plug-in leaves the ops that are built inside on the host."""
-    # It keeps every variable on the card, and refuses a host op that takes one.
-    return devices.flagged(STAYS_ON_HOST, unless=holds_variable)
+def off_card(note: Callable[[tf.Operation], None] = lambda op: None) -> ContextManager[object]:
+    """The plug-in leaves the ops that are built inside on the host. `note` is told of each."""
+
+    def is_spared(op: tf.Operation) -> bool:
+        # It keeps every variable on the card, and refuses a host op that takes one.
+        if holds_variable(op):
+            return True
+        note(op)
+        return False
+
+    return devices.flagged(STAYS_ON_HOST, unless=is_spared)
 
 
 def hccl_ops() -> ModuleType | None:

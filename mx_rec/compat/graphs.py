@@ -31,6 +31,15 @@ def set_control_inputs(op: tf.Operation, before: Sequence[tf.Operation]) -> None
     op._add_control_inputs(list(dict.fromkeys(before)))
 
 
+def move_consumers(old: tf.Tensor, new: tf.Tensor) -> None:
+    """What took `old`, or waited for its op, now has `new`."""
+    for op in dict.fromkeys(old.consumers()):
+        for index in [i for i, tensor in enumerate(op.inputs) if tensor is old]:
+            replace_input(op, index, new)
+    for op in control_consumers(old.op):
+        set_control_inputs(op, [new.op if each is old.op else each for each in op.control_inputs])
+
+
 def has_context(op: tf.Operation) -> bool:
     """Whether `tf.cond` or `tf.while_loop` built `op` as part of a Switch/Merge construct."""
     return op._control_flow_context is not None
@@ -49,6 +58,10 @@ def replace_constant(op: tf.Operation, value: object) -> None:
 
 def set_flag(op: tf.Operation, name: str) -> None:
     op._set_attr(name, tf.AttrValue(b=True))
+
+
+def clear_flag(op: tf.Operation, name: str) -> None:
+    op._clear_attr(name)
 
 
 def set_integer(op: tf.Operation, name: str, value: int) -> None:

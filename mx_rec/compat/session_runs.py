@@ -6,6 +6,7 @@ import functools
 from typing import Any, Callable
 
 from tensorflow.python.client import session as sessions
+from tensorflow.python.framework import errors_impl
 from tensorflow.python.util import nest
 
 from mx_rec.compat import tf
@@ -59,3 +60,8 @@ def elements(graph: tf.Graph, fetches: Any, feeds: Any) -> tuple[tuple[Any, ...]
 def plain(session: Any) -> tf.Session:
     """The session itself, or the one inside a `MonitoredSession`."""
     return session._tf_sess() if hasattr(session, "_tf_sess") else session
+
+
+def error_with_code(code: int, error: tf.errors.OpError, text: str) -> tf.errors.OpError:
+    """An error of the same op, of the class that this status code has."""
+    return errors_impl.exception_type_from_error_code(code)(error.node_def, error.op, text)

@@ -24,6 +24,8 @@ class Settings:
     use_dynamic_expansion: bool = False
     backend: str = "auto"
     device: str | None = None
+    swap: str = "auto"
+    use_shm_swap: bool | None = None
     preallocate: bool = False
     incremental_saves: int = 0
     is_incremental_checkpoint: bool = False
@@ -69,6 +71,8 @@ _CHECKS: dict[str, tuple[Any, ...]] = {  # Each setting's check, and what else t
     "use_dynamic_expansion": (arguments.flag,),
     "backend": (arguments.choice, BACKENDS),
     "device": (arguments.device,),
+    "swap": (arguments.choice, ("auto", "staged", "in_step")),
+    "use_shm_swap": (arguments.flag,),
     "preallocate": (arguments.flag,),
     "incremental_saves": (arguments.integer, 0, MOST_INCREMENTS),
     "is_incremental_checkpoint": (arguments.flag,),

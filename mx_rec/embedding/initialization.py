@@ -21,7 +21,6 @@ _UNREAD_VARIABLES = {
     "HD_CHANNEL_SIZE": "init's prefetch_batches sets how far the input runs ahead",
     "HOT_EMB_UPDATE_STEP": "the cache tracks hot keys in every step",
     "AclTimeout": "init's peer_timeout_seconds sets how long a rank waits",
-    "USE_SHM_SWAP": "rows are swapped within the step",
     "SSD_SAVE_COMPACT_LEVEL": "a checkpoint never holds stale rows",
     "GLOG_stderrthreshold": "MXREC_LOG_LEVEL sets what is logged",
     "RECORD_KEY_COUNT": "counts are kept and saved for a table with an access_threshold",
@@ -38,6 +37,8 @@ def init(
     *,
     backend: str = Settings.backend,
     device: str | None = None,
+    swap: str = Settings.swap,
+    use_shm_swap: bool | None = None,
     preallocate: bool = Settings.preallocate,
     incremental_saves: int = Settings.incremental_saves,
     engine_threads: int = Settings.engine_threads,
@@ -53,7 +54,6 @@ def init(
     peer_timeout_seconds: float = Settings.peer_timeout_seconds,
     use_mpi: bool | None = None,
     use_hot: bool | None = None,
-    use_shm_swap: bool | None = None,
     if_load: bool | None = None,
     use_lccl: bool = False,
     bind_cpu: bool | None = None,
@@ -73,6 +73,9 @@ def init(
         use_dynamic_expansion: Tables have no size limit.
         backend: Where caches live: `"auto"`, `"cpu"`, `"gpu"` or `"ascend"`.
         device: The device of a `"gpu"` backend, such as `"GPU:1"`. See docs/accelerators.md#choosing.
+        swap: On an accelerator, `"auto"` stages the swaps of each table that allows it, `"staged"`
+            refuses a table that does not, and `"in_step"` stages none. See docs/staged-swaps.md.
+        use_shm_swap: Staged records go through shared memory. None reads `USE_SHM_SWAP`.
         preallocate: Takes all the RAM of each cache and its slots when they are initialized, so that
             steps that add keys are faster. See docs/performance.md#the-standard-benchmark. Otherwise a
             cache takes RAM as it fills. On an accelerator and on TensorFlow 1.15 it is taken whole.
@@ -93,7 +96,7 @@ def init(
         save_checkpoint_due_time, save_delta_checkpoints_secs: With it, in Rec SDK mode: the seconds
             between two full saves, and from any save to an incremental one.
         restore_model_version: The step that a Saver restores, in place of the one that it is given.
-        train_steps, save_steps, use_mpi, use_hot, use_shm_swap, use_lccl: Rec SDK's. No effect.
+        train_steps, save_steps, use_mpi, use_hot, use_lccl: Rec SDK's. No effect.
         bind_cpu, recent_key_count_threshold: The same.
         **unknown: Refused, except in Rec SDK mode.
 
@@ -118,7 +121,6 @@ def init(
             "save_steps": arguments.integer("init's save_steps", save_steps, NO_CAP) != NO_CAP,
             "use_mpi": use_mpi is not None,
             "use_hot": use_hot is not None,
-            "use_shm_swap": use_shm_swap is not None,
             "use_lccl": arguments.flag("init's use_lccl", use_lccl),
             "bind_cpu": bind_cpu is not None and arguments.flag("init's bind_cpu", bind_cpu),
         },

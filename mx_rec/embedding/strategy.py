@@ -2,15 +2,27 @@
 
 from __future__ import annotations
 
+import functools
+from dataclasses import replace
 from typing import Sequence
 
-from mx_rec.backends.base import Backend, FetchRequest, OptimizerSpec, TableShard, UpdateRequest
+import numpy as np
+
+from mx_rec.backends.base import (
+    Backend,
+    FetchRequest,
+    OptimizerSpec,
+    Stager,
+    TableShard,
+    UpdateRequest,
+)
 from mx_rec.compat import tf
 from mx_rec.config.table import TableConfig
 from mx_rec.distributed.gradient_kind import Kind
+from mx_rec.distributed.ranks import get_rank_size
 from mx_rec.distributed.transport import AllToAllSplits
 from mx_rec.embedding.batch import Batch, BatchGradient, weighted
-from mx_rec.native import checkpoint_ops, ops
+from mx_rec.native import checkpoint_ops, engine, ops
 from mx_rec.native.ops import Fetched, RowGradient
 
 
@@ -86,6 +98,38 @@ class ShardingStrategy:
     def read(self, batch: Batch) -> None:
         """As `fetch`, and changes no table."""
         batch.fetched = self.backend.swapper.read(batch.shard, batch.keys.unique, batch.most_keys)
+
+    # A step whose swaps are staged.
+
+    def obstacle_to_staging(self, config: TableConfig) -> str | None:
+        """Why this strategy cannot stage a trained table, to follow "it"."""
+        return None
+
+    def bucketize_staged(self, stager: Stager, batch: Batch, keys: ops.Deduplicated) -> None:
+        """As `bucketize`. On several ranks the planner finds the keys' owners."""
+        most = batch.most_keys
+        if most is not None and batch.handle is not None and batch.has_send_count:
+            most *= get_rank_size()
+        with self.backend.host_scope():
+            if batch.handle is None or not batch.shard.config.keeps_history:
+                keys = replace(keys, counts=ops.empty(tf.int32))
+            batch.keys = stager.request_keys(weighted(keys, batch.count_weights), most)
+
+    def fetch_staged(self, stager: Stager, batches: Sequence[Batch]) -> None:
+        """As `fetch`, for one batch of each table."""
+        self.output_dist(batches, stager.fetch(self.input_dist(batches)))
+
+    def read_staged(self, stager: Stager, batch: Batch) -> None:
+        read = functools.partial(self.read_rows, batch.shard.config)
+        batch.fetched = stager.read(batch.shard, batch.keys.unique, batch.most_keys, read)
+
+    def read_rows(
+        self, config: TableConfig, handle: int, keys: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The rows of unique keys, and whether each was found, outside any session."""
+        return engine.read_rows(handle, keys)
+
+    # The backward pass.
 
     def gradient_kind(self, config: TableConfig) -> Kind | None:
         """What `backward` gives for this table. None in one process."""

@@ -57,7 +57,7 @@ def parse(
     scale = arguments.number(f"init_param {of}", init_param)
     config = TableConfig(
         name=name,
-        id=1 + secrets.randbits(62),
+        id=new_table_id(),
         layout=RecordLayout.of(_dim(f"dim {of}", dim)),
         key_dtype=key_dtype.name,
         padding_keys=_padding_keys(f"padding_keys {of}", padding_keys, key_dtype),
@@ -153,3 +153,7 @@ def _directories(what: str, paths: Any) -> tuple[str, ...]:
         if "://" in path or "\0" in path:
             raise ValueError(f"{what} must be on a local disk, and {path!r} is not.")
     return tuple(dict.fromkeys(os.path.abspath(os.path.expanduser(path)) for path in listed))
+
+
+def new_table_id() -> int:
+    return 1 + secrets.randbits(62)

@@ -111,6 +111,8 @@ def lookups(
                 prepare=prepare[0].name,
                 is_prepared_ahead=is_ahead,
                 swap_ops=swap_ops[swap],
+                is_staged=group not in plan.in_step,
+                in_step_because=plan.in_step.get(group),
                 **tracer.trace(lookup.name, lookup.keys.op, () if index else prepare),
             )
 

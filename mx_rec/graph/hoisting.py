@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Sequence
+
 from mx_rec.compat import tf
 from mx_rec.graph import cuts, describe, inputs, rewire
 from mx_rec.graph.kinds import Kinds
@@ -12,6 +14,7 @@ from mx_rec.graph.walk import Op, Walk
 from mx_rec.log import logger
 from mx_rec.v1.inputs import caps, iterators
 from mx_rec.v1.model import graph_model
+from mx_rec.v1.model.group import Group
 
 
 def hoist(context: Context) -> Plan:
@@ -20,7 +23,7 @@ def hoist(context: Context) -> Plan:
     modes = caps.readers_of(context.lowered.groups)
     if context.dump is not None:
         context.dump.start()
-    examined = {get_next: _examine(context, get_next, known) for get_next in modes}
+    examined = {get_next: _examine(get_next, known, context.moves) for get_next in modes}
     sources = {op: found for op, found in examined.items() if isinstance(found, inputs.Input)}
     # The GetNext ops that stay as they are, and why.
     left = {op: found for op, found in examined.items() if isinstance(found, str)}
@@ -49,10 +52,37 @@ def hoist(context: Context) -> Plan:
     return Plan(f"move {moving}, and leave {leaving}", apply)
 
 
-def _examine(context: Context, get_next: Op, known: iterators.Iterators) -> inputs.Input | str:
-    if get_next in graph_model.of(context.graph).inputs.rewritten:
+def held(groups: Sequence[Group]) -> dict[Group, str]:
+    """Before lowering: the groups whose keys cannot be prepared in their dataset, and why."""
+    graph = groups[0].table.graph
+    model, known = graph_model.of(graph), iterators.Iterators(graph)
+    left = {op: _examine(op, known, moves=True) for op in caps.readers_of(groups)}
+    ends = {op: f"was not rewritten: {why}" for op, why in left.items() if isinstance(why, str)}
+    keys = [lookup.keys.op for group in groups for lookup in group.lookups]
+    kinds = Kinds(graph, model.inputs.request.op_types)
+    walk = Walk(keys, (op for op in left if op not in ends), {**_lookup_ends(model), **ends}, kinds)
+    return {
+        group: f"has keys that need '{cause.name}', which {walk.reasons[cause]}"
+        for group in groups
+        for cause in (walk.cause.get(lookup.keys.op) for lookup in group.lookups)
+        if cause is not None
+    }
+
+
+def _lookup_ends(model: graph_model.GraphModel) -> dict[Op, str]:
+    return {
+        deferred.op: describe.ANOTHER_LOOKUP
+        for group in model.groups
+        for lookup in group.lookups
+        for deferred in (lookup.inverse_indices, *lookup.fetched)
+        if deferred is not None
+    }
+
+
+def _examine(get_next: Op, known: iterators.Iterators, moves: bool) -> inputs.Input | str:
+    if get_next in graph_model.of(get_next.graph).inputs.rewritten:
         return "an earlier call rewrote it"
-    return inputs.examine(get_next, known) if context.moves else "modify_graph is False"
+    return inputs.examine(get_next, known) if moves else "modify_graph is False"
 
 
 def _analyse(
@@ -65,11 +95,7 @@ def _analyse(
     keys = [lookup.keys.op for group in groups for lookup in group.lookups]
     named = [op for op in graph.get_operations() if op.type in types] if types else []
     ends = dict.fromkeys([*left, *model.inputs.rewritten], describe.NOT_REWRITTEN)
-    for lookup in (lookup for group in model.groups for lookup in group.lookups):
-        fetched = lookup.fetched
-        for deferred in (lookup.inverse_indices, fetched.values, fetched.found, fetched.rows):
-            if deferred is not None:
-                ends[deferred.op] = describe.ANOTHER_LOOKUP
+    ends.update(_lookup_ends(model))
     starts = [*(tensor.op for tensor in targets), *keys, *named]
     walk = Walk(starts, (op for op in modes if op not in left), ends, Kinds(graph, types))
     adopted = _orphans(context, modes, walk) if request.adopts_orphans else {}

@@ -54,6 +54,9 @@ class LookupReport:
     prepare: str  # The op that deduplicates the keys.
     is_prepared_ahead: bool  # Whether that happens in the dataset.
     swap_ops: Names  # The ops that lowering added to give the lookup its rows.
+    is_staged: Optional[bool] = None  # Whether its rows come over channels.  # noqa: UP045
+    # Why not, for a training lookup on an accelerator. A phrase that follows "it", the table.
+    in_step_because: Optional[str] = None  # noqa: UP045
 
 
 @dataclass(frozen=True)
@@ -91,7 +94,14 @@ class Report:
             f"{ahead} of {len(self.lookups)} lookups are prepared in the input pipeline. "
             f"{moved} ops moved there."
         ]
-        notes = [
+        staged = {lookup.table for lookup in self.lookups if lookup.is_train and lookup.is_staged}
+        if staged:
+            lines[0] += f" The swaps of {len(staged)} table(s) are staged."
+        in_step = {
+            each.table: each.in_step_because for each in self.lookups if each.in_step_because
+        }
+        notes = [f"  Table '{name}' swaps in the step: it {why}." for name, why in in_step.items()]
+        notes += [
             f"  '{pipeline.get_next}' was not rewritten: {pipeline.left_because}."
             for pipeline in self.pipelines
             if pipeline.left_because

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import gc
 import weakref
 from typing import Iterator
@@ -12,20 +13,20 @@ from mx_rec.compat import graphs, tf
 from mx_rec.config.conversion import ConversionReport
 from mx_rec.graph import passes
 from mx_rec.graph.dumps import Dump
-from mx_rec.graph.hoisting import hoist
+from mx_rec.graph.hoisting import held, hoist
 from mx_rec.graph.passes import Context, Pass, Plan
 from mx_rec.graph.report import Report
 from mx_rec.graph.startup import start
 from mx_rec.log import logger
 from mx_rec.v1.inputs import caps
-from mx_rec.v1.lookups import lowering
+from mx_rec.v1.lookups import lowering, staging
 from mx_rec.v1.model import graph_model
 
 
 def lower(context: Context) -> Plan:
     """Gives each group of lookups its deduplication and its swap."""
     existing = set(context.graph.get_operations())
-    plan = context.lowered = lowering.plan(context.graph)
+    plan = context.lowered = lowering.plan(context.graph, held if context.moves else None)
     context.added = set(context.graph.get_operations()) - existing
     names = [lookup.name for group in plan.groups for lookup in group.lookups]
     return Plan(f"bind {names}", plan.apply)
@@ -37,7 +38,12 @@ def cap(context: Context) -> Plan:
     return Plan(f"cap {[(op.name, steps) for op, steps in plan.steps.items()]}", plan.apply)
 
 
-PASSES: list[Pass] = [lower, cap, hoist, start]
+def offload(context: Context) -> Plan:
+    """Gives a card the rest of a step whose swaps are staged."""
+    return Plan("offload", functools.partial(staging.offload, graph_model.of(context.graph)))
+
+
+PASSES: list[Pass] = [lower, cap, hoist, start, offload]
 
 # The latest report on each graph. It holds names only, so it does not keep its graph alive.
 reports: weakref.WeakKeyDictionary[tf.Graph, Report] = weakref.WeakKeyDictionary()

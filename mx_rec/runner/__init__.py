@@ -32,12 +32,13 @@ def pass_on() -> None:
 
 
 def _patch() -> None:
-    from mx_rec.runner import loops
+    from mx_rec.runner import causes, loops
 
     if mode.is_emulated():
         from mx_rec import emulator
 
         emulator.install()
+    causes.install()
     loops.install()
     if mode.is_rec_sdk():
         from mx_rec.runner import patches

@@ -228,16 +228,25 @@ class SyncSharding(ShardingStrategy):
         if not may_be_trained or not self.is_split(config):
             return super().read(batch)
 
-        def work(handle: np.ndarray, keys: np.ndarray) -> Work:
-            if config.name not in self.published:
-                return engine.read_rows(int(handle), keys)
-            return (yield from self.job.shards.read(self.published[config.name], int(handle), keys))
-
         with self.backend.host_scope():
+            work = functools.partial(self._reading, config)
             inputs = [batch.shard.handle, batch.keys.unique]
             values, found = waiting.op(work, inputs, [tf.float32, tf.bool])
         values, found = shaped(values, [None, config.dim]), shaped(found, [None])
         batch.fetched = self.backend.rows_to_device(values, found, batch.most_keys)
+
+    def read_rows(
+        self, config: TableConfig, handle: int, keys: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        return waiting.complete(self._reading(config, handle, keys))
+
+    def _reading(self, config: TableConfig, handle: int | np.ndarray, keys: np.ndarray) -> Work:
+        if config.name not in self.published or not self.is_split(config):
+            return engine.read_rows(int(handle), keys)
+        return (yield from self.job.shards.read(self.published[config.name], int(handle), keys))
+
+    def obstacle_to_staging(self, config: TableConfig) -> str | None:
+        return "is on several ranks"
 
     # Gradients.
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any, Sequence
 
 from mx_rec.compat import tf
@@ -132,6 +133,7 @@ def create_table(
 
 
 def _assemble(model: graph_model.GraphModel, config: TableConfig) -> Table:
+    config = dataclasses.replace(config, id=model.table_id(config.name))
     table = Table(model.graph, model.sharding, config)
     with table.building():
         with table.backend.host_scope():

@@ -75,6 +75,7 @@ const bool kTablesBound = AddBindings([](py::module_& module) {
       .def("open", &TableResource::Open)
       .def("stats", &TableResource::stats, without_gil)
       .def_property_readonly("is_open", [](TableResource& self) { return !!self.latest(); })
+      .def("open_handles", &TableResource::open_handles)
       .def_static("find", &TableResource::Find)
       .def("keep_tables", &TableResource::KeepTables)
       .def("kept_tables", KeptHandles)

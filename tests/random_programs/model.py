@@ -52,6 +52,9 @@ class Model:
         # Grappler would take most of the time, so only some programs have it.
         config = tf.ConfigProto()
         config.graph_options.rewrite_options.disable_meta_optimizer = program.seed % 4 != 0
+        if placement.transport is not None:
+            is_whole = placement.settings["swap"] == "staged" and program.seed % 3 != 0
+            config = placement.transport.config(config, is_whole)
         self.session = tf.train.SingularMonitoredSession(
             hooks,
             tf.train.Scaffold(saver=self.saver),

@@ -1,7 +1,7 @@
 """A random program as plain data, and the ways to place it. The seed alone decides each."""
 
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -62,6 +62,7 @@ class Placement:
     rewrite: bool
     settings: dict
     tables: dict  # By name, more arguments of create_table.
+    transport: object = None  # Of staged swaps, or None for the default backend.
 
 
 def generate(seed):
@@ -123,6 +124,21 @@ def _lookup(r, is_first):
         through=r.choice(["nothing", "text", "variable"]),
         scale=r.uniform(0.06, 0.2),
     )
+
+
+def stageable(program):
+    """Without what keeps a table's swaps in the step."""
+
+    def ahead(lookup):
+        return replace(lookup, through="nothing") if lookup.through == "variable" else lookup
+
+    tables = (replace(table, lookups=tuple(map(ahead, table.lookups))) for table in program.tables)
+    return replace(program, tables=tuple(tables), micro_batches=1)
+
+
+def over(transport, placement, swap, is_dynamic=True):
+    settings = transport.settings(swap=swap, use_dynamic=is_dynamic, **placement.settings)
+    return Placement(placement.rewrite or swap == "staged", settings, placement.tables, transport)
 
 
 def plain_placement(program):

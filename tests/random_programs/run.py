@@ -1,8 +1,11 @@
 """Runs random programs beside their reference. For more seeds than the tests take, in a scratch folder:
 
-[mpiexec -n 2] python -m tests.random_programs.run FIRST LAST
+[mpiexec -n 2] python -m tests.random_programs.run FIRST LAST [TRANSPORT]
+
+With one of `tests.support.transports`, their swaps are staged.
 """
 
+import contextlib
 import copy
 import os
 import random
@@ -19,6 +22,7 @@ from tests.random_programs import program as programs
 from tests.random_programs.model import Model
 from tests.random_programs.reference import Reference
 from tests.support.reference import initial_rows
+from tests.support.transports import TRANSPORTS
 
 CLOSE = {"rtol": 2e-3, "atol": 2e-4}
 
@@ -151,24 +155,40 @@ def trace_of(program, place, directory):
     return run.trace
 
 
-def check(seed, directory):
+def check(seed, directory, transport=None):
     """Against NumPy, and in one process also bit for bit against the plainest placement."""
     program, r, ranks = programs.generate(seed), random.Random(-seed), get_rank_size()
-    placed = trace_of(
-        program, lambda: programs.random_placement(program, r, ranks), f"{directory}/a"
-    )
+    program = program if transport is None else programs.stageable(program)
+
+    def place(placement, swap):
+        is_dynamic = seed % 2 == 0 or ranks > 1
+        return (
+            placement
+            if transport is None
+            else programs.over(transport, placement, swap, is_dynamic)
+        )
+
+    def at_random():
+        return place(programs.random_placement(program, r, ranks), "staged")
+
+    def plainly():
+        return place(programs.plain_placement(program), "in_step")
+
+    placed = trace_of(program, at_random, f"{directory}/a")
     if ranks == 1:
-        plain = trace_of(program, lambda: programs.plain_placement(program), f"{directory}/b")
+        plain = trace_of(program, plainly, f"{directory}/b")
         assert placed == plain, f"The placement changed some bit of {program}"
 
 
-def main(first, last):
+def main(first, last, name=None):
     tf.disable_eager_execution()
     tf.logging.set_verbosity(tf.logging.ERROR)
-    for seed in range(first, last + 1):
-        check(seed, f"seed-{seed}")
-        print(f"Seed {seed} passed.", flush=True)
+    transport = name and TRANSPORTS[name]
+    with transport.machine() if transport else contextlib.nullcontext():
+        for seed in range(int(first), int(last) + 1):
+            check(seed, f"seed-{seed}", transport)
+            print(f"Seed {seed} passed.", flush=True)
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main(*sys.argv[1:])

@@ -5,11 +5,21 @@ import pytest
 from tests.distributed import jobs
 from tests.distributed.conftest import mpi  # noqa: F401
 from tests.random_programs import run
+from tests.support.transports import TRANSPORTS
 
 
 @pytest.mark.parametrize("seed", range(1, 7))
 def test_one_process(seed, tmp_path):
     run.check(seed, tmp_path)
+
+
+@pytest.mark.parametrize("seed, name", list(enumerate([*TRANSPORTS, "acltdt", "process"], 1)))
+def test_staged_swaps(seed, name, tmp_path, monkeypatch, accelerator):
+    if accelerator:
+        pytest.skip("this test chooses its backend itself")
+    monkeypatch.setenv("MXREC_EMULATE_DELAYS", str(seed))
+    with TRANSPORTS[name].machine():
+        run.check(seed, tmp_path, TRANSPORTS[name])
 
 
 @pytest.mark.usefixtures("mpi")

@@ -57,7 +57,8 @@ def get_asc_insert_func(
     dump_graph = arguments.flag("dump_graph", dump_graph)
 
     def insert(*args: Any) -> Any:
-        entries = _entries(specs, args[0] if len(args) == 1 and _is_nested(args[0]) else args)
+        batch = args[0] if len(args) == 1 and _is_nested(args[0]) else args
+        entries = _entries(specs, batch, is_training)
         graph_model.of().inputs.mapped_modes.add(is_training)
         if dump_graph:
             graph = tf.get_default_graph().as_graph_def()
@@ -93,7 +94,7 @@ def _specs(
     ]
 
 
-def _entries(specs: Sequence[FeatureSpec], batch: Any) -> dict[str, tf.Tensor]:
+def _entries(specs: Sequence[FeatureSpec], batch: Any, is_train: bool) -> dict[str, tf.Tensor]:
     entries = {}
     by_table: dict[str, dict[Any, tf.Tensor]] = {}
     for spec in specs:
@@ -109,5 +110,5 @@ def _entries(specs: Sequence[FeatureSpec], batch: Any) -> dict[str, tf.Tensor]:
                 "keys, use GraphModifierHook."
             )
     for table_name, features in by_table.items():
-        entries.update(manual.entries_for(table_name, features))
+        entries.update(manual.entries_for(table_name, features, is_train))
     return entries

@@ -7,7 +7,7 @@ import functools
 from mx_rec import mode
 from mx_rec.compat import graphs, tf
 from mx_rec.v1.inputs import caps, iterations
-from mx_rec.v1.lookups import lowering, updates
+from mx_rec.v1.lookups import lowering, staging, updates
 from mx_rec.v1.model import graph_model
 
 
@@ -47,6 +47,7 @@ def _start(model: graph_model.GraphModel) -> None:
             plan = lowering.plan(model.graph)
             caps.plan(plan.groups).apply()
             plan.apply()
+            staging.offload(model)
         return
     model.check_editable("start the pipeline")
     for table in waiting:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Sequence
+import itertools
+from typing import Callable, Mapping, Sequence
 
+from mx_rec.backends.base import Stager
 from mx_rec.compat import graphs, tf
 from mx_rec.distributed.ranks import get_rank_size
 from mx_rec.embedding.batch import deduplicate
-from mx_rec.v1.lookups import backward, fusion, history, manual, races, updates
+from mx_rec.v1.lookups import backward, fusion, history, manual, races, staging, updates
 from mx_rec.v1.model import graph_model
 from mx_rec.v1.model.deferred import bind
 from mx_rec.v1.model.graph_model import GraphModel
@@ -24,6 +26,7 @@ class Plan:
     model: GraphModel
     inverse_indices: dict[Group, list[tf.Tensor]]  # For each lookup of each group that is lowered.
     flushes: dict[Table, tf.Operation]  # For each trained table.
+    in_step: dict[Group, str | None]  # See `staging.in_step`.
 
     @property
     def groups(self) -> list[Group]:
@@ -51,17 +54,23 @@ class Plan:
             self.model.configure(
                 table, "shard", **vars(table.sharding.trained_config(table.config))
             )
+        staging.apply(self.model, self.groups, self.in_step)
         self.model.sharding.publish([group.batch for group in self.groups])
         with graphs.top_level(self.model.graph), tf.name_scope("mx_rec/"):
             backward.exchange_pending(self.model)
 
 
-def plan(graph: tf.Graph) -> Plan:
-    """Checks the model, and builds the ops of each group that is not lowered yet."""
+def plan(
+    graph: tf.Graph, held: Callable[[Sequence[Group]], Mapping[Group, str]] | None = None
+) -> Plan:
+    """Checks the model, and builds the ops of each group that is not lowered yet.
+
+    `held` gives the groups whose keys will stay in the step, and why. With None they all will.
+    """
     model = graph_model.of(graph)
     groups = [group for group in model.groups if group.lookups and not group.is_lowered]
     if not groups:
-        return Plan(model, {}, {})
+        return Plan(model, {}, {}, {})
     model.check_editable("rewrite the graph")
     trained = list(dict.fromkeys(group.table for group in groups if group.is_train))
     for table in trained:
@@ -74,9 +83,17 @@ def plan(graph: tf.Graph) -> Plan:
 
     inverse_indices, flushes = {}, {}
     order = races.Order(model, groups)
-    for fused in order.arranged(fusion.fused(model, groups)):
+    arranged = order.arranged(fusion.fused(model, groups))
+    stay = (
+        held(groups) if held and model.backend.stager else dict.fromkeys(groups, staging.NOT_MOVED)
+    )
+    in_step = staging.in_step(model, arranged, stay)
+    parted = (fusion.connected({g: [g in in_step] for g in together}) for together in arranged)
+    for fused in itertools.chain.from_iterable(parted):
         with fused[0].table.building(), updates.by_backend([group.table for group in fused]):
-            _build(model, fused, times, order)
+            _build(
+                model, fused, times, order, None if fused[0] in in_step else model.backend.stager
+            )
             for group in fused:
                 indices = group.batch.keys.inverse_indices
                 inverse_indices[group] = list(map(model.backend.with_shape, indices))
@@ -84,7 +101,7 @@ def plan(graph: tf.Graph) -> Plan:
         with table.building(), updates.by_backend([table]):
             flushes[table] = table.backend.swapper.flush(table.shard())
     model.sharding.check([group.batch for group in groups])
-    return Plan(model, inverse_indices, flushes)
+    return Plan(model, inverse_indices, flushes, in_step)
 
 
 def _check_not_read_whole(model: GraphModel, trained: Sequence[Table]) -> None:
@@ -128,8 +145,9 @@ def _build(
     fused: Sequence[Group],
     times: dict[Group, list[tf.Tensor]],
     order: races.Order,
+    stager: Stager | None,
 ) -> None:
-    """Gives each group its batch, fetched."""
+    """Gives each group its batch, fetched: in the step, or else through `stager`."""
     sharding = model.sharding
     for group in fused:
         group.batch = group.new_batch()
@@ -140,16 +158,24 @@ def _build(
         with model.backend.host_scope():
             keys.update(zip(alike, deduplicate([group.batch for group in alike])))
     for group in fused:
-        sharding.bucketize(group.batch, keys[group])
+        if stager is None:
+            sharding.bucketize(group.batch, keys[group])
+        else:
+            sharding.bucketize_staged(stager, group.batch, keys[group])
 
     def fetch() -> None:
         for group in fused:
             if group.is_train:
                 with model.backend.host_scope():
                     group.batch.times = history.as_one_tensor(times[group])
-            else:
+            elif stager is None:
                 sharding.read(group.batch)
-        if fused[0].is_train:
-            sharding.fetch([group.batch for group in fused])
+            else:
+                sharding.read_staged(stager, group.batch)
+        batches = [group.batch for group in fused if group.is_train]
+        if batches and stager is None:
+            sharding.fetch(batches)
+        elif batches and stager is not None:
+            sharding.fetch_staged(stager, batches)
 
     order.fetch(fused, fetch)

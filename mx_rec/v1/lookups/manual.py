@@ -9,6 +9,7 @@ from mx_rec.config.history import HistoryRule
 from mx_rec.constants.constants import ASCEND_TIMESTAMP
 from mx_rec.native import ops
 from mx_rec.v1.lookups.feature_spec import FeatureSpec
+from mx_rec.v1.model import graph_model
 from mx_rec.v1.model.group import Group, ManualKeys
 from mx_rec.v1.model.table import Table
 
@@ -27,10 +28,13 @@ def feature_of(batch: Any, index_key: str | int, what: object) -> Any:
     raise KeyError(f"The batch has no {index_key!r}, which {what} needs. It has {known}.")
 
 
-def entries_for(table_name: str, features: Mapping[Any, tf.Tensor]) -> dict[str, tf.Tensor]:
+def entries_for(
+    table_name: str, features: Mapping[Any, tf.Tensor], is_train: bool
+) -> dict[str, tf.Tensor]:
     """What to add to a batch for one table's features, which are named by their places in it."""
     keys = [tf.cast(feature, tf.int64) for feature in features.values()]
-    (result,) = ops.deduplicate([ops.KeysToDeduplicate(keys, with_counts=True)])
+    hinted = graph_model.of().table_id(table_name) if is_train else 0
+    (result,) = ops.deduplicate([ops.KeysToDeduplicate(keys, True, read_ahead_table_id=hinted)])
     start = f"{_PREFIX}{table_name}/"
     entries = {start + "unique": result.unique, start + "counts": result.counts}
     entries.update({f"{start}positions/{at}": p for at, p in zip(features, result.inverse_indices)})
@@ -70,8 +74,8 @@ def keys_in(batch: Any, table: Table, ids: Any) -> ManualKeys | None:
     return None
 
 
-def keys_for(group: Group) -> ops.Deduplicated | None:
-    """What was prepared by hand, if it is for exactly this group's lookups.
+def is_prepared(group: Group) -> bool:
+    """Whether keys were prepared by hand for exactly this group's lookups.
 
     With a feature more, its keys would be counted and admitted though nothing looked them up.
     """
@@ -79,9 +83,14 @@ def keys_for(group: Group) -> ops.Deduplicated | None:
     if len(parts) != len(group.lookups) or any(
         part.unique is not parts[0].unique for part in parts
     ):
+        return False
+    return len({part.inverse_indices.name for part in parts}) == len(parts) == parts[0].features
+
+
+def keys_for(group: Group) -> ops.Deduplicated | None:
+    if not is_prepared(group):
         return None
-    if not len({part.inverse_indices.name for part in parts}) == len(parts) == parts[0].features:
-        return None
+    parts = [lookup.manual_keys for lookup in group.lookups if lookup.manual_keys is not None]
     unique = parts[0].unique
     message = (
         f"The keys of table '{group.table.table_name}' changed after get_asc_insert_func prepared "

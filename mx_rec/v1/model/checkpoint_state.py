@@ -82,7 +82,8 @@ class CheckpointState:
             self.proxy_read = tf.raw_ops.ReadVariableOp(resource=self.proxy.handle, dtype=tf.int64)
 
         self.synced = tf.no_op(name="synced")  # It waits for whatever a save needs first.
-        with tf.control_dependencies([ops.reset(handle), self.proxy.initializer]):
+        self.opened = tf.no_op(name="opened")  # It starts what a session's table needs beside it.
+        with tf.control_dependencies([ops.reset(handle), self.proxy.initializer, self.opened]):
             self.emptied = tf.no_op(name="emptied")  # It also allocates each field of the cache.
         # For each restore: the op that allocates the cache anew, and what that waits for.
         self.allocations: list[tuple[tf.Operation, Sequence[tf.Operation]]] = []

@@ -12,6 +12,7 @@ from mx_rec.compat import graphs, tf
 from mx_rec.compat.sources import SourceFinder, Sources
 from mx_rec.config import settings
 from mx_rec.embedding.strategy import ShardingStrategy
+from mx_rec.embedding.tables import new_table_id
 from mx_rec.log import logger
 from mx_rec.v1.model.checkpoint_state import SaverState
 from mx_rec.v1.model.group import Group, PendingGradient
@@ -32,6 +33,7 @@ class GraphModel:
 
         # Tables and lookups.
         self.tables: dict[str, Table] = {}
+        self._table_ids: dict[str, int] = collections.defaultdict(new_table_id)
         self.column_arguments: dict[str, dict[str, Any]] = {}  # What columns made each table with.
         self.guard = MisuseGuard()
         self.groups: list[Group] = []
@@ -70,6 +72,10 @@ class GraphModel:
             known = ", ".join(map(repr, self.tables)) or "none"
             raise ValueError(f"This graph has no table named {name!r}. Its tables are: {known}.")
         return self.tables[name]
+
+    def table_id(self, name: str) -> int:
+        """That of the table's config. A dataset may need it before the table is created."""
+        return self._table_ids[name]
 
     def group_for(self, table: Table, is_train: bool, keys: tf.Tensor) -> Group:
         """The open group that a lookup of `keys` joins, or a new one."""

@@ -44,6 +44,7 @@ class Group:
     lookups: list[Lookup] = field(default_factory=list)
     is_open: bool = True  # Once it is lowered or has a gradient, later lookups start another.
     is_lowered: bool = False
+    is_staged: bool = False
     batch: Batch = field(init=False)  # From lowering on. Its `keys` can run ahead of the step.
 
     # For the backward pass.

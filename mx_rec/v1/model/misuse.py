@@ -178,7 +178,9 @@ class MisuseGuard:
             if self.updated is not table:
                 index = [id(field) for field in table.fields].index(id(source.field))
                 with self.trusted():
-                    table.backend.swapper.serve_gather(table.batch_handle, index, op)
+                    table.backend.swapper.serve_gather(
+                        table.table_name, table.batch_handle, index, op
+                    )
             return True
         return op.type == "Assign" and _restores_table_too(op, table)
 

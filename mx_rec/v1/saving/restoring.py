@@ -113,7 +113,8 @@ def _install(
     with tf.control_dependencies(parts):
         allocated = tf.no_op(name="allocated")
     state.allocations.append((allocated, [installed]))
-    return tf.group(allocated, state.counters.restore_after(installed, source), name="restored")
+    counted = state.counters.restore_after(installed, source)
+    return tf.group(allocated, counted, state.opened, name="restored")
 
 
 def blank(table: Table, index: int) -> tf.Tensor:

@@ -33,6 +33,7 @@ TableHandle::TableHandle(std::shared_ptr<TableResource> resource, TableConfig co
       number_(live_tables.Add(table_)) {
   std::lock_guard lock(resource_->mutex_);
   resource_->open_.push_back(table_);
+  resource_->open_handles_.insert(number_);
   if (resource_->kept_) resource_->kept_->push_back({number_, true, table_});
 }
 
@@ -48,6 +49,7 @@ TableHandle::~TableHandle() {
   resource_->last_stats_ = std::move(stats);
   auto& open = resource_->open_;
   open.erase(std::find(open.begin(), open.end(), table_));
+  resource_->open_handles_.erase(number_);
   if (!resource_->kept_) return;
   for (TableResource::Kept& kept : *resource_->kept_) kept.is_open &= kept.handle != number_;
 }
@@ -113,6 +115,11 @@ std::unique_ptr<TableHandle> TableResource::Open() {
 std::shared_ptr<Table> TableResource::latest() {
   std::lock_guard lock(mutex_);
   return open_.empty() ? nullptr : open_.back();
+}
+
+std::vector<int64_t> TableResource::open_handles() {
+  std::lock_guard lock(mutex_);
+  return {open_handles_.begin(), open_handles_.end()};
 }
 
 Stats TableResource::stats() {

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <unordered_set>
 #include <vector>
@@ -61,6 +62,7 @@ class TableResource : public std::enable_shared_from_this<TableResource> {
 
   // Of the open tables, the one that was opened or marked as used last; or null.
   std::shared_ptr<Table> latest();
+  std::vector<int64_t> open_handles();
   // Those of `latest`, or else of the table that closed last.
   Stats stats();
 
@@ -82,6 +84,7 @@ class TableResource : public std::enable_shared_from_this<TableResource> {
   std::string text_;                          // Empty for an imported graph's.
   std::unordered_set<size_t> opened_texts_;   // Their hashes.
   std::vector<std::shared_ptr<Table>> open_;  // The latest is last.
+  std::set<int64_t> open_handles_;
   Stats last_stats_ = {{"keys", 0}};
   std::optional<std::vector<Kept>> kept_;
 };

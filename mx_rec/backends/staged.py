@@ -1,0 +1,82 @@
+"""The step's side of staged swaps. See docs/staged-swaps.md, and ops/engine/staged for the planner."""
+
+from __future__ import annotations
+
+import secrets
+from typing import Sequence
+
+from mx_rec.backends import channels
+from mx_rec.backends.base import Backend, FetchRequest, StagingOptions
+from mx_rec.compat import tf
+from mx_rec.native import staged_ops
+from mx_rec.native.staged_ops import MIRROR, REPLY_SPECS, Lookup
+
+# The host's errors name their cause, so it must give up before the step does.
+PATIENCE = 1.5
+
+
+class StagedStep:
+    """The messages between one planner and the step. Call its methods in their order here."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        options: StagingOptions,
+        requests: Sequence[FetchRequest],
+        sizes: Sequence[int],
+        mode: str,
+        writes_through: bool = False,
+    ) -> None:
+        self._requests, shards = requests, [request.shard for request in requests]
+        most_fields = max(len(shard.fields) for shard in shards)
+        transport = channels.choose(backend, options.shared_memory, most_fields)
+        self._spec = staged_ops.PlannerSpec(
+            new_prefix(),
+            mode,
+            sizes,
+            transport.name,
+            transport.shared_memory,
+            options.device_id,
+            options.timeout_seconds,
+            writes_through,
+        )
+        with backend.host_scope():
+            self.planner = staged_ops.planner([shard.handle for shard in shards], self._spec)
+        timeout = PATIENCE * options.timeout_seconds
+        self._channels = transport.channels(
+            backend, self._spec.prefix, self.planner, options.device_id, timeout
+        )
+
+    def begin(self, batch_ids: Sequence[tf.Tensor | None]) -> list[Lookup]:
+        """Sends the batch's keys, and reads their plan."""
+        groups = [(i, r.keys, r.counts, r.times) for i, r in zip(batch_ids, self._requests)]
+        (self._go,) = self._channels.call(staged_ops.begin(groups), "go", REPLY_SPECS)
+        cache_rows = [request.shard.config.cache_rows for request in self._requests]
+        with tf.control_dependencies([self._go]):
+            message = self._channels.get("lookup", staged_ops.lookup_specs(self._spec, cache_rows))
+        self._planned, plans = staged_ops.split_lookup(message, self._spec)
+        return [plan._replace(found=plan.found > 0) for plan in plans]
+
+    def swap(self, member: int, plan: Lookup) -> list[tf.Tensor]:
+        """Gives each field of this table once the records are in it."""
+        victims = None if self._spec.mode == MIRROR else plan.out_rows
+        fields = self._requests[member].shard.fields
+        return self._channels.swap(member, fields, plan.in_rows, victims)
+
+    def confirm(self, after: Sequence[object]) -> tf.Tensor:
+        """Nothing may use the swap's results before this, which fails if they are another batch's."""
+        with tf.control_dependencies(after):
+            message = staged_ops.swapped(self._go, self._planned)
+            return self._channels.call(message, "ack", REPLY_SPECS)[0]
+
+    def write_back(self, member: int, rows: tf.Tensor, skipped: tf.Tensor | bool) -> tf.Tensor:
+        """Gives the host's mirror the records that an update has written."""
+        sent = self._channels.swap(member, self._requests[member].shard.fields, None, rows)
+        with tf.control_dependencies([field.op for field in sent]):
+            message = staged_ops.updated(member, self._go, skipped, rows)
+            return self._channels.call(message, "ack", REPLY_SPECS)[0]
+
+
+def new_prefix() -> str:
+    """For channels' names. A card has one space of them, for all graphs."""
+    return f"mx_rec_{secrets.token_hex(8)}"
