@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import itertools
 import threading
 import weakref
@@ -22,7 +23,10 @@ from mx_rec.native.staged_ops import REPLY_SPECS
 _ASK, _CONFIRM = 1, 2
 _NO_KEY = -1
 _FAILED_PRECONDITION = 9
-_POLL_SECONDS = 0.5  # How long the thread outlives its graph.
+_POLL_SECONDS = 0.2  # How long a thread outlives its graph.
+
+_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+_exiting = threading.Event()
 
 
 class _Reader(NamedTuple):
@@ -47,7 +51,9 @@ class ReadService:
         self._latest: dict[int, int] = {}  # By reader: the number of its latest answer.
         requests = self._open("request", to_device=False, capacity=50)
         arguments = weakref.ref(self), requests
-        threading.Thread(target=_serve, args=arguments, name="mx_rec reads", daemon=True).start()
+        thread = threading.Thread(target=_serve, args=arguments, name="mx_rec reads", daemon=True)
+        _threads.add(thread)
+        thread.start()
 
     def add(self, config: TableConfig, keys: tf.Tensor, read: ReadRows) -> Fetched:
         index, options = len(self._readers), self._options
@@ -116,9 +122,17 @@ def _rows_of(reader: _Reader, keys: np.ndarray) -> list[np.ndarray]:
 
 
 def _serve(service: weakref.ref[ReadService], requests: Any) -> None:
-    while service() is not None:
+    while service() is not None and not _exiting.is_set():
         request = requests.receive(_POLL_SECONDS)
         alive = service() if request is not None else None
         if alive is not None:
             alive.answer(request)
         del alive
+
+
+@atexit.register
+def _stop() -> None:
+    """A thread that came back from native code while Python shuts down would abort the process."""
+    _exiting.set()
+    for thread in list(_threads):
+        thread.join(10 * _POLL_SECONDS)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Sequence
 
+import numpy as np
+
 from mx_rec.compat import tf
 from mx_rec.compat.graph_defs import node_of
 from mx_rec.emulator import nodes
@@ -56,20 +58,22 @@ def _append(graph_def: tf.GraphDef, initializer: tf.NodeDef, iterator: tf.NodeDe
         )
         return name
 
-    def constant(name: str, dtype: int, value: int | None = None) -> str:
+    def constant(name: str, dtype: int, value: object) -> str:
         if dtype == nodes.VARIANT:
             return add(name, "OptionalNone", in_frame)
-        tensor = tf.make_tensor_proto([] if value is None else value, tf.as_dtype(dtype))
+        tensor = tf.make_tensor_proto(value, tf.as_dtype(dtype))
         attributes = {"dtype": tf.AttrValue(type=dtype), "value": tf.AttrValue(tensor=tensor)}
         return add(name, "Const", in_frame, **attributes)
 
-    unknown = tf.AttrValue()
-    unknown.list.shape.extend(tf.TensorShape(None).as_proto() for _ in types.type)
-    spec = {"output_types": tf.AttrValue(list=types), "output_shapes": unknown}
-    blanks = [constant(f"blank_{index}", dtype) for index, dtype in enumerate(types.type)]
-    blank = add(
-        "blank", "TensorDataset", blanks, Toutput_types=spec["output_types"], output_shapes=unknown
-    )
+    def blank_like(index: int, dtype: int) -> str:
+        sizes = [max(dim.size, 0) for dim in shapes.shape[index].dim]
+        zeros = np.full(sizes, b"", object) if dtype == nodes.STRING else np.zeros(sizes, np.int8)
+        return constant(f"blank_{index}", dtype, zeros)
+
+    dtypes, sizes = tf.AttrValue(list=types), tf.AttrValue(list=shapes)
+    spec = {"output_types": dtypes, "output_shapes": sizes}
+    blanks = [blank_like(index, dtype) for index, dtype in enumerate(types.type)]
+    blank = add("blank", "TensorDataset", blanks, Toutput_types=dtypes, output_shapes=sizes)
     joined = add("joined", "ConcatenateDataset", [blank, dataset], **spec)
     size = constant("depth", tf.int64.as_datatype_enum, depth(types.type, shapes.shape))
     queue = add("queue", "PrefetchDataset", [joined, size], **spec)
