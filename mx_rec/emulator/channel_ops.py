@@ -28,9 +28,14 @@ def get_next(
 ) -> list[tf.Tensor]:
     """Takes one message from the host. At the end of the sequence it raises `OutOfRangeError`."""
     specs = _specs(output_types, output_shapes)
-    return channel_ops.card_get_next(
+    message = channel_ops.card_get_next(
         _settings(channel_name), channel_name, specs, name or "GetNext"
     )
+    # The plug-in's op has its shapes as an attribute, so Grappler knows them.
+    return [
+        tf.reshape(each, each.shape.as_list()) if each.shape.is_fully_defined() else each
+        for each in message
+    ]
 
 
 def outfeed_enqueue_op(
