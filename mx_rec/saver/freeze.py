@@ -20,6 +20,7 @@ from mx_rec.saver.freezing.lookups import UsedTable
 from mx_rec.saver.freezing.meta_graph import MetaGraph
 from mx_rec.saver.freezing.object_graph import ObjectGraph
 from mx_rec.saver.freezing.rows import FrozenTable
+from mx_rec.saver.freezing.snapshots import UpdatableLayout
 from mx_rec.saver.freezing.stock import Layout
 
 __all__ = ["FrozenTable", "freeze"]
@@ -33,6 +34,7 @@ def freeze(
     *,
     float16: bool = False,
     int8: bool = False,
+    updatable: bool = False,
     overwrite: bool = False,
     progress: bool = False,
 ) -> list[FrozenTable]:
@@ -43,6 +45,7 @@ def freeze(
         out: The directory to create. It appears whole or not at all: docs/cli.md#output-directories.
         float16: Stores rows as float16, up to 65504 in magnitude. Lookups still give float32.
         int8: Stores each row as int8 with a float32 scale, in place of `float16`.
+        updatable: Adds the signatures through which `apply_changes` updates the loaded model.
         overwrite: Replaces earlier output of the same kind at `out`.
         progress: Shows a bar if stderr is a terminal.
 
@@ -58,6 +61,7 @@ def freeze(
         [('items', 3)]
     """
     encoding = _encoding_for(float16, int8)
+    is_updatable = arguments.flag("freeze's updatable", updatable)
     source = _export_in(output.local_path(saved_model))
     if source.resolve() in output.local_path(out).resolve().parents:
         raise ValueError(f"The output '{out}' is inside the SavedModel. Choose a path beside it.")
@@ -72,7 +76,8 @@ def freeze(
     names = {}
     for graph in graphs:
         sizes = {name: (served[name].size, table.dim) for name, table in graph.tables.items()}
-        layout = Layout(scope, graph.suffix, sizes, encoding)
+        shape = scope, graph.suffix, sizes, encoding
+        layout = UpdatableLayout(*shape, saved) if is_updatable else Layout(*shape)
         names.update({name: [part.name for part in layout.saved_parts(name)] for name in sizes})
         graph.take_seeds({name: table.seed for name, table in saved.items()})
         graph.freeze(layout)
@@ -129,7 +134,7 @@ def _read(directory: Path) -> SavedModel:
 def _graph_of(proto: tf.MetaGraphDef, scope: str, prefix: str) -> MetaGraph | ObjectGraph:
     if object_graph.has_tables(proto):
         return ObjectGraph(proto, scope, prefix)
-    return MetaGraph(proto, scope)
+    return MetaGraph(proto, scope, prefix)
 
 
 def _tables_of(graphs: list[MetaGraph | ObjectGraph], source: Path) -> dict[str, UsedTable]:

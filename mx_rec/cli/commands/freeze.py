@@ -20,6 +20,11 @@ def register(subparsers: Any) -> None:
     parser.add_argument(
         "--int8", action="store_true", help="store rows as int8 with a scale each, and likewise"
     )
+    parser.add_argument(
+        "--updatable",
+        action="store_true",
+        help="add signatures that take the output of `checkpoint export --since`",
+    )
     reports.add_overwrite_option(parser)
     reports.add_json_option(parser)
     parser.set_defaults(run=run)
@@ -33,6 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.out,
         float16=arguments.float16,
         int8=arguments.int8,
+        updatable=arguments.updatable,
         overwrite=arguments.overwrite,
         progress=True,
     )

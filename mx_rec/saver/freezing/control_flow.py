@@ -9,9 +9,9 @@ from mx_rec.compat import tf, walks
 from mx_rec.compat.graph_defs import functions_called, node_of
 from mx_rec.saver.freezing.body import Body, data_inputs, set_data_inputs
 
-_BRANCHES = ("If", "StatelessIf", "Case", "StatelessCase")
-_LOOPS = ("While", "StatelessWhile")
-_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+BRANCHES = ("If", "StatelessIf", "Case", "StatelessCase")
+LOOPS = ("While", "StatelessWhile")
+CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _RESOURCE = tf.resource.as_datatype_enum
 
 
@@ -64,7 +64,7 @@ def pass_into_functions(
     for body, node, called in calls:
         if extended.intersection(called):
             _extend_call(node, in_frame_of(body, node, arguments if body.function else handles))
-            if node.op in _LOOPS:
+            if node.op in LOOPS:
                 loop_bodies.add(node.attr["body"].func.name)
     for name in extended:
         _extend_function(functions[name], arguments, passes_them_on=name in loop_bodies)
@@ -72,14 +72,14 @@ def pass_into_functions(
 
 
 def _extend_call(node: tf.NodeDef, handles: Sequence[str]) -> None:
-    if node.op not in _BRANCHES + _LOOPS + _CALLS:
+    if node.op not in BRANCHES + LOOPS + CALLS:
         raise ValueError(
             f"'{node.name}' is a {node.op} op with a lookup inside it. Only a lookup inside tf.cond, "
             "tf.switch_case, tf.while_loop or tf.function can be frozen: look the keys up outside."
         )
     set_data_inputs(node, [*data_inputs(node), *handles])
-    node.attr["T" if node.op in _LOOPS else "Tin"].list.type.extend([_RESOURCE] * len(handles))
-    if node.op in _LOOPS:
+    node.attr["T" if node.op in LOOPS else "Tin"].list.type.extend([_RESOURCE] * len(handles))
+    if node.op in LOOPS:
         _add_scalar_shapes(node.attr, "output_shapes", len(handles))
         _add_scalar_shapes(node.attr, "_output_shapes", len(handles))
 

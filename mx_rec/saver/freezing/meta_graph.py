@@ -8,9 +8,18 @@ from mx_rec.compat import tf, walks
 from mx_rec.compat.graph_defs import functions_used, library_of, node_of
 from mx_rec.compat.saved_models import AssetFileDef
 from mx_rec.log import logger
-from mx_rec.saver.freezing import control_flow, feeds, foreign, initial_rows, lookups, variables
+from mx_rec.saver.freezing import (
+    control_flow,
+    feeds,
+    foreign,
+    initial_rows,
+    lookups,
+    updatable,
+    variables,
+)
 from mx_rec.saver.freezing.body import Body, keep_only
 from mx_rec.saver.freezing.rows import VariablesWriter
+from mx_rec.saver.freezing.snapshots import UpdatableLayout
 from mx_rec.saver.freezing.stock import Layout
 from mx_rec.v1.model import node_tags
 
@@ -32,8 +41,8 @@ _DROPPED_COLLECTIONS = (
 class MetaGraph:
     suffix = ""  # Of the names of saved tensors.
 
-    def __init__(self, proto: tf.MetaGraphDef, scope: str) -> None:
-        self._proto, self._scope = proto, scope
+    def __init__(self, proto: tf.MetaGraphDef, scope: str, prefix: str) -> None:
+        self._proto, self._prefix = proto, prefix
         self._label = f"the graph tagged {', '.join(proto.meta_info_def.tags)}"
         self._top = Body(proto.graph_def, scope)
         self._functions = {name: Body(f, scope) for name, f in library_of(proto.graph_def).items()}
@@ -76,7 +85,29 @@ class MetaGraph:
         needed = self._top.ancestors(self._signature_nodes())
         unused = variables.prune_restore(self._proto.saver_def, self._top, needed, blamed)
         self._top.remove(unused.union(blamed))
+        if isinstance(layout, UpdatableLayout):
+            self._make_updatable(layout)
         self._prune()
+
+    def _make_updatable(self, layout: UpdatableLayout) -> None:
+        proto, top = self._proto, self._top
+        nodes = {
+            key: [node for _, _, node in _nodes_of(signature)]
+            for key, signature in proto.signature_def.items()
+        }
+        loaded = top.ancestors([*nodes.pop(_INIT_SIGNATURE, []), *self._init_nodes()])
+        served = top.ancestors(node for some in nodes.values() for node in some)
+        updatable.refuse_hash_tables(top.nodes[name] for name in sorted(served))
+        self._functions.update(
+            updatable.convert_graph(
+                proto, top, layout, self._prefix, self._initial_rows, served, loaded
+            )
+        )
+
+    def _init_nodes(self) -> list[str]:
+        collections = self._proto.collection_def
+        keys = set(_INIT_COLLECTIONS).intersection(collections)
+        return [name for key in keys for name in collections[key].node_list.value]
 
     def _bind_lookups(self, layout: Layout) -> None:
         names = {table: layout.handle_names(table) for table in self.tables}
@@ -120,8 +151,7 @@ class MetaGraph:
         saver = proto.saver_def
         roots = [saver.filename_tensor_name, saver.save_tensor_name, saver.restore_op_name]
         roots += [*self._signature_nodes(), *(asset.tensor_info.name for asset in self._assets())]
-        for key in set(_INIT_COLLECTIONS).intersection(proto.collection_def):
-            roots += proto.collection_def[key].node_list.value
+        roots += self._init_nodes()
         needed = top.ancestors(roots)
         for key, collection in proto.collection_def.items():
             if _holds_variables(key, collection):

@@ -25,11 +25,15 @@ from mx_rec.saver.freezing import (
     lookups,
     stock,
     table_ops,
+    updatable,
     variables,
 )
 from mx_rec.saver.freezing.body import Body, keep_only
 from mx_rec.saver.freezing.rows import VariablesWriter
+from mx_rec.saver.freezing.snapshots import UpdatableLayout
+from mx_rec.saver.freezing.updatable_objects import UpdatableObjects
 
+_INIT = "__saved_model_init_op"
 _VALUE = "VARIABLE_VALUE"
 _SUFFIX = f"/.ATTRIBUTES/{_VALUE}"
 
@@ -46,7 +50,7 @@ class ObjectGraph:
     suffix = _SUFFIX  # Of the names of saved tensors.
 
     def __init__(self, proto: tf.MetaGraphDef, scope: str, prefix: str) -> None:
-        self._proto, self._scope = proto, scope
+        self._proto, self._scope, self._prefix = proto, scope, prefix
         self._top = Body(proto.graph_def, scope)
         self._functions = {name: Body(f, scope) for name, f in library_of(proto.graph_def).items()}
         # The variables files number the objects as the model does.
@@ -86,8 +90,10 @@ class ObjectGraph:
         saver = self._proto.saver_def
         savers = self._called_by_nodes([saver.save_tensor_name, saver.restore_op_name])
         variables.add(self._proto, self._top, layout)
+        objects = self._updatable(layout) if isinstance(layout, UpdatableLayout) else None
         self._retire_tables()
-        self._replace_lookups(self._add_objects(layout.variables()), layout)
+        numbers = self._add_objects(layout.variables())
+        self._replace_lookups(numbers, layout, objects.readers if objects else [])
         self._check_signatures()
         foreign.clean_functions({name: self._functions[name] for name in savers})
         op_defs = self._proto.meta_info_def.stripped_op_list.op
@@ -95,6 +101,26 @@ class ObjectGraph:
             for node in filter(_is_ours, body):
                 table_ops.replace_with_refusal(body, node)
         keep_only(op_defs, lambda op: not op.name.startswith("MxRec"))
+        if objects is not None:
+            # These are emptied once the snapshot has their values.
+            parts = (part for table in layout.sizes for part in layout.saved_parts(table))
+            numbers.update(self._add_objects(p._replace(shape=[None, *p.shape[1:]]) for p in parts))
+            objects.finish(self._top, numbers, self._prefix, self._initial_rows)
+
+    def _updatable(self, layout: UpdatableLayout) -> UpdatableObjects:
+        signatures = self._proto.signature_def.items()
+        outputs = [i.name for key, s in signatures if key != _INIT for i in s.outputs.values()]
+        served = self._top.ancestors(map(node_of, outputs))
+        updatable.refuse_hash_tables(self._top.nodes[name] for name in sorted(served))
+        pairs = enumerate(zip(self._proto.object_graph_def.nodes, self._stored.nodes))
+        tensors = {
+            number: (attribute.checkpoint_key, attribute.full_name)
+            for number, (node, stored) in pairs
+            if node.HasField("variable") and not _is_table(node)
+            for attribute in stored.attributes
+        }
+        called = {f for n in served for f in functions_used(self._top.nodes[n], self._functions)}
+        return UpdatableObjects(self._proto, self._functions, layout, tensors, called)
 
     def copy_dense(self, prefix: str, writer: VariablesWriter) -> None:
         """The export's own tensors, with the new list of objects in the place of the old."""
@@ -131,14 +157,17 @@ class ObjectGraph:
                 attributes.add(name=_VALUE, full_name=name, checkpoint_key=key)
         return numbers
 
-    def _replace_lookups(self, numbers: Mapping[str, int], layout: stock.Layout) -> None:
+    def _replace_lookups(
+        self, numbers: Mapping[str, int], layout: stock.Layout, others: Iterable[str]
+    ) -> None:
+        """The functions `others` get the tables' variables too."""
         reads = [
             (name, node, self._names[table_ops.label_of(body, node)])
             for name, body in self._functions.items()
             for node in body
             if node.op == "MxRecRead"
         ]
-        readers = [name for name, _, _ in reads]
+        readers = [*others, *(name for name, _, _ in reads)]
         passed = control_flow.pass_into_functions(self._top, self._functions, readers, [*numbers])
         library = library_of(self._proto.graph_def)
         for name, concrete in self._proto.object_graph_def.concrete_functions.items():

@@ -105,6 +105,10 @@ def _read(path: Path) -> _Column:
     return _Column(path, array)
 
 
+def mapped(path: Path) -> np.ndarray:
+    return _read(path).array
+
+
 def _checked_shape(
     keys: _Column, fields: Sequence[_Column], history: Sequence[_Column]
 ) -> tuple[int, int]:

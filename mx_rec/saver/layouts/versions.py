@@ -20,6 +20,10 @@ DENSE_FOLDER = "mx-rec-dense"
 NUMBERS = "biufc"  # The kinds of NumPy's types that a dense variable may have.
 _VERSION = 1
 
+# The signatures of an updatable model.
+DESCRIBE, UPDATE = "mx_rec_versions", "mx_rec_update"
+SIGNATURES_VERSION = 1
+
 
 @dataclass(frozen=True)
 class TableStep:
