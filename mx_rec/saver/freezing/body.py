@@ -114,19 +114,23 @@ class Body:
             with tf.control_dependencies([pivot]):
                 results = build(*arguments)
         given = {argument.name: reference for argument, (reference, _) in zip(arguments, inputs)}
+        names: dict[tf.Operation, str] = {}
+        # Equal ops are added once: a server's time to load and optimize a graph goes by its nodes.
+        first_of: dict[bytes, str] = {}
 
         def refer(tensor: tf.Tensor) -> str:
-            return given.get(tensor.name) or self._output(f"{prefix}/{tensor.op.name}", tensor)
+            return given.get(tensor.name) or self._output(names[tensor.op], tensor)
 
         for op in scratch.get_operations():
             if op.type != "Placeholder":
                 node = portable_node(op)
-                node.name, node.device = f"{prefix}/{op.name}", device
-                node.input[:] = [
-                    *map(refer, op.inputs),
-                    *(f"^{prefix}/{before.name}" for before in op.control_inputs),
-                ]
-                self.add(node)
+                waits = sorted({f"^{names[before]}" for before in op.control_inputs})
+                node.input[:] = [*map(refer, op.inputs), *waits]
+                node.name, node.device = op.name if op.op_def.is_stateful else "", device
+                content, own = node.SerializeToString(deterministic=True), f"{prefix}/{op.name}"
+                node.name = names[op] = first_of.setdefault(content, own)
+                if node.name == own:
+                    self.add(node)
         return [refer(result) for result in results]
 
     def _output(self, name: str, tensor: tf.Tensor) -> str:
