@@ -13,11 +13,10 @@ from mx_rec.util.initialize import init
 from tests.keras.saved import make_model, train
 from tests.serving.test_updates import Server, changes
 
-pytestmark = pytest.mark.releases
 IDS = np.arange(64).reshape(32, 2)
 
 
-@pytest.mark.parametrize("form", ["checkpoint", "keras"])
+@pytest.mark.parametrize("form", [pytest.param("checkpoint", marks=pytest.mark.releases), "keras"])
 def test_an_export_follows_the_models_own_saves(form):
     def save(day):
         if form == "checkpoint":

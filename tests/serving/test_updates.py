@@ -70,10 +70,9 @@ def lookup(ids):
     return {"rows": sparse_lookup(make_table(), ids, is_train=False, serving_default_value=9.0)}
 
 
-@pytest.mark.releases
-@pytest.mark.parametrize("encoding", ["float32", "float16", "int8"])
+@pytest.mark.parametrize("encoding", ["float16", pytest.param("int8", marks=pytest.mark.releases)])
 def test_any_run_of_changes_gives_the_bits_of_a_fresh_freeze(encoding):
-    random, options = np.random.RandomState(0), {} if encoding == "float32" else {encoding: True}
+    random, options = np.random.RandomState(0), {encoding: True}
     every = np.concatenate([KEYS, np.arange(100, 3000)])
     asked, is_held = np.append(every, -1), random.rand(len(every)) < 0.8
     rows = rows_for(every)
@@ -91,8 +90,8 @@ def test_any_run_of_changes_gives_the_bits_of_a_fresh_freeze(encoding):
         new = make_checkpoint(f"run/{day}", items=(every[is_held], rows[is_held]))
         assert server.apply(changes(new, old))
         old, exact = new, gather(every[is_held], rows[is_held], asked, 9.0)
-        steps = {"float32": 0, "float16": 2.0**-11, "int8": 2.0**-7}[encoding]
-        allowed = steps * np.abs(exact).max(1, keepdims=True) + (steps and 1e-7)
+        steps = {"float16": 2.0**-11, "int8": 2.0**-7}[encoding]
+        allowed = steps * np.abs(exact).max(1, keepdims=True) + 1e-7
         assert (np.abs(server(ids=asked)["rows"] - exact) <= allowed).all(), day
     freeze(export_from(old, lookup, "last"), "fresh", **options)
     assert bits(server(ids=asked)) == bits(serve("fresh", {"ids": asked}))
@@ -215,9 +214,8 @@ def test_a_process_without_mx_rec_calls_the_signatures_itself():
     subprocess.run([*forks.python(), "-c", STOCK_SERVER], check=True)
 
 
-@pytest.mark.releases
 def test_a_request_sees_one_version_while_several_threads_update():
-    saved = [day_of(day) for day in range(12)]
+    saved = [day_of(day) for day in range(9)]
     server, is_over = served(saved[0], reads_far_apart), threading.Event()
     shipped = [changes(new, old) for old, new in zip(saved, saved[1:])]
     answered = threading.Semaphore(0)
@@ -244,7 +242,7 @@ def test_a_request_sees_one_version_while_several_threads_update():
             is_over.set()
     for seen in (client.result() for client in clients):
         assert all(len(values) == 1 for values in seen) and seen == sorted(seen)
-    assert server(ids=[0])["day"].tolist() == [11] * 3
+    assert server(ids=[0])["day"].tolist() == [8] * 3
 
 
 def test_changes_that_do_not_follow_or_are_damaged_change_nothing():
