@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from typing import Callable, NamedTuple, Sequence
 
+from mx_rec import files
 from mx_rec.backends.base import TableShard
 from mx_rec.compat import tf
 from mx_rec.config.table import TableConfig
@@ -50,7 +51,7 @@ def constant_source(
     """With no manifest, an empty table."""
     manifest = manifest or engine.unsaved_manifest(config.name, config.dim).encode()
     return Source(
-        tf.constant(os.fsencode(prefix and os.path.abspath(prefix))),
+        tf.constant(os.fsencode(prefix and files.absolute(prefix))),
         tf.io.decode_raw(tf.constant(manifest), tf.uint8),
         tf.constant(int(Contents.ALL_BUT_SEED if with_slots else Contents.ROWS_AND_HISTORY)),
     )

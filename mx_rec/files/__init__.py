@@ -9,12 +9,13 @@ import secrets
 import shutil
 import tempfile
 from pathlib import Path
-from typing import BinaryIO, Iterator, Union, cast
+from typing import BinaryIO, Iterator, TypeVar, Union, cast
 
 from mx_rec.files import remote
 from mx_rec.files.paths import RemotePath
 
 AnyPath = Union[Path, RemotePath]
+SomePath = TypeVar("SomePath", bound=AnyPath)
 PathLike = Union[str, bytes, "os.PathLike[str]"]
 
 _LOCAL = "file://"
@@ -26,10 +27,14 @@ def is_remote(path: PathLike) -> bool:
     return bool(_SCHEME.match(text)) and not text.startswith(_LOCAL)
 
 
+def _plain(path: PathLike) -> str:
+    text = os.fsdecode(path)
+    return text[len(_LOCAL) :] if text.startswith(_LOCAL) else text
+
+
 def expanded(path: PathLike) -> str:
     """With no `file://` or `~`."""
-    text = os.fsdecode(path)
-    return os.path.expanduser(text[len(_LOCAL) :] if text.startswith(_LOCAL) else text)
+    return os.path.expanduser(_plain(path))
 
 
 def path_of(path: PathLike) -> AnyPath:
@@ -40,7 +45,7 @@ def path_of(path: PathLike) -> AnyPath:
 
 
 def absolute(path: PathLike) -> str:
-    text = expanded(path)
+    text = _plain(path)
     return str(RemotePath(text)) if is_remote(text) else os.path.abspath(text)
 
 

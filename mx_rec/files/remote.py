@@ -7,7 +7,9 @@ file's size as a missing file, and TensorFlow 1.15's reports a failed read as th
 
 from __future__ import annotations
 
+import atexit
 import contextlib
+import ctypes
 import functools
 import glob
 import importlib
@@ -17,6 +19,7 @@ import os
 import posixpath
 import secrets
 import shutil
+import sys
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import IO, Any, Iterator, NamedTuple
 
@@ -43,12 +46,26 @@ def _tensorflow() -> Any:
     return importlib.import_module("tensorflow")
 
 
+def _is_first_s3_client(scheme: str) -> bool:
+    return scheme == "s3" and _tensorflow().__version__.startswith("1.")
+
+
 @functools.lru_cache(maxsize=None)
 def load_client(scheme: str) -> None:
     """From 2.6, TensorFlow leaves S3 and HDFS to tensorflow-io, which registers them on import."""
     registered = getattr(_tensorflow().io.gfile, "get_registered_schemes", None)
     if registered and scheme not in registered() and importlib.util.find_spec("tensorflow_io"):
         importlib.import_module("tensorflow_io")
+    version = getattr(sys.modules.get("tensorflow_io"), "__version__", "")
+    if scheme == "s3" and version.startswith(("0.35.", "0.36.", "0.37.")):
+        atexit.register(_skip_static_destructors)
+
+
+def _skip_static_destructors() -> None:
+    """One of these releases' aborts any process that has used S3. Python has ended by then."""
+    libc = ctypes.CDLL(None)
+    libc.fflush(None)
+    libc.on_exit(libc._exit, None)
 
 
 @contextlib.contextmanager
@@ -100,6 +117,8 @@ def _is_surely_missing(path: str) -> bool:
     scheme, rest = split(path)
     while "/" in rest:
         rest, name = rest.rsplit("/", 1)
+        if "/" not in rest and _is_first_s3_client(scheme):
+            break  # It cannot list a bucket.
         names = _reported_names(f"{scheme}://{rest}")
         if names is not None:
             return name not in names
@@ -193,9 +212,7 @@ def put(path: str, source: IO[bytes]) -> None:
 def copy(source: str, target: str) -> None:
     """As `put`. Within one object store the bytes stay there, unless its client is 1.15's."""
     scheme = split(source)[0]
-    is_native = scheme == "gs" or (
-        scheme == "s3" and not _tensorflow().__version__.startswith("1.")
-    )
+    is_native = scheme in _OBJECT_STORES and not _is_first_s3_client(scheme)
     with Reader(source) as original:
         if not is_native or split(target)[0] != scheme or not original.size:
             return put(target, original)  # type: ignore[arg-type]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from typing import Any, Collection, Iterable, Mapping
 
 import numpy as np
@@ -10,6 +9,7 @@ import numpy as np
 from mx_rec.compat import graphs, inspection, tf, walks
 from mx_rec.config import arguments
 from mx_rec.distributed import ranks
+from mx_rec.files import path_of
 from mx_rec.log import logger
 from mx_rec.monitor import dump_files, gradients
 from mx_rec.monitor.hook import MonitorHook, readable_name
@@ -65,7 +65,7 @@ class DumpHook(MonitorHook):
         self._is_training = self._has_dumped = False
 
     def _install(self, graph: tf.Graph) -> None:
-        os.makedirs(self._output_dir, exist_ok=True)
+        path_of(self._output_dir).mkdir(parents=True, exist_ok=True)
         self._in_step, self._after_step, self._feeds, self._trains = {}, {}, {}, {}
         variables = {v.name: v for v in (*tf.global_variables(), *tf.local_variables())}
         for label, name in self._tensors.items():

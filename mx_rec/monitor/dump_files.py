@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import io
 import json
-import os
 import re
 import zipfile
 import zlib
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Sequence
 
 import numpy as np
 
-from mx_rec.files import atomic_write
+from mx_rec.files import AnyPath, atomic_write, path_of
 
 FORMAT, VERSION = "mx_rec dump", 1
 _FILE_NAME = re.compile(r"step-([0-9]+)\.rank-([0-9]+)\.npz")
@@ -31,7 +29,7 @@ class Entry:
         return f"{'tensor' if self.keys is None else 'table'} {self.name!r}"
 
 
-def write(folder: str, step: int, rank: int, entries: Sequence[Entry]) -> Path:
+def write(folder: str, step: int, rank: int, entries: Sequence[Entry]) -> AnyPath:
     """The file appears whole, or not at all."""
     arrays = {}
     for i, entry in enumerate(entries):
@@ -40,27 +38,27 @@ def write(folder: str, step: int, rank: int, entries: Sequence[Entry]) -> Path:
             arrays[f"keys_{i}"] = entry.keys
     manifest = {"format": FORMAT, "version": VERSION, "names": [entry.name for entry in entries]}
     arrays["manifest"] = np.frombuffer(json.dumps(manifest).encode(), np.uint8)
-    path = Path(folder, f"step-{step}.rank-{rank}.npz")
+    path = path_of(folder) / f"step-{step}.rank-{rank}.npz"
     with atomic_write(path) as file:
         np.savez(file, **arrays)  # type: ignore[arg-type, unused-ignore]
     return path
 
 
-def files_in(folder: str) -> dict[tuple[int, int], Path]:
+def files_in(folder: str) -> dict[tuple[int, int], AnyPath]:
     """By step and rank."""
-    folder = os.path.expanduser(folder)
-    if os.path.isfile(folder):
+    directory = path_of(folder)
+    if directory.is_file():
         raise ValueError(f"{folder} is a file. Give the directory that DumpHook wrote.")
-    matches = ((_FILE_NAME.fullmatch(name), name) for name in os.listdir(folder))
-    found = {(int(m[1]), int(m[2])): Path(folder, name) for m, name in matches if m}
+    matches = ((_FILE_NAME.fullmatch(path.name), path) for path in directory.iterdir())
+    found = {(int(m[1]), int(m[2])): path for m, path in matches if m}
     if not found:
         raise ValueError(f"{folder} holds no dump. Give the output_dir of a DumpHook.")
     return found
 
 
-def read(path: Path) -> list[Entry]:
+def read(path: AnyPath) -> list[Entry]:
     try:
-        with zipfile.ZipFile(path) as archive:
+        with path.open("rb") as file, zipfile.ZipFile(file) as archive:
             manifest = json.loads(_array(archive, "manifest").tobytes())
             if manifest["format"] != FORMAT:
                 raise ValueError(f"its format is {manifest['format']!r}")

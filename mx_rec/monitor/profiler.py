@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import time
 from typing import Any
 
@@ -12,6 +11,7 @@ import numpy as np
 from mx_rec.compat import tf
 from mx_rec.config import arguments, settings
 from mx_rec.distributed import ranks
+from mx_rec.files import atomic_write, path_of
 from mx_rec.log import logger
 from mx_rec.monitor import profile
 from mx_rec.monitor.hook import PeriodicHook
@@ -75,7 +75,7 @@ class ProfilerHook(PeriodicHook):
         if inputs.probe is None:  # Profilers share one, or each would count every batch twice.
             inputs.probe = TimingOps()
         if self._output_dir is not None:
-            os.makedirs(self._output_dir, exist_ok=True)
+            path_of(self._output_dir).mkdir(parents=True, exist_ok=True)
         super()._install(graph)
 
     def after_create_session(self, session: tf.Session, coord: tf.train.Coordinator) -> None:
@@ -130,9 +130,9 @@ class ProfilerHook(PeriodicHook):
 
     def _write_trace(self, folder: str) -> None:
         rank = ranks.get_rank_id()
-        path = os.path.join(folder, f"trace.rank-{rank}.json")
-        with open(path, "w") as file:
-            json.dump(profile.chrome_trace(*_joined(self._traced), rank), file)
+        path = path_of(folder) / f"trace.rank-{rank}.json"
+        with atomic_write(path) as file:
+            file.write(json.dumps(profile.chrome_trace(*_joined(self._traced), rank)).encode())
         logger.info("Wrote a trace of %d steps to %s.", len(self._traced), path)
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from pathlib import Path
 from typing import Any, Iterator, Mapping
 
 import numpy as np
@@ -13,7 +12,7 @@ import numpy as np
 from mx_rec.compat import tf
 from mx_rec.compat.saved_models import TrackableObjectGraph
 from mx_rec.embedding import checkpoint
-from mx_rec.files import atomic_write
+from mx_rec.files import absolute, atomic_write, path_of
 from mx_rec.native.checkpoint_ops import entry_name
 from mx_rec.saver.errors import CheckpointError, OtherFormatError
 
@@ -36,7 +35,7 @@ def reported(path: str) -> Iterator[None]:
 def resolve(path: str) -> str:
     """The prefix that `path` stands for."""
     path = path.rstrip("/") or path
-    if os.path.basename(path) in ("checkpoint", "saved_model.pb") and os.path.isfile(path):
+    if os.path.basename(path) in ("checkpoint", "saved_model.pb") and path_of(path).is_file():
         path = os.path.dirname(path) or "."
     candidates = [
         path,
@@ -45,7 +44,7 @@ def resolve(path: str) -> str:
         *_latest_in(path),
     ]
     for prefix in candidates:
-        if os.path.isfile(prefix + ".index"):
+        if path_of(prefix + ".index").is_file():
             return prefix
     raise FileNotFoundError(
         "it is not a checkpoint's prefix, such as model.ckpt-100, a directory with a latest "
@@ -54,11 +53,11 @@ def resolve(path: str) -> str:
 
 
 def _latest_in(directory: str) -> list[str]:
-    if not os.path.isdir(directory):
+    if not directory or not path_of(directory).is_dir():
         return []
     state = _state_of(directory)
     if state is None:
-        indexes = [name for name in os.listdir(directory) if name.endswith(".index")]
+        indexes = [one.name for one in path_of(directory).iterdir() if one.name.endswith(".index")]
         return [os.path.join(directory, _SUFFIX.sub("", indexes[0]))] if len(indexes) == 1 else []
     # The state of a directory that was moved or copied still names the old one.
     latest = state.model_checkpoint_path
@@ -66,9 +65,10 @@ def _latest_in(directory: str) -> list[str]:
 
 
 def _state_of(directory: str) -> Any:
-    path = os.path.join(directory, "checkpoint")
-    has_state = os.path.isfile(path) and os.path.getsize(path) > 0
-    return tf.train.get_checkpoint_state(directory) if has_state else None
+    path = path_of(directory) / "checkpoint"
+    if not path.is_file() or path.stat().st_size == 0:
+        return None
+    return tf.train.get_checkpoint_state(directory)
 
 
 def read_entries(prefix: str) -> list[bytes]:
@@ -77,7 +77,7 @@ def read_entries(prefix: str) -> list[bytes]:
     names = tf.train.NewCheckpointReader(prefix).get_variable_to_dtype_map()
     # Freezing copies the export's variables files, manifests and all, and leaves its rows behind.
     is_frozen = any(name.startswith(FROZEN_SCOPE) for name in names)
-    if manifests and is_frozen and not os.path.isdir(f"{prefix}.sparse"):
+    if manifests and is_frozen and not path_of(f"{prefix}.sparse").is_dir():
         raise OtherFormatError(
             f"'{prefix}' belongs to a frozen model, whose tables are ordinary variables. Give the "
             "export that it was frozen from, or a checkpoint."
@@ -121,13 +121,13 @@ class DenseVariables:
 
 def make_latest(prefix: str) -> None:
     """The directory's other checkpoints stay listed, so that a job that resumes still deletes them."""
-    directory, name = os.path.split(os.path.abspath(prefix))
+    directory, name = os.path.split(absolute(prefix))
     state = _state_of(directory)
     listed = [] if state is None else state.all_model_checkpoint_paths
     # Relative, so that the directory can be moved.
     paths = [os.path.basename(p) if os.path.dirname(p) == directory else p for p in listed]
     state = tf.train.generate_checkpoint_state_proto("/", name, [p for p in paths if p != name])
-    with atomic_write(Path(directory, "checkpoint")) as file:
+    with atomic_write(path_of(directory) / "checkpoint") as file:
         file.write(str(state).encode())
 
 

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import shutil
 from pathlib import Path
 from typing import Mapping
 
 from google.protobuf import message, text_format
 
+from mx_rec import files
 from mx_rec.compat import tf
 from mx_rec.compat.saved_models import SavedModel
 from mx_rec.config import arguments
 from mx_rec.config.names import unused
+from mx_rec.files import AnyPath
 from mx_rec.log import logger
 from mx_rec.saver import bundle, output
 from mx_rec.saver.checkpoint import SavedTable, open_checkpoint
@@ -62,8 +63,8 @@ def freeze(
     """
     encoding = _encoding_for(float16, int8)
     is_updatable = arguments.flag("freeze's updatable", updatable)
-    source = _export_in(output.local_path(saved_model))
-    if source.resolve() in output.local_path(out).resolve().parents:
+    source = _export_in(files.path_of(saved_model))
+    if source.resolve() in files.path_of(out).resolve().parents:
         raise ValueError(f"The output '{out}' is inside the SavedModel. Choose a path beside it.")
     model = _read(source)
     taken = {node.name.split("/")[0] for m in model.meta_graphs for node in m.graph_def.node}
@@ -105,7 +106,7 @@ def _encoding_for(float16: bool, int8: bool) -> encodings.Encoding:
     return encodings.INT8
 
 
-def _export_in(directory: Path) -> Path:
+def _export_in(directory: AnyPath) -> AnyPath:
     """Also takes the model's own file."""
     if directory.name in _MODEL_FILES and directory.is_file():
         return directory.parent
@@ -116,7 +117,7 @@ def _export_in(directory: Path) -> Path:
     raise FileNotFoundError(f"'{directory}' is not a SavedModel: it has no {_BINARY}.{hint}")
 
 
-def _read(directory: Path) -> SavedModel:
+def _read(directory: AnyPath) -> SavedModel:
     path = directory / (_BINARY if (directory / _BINARY).is_file() else _TEXT)
     model = SavedModel()
     try:
@@ -137,7 +138,7 @@ def _graph_of(proto: tf.MetaGraphDef, scope: str, prefix: str) -> MetaGraph | Ob
     return MetaGraph(proto, scope, prefix)
 
 
-def _tables_of(graphs: list[MetaGraph | ObjectGraph], source: Path) -> dict[str, UsedTable]:
+def _tables_of(graphs: list[MetaGraph | ObjectGraph], source: AnyPath) -> dict[str, UsedTable]:
     tables: dict[str, UsedTable] = {}
     for graph in graphs:
         for name, table in graph.tables.items():
@@ -176,7 +177,7 @@ def _rows_of(used: Mapping[str, UsedTable], prefix: str) -> dict[str, SavedTable
     return found
 
 
-def _copy_assets(source: Path, work: Path) -> None:
+def _copy_assets(source: AnyPath, work: Path) -> None:
     for entry in source.iterdir():
         if entry.name not in (*_MODEL_FILES, "variables", "fingerprint.pb", "keras_metadata.pb"):
-            (shutil.copytree if entry.is_dir() else shutil.copyfile)(entry, work / entry.name)
+            files.copy(entry, work / entry.name)

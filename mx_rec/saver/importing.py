@@ -11,6 +11,7 @@ from typing import Mapping, Sequence
 import numpy as np
 
 from mx_rec.config.names import TABLE_RULE, fits_table
+from mx_rec.files import AnyPath, path_of
 from mx_rec.saver import bundle, output, reading
 from mx_rec.saver.checkpoint import CheckpointError, SavedTable, TableWriter, write_checkpoint
 from mx_rec.saver.layouts import description, rec_sdk
@@ -62,13 +63,14 @@ def import_tables(
         >>> import_tables("vectors", "start", dense="run").prefix
         'start/model.ckpt-1'
     """
-    directory, own_dense = _locate(output.local_path(source))
+    directory, own_dense = _locate(path_of(source))
+    output.check_complete(directory)
     notes: list[str] = []
     sources = _open_tables(directory, tables, _ssd_paths(ssd_data_path), notes)
     dense = own_dense if dense is None else dense
     arrays, step, inputs = {}, None, [directory]
     if dense is not None:
-        inputs.append(output.local_path(dense))
+        inputs.append(path_of(dense))
         with bundle.reported(str(dense)):
             variables = bundle.DenseVariables(bundle.resolve(str(inputs[-1])))
         arrays = {name: variables.read(name) for name in variables.names}
@@ -76,7 +78,7 @@ def import_tables(
     name = "model.ckpt" if step is None else f"model.ckpt-{step}"
 
     marker = "mx-rec-import.json"
-    indexes = list(output.local_path(out).glob("*.index"))
+    indexes: list[AnyPath] = list(path_of(out).glob("*.index"))
     if overwrite and (len(indexes) > 1 or any(i.with_suffix(".meta").exists() for i in indexes)):
         raise FileExistsError(
             f"'{out}' holds a training job's checkpoints, and is not overwritten."
@@ -93,10 +95,10 @@ def import_tables(
             t.name: replace(s.facts, keys=t.size) for t, s in zip(written, sources.values())
         }
         description.write(work / marker, "checkpoint", None, described)
-    return Imported(str(output.local_path(out) / name), described, len(arrays), notes)
+    return Imported(str(path_of(out) / name), described, len(arrays), notes)
 
 
-def _locate(source: Path) -> tuple[Path, Path | None]:
+def _locate(source: AnyPath) -> tuple[AnyPath, AnyPath | None]:
     """The folder of tables, and the TensorFlow checkpoint that it belongs to, if that was given."""
     if source.is_dir() and not (source / "checkpoint").is_file():
         # The name of Rec SDK's folder tells its step, and whether it is a delta.
@@ -109,20 +111,20 @@ def _locate(source: Path) -> tuple[Path, Path | None]:
         prefix = None
     folder = reading.rec_sdk_folder(prefix or str(source))
     if folder is not None:
-        return Path(folder), Path(prefix or source)
+        return path_of(folder), path_of(prefix or source)
     if source.is_dir() and any(map(_layout_of, entries_of(source))):
         return source, None
-    if os.path.isdir(f"{prefix}.sparse"):
+    if path_of(f"{prefix}.sparse").is_dir():
         raise ValueError(f"'{prefix}' is a checkpoint of mx_rec's already. Restore it as it is.")
     raise FileNotFoundError(
         f"'{source}' is neither a directory of tables nor the prefix of a Rec SDK checkpoint, which "
-        f"would have tables in '{rec_sdk.folder_of(Path(prefix or source))}'."
+        f"would have tables in '{rec_sdk.folder_of(path_of(prefix or source))}'."
     )
 
 
-def _ssd_paths(given: Sequence[PathLike]) -> list[Path]:
+def _ssd_paths(given: Sequence[PathLike]) -> list[AnyPath]:
     is_one = isinstance(given, (str, os.PathLike))
-    paths = [output.local_path(path) for path in ([given] if is_one else given)]  # type: ignore
+    paths = [path_of(path) for path in ([given] if is_one else given)]  # type: ignore
     for path in paths:
         if not any(path.glob("ssd_sparse_model_rank_*")):
             raise FileNotFoundError(
@@ -132,7 +134,7 @@ def _ssd_paths(given: Sequence[PathLike]) -> list[Path]:
     return paths
 
 
-def _layout_of(folder: Path) -> Layout | None:
+def _layout_of(folder: AnyPath) -> Layout | None:
     found = [layout for layout in LAYOUTS.values() if layout.is_table(folder)]
     if len(found) > 1:
         raise ValueError(f"'{folder}' holds a table in each of two layouts. Remove one.")
@@ -140,8 +142,8 @@ def _layout_of(folder: Path) -> Layout | None:
 
 
 def _open_tables(
-    directory: Path, wanted: Sequence[str], ssd_paths: Sequence[Path], notes: list[str]
-) -> dict[Path, TableSource]:
+    directory: AnyPath, wanted: Sequence[str], ssd_paths: Sequence[AnyPath], notes: list[str]
+) -> dict[AnyPath, TableSource]:
     """By their folders."""
     is_one_table = _layout_of(directory) is not None
     folders = [directory.resolve()] if is_one_table else entries_of(directory)
@@ -170,7 +172,7 @@ def _open_tables(
     return sources
 
 
-def _open_table(folder: Path, layout: Layout, facts: TableFacts | None) -> TableSource:
+def _open_table(folder: AnyPath, layout: Layout, facts: TableFacts | None) -> TableSource:
     if not fits_table(folder.name):
         raise ValueError(f"Rename '{folder}': a table's name is {TABLE_RULE}.")
     if (folder / layout.evicted).exists() or (facts is not None and facts.evicted is not None):
@@ -196,7 +198,7 @@ def _writer_for(prefix: Path, name: str, facts: TableFacts) -> TableWriter:
 
 
 def _copy(
-    folder: Path, source: TableSource, writer: TableWriter, advance: Advance, notes: list[str]
+    folder: AnyPath, source: TableSource, writer: TableWriter, advance: Advance, notes: list[str]
 ) -> SavedTable:
     not_finite = 0
     try:

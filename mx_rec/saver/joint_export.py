@@ -11,6 +11,7 @@ from typing import Any, Callable
 
 import numpy as np
 
+from mx_rec import files
 from mx_rec.distributed import job as jobs
 from mx_rec.distributed import waiting
 from mx_rec.distributed.exchanges import CollectiveKey, Column
@@ -27,7 +28,7 @@ def export(directory: Any, export_into: Callable[[str], bytes]) -> bytes:
 
     Of the ranks that name one directory, the first writes it. All return once every export is whole.
     """
-    target = output.local_path(directory).absolute()
+    target = files.path_of(directory).absolute()
     if get_rank_size() == 1:
         _write(target, export_into)
         return os.fsencode(directory)
@@ -51,13 +52,15 @@ def export(directory: Any, export_into: Callable[[str], bytes]) -> bytes:
     return os.fsencode(directory)
 
 
-def _write(target: Path, export_into: Callable[[str], bytes]) -> None:
+def _write(target: files.AnyPath, export_into: Callable[[str], bytes]) -> None:
     if not output.is_vacant(target):
         raise FileExistsError(
             f"'{target}' is not empty. Under `mx-rec run`, as in Rec SDK, an export goes straight into "
             "the directory that is given. Remove it first, or give a new one."
         )
-    with output.new_directory(target, overwrite=False, markers=(), inputs=()) as work:
+    with output.new_directory(
+        target, overwrite=False, markers=["saved_model.pb", "saved_model.pbtxt"], inputs=()
+    ) as work:
         exported = Path(os.fsdecode(export_into(str(work))))
         for entry in list(exported.iterdir()):
             entry.rename(work / entry.name)

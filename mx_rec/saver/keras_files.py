@@ -14,6 +14,7 @@ from typing import Any, Iterator, Mapping
 
 import numpy as np
 
+from mx_rec import files
 from mx_rec.embedding import exports, packing
 from mx_rec.native import engine
 from mx_rec.saver import bundle
@@ -30,9 +31,12 @@ class UnpackedPrefix(str):
 
 
 def is_one(path: str) -> bool:
-    if os.path.isdir(path):  # As saved with zipped=False.
-        return all(os.path.isfile(os.path.join(path, name)) for name in (_WEIGHTS, "config.json"))
-    return path.endswith(_SUFFIXES) and os.path.isfile(path) and not os.path.exists(f"{path}.index")
+    if not path:
+        return False
+    given, index = files.path_of(path), files.path_of(f"{path}.index")
+    if given.is_dir():  # As saved with zipped=False.
+        return all((given / name).is_file() for name in (_WEIGHTS, "config.json"))
+    return path.endswith(_SUFFIXES) and given.is_file() and not index.exists()
 
 
 def unpack(path: str) -> UnpackedPrefix:
@@ -69,24 +73,25 @@ def _datasets(path: str, folder: str) -> Iterator[dict[str, Any]]:
 
     found: dict[str, Any] = {}
     with contextlib.ExitStack() as stack:
-        if os.path.isdir(path):
-            files = [os.path.join(path, _WEIGHTS)]
+        given = files.path_of(path)
+        if given.is_dir():
+            parts = [given / _WEIGHTS]
         elif path.endswith(".keras"):
-            with zipfile.ZipFile(path) as archive:
-                files = [archive.extract(_WEIGHTS, folder)]
-            stack.callback(os.remove, files[0])
+            with given.open("rb") as file, zipfile.ZipFile(file) as archive:
+                parts = [files.path_of(archive.extract(_WEIGHTS, folder))]
+            stack.callback(parts[0].unlink)
         else:
-            files = _shards_of(path) if path.endswith(".json") else [path]
-        for file in files:
-            stack.enter_context(h5py.File(file, "r")).visititems(note)
+            parts = _shards_of(given) if path.endswith(".json") else [given]
+        for part in parts:
+            local = stack.enter_context(files.local_copy(part))
+            stack.enter_context(h5py.File(str(local), "r")).visititems(note)
         yield found
 
 
-def _shards_of(path: str) -> list[str]:
-    with open(path, encoding="utf-8") as file:
-        listed = json.load(file)["weight_map"].values()
+def _shards_of(path: files.AnyPath) -> list[files.AnyPath]:
+    listed = json.loads(path.read_text("utf-8"))["weight_map"].values()
     names = {name for one in listed for name in ([one] if isinstance(one, str) else one)}
-    return [os.path.join(os.path.dirname(path), os.path.basename(name)) for name in sorted(names)]
+    return [path.parent / os.path.basename(name) for name in sorted(names)]
 
 
 def _unpacked(datasets: Mapping[str, Any], prefix: str) -> dict[str, np.ndarray]:

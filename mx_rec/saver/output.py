@@ -22,9 +22,6 @@ Advance = Callable[[int], object]  # Moves a progress bar on by a count.
 INCOMPLETE = "mx-rec-incomplete"
 
 
-local_path = files.path_of
-
-
 @contextlib.contextmanager
 def new_directory(
     path: PathLike, overwrite: bool, markers: Sequence[str], inputs: Sequence[PathLike]

@@ -67,7 +67,7 @@ def save(
         path = _STOCK_SAVE(self, sess, *names, *contents)
     finally:
         engine.set_saves_in_full(False)
-    if path is not None and os.path.isdir(f"{path}.sparse"):
+    if path is not None and tf.io.gfile.isdir(f"{path}.sparse"):
         # For what max_to_keep has just deleted. The next save tries again, and reports a failure.
         with contextlib.suppress(engine.EngineError):
             engine.collect_orphans(os.fsencode(path))

@@ -8,6 +8,7 @@ from typing import Any, Callable, Iterator, Mapping
 
 import numpy as np
 
+from mx_rec import files
 from mx_rec.config.names import unused
 from mx_rec.config.table import RecordLayout
 from mx_rec.native import engine
@@ -239,9 +240,8 @@ def open_checkpoint(path: PathLike) -> Checkpoint:
 
 
 def local(path: PathLike) -> str:
-    """With no `file://` or `~`. A path on a remote file system is a CheckpointError."""
-    with reported():
-        return os.path.expanduser(os.fsdecode(engine.local_path(os.fsencode(path))))
+    """With no `file://` or `~`."""
+    return files.absolute(path) if files.is_remote(path) else files.expanded(path)
 
 
 def prefix_of(path: PathLike) -> str:

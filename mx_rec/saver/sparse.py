@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import os
-from pathlib import Path
 from typing import Sequence
 
 import numpy as np
 
-from mx_rec.files import atomic_write
+from mx_rec.files import AnyPath, atomic_write, path_of
 from mx_rec.native import engine
 from mx_rec.saver import output
 from mx_rec.saver.checkpoint import SavedTable, open_checkpoint
@@ -44,11 +43,11 @@ def export(
         )
     opened = open_checkpoint(os.fsdecode(source))
     tables = [opened.table(name) for name in table_list or opened.tables]
-    directory = rec_sdk.folder_of(Path(opened.prefix))
+    directory = rec_sdk.folder_of(path_of(opened.prefix))
     return {table.name: _write(table, folder_for(directory, table.name)) for table in tables}
 
 
-def _write(table: SavedTable, folder: Path) -> str:
+def _write(table: SavedTable, folder: AnyPath) -> str:
     rows = {key: row for part in table.chunks() for key, row in zip(part.keys.tolist(), part.rows)}
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / "key-emb.npy"

@@ -7,6 +7,7 @@ import weakref
 from dataclasses import dataclass
 from typing import Mapping
 
+from mx_rec import files
 from mx_rec.compat import tf
 from mx_rec.config import arguments
 from mx_rec.log import logger
@@ -108,7 +109,7 @@ class WarmStartHook(tf.train.SessionRunHook):
                 continue
             self._accounted_for.add(table.table_name)
             origin = os.fsdecode(engine.restored_from(session.run(table.handle)))
-            if os.path.abspath(origin) != os.path.abspath(prefix):
+            if files.absolute(origin) != files.absolute(prefix):
                 logger.warning(
                     "Table '%s' does not start from '%s', since it is restored from '%s'. To start "
                     "afresh, give the job an empty directory.",

@@ -7,6 +7,7 @@ from typing import Any, Mapping, Sequence
 
 import numpy as np
 
+from mx_rec import files
 from mx_rec.config.table import RecordLayout
 from mx_rec.native import engine
 from mx_rec.saver import reading
@@ -132,7 +133,7 @@ def write_checkpoint(
 
     local = reading.local(prefix)
     for table in tables:
-        if os.path.abspath(table.prefix) != os.path.abspath(local):
+        if files.absolute(table.prefix) != files.absolute(local):
             raise ValueError(
                 f"Table '{table.name}' was written at '{table.prefix}', not '{local}'."
             )

@@ -115,7 +115,9 @@ py::object NextHistory(Reader& reader) {
 
 std::unique_ptr<FileRows> OpenRows(const std::string& prefix, const std::string& manifest) {
   py::gil_scoped_release released;
-  return std::make_unique<FileRows>(*OpenReader(prefix, manifest), 0);
+  TableReader reader(Folder(prefix, nullptr), ParseManifest(manifest, prefix), Partition(),
+                     Caching::kRandom);
+  return std::make_unique<FileRows>(reader, 0);
 }
 
 py::tuple LookUp(const FileRows& rows, const Array<Key>& keys) {
@@ -150,7 +152,6 @@ void AddHistory(TableWriter& writer, const Array<int64_t>& entries) {
 }
 
 void BindSaving(py::module_& module) {
-  module.def("local_path", [](const std::string& path) { return py::bytes(LocalPath(path)); });
   module.def("last_saved_prefix", [] { return std::optional<py::bytes>(LastSavedPrefix()); });
   module.def("unsaved_manifest", UnsavedManifest);
   module.def("write_shard", [](int64_t handle, const std::string& prefix, bool in_full) {

@@ -88,26 +88,14 @@ def test_a_monitored_session_resumes_from_its_directory():
     assert contents("dir") == contents(Job("adam").train(BATCHES).save())
 
 
-def test_a_remote_path_is_refused_by_the_first_save_before_any_step():
+def test_an_unknown_scheme_is_refused_by_the_first_save_before_any_step():
     job = Job()
-    with pytest.raises(tf.errors.InvalidArgumentError, match="not on a mounted file system"):
-        job.save("ram://dir/model")
+    with pytest.raises(tf.errors.InternalError, match=r"'mock://dir/.*Check the scheme"):
+        job.save("mock://dir/model")
     assert os.listdir() == []
     prefix = job.train(BATCHES).save(f"file://{os.getcwd()}/model")
     assert_array_equal(Job().restore(prefix).rows(), job.rows())
     assert os.path.isdir("model.sparse")
-
-
-@pytest.mark.estimator
-@pytest.mark.skipif(tf.VERSION.startswith("1."), reason="it has no ram:// file system")
-def test_a_remote_model_dir_is_refused_before_training():
-    class NoStep(Start):
-        def before_run(self, _):
-            raise AssertionError("A step began.")
-
-    estimator = tf.estimator.Estimator(model_fn, "ram://refused")
-    with pytest.raises(tf.errors.InvalidArgumentError, match="not on a mounted file system"):
-        estimator.train(input_of(BATCHES), hooks=[NoStep()])
 
 
 @pytest.mark.smoke

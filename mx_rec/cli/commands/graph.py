@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import argparse
-import os
 import sys
 from pathlib import Path
 
+from mx_rec import files
 from mx_rec.cli import reports
 
 
@@ -15,7 +15,7 @@ def register(subparsers: argparse._SubParsersAction) -> None:
     parser = subparsers.add_parser("graph", help=about, description=f"{about.capitalize()}.")
     parser.add_argument(
         "path",
-        type=_path,
+        type=files.path_of,
         nargs="?",
         default=Path("export_graph"),
         metavar="PATH",
@@ -24,10 +24,10 @@ def register(subparsers: argparse._SubParsersAction) -> None:
     )
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.add_argument(
-        "--html", type=_path, metavar="FILE", help="write a page that works offline"
+        "--html", type=files.path_of, metavar="FILE", help="write a page that works offline"
     )
     parser.add_argument(
-        "--tensorboard", type=_path, metavar="DIR", help="write the graphs for TensorBoard"
+        "--tensorboard", type=files.path_of, metavar="DIR", help="write the graphs for TensorBoard"
     )
     parser.set_defaults(run=run)
 
@@ -43,7 +43,11 @@ def run(arguments: argparse.Namespace) -> int:
             )
         content = page.render(loaded)
         arguments.html.parent.mkdir(parents=True, exist_ok=True)
-        arguments.html.write_text(content, "utf-8")
+        if isinstance(arguments.html, Path):  # It may be a link or a device.
+            arguments.html.write_text(content, "utf-8")
+        else:
+            with files.atomic_write(arguments.html) as file:
+                file.write(content.encode())
     if arguments.tensorboard:
         tensorboard.write(loaded, arguments.tensorboard)
     if arguments.json:
@@ -53,7 +57,3 @@ def run(arguments: argparse.Namespace) -> int:
     for written in filter(None, (arguments.html, arguments.tensorboard)):
         print(f"Wrote {written}", file=sys.stderr)
     return 0
-
-
-def _path(text: str) -> Path:
-    return Path(os.path.expanduser(text))

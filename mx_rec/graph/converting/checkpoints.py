@@ -5,13 +5,12 @@ from __future__ import annotations
 import contextlib
 import glob
 import os
-import shutil
 from pathlib import Path
 from typing import Collection, Mapping, Sequence
 
 from mx_rec.compat import built_models, tf
 from mx_rec.embedding import dense_variables
-from mx_rec.files import atomic_write
+from mx_rec.files import AnyPath, atomic_write, copy, path_of
 from mx_rec.log import logger
 from mx_rec.native.checkpoint_ops import entry_name
 
@@ -35,7 +34,7 @@ def manifest(
 
 def keep_unconverted(directory: str, tables: Sequence[str]) -> None:
     """Before a job saves there, which writes over the checkpoint that it restored and deletes others."""
-    state = tf.train.get_checkpoint_state(directory) if os.path.isdir(directory) else None
+    state = tf.train.get_checkpoint_state(directory) if tf.io.gfile.isdir(directory) else None
     listed = (
         [] if state is None else [*state.all_model_checkpoint_paths, state.model_checkpoint_path]
     )
@@ -44,36 +43,49 @@ def keep_unconverted(directory: str, tables: Sequence[str]) -> None:
         names = names_in(prefix)
         if names and any(entry_name(table) not in names for table in tables):
             old.append(prefix)
-    data = (path for prefix in old for path in glob.glob(f"{glob.escape(prefix)}.data-*"))
-    if any(os.stat(path).st_nlink == 1 for path in data):
-        folder = Path(directory, "unconverted")
+    data = (path for prefix in old for path in _files_of(prefix, ".data-*"))
+    folder = path_of(directory) / "unconverted"
+    if not all(_is_kept(path, folder) for path in data):
         duplicate(old, folder)
         logger.warning("The checkpoints of the unconverted model are kept in '%s'.", folder)
 
 
-def duplicate(prefixes: Sequence[str], folder: Path) -> None:
+def _files_of(prefix: str, ending: str) -> list[AnyPath]:
+    path = path_of(prefix)
+    return list(path.parent.glob(glob.escape(path.name) + ending))
+
+
+def _is_kept(data: AnyPath, folder: AnyPath) -> bool:
+    if isinstance(data, Path):
+        return data.stat().st_nlink > 1
+    return (folder / data.name).is_file()
+
+
+def duplicate(prefixes: Sequence[str], folder: AnyPath) -> None:
     """Makes them checkpoints of `folder` too, and the last one the latest there.
 
     The big files are hard links, since a Saver only ever replaces or removes one. It does write into
-    an index, so the others are copies.
+    an index, so the others are copies. Remotely all are copies.
     """
     folder.mkdir(parents=True, exist_ok=True)
     for prefix in prefixes:
-        found = [Path(path) for path in glob.glob(f"{glob.escape(prefix)}.*")]
+        found = _files_of(prefix, ".*")
         for path in sorted(found, key=lambda path: path.suffix.startswith(".data-")):
             if path.is_dir():
                 for rows in path.iterdir():
                     _link(rows, folder / path.name / rows.name)
             else:
-                (_link if path.suffix.startswith(".data-") else _copy)(path, folder / path.name)
+                (_link if path.suffix.startswith(".data-") else copy)(path, folder / path.name)
     names = [os.path.basename(prefix) for prefix in prefixes]
     state = tf.train.generate_checkpoint_state_proto("/", names[-1], names[:-1])
     with atomic_write(folder / "checkpoint") as file:
         file.write(str(state).encode())
 
 
-def _link(source: Path, target: Path) -> None:
+def _link(source: AnyPath, target: AnyPath) -> None:
     target.parent.mkdir(exist_ok=True)
+    if not (isinstance(source, Path) and isinstance(target, Path)):
+        return copy(source, target)
     if target.exists() and target.samefile(source):
         return
     with contextlib.suppress(FileNotFoundError):
@@ -83,9 +95,4 @@ def _link(source: Path, target: Path) -> None:
     except FileExistsError:  # Another process was first.
         pass
     except OSError:
-        _copy(source, target)
-
-
-def _copy(source: Path, target: Path) -> None:
-    with source.open("rb") as original, atomic_write(target) as copied:
-        shutil.copyfileobj(original, copied)
+        copy(source, target)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-from pathlib import Path
 from typing import Any
 
 from mx_rec.compat import built_models, inspection, tf
 from mx_rec.compat.warm_starts import RunningEstimator, Settings
 from mx_rec.config.conversion import ConversionOptions
+from mx_rec.files import path_of
 from mx_rec.graph.converting import checkpoints
 from mx_rec.graph.converting.hook import ConvertHook, convert_graph
 from mx_rec.graph.converting.planning import Circumstances, Conversion
@@ -40,8 +40,6 @@ def _directory(estimator: Any, given: Any) -> str:
     if given is not None and not isinstance(given, (str, os.PathLike)):
         raise TypeError(f"model_dir must be a path, not {given!r}.")
     own = estimator.model_dir
-    if "://" in os.fspath(own) or "://" in os.fspath(given or ""):
-        raise ValueError(f"Tables are saved on a local disk. Copy '{given or own}' to one.")
     latest, inner = estimator.latest_checkpoint(), os.path.join(own, "converted")
     if given is not None:
         chosen = os.fspath(given)
@@ -50,11 +48,7 @@ def _directory(estimator: Any, given: Any) -> str:
     else:
         return own
     resumed = tf.train.latest_checkpoint(chosen)
-    if (
-        latest
-        and resumed
-        and os.path.getmtime(f"{latest}.index") > os.path.getmtime(f"{resumed}.index")
-    ):
+    if latest and resumed and _time_of(latest) > _time_of(resumed):
         if not _has_tables(resumed) and _step_of(latest) > _step_of(resumed):
             resumed = None  # It is only the duplicate of an earlier one.
         else:
@@ -66,7 +60,7 @@ def _directory(estimator: Any, given: Any) -> str:
             )
     if latest and not resumed:
         try:
-            checkpoints.duplicate([latest], Path(chosen))
+            checkpoints.duplicate([latest], path_of(chosen))
         except OSError as error:
             raise OSError(
                 f"convert cannot write to '{chosen}': {error}. Give it another model_dir."
@@ -76,6 +70,10 @@ def _directory(estimator: Any, given: Any) -> str:
             "The converted model is in '%s', and starts from '%s'.", chosen, resumed or latest
         )
     return chosen
+
+
+def _time_of(prefix: str) -> float:
+    return path_of(f"{prefix}.index").stat().st_mtime
 
 
 def _has_tables(prefix: str) -> bool:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from pathlib import Path
 
+from mx_rec.files import AnyPath
 from mx_rec.graph.report import Report
 from mx_rec.graph.view import cuts, files, inference
 from mx_rec.graph.view.nodes import Graph
@@ -15,7 +15,7 @@ _MAIN_FILES = ("saved_model.pb", "saved_model.pbtxt", "graph.pbtxt")
 
 @dataclass(frozen=True)
 class Dump:
-    path: Path
+    path: AnyPath
     before: Graph | None
     after: Graph  # Or the only one.
     report: Report
@@ -28,7 +28,7 @@ class Dump:
         return [self.before, self.after] if self.before else [self.after]
 
 
-def load(path: Path) -> Dump:
+def load(path: AnyPath) -> Dump:
     """From the directory that `dump_graph=True` wrote, or from one graph."""
     if not path.exists():
         raise ValueError(
@@ -52,7 +52,7 @@ def load(path: Path) -> Dump:
     return _dump(path, None, found[0], None)
 
 
-def _dump(path: Path, old: Path | None, new: Path, report_path: Path | None) -> Dump:
+def _dump(path: AnyPath, old: AnyPath | None, new: AnyPath, report_path: AnyPath | None) -> Dump:
     report = None
     if report_path:
         try:

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import re
-from pathlib import Path
 from typing import Any
 
 from google.protobuf import message, text_format
 
 from mx_rec.compat import tf
 from mx_rec.compat.saved_models import SavedModel
+from mx_rec.files import AnyPath
 
 SUFFIXES = (".pbtxt", ".pb", ".meta")
 
 
-def read_graphs(path: Path) -> list[tf.GraphDef]:
+def read_graphs(path: AnyPath) -> list[tf.GraphDef]:
     """From a GraphDef, a MetaGraphDef or a SavedModel, as text or binary, whatever its suffix.
 
     Only a SavedModel can hold more than one.

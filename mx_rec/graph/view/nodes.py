@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import json
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple, Sequence
 
 from mx_rec.compat import tf
 from mx_rec.compat.graph_defs import library_of
+from mx_rec.files import AnyPath
 from mx_rec.v1.model import node_tags
 
 IMPLIED = ""  # The output of an edge that is only drawn: the graph does not have it.
@@ -33,7 +33,7 @@ class Node:
 
 
 class Graph:
-    def __init__(self, path: Path, definition: tf.GraphDef) -> None:
+    def __init__(self, path: AnyPath, definition: tf.GraphDef) -> None:
         self.path = path
         self.definition = definition
         self.named = self.link(definition.node, {})

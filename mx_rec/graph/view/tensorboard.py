@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import os
 import time
-from pathlib import Path
 
 from mx_rec.compat import tf
+from mx_rec.files import AnyPath, absolute
 from mx_rec.graph.view.dump import Dump
 
 
-def write(dump: Dump, directory: Path) -> None:
+def write(dump: Dump, directory: AnyPath) -> None:
     """The runs are `before` and `after`, or for a lone graph `graph`."""
     for name, graph in zip(["before", "after"] if dump.before else ["graph"], dump.graphs):
         (directory / name).mkdir(parents=True, exist_ok=True)
@@ -18,7 +17,7 @@ def write(dump: Dump, directory: Path) -> None:
         try:
             # A FileWriter refuses to be made in eager mode.
             with tf.Graph().as_default():
-                with tf.summary.FileWriter(os.path.abspath(directory / name)) as writer:
+                with tf.summary.FileWriter(absolute(directory / name)) as writer:
                     writer.add_event(event)
         except tf.errors.OpError as error:
             raise OSError(f"{directory / name} cannot be written: {error.message}") from error

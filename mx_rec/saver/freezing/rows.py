@@ -11,6 +11,7 @@ from typing import Iterator, Sequence
 
 import numpy as np
 
+from mx_rec import files
 from mx_rec.compat import tf
 from mx_rec.saver import bundle
 from mx_rec.saver.checkpoint import Chunk, SavedTable
@@ -78,8 +79,9 @@ class VariablesWriter:
 
     def copy(self, prefix: str) -> None:
         copied = self._next_prefix()
-        for path in [f"{prefix}.index", *glob.glob(f"{glob.escape(prefix)}.data-*-of-*")]:
-            shutil.copyfile(path, copied + path[len(prefix) :])
+        index = files.path_of(f"{prefix}.index")
+        for path in [index, *index.parent.glob(f"{glob.escape(index.stem)}.data-*-of-*")]:
+            files.copy(path, Path(copied + path.suffix))
 
     def write(self, name: str, values: np.ndarray, start: int = 0, total: int = 0) -> None:
         """With `total`, `values` are the rows from `start` of a matrix that has that many."""

@@ -10,6 +10,7 @@ from typing import BinaryIO, ContextManager, Iterator, Sequence
 
 import numpy as np
 
+from mx_rec.files import AnyPath
 from mx_rec.saver.checkpoint import NO_TIME, Chunk, History
 
 INTEGER, FLOAT = np.dtype("<i8"), np.dtype("<f4")
@@ -44,14 +45,14 @@ def chunk_slices(count: int, bytes_each: int) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, count, step))
 
 
-def regular_file(path: Path) -> Path:
+def regular_file(path: AnyPath) -> AnyPath:
     """Opening anything else, such as a pipe, could wait for ever."""
     if not path.is_file():
         raise FileNotFoundError(f"'{path}' is missing, or is not a plain file.")
     return path
 
 
-def entries_of(folder: Path) -> list[Path]:
+def entries_of(folder: AnyPath) -> list[AnyPath]:
     """Less the hidden ones and the like, which file managers and archivers leave behind."""
     return sorted(
         path
@@ -97,9 +98,9 @@ class Layout(abc.ABC):
         """A new column, whose shape is recorded when the block ends."""
 
     @abc.abstractmethod
-    def is_table(self, folder: Path) -> bool:
+    def is_table(self, folder: AnyPath) -> bool:
         """Whether `folder` holds any part of a table in this layout."""
 
     @abc.abstractmethod
-    def open(self, folder: Path, described: TableFacts | None) -> TableSource:
+    def open(self, folder: AnyPath, described: TableFacts | None) -> TableSource:
         """With the slots that an export has `described`, and any that the layout recognizes."""

@@ -7,6 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Mapping
 
+from mx_rec.files import AnyPath
 from mx_rec.saver.layouts.base import TableFacts, regular_file
 
 FILE = "mx-rec-export.json"  # No table has a hyphen in its name.
@@ -20,7 +21,7 @@ def write(path: Path, layout: str, since: str | None, tables: Mapping[str, Table
     path.write_text(json.dumps(document, indent=2) + "\n")
 
 
-def read(directory: Path) -> dict[str, TableFacts]:
+def read(directory: AnyPath) -> dict[str, TableFacts]:
     """Empty for files that came from elsewhere."""
     path = directory / FILE
     if not path.exists():

@@ -11,6 +11,7 @@ from urllib.parse import quote, unquote
 import numpy as np
 
 from mx_rec.config.table import MAX_DIM, RecordLayout
+from mx_rec.files import AnyPath, local_copy
 from mx_rec.saver.checkpoint import Chunk, History
 from mx_rec.saver.layouts import base
 from mx_rec.saver.layouts.base import ColumnWriter, TableFacts, TableSource
@@ -19,7 +20,7 @@ _SLOT = "slot-"
 
 
 class _Column(NamedTuple):
-    path: Path
+    path: AnyPath
     array: np.ndarray  # Mapped from the file, so it takes no memory until it is read.
 
     def expect(self, holds: bool, requirement: str) -> None:
@@ -45,10 +46,10 @@ class NumpyLayout(base.Layout):
             end = _write_header(column)
         assert end == start, "NumPy pads each of these headers to 128 bytes."
 
-    def is_table(self, folder: Path) -> bool:
+    def is_table(self, folder: AnyPath) -> bool:
         return (folder / self.keys).exists() or (folder / self.rows).exists()
 
-    def open(self, folder: Path, described: TableFacts | None) -> TableSource:
+    def open(self, folder: AnyPath, described: TableFacts | None) -> TableSource:
         names = [path.name for path in base.entries_of(folder)]
         listed = (name for name in names if name.startswith(_SLOT) and name.endswith(".npy"))
         slot_files = {unquote(name[len(_SLOT) : -len(".npy")]): name for name in listed}
@@ -85,13 +86,13 @@ def _write_header(column: ColumnWriter) -> int:
     return column.file.tell()
 
 
-def _read(path: Path) -> _Column:
+def _read(path: AnyPath) -> _Column:
     """Maps the file. That is impossible for an array of objects, so no pickle is ever loaded."""
     base.regular_file(path)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), local_copy(path) as local:  # The map outlives a copy.
             warnings.simplefilter("ignore")
-            array = np.lib.format.open_memmap(str(path), "r")
+            array = np.lib.format.open_memmap(str(local), "r")
     except OSError:
         raise
     except Exception as error:  # The header is Python source, and fails in as many ways.

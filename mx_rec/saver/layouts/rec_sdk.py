@@ -11,13 +11,14 @@ from urllib.parse import quote, unquote
 import numpy as np
 
 from mx_rec.config.table import RecordLayout
+from mx_rec.files import AnyPath
 from mx_rec.native import engine
 from mx_rec.saver.errors import reported
 from mx_rec.saver.layouts.base import INTEGER, ColumnWriter, Layout, TableFacts, TableSource
 from mx_rec.saver.reading import chunks_from, history_from
 
 
-def folder_of(prefix: Path) -> Path:
+def folder_of(prefix: AnyPath) -> AnyPath:
     """Where Rec SDK keeps the tables of the TensorFlow checkpoint `prefix`."""
     return prefix.parent / f"sparse-{prefix.name}"
 
@@ -26,7 +27,7 @@ class RecSdkLayout(Layout):
     name = "rec-sdk"
     keys, rows, evicted = "key", "embedding", "evicted_key"
 
-    def __init__(self, ssd_paths: Sequence[Path] = ()) -> None:
+    def __init__(self, ssd_paths: Sequence[AnyPath] = ()) -> None:
         """Rows on SSD are looked for in `ssd_paths` first."""
         self._ssd_paths = ssd_paths
 
@@ -44,11 +45,11 @@ class RecSdkLayout(Layout):
         shape = np.array([*column.shape, column.dtype.itemsize], INTEGER)
         (path / "slice.attribute").write_bytes(shape.tobytes())
 
-    def is_table(self, folder: Path) -> bool:
+    def is_table(self, folder: AnyPath) -> bool:
         parts = (folder / self.keys, folder / self.rows)
         return any(part.is_dir() and any(part.glob("slice*")) for part in parts)
 
-    def open(self, folder: Path, described: TableFacts | None) -> TableSource:
+    def open(self, folder: AnyPath, described: TableFacts | None) -> TableSource:
         """With the saves that it lies on, and its rows on SSD. See ops/engine/checkpoint/rec_sdk."""
         known = [self.slot(slot) for slot in (described.slots if described else ())]
         ssd_paths = list(map(os.fsencode, self._ssd_paths))

@@ -12,6 +12,7 @@
 #include <system_error>
 
 #include "engine/base/error.h"
+#include "engine/base/remote.h"
 
 namespace mxrec {
 namespace {
@@ -82,13 +83,26 @@ size_t MakeDirect(int descriptor) {
   return fcntl(descriptor, F_SETFL, O_DIRECT) == 0 ? alignment : 1;
 }
 
+[[noreturn]] void FailRemote(const char* action, const std::string& path) {
+  Fail(Code::kFailedPrecondition, "Cannot ", action, " '", path,
+       "': a remote file is written once, from front to back. Use a local directory.");
+}
+
+std::string SchemeOf(const std::string& path) {
+  return IsRemote(path) ? path.substr(0, path.find(':')) : "";
+}
+
 }  // namespace
+
+File::File(FileSystem* file_system, std::string path)
+    : system_(file_system), path_(std::move(path)) {}
 
 File::~File() {
   if (descriptor_ >= 0) close(descriptor_);
 }
 
 size_t File::ReadUpTo(uint64_t offset, void* data, size_t bytes) const {
+  if (remote_) return remote_->ReadUpTo(offset, data, bytes);
   size_t done = 0;
   // A direct read stops off its alignment only at the end of the file.
   while (done < bytes && done % alignment_ == 0) {
@@ -112,6 +126,10 @@ void File::Read(uint64_t offset, void* data, size_t bytes) const {
 }
 
 void File::Write(uint64_t offset, const void* data, size_t bytes) {
+  if (remote_) {
+    if (offset != remote_->Size()) FailRemote("write into", path_);
+    return remote_->Append(data, bytes);
+  }
   for (size_t done = 0; done < bytes;) {
     size_t count = bytes - done;
     const auto write = [&] {
@@ -125,6 +143,7 @@ void File::Write(uint64_t offset, const void* data, size_t bytes) {
 }
 
 uint64_t File::Size() const {
+  if (remote_) return remote_->Size();
   struct stat facts{};
   if (Attempt(system_, IoCall::kStat, path_, [&] { return fstat(descriptor_, &facts); }) != 0) {
     FailIo("find the size of", path_, errno);
@@ -133,18 +152,24 @@ uint64_t File::Size() const {
 }
 
 void File::Truncate(uint64_t bytes) {
+  if (remote_) FailRemote("resize", path_);
   if (Attempt(system_, IoCall::kWrite, path_, [&] { return ftruncate(descriptor_, bytes); }) != 0) {
     FailIo("resize", path_, errno);
   }
 }
 
 void File::Sync() {
+  if (remote_) return remote_->Close();
   if (Attempt(system_, IoCall::kSync, path_, [&] { return fdatasync(descriptor_); }) != 0) {
     FailIo("flush", path_, errno);
   }
 }
 
 bool File::TryLock() {
+  if (remote_) {
+    remote_->Lease();
+    return true;
+  }
   const auto lock = [&] { return flock(descriptor_, LOCK_EX | LOCK_NB); };
   if (Attempt(system_, IoCall::kLock, path_, lock) == 0) return true;
   if (errno != EWOULDBLOCK) FailIo("lock", path_, errno);
@@ -152,6 +177,7 @@ bool File::TryLock() {
 }
 
 bool File::IsStillAtPath() const {
+  if (remote_) return true;
   struct stat opened{}, named{};
   return fstat(descriptor_, &opened) == 0 && stat(path_.c_str(), &named) == 0 &&
          opened.st_dev == named.st_dev && opened.st_ino == named.st_ino;
@@ -164,6 +190,19 @@ FileSystem& FileSystem::OrReal(FileSystem* file_system) {
 
 std::unique_ptr<File> FileSystem::Open(const std::string& path, int flags, Caching caching) {
   std::unique_ptr<File> file(new File(this, path));
+  if (IsRemote(path)) {
+    Remote& remote = Remote::For(path);
+    if (flags & O_CREAT) {
+      file->remote_ = remote.Create(path);
+    } else if (flags != O_RDONLY) {
+      FailRemote("update", path);
+    } else if (caching == Caching::kRandom) {
+      file->descriptor_ = remote.Download(path);
+    } else {
+      file->remote_ = remote.OpenToRead(path);
+    }
+    return file;
+  }
   file->descriptor_ = Attempt(this, IoCall::kOpen, path, [&] {
     return open(path.c_str(), flags | O_CLOEXEC | O_NONBLOCK | O_NOCTTY, 0666);
   });
@@ -192,6 +231,7 @@ std::unique_ptr<File> FileSystem::Create(const std::string& path, Caching cachin
 }
 
 FileType FileSystem::TypeOf(const std::string& path, bool follow_links) {
+  if (IsRemote(path)) return Remote::For(path).TypeOf(path);
   struct stat facts{};
   const auto inspect = [&] { return (follow_links ? stat : lstat)(path.c_str(), &facts); };
   if (Attempt(this, IoCall::kStat, path, inspect) != 0) {
@@ -203,6 +243,7 @@ FileType FileSystem::TypeOf(const std::string& path, bool follow_links) {
 }
 
 std::vector<std::string> FileSystem::List(const std::string& directory) {
+  if (IsRemote(directory)) return Remote::For(directory).List(directory);
   std::unique_ptr<DIR, int (*)(DIR*)> stream(nullptr, closedir);
   const auto open_stream = [&] {
     stream.reset(opendir(directory.c_str()));
@@ -223,6 +264,7 @@ std::vector<std::string> FileSystem::List(const std::string& directory) {
 }
 
 void FileSystem::MakeDirectories(const std::string& path) {
+  if (IsRemote(path)) return Remote::For(path).MakeDirectories(path);
   if (TypeOf(path) == FileType::kDirectory) return;
   for (size_t end = 0; end != std::string::npos;) {
     end = path.find('/', end + 1);
@@ -237,6 +279,7 @@ void FileSystem::MakeDirectories(const std::string& path) {
 }
 
 void FileSystem::SyncDirectory(const std::string& path) {
+  if (IsRemote(path)) return;
   File directory(this, path);
   const auto sync = [&] {
     if (directory.descriptor_ < 0) {
@@ -250,6 +293,11 @@ void FileSystem::SyncDirectory(const std::string& path) {
 }
 
 bool FileSystem::Link(const std::string& from, const std::string& to) {
+  if (SchemeOf(from) != SchemeOf(to)) return false;
+  if (IsRemote(to)) {
+    Remote::For(to).Copy(from, to);
+    return true;
+  }
   if (Attempt(this, IoCall::kLink, to, [&] { return link(from.c_str(), to.c_str()); }) == 0) {
     return true;
   }
@@ -261,6 +309,7 @@ bool FileSystem::Link(const std::string& from, const std::string& to) {
 }
 
 void FileSystem::Remove(const std::string& path) {
+  if (IsRemote(path)) return Remote::For(path).Remove(path);
   if (Attempt(this, IoCall::kRemove, path, [&] { return std::remove(path.c_str()); }) != 0 &&
       errno != ENOENT) {
     FailIo("remove", path, errno);

@@ -5,19 +5,28 @@
 #include <vector>
 
 #include "engine/base/error.h"
+#include "engine/base/remote.h"
 #include "engine/checkpoint/manifest.h"
 
 namespace mxrec::checkpoint {
 namespace {
 
 constexpr std::string_view kSuffix = ".sparse";
+// How a remote copy is named until it is whole, where files appear bit by bit.
+constexpr std::string_view kPartOfCopy = ".incomplete-";
 
 bool StartsWith(std::string_view text, std::string_view start) {
   return text.substr(0, start.size()) == start;
 }
 
+std::string WithoutSuffix(const std::string& name, std::string_view suffix) {
+  const size_t length = name.size() - std::min(name.size(), suffix.size());
+  return name.substr(length) == suffix ? name.substr(0, length) : name;
+}
+
 // Keeps any "..", whose meaning depends on symbolic links.
 std::string Absolute(const std::string& path) {
+  if (IsRemote(path)) return path;
   std::filesystem::path absolute;
   for (const std::filesystem::path& part : std::filesystem::absolute(path)) {
     if (part != ".") absolute /= part;
@@ -25,7 +34,10 @@ std::string Absolute(const std::string& path) {
   return absolute;
 }
 
-std::string ParentOf(const std::string& path) { return std::filesystem::path(path).parent_path(); }
+std::string ParentOf(const std::string& path) {
+  if (IsRemote(path)) return path.substr(0, path.rfind('/'));
+  return std::filesystem::path(path).parent_path();
+}
 
 // Whether the sorted `names` have a checkpoint called `stem`, in either of TensorFlow's formats.
 bool HasCheckpoint(const std::vector<std::string>& names, const std::string& stem) {
@@ -48,23 +60,22 @@ bool IsHeldElsewhere(File& file) {
 
 }  // namespace
 
-std::string LocalPath(const std::string& path) {
+std::string PlainPath(const std::string& path) {
   constexpr std::string_view kLocal = "file://";
-  if (StartsWith(path, kLocal)) return path.substr(kLocal.size());
-  const size_t scheme = path.find("://");
-  if (scheme != std::string::npos && path.find('/') > scheme) {
-    Fail(Code::kInvalidArgument, "Tables cannot be saved to or read from '", path,
-         "', which is not on a mounted file system. Use a local or mounted directory as model_dir, "
-         "and copy checkpoints to and from ",
-         path.substr(0, scheme + 3), " together with their .sparse folders.");
-  }
-  return path;
+  return StartsWith(path, kLocal) ? path.substr(kLocal.size()) : path;
 }
 
 Folder::Folder(const std::string& prefix, FileSystem* file_system)
     : system_(&FileSystem::OrReal(file_system)),
-      prefix_(LocalPath(prefix)),
-      path_(Absolute(prefix_ + std::string(kSuffix))) {}
+      prefix_(PlainPath(prefix)),
+      path_(Absolute(prefix_ + std::string(kSuffix))) {
+  if (IsRemote(path_) && !IsRemote(ParentOf(path_))) {
+    Fail(Code::kInvalidArgument, "'", prefix,
+         "' names no checkpoint inside a directory. Give a "
+         "prefix such as '",
+         prefix, "/model'.");
+  }
+}
 
 std::unique_ptr<File> Folder::Create(const std::string& file_name) const {
   // Until the lock is held, another save may take the folder or the file for an orphan.
@@ -72,7 +83,8 @@ std::unique_ptr<File> Folder::Create(const std::string& file_name) const {
     try {
       system_->MakeDirectories(path_);
       std::unique_ptr<File> file = system_->Create(PathOf(file_name), Caching::kDirect);
-      if (!IsHeldElsewhere(*file) && file->IsStillAtPath()) return file;
+      const bool is_held = file->is_remote() ? file->TryLock() : !IsHeldElsewhere(*file);
+      if (is_held && file->IsStillAtPath()) return file;
       system_->Remove(file->path());
       Fail(Code::kNotFound, "Another process keeps removing '", file->path(),
            "'. Give each job a directory of its own.");
@@ -130,22 +142,28 @@ std::string Folder::AbsolutePrefix() const {
   return path_.substr(0, path_.size() - kSuffix.size());
 }
 
-bool Folder::IsLocked(const std::string& path) const {
-  return IsHeldElsewhere(*system_->OpenToUpdate(path));
+std::vector<std::string> Folder::UnusedPaths(const std::set<std::string>& file_names) const {
+  if (!Exists()) return {};
+  const bool is_remote = IsRemote(path_);
+  std::vector<std::string> unused;
+  for (const std::string& name : system_->List(path_)) {
+    const std::string file = is_remote ? WithoutSuffix(name, kLeaseSuffix) : name;
+    const bool is_ours = TableOfFile(file) || (is_remote && StartsWith(name, kPartOfCopy));
+    if (!is_ours || file_names.count(file) != 0) continue;
+    const std::string path = PathOf(name);
+    if (!is_remote && system_->TypeOf(path, false) != FileType::kRegular) continue;
+    // The save that holds it may need the others, as the base of an increment.
+    if (is_remote ? file != name && Remote::For(path).IsLeased(PathOf(file))
+                  : IsHeldElsewhere(*system_->OpenToUpdate(path))) {
+      return {};
+    }
+    unused.push_back(path);
+  }
+  return unused;
 }
 
 void Folder::RemoveAllBut(const std::set<std::string>& file_names) const {
-  if (!Exists()) return;
-  std::vector<std::string> unwanted;
-  for (const std::string& name : system_->List(path_)) {
-    if (!TableOfFile(name) || file_names.count(name) != 0) continue;
-    const std::string path = PathOf(name);
-    if (system_->TypeOf(path, false) != FileType::kRegular) continue;
-    // The save that holds it may need the others, as the base of an increment.
-    if (IsLocked(path)) return;
-    unwanted.push_back(path);
-  }
-  for (const std::string& path : unwanted) system_->Remove(path);
+  for (const std::string& path : UnusedPaths(file_names)) system_->Remove(path);
 }
 
 std::string Folder::MarkerPath() const {
@@ -162,7 +180,8 @@ void Folder::MakeMarker() const {
 }
 
 void Folder::RemoveIfEmpty() const {
-  if (!system_->List(path_).empty()) return;
+  // On an object store it may have gone with its last file.
+  if (Exists() && !system_->List(path_).empty()) return;
   // The marker first: only this folder leads to it.
   const std::string marker = MarkerPath();
   if (system_->TypeOf(marker, false) == FileType::kDirectory && system_->List(marker).empty()) {
@@ -176,16 +195,17 @@ void Folder::CollectOrphans() const {
   const std::vector<std::string> names = system_->List(parent);
   std::optional<Error> failure;
   for (const std::string& name : names) {
-    const size_t length = name.size() - std::min(name.size(), kSuffix.size());
-    const std::string stem = name.substr(0, length);
-    if (name.substr(length) != kSuffix || HasCheckpoint(names, stem)) continue;
+    const std::string stem = WithoutSuffix(name, kSuffix);
+    if (stem == name || HasCheckpoint(names, stem)) continue;
     const Folder orphan(parent + "/" + stem, system_);
     try {
-      if (orphan.path_ == path_ || system_->TypeOf(orphan.path_, false) != FileType::kDirectory ||
-          system_->TypeOf(orphan.prefix_ + ".index") != FileType::kMissing) {
+      if (orphan.path_ == path_ || system_->TypeOf(orphan.path_, false) != FileType::kDirectory) {
         continue;
       }
-      orphan.RemoveAllBut({});
+      // In this order: a save unlocks its files only once it has written its index.
+      const std::vector<std::string> unused = orphan.UnusedPaths({});
+      if (system_->TypeOf(orphan.prefix_ + ".index") != FileType::kMissing) continue;
+      for (const std::string& path : unused) system_->Remove(path);
       orphan.RemoveIfEmpty();
     } catch (const Error& error) {
       // Another rank may be collecting too.

@@ -3,18 +3,20 @@
 #include <memory>
 #include <set>
 #include <string>
+#include <vector>
 
 #include "engine/base/file.h"
 
 namespace mxrec::checkpoint {
 
-// `path` without any "file://". A path on a remote file system is refused.
-std::string LocalPath(const std::string& path);
+// `path` without any "file://".
+std::string PlainPath(const std::string& path);
 
 // `<prefix>.sparse`, which holds the files of all the tables of one checkpoint.
 //
 // A file is locked from its creation until a manifest lists it, and a locked file is never removed.
-// So saves by several threads or processes into one directory leave each other alone.
+// So saves by several threads or processes into one directory leave each other alone. On a remote
+// file system the lock is a lease, and nothing here needs a rename.
 class Folder {
  public:
   // `file_system` is null for the real one.
@@ -30,7 +32,8 @@ class Folder {
   std::unique_ptr<File> Create(const std::string& file_name) const;
   // Opens a file that a manifest lists. One that is missing, or has another size, is kDataLoss.
   std::unique_ptr<File> Open(const std::string& file_name, uint64_t bytes, Caching caching) const;
-  // Gives this folder a hard link to `source`'s file. False if it cannot, or that one is not whole.
+  // Gives this folder a hard link to `source`'s file, or remotely a copy. False if it cannot, or
+  // that one is not whole.
   bool Adopt(const Folder& source, const std::string& file_name, uint64_t bytes) const;
   // Makes the names of its files durable.
   void Sync() const;
@@ -49,7 +52,8 @@ class Folder {
   void CollectOrphans() const;
 
  private:
-  bool IsLocked(const std::string& path) const;
+  // Our files that are not among `file_names`. None if one of them is locked.
+  std::vector<std::string> UnusedPaths(const std::set<std::string>& file_names) const;
   std::string MarkerPath() const;
   void RemoveIfEmpty() const;
 

@@ -228,8 +228,8 @@ void StagedRestore::Read(const std::string& prefix, const Manifest& manifest, Co
     CheckFingerprints(config, TableReader(folder, manifest, {}, Caching::kBuffered), prefix);
   }
 
-  TableReader reader(folder, manifest, partition,
-                     config.read_only ? Caching::kBuffered : Caching::kDirect);
+  const Caching streamed = config.read_only ? Caching::kBuffered : Caching::kDirect;
+  TableReader reader(folder, manifest, partition, stays_in_files ? Caching::kRandom : streamed);
   const bool takes_seed = contents == Contents::kEverything && reader.seed();
   const uint64_t seed = takes_seed ? *reader.seed() : config.initializer.seed;
   if (contents == Contents::kEverything && (stays_in_files || hidden_below == 0)) {
@@ -257,7 +257,7 @@ void StagedRestore::ReadRecSdk(const std::string& prefix, const Manifest& entry,
                                Contents contents) {
   const TableConfig& config = table_->config();
   const Manifest schema = SchemaOf(config);
-  const std::optional<std::string> folder = rec_sdk::FolderOf(LocalPath(prefix));
+  const std::optional<std::string> folder = rec_sdk::FolderOf(PlainPath(prefix));
   if (!folder) {
     Fail(Code::kDataLoss, "Rec SDK's checkpoint '", prefix,
          "' has lost its folder of tables. Bring "

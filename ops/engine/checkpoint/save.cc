@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "engine/base/error.h"
+#include "engine/base/remote.h"
 #include "engine/base/warning.h"
 #include "engine/base/weak_registry.h"
 #include "engine/checkpoint/lineage.h"
@@ -33,6 +34,9 @@ bool CanGrow(const std::vector<Segment>& chain, int64_t max_increments) {
 // The segments that the next one builds on, now also in `folder`; none if it must be a full save.
 std::vector<Segment> AdoptChain(const Lineage& lineage, const Folder& folder,
                                 const Manifest& schema, int64_t max_increments) {
+  // Remotely each save copies the chain, with a few requests for each file.
+  constexpr int64_t kMostRemoteIncrements = 20;
+  if (IsRemote(folder.path())) max_increments = std::min(max_increments, kMostRemoteIncrements);
   if (!CanGrow(lineage.segments, max_increments)) return {};
   for (const Segment& segment : lineage.segments) {
     if (!folder.Adopt(*lineage.folder, schema.FileName(segment), segment.bytes)) return {};

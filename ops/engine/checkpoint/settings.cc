@@ -7,6 +7,7 @@
 
 #include "engine/base/error.h"
 #include "engine/base/fork.h"
+#include "engine/base/remote.h"
 #include "engine/base/warning.h"
 
 namespace mxrec::checkpoint {
@@ -21,6 +22,7 @@ struct Settings {
 auto& settings = *new Settings;
 
 std::string DirectoryOf(const Folder& folder) {
+  if (IsRemote(folder.path())) return folder.path().substr(0, folder.path().rfind('/'));
   std::error_code ignored;
   return std::filesystem::weakly_canonical(folder.path(), ignored).parent_path();
 }
@@ -50,7 +52,7 @@ std::string PrefixToRestore(const std::string& prefix) {
   const std::string series = prefix.substr(0, dash + 1), step = std::to_string(*settings.step);
   const std::string padded = std::string(8 - std::min<size_t>(8, step.size()), '0') + step;
   for (const std::string& chosen : {series + step, series + padded}) {
-    if (given.system().TypeOf(LocalPath(chosen) + ".index") == FileType::kRegular) return chosen;
+    if (given.system().TypeOf(PlainPath(chosen) + ".index") == FileType::kRegular) return chosen;
   }
   Fail(Code::kFailedPrecondition, "init's restore_model_version is ", step, ", and there is no '",
        series + step, "'. Give the step of a checkpoint that is kept, or None for the latest.");

@@ -28,6 +28,12 @@ void OutputStream::Write(const void* data, size_t bytes) {
 }
 
 void OutputStream::Send() {
+  if (file_->is_remote()) {
+    file_->Write(offset_, buffer_.as<char>(), used_);
+    offset_ += std::exchange(used_, 0);
+    if (buffer_.bytes() < kBufferBytes) buffer_ = Pages(kBufferBytes);
+    return;
+  }
   Pages next = transfers_.size() == kTransfers ? Await() : Pages();
   if (next.bytes() < kBufferBytes) next = Pages(kBufferBytes);
   Transfer& transfer = transfers_.emplace_back();
@@ -66,12 +72,14 @@ void InputStream::Request(Pages buffer) {
     // A file that has shrunk gets File::Read's error.
     if (file->ReadUpTo(offset, data, padded) < bytes) file->Read(offset, data, padded);
   };
-  transfer.done = std::async(bytes_ > kBufferBytes ? kOnAThread : std::launch::deferred, read);
+  const bool reads_ahead = bytes_ > kBufferBytes && !file_->is_remote();
+  transfer.done = std::async(reads_ahead ? kOnAThread : std::launch::deferred, read);
   requested_ += bytes;
 }
 
 void InputStream::Advance() {
-  while (transfers_.size() < kTransfers && requested_ < bytes_) Request(std::move(buffer_));
+  const size_t most = file_->is_remote() ? 1 : kTransfers;
+  while (transfers_.size() < most && requested_ < bytes_) Request(std::move(buffer_));
   transfers_.front().done.get();
   buffer_ = std::move(transfers_.front().buffer);
   filled_ = transfers_.front().bytes;

@@ -11,6 +11,7 @@ namespace mxrec::checkpoint {
 
 // Sequential I/O through a few fixed buffers, which other threads move while the caller works.
 // The file may be direct, and outlives the stream. After a throw a stream can only be destroyed.
+// A remote file is moved on the caller's thread, which may hold a lock that its client needs.
 
 class OutputStream {
  public:

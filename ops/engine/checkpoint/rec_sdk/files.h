@@ -7,6 +7,7 @@
 
 #include "engine/base/error.h"
 #include "engine/base/file.h"
+#include "engine/base/remote.h"
 
 // Reading the checkpoints that Huawei's Rec SDK writes. See docs/formats.md.
 namespace mxrec::checkpoint::rec_sdk {
@@ -25,10 +26,11 @@ template <typename... Parts>
        ". Replace it with a whole copy, or use another checkpoint.");
 }
 
-inline std::unique_ptr<File> OpenFile(const std::string& path) {
+inline std::unique_ptr<File> OpenFile(const std::string& path,
+                                      Caching caching = Caching::kBuffered) {
   if (Disk().TypeOf(path) != FileType::kRegular)
     Damaged(path, "is missing, or is not a plain file");
-  return Disk().OpenToRead(path);
+  return Disk().OpenToRead(path, caching);
 }
 
 inline uint64_t SizeOf(const std::string& path) { return OpenFile(path)->Size(); }

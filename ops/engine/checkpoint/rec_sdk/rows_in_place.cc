@@ -43,8 +43,11 @@ void RowsInPlace::ReadRow(Location location, std::byte* row) {
   const Extent& extent = *--std::partition_point(
       extents_.begin(), extents_.end(), [&](const Extent& e) { return e.first <= location; });
   if (open_.count(&extent) == 0) {
-    if (open_.size() == kMostOpen) open_.erase(std::prev(open_.end()));
-    open_.emplace(&extent, OpenFile(extent.path));
+    // A remote file would have to be downloaded again.
+    if (open_.size() >= kMostOpen && !IsRemote(open_.rbegin()->first->path)) {
+      open_.erase(std::prev(open_.end()));
+    }
+    open_.emplace(&extent, OpenFile(extent.path, Caching::kRandom));
   }
   open_[&extent]->Read(extent.start + (location - extent.first) * extent.stride, row,
                        weight_bytes_);

@@ -35,7 +35,9 @@ std::optional<SsdFolders> FindSsd(const Save& save, const std::string& table, co
   std::vector<std::vector<std::string>> places = {hints.ssd_directories};
   if (!save.prefix.empty()) {
     // Rec SDK's default is the working directory, in which the model's directory usually is.
-    const std::string model = std::filesystem::absolute(save.folder).parent_path();
+    const std::string model = IsRemote(save.folder)
+                                  ? save.folder + "/.."
+                                  : std::filesystem::absolute(save.folder).parent_path().string();
     places.insert(places.end(), {{"."}, {model + "/.."}, {model}});
   }
   for (const std::vector<std::string>& directories : places) {
@@ -64,7 +66,7 @@ bool OrderSlots(Columns& columns, const std::vector<std::string>& order) {
 
 // The folder of the tables of `prefix`, if that is a checkpoint of Rec SDK's and not one of ours.
 std::optional<std::string> ForeignFolder(const std::string& prefix) {
-  const std::string local = LocalPath(prefix);
+  const std::string local = PlainPath(prefix);
   for (const auto& [name, tensor] : ListTensors(Disk(), local).entries) {
     if (tensor.type == kUint8Tensor && name.find(':') != std::string::npos) return std::nullopt;
   }
@@ -142,7 +144,7 @@ TableState SavedTable::State() const {
 }
 
 std::string EntryOf(const std::string& prefix, const std::string& table) {
-  if (HasTensor(Disk(), LocalPath(prefix), table + ":0").value_or(false)) return "";
+  if (HasTensor(Disk(), PlainPath(prefix), table + ":0").value_or(false)) return "";
   const std::optional<std::string> folder = ForeignFolder(prefix);
   if (!folder) return "";
   const std::vector<Save> saves = SavesUnder(*folder);

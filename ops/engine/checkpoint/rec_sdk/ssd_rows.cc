@@ -19,7 +19,8 @@ SsdFolders::SsdFolders(const std::vector<std::string>& directories, std::string 
   bool was_saved = false;
   for (const std::string& directory : directories) {
     // One that cannot be listed holds nothing that Rec SDK could have read either.
-    if (!IsDirectory(directory) || access(directory.c_str(), R_OK) != 0) continue;
+    if (!IsDirectory(directory)) continue;
+    if (!IsRemote(directory) && access(directory.c_str(), R_OK) != 0) continue;
     for (const std::string& name : Disk().List(directory)) {
       const std::optional<uint64_t> rank = NumberBetween(kRankFolder, name);
       const std::string folder = directory + "/" + name + "/" + table_;
