@@ -54,6 +54,11 @@ class AscendBackend(Backend):
         with super().device_scope(), devices.unflagged(plugin.STAYS_ON_HOST):
             yield
 
+    @contextlib.contextmanager
+    def joining_scope(self) -> Iterator[None]:
+        with super().joining_scope(), devices.unflagged(plugin.STAYS_ON_HOST):
+            yield
+
     def collectives(self) -> object | None:
         return npu.hccl_ops()
 

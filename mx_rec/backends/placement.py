@@ -23,6 +23,14 @@ class Placement:
         """For the cache and the rows taken from it."""
         return devices.placed_on(self.device)
 
+    def joining_scope(self) -> ContextManager[object]:
+        """For an op that only waits for the device's, where more of the device's may follow.
+
+        Without mixed mode, a card leaves to the host whatever a host op cuts off from its largest
+        cluster. That could be the allocation of a cache.
+        """
+        return devices.placed_on(devices.HOST)
+
     def to_device(self, tensor: tf.Tensor, most_keys: int | None, fill: object = 0) -> tf.Tensor:
         """A host tensor with an entry for each key, padded as a fetch pads its results."""
         if not self.static_shapes:

@@ -143,7 +143,7 @@ def _assemble(model: graph_model.GraphModel, config: TableConfig) -> Table:
                 earlier = (t.handle for t in model.tables.values() if t.config.combines_counts)
                 table.handle = ops.count_with(table.handle, next(earlier, table.handle))
             table.batch_handle = ops.batch(table.handle)
-            table.checkpoint = CheckpointState(config.name, table.handle)
+            table.checkpoint = CheckpointState(config.name, table.handle, table.backend)
         CacheVariable(table, settings.assigned.table_collection)
         table.gradient_token = gradients.hook_table(table)
     model.tables[config.name] = table

@@ -76,7 +76,7 @@ class CacheVariable(FieldVariable, savers.SaverOnly):
         with tf.name_scope(None):
             name = names.of_variable(table.table_name)
             super().__init__(table, name, [tf.GraphKeys.GLOBAL_VARIABLES, collection])
-        with table.backend.host_scope(), tf.control_dependencies([table.checkpoint.emptied]):
+        with table.backend.joining_scope(), tf.control_dependencies([table.checkpoint.emptied]):
             set_initializer(self, tf.no_op(name="initializer"))
 
     @property

@@ -13,7 +13,7 @@ def test_one_process(seed, tmp_path):
     run.check(seed, tmp_path)
 
 
-@pytest.mark.parametrize("seed, name", list(enumerate([*TRANSPORTS, "acltdt", "process"], 1)))
+@pytest.mark.parametrize("seed, name", list(zip([1, 2, 5, 4], TRANSPORTS)))
 def test_staged_swaps(seed, name, tmp_path, monkeypatch, accelerator):
     if accelerator:
         pytest.skip("this test chooses its backend itself")

@@ -8,6 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Sequence
 
+from mx_rec.backends.placement import Placement
 from mx_rec.compat import graphs, tf
 from mx_rec.config import names
 from mx_rec.embedding.checkpoint import Source
@@ -19,7 +20,8 @@ class Counters:
     """Optimizers' step counts. They are kept in a table's manifest, and not as dense variables, so
     that a checkpoint restores under another optimizer."""
 
-    def __init__(self) -> None:
+    def __init__(self, placement: Placement) -> None:
+        self._on = placement
         self._saved: dict[str, tf.Variable] = {}
         self._owned: dict[str, tf.Variable] = {}
         self._restores: list[tuple[tf.Operation, tf.Operation, Source]] = []
@@ -47,7 +49,8 @@ class Counters:
         return name
 
     def restore_after(self, installed: tf.Operation, source: Source) -> tf.Operation:
-        done = tf.no_op(name="counters_restored")
+        with self._on.joining_scope():
+            done = tf.no_op(name="counters_restored")
         self._restores.append((done, installed, source))
         for name in self._owned:
             self._assign(name, done, installed, source)
@@ -62,8 +65,8 @@ class Counters:
 class CheckpointState:
     """One table's."""
 
-    def __init__(self, name: str, handle: tf.Tensor) -> None:
-        self.counters = Counters()
+    def __init__(self, name: str, handle: tf.Tensor, placement: Placement) -> None:
+        self.counters = Counters(placement)
         # Deferred: whether a restore fails if its checkpoint lacks the table, or else what it loads.
         self.is_required = tf.identity(True, name="must_be_saved")
         no_manifest = tf.placeholder_with_default(ops.empty(tf.uint8), [None])
@@ -83,7 +86,8 @@ class CheckpointState:
 
         self.synced = tf.no_op(name="synced")  # It waits for whatever a save needs first.
         self.opened = tf.no_op(name="opened")  # It starts what a session's table needs beside it.
-        with tf.control_dependencies([ops.reset(handle), self.proxy.initializer, self.opened]):
+        starts = [ops.reset(handle), self.proxy.initializer, self.opened]
+        with placement.joining_scope(), tf.control_dependencies(starts):
             self.emptied = tf.no_op(name="emptied")  # It also allocates each field of the cache.
         # For each restore: the op that allocates the cache anew, and what that waits for.
         self.allocations: list[tuple[tf.Operation, Sequence[tf.Operation]]] = []

@@ -110,11 +110,12 @@ def _install(
     with tf.control_dependencies([installed]):
         parts = [_allocation(table, index) for index in range(len(table.fields))]
         parts.append(state.proxy.assign(0, read_value=False))
-    with tf.control_dependencies(parts):
+    with table.backend.joining_scope(), tf.control_dependencies(parts):
         allocated = tf.no_op(name="allocated")
     state.allocations.append((allocated, [installed]))
     counted = state.counters.restore_after(installed, source)
-    return tf.group(allocated, counted, state.opened, name="restored")
+    with table.backend.joining_scope():
+        return tf.group(allocated, counted, state.opened, name="restored")
 
 
 def blank(table: Table, index: int) -> tf.Tensor:
