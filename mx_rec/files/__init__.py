@@ -74,6 +74,8 @@ def copy(source: AnyPath, target: AnyPath) -> None:
         target.mkdir(parents=True, exist_ok=True)
         for entry in source.iterdir():
             copy(entry, target / entry.name)
+    elif isinstance(source, Path) and source.exists() and not source.is_file():
+        raise OSError(f"Cannot copy '{source}': it is not a plain file. Remove it.")
     elif isinstance(source, RemotePath) and isinstance(target, RemotePath):
         remote.copy(str(source), str(target))
     elif isinstance(target, RemotePath):

@@ -41,24 +41,23 @@ def export_tables(
 ) -> Exported:
     """Writes tables as plain arrays, as `mx-rec checkpoint export` does.
 
-        Args:
-            checkpoint, tables: What to export: an opened checkpoint, and the names if not all.
-            out, overwrite, progress: As for `freeze`.
-            layout: `LAYOUTS["numpy"]` or `LAYOUTS["rec-sdk"]`, of `mx_rec.saver.importing`.
-            since: An earlier checkpoint. Only the keys that have changed or gone since are written, and
-                without `tables`, the dense variables that have changed. `apply_changes` takes them.
-            with_state: Adds what training goes on from: slots, counters and history.
+    Args:
+        checkpoint, tables: What to export: an opened checkpoint, and the names if not all.
+        out, overwrite, progress: As for `freeze`.
+        layout: `LAYOUTS["numpy"]` or `LAYOUTS["rec-sdk"]`, of `mx_rec.saver.importing`.
+        since: An earlier checkpoint. Only the keys that have changed or gone since are written, and
+            without `tables`, the dense variables that have changed. `apply_changes` takes them.
+        with_state: Adds what training goes on from: slots, counters and history.
 
-        Returns:
-            `tables`, with each one's `keys`, `dim` and `slots`; `notes` on what was left out; and the
-            number of `dense_variables` written.
+    Returns:
+        `tables`, with each one's `keys`, `dim` and `slots`; `notes` on what was left out; and the
+        number of `dense_variables` written.
 
-        Example:
-            >>> from mx_rec.files import SomePath
-    from mx_rec.saver import checkpoint, importing
-            >>> done = export_tables(checkpoint.open_checkpoint("run"), "out", importing.LAYOUTS["numpy"])
-            >>> np.load("out/items/rows.npy").shape
-            (3, 2)
+    Example:
+        >>> from mx_rec.saver import checkpoint, importing
+        >>> done = export_tables(checkpoint.open_checkpoint("run"), "out", importing.LAYOUTS["numpy"])
+        >>> np.load("out/items/rows.npy").shape
+        (3, 2)
     """
     chosen = {name: checkpoint.table(name) for name in tables or checkpoint.tables}
     if not chosen:

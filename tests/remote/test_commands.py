@@ -1,17 +1,22 @@
 """The command line, with its inputs and outputs on ram:// and S3."""
 
+import io
 import subprocess
+from pathlib import Path
 
+import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 from mx_rec import files
 from mx_rec.compat import tf
 from mx_rec.core.embedding import sparse_lookup
+from mx_rec.saver import joint_export, sparse
 from mx_rec.saver.checkpoint import TableWriter, write_checkpoint
 from tests.distributed.jobs import ROOT
 from tests.remote.test_saving import names
 from tests.serving.support import KEYS, by_key, contents, export, rows_for, run, run_json, serve
+from tests.serving.test_updates import Server, export_from
 from tests.support import forks
 from tests.support.models import initialized_session, make_table
 
@@ -55,6 +60,35 @@ def test_a_saved_model_is_frozen_and_shown(root, capsys):
     assert_array_equal(serve(str(root / "frozen"), {"ids": KEYS})["rows"], ROWS)
     assert run(capsys, "graph", root / "export", "--html", root / "page.html")[0] == 0
     assert "items" in (root / "page.html").read_text()
+
+
+def test_rec_sdks_two_exports(ram):
+    (path,) = sparse.export(checkpoint=written(ram / "model")).values()
+    rows = np.load(io.BytesIO(files.path_of(path).read_bytes()), allow_pickle=True).item()
+    assert by_key(rows, rows.values()) == by_key(KEYS, ROWS)
+
+    def export_into(directory):
+        written(f"{directory}/1/variables/variables")
+        Path(directory, "1", "saved_model.pb").touch()
+        return f"{directory}/1".encode()
+
+    joint_export.export(str(ram / "export"), export_into)
+    assert contents(ram / "export", "items") == by_key(KEYS, ROWS)
+    with pytest.raises(FileExistsError, match="is not empty"):
+        joint_export.export(str(ram / "export"), export_into)
+
+
+def test_a_served_model_takes_remote_changes(ram, capsys):
+    def model(ids):
+        return {"rows": sparse_lookup(make_table(), ids, is_train=False)}
+
+    old, new = written(ram / "old/model"), written(ram / "new/model", ROWS + 1)
+    export_from(old, model, str(ram / "export"))
+    run_json(capsys, "freeze", ram / "export", ram / "frozen", "--updatable")
+    run_json(capsys, "checkpoint", "export", new, ram / "changes", "--since", old)
+    server = Server(str(ram / "frozen"))
+    assert server.apply(ram / "changes")
+    assert_array_equal(server(ids=KEYS)["rows"], ROWS + 1)
 
 
 def test_an_interrupted_upload_is_never_taken_for_whole_output(store, bucket, capsys):

@@ -84,7 +84,9 @@ def test_a_file_of_several_blocks_streams_and_its_damage_is_found(root):
     assert_array_equal(table.index().lookup(keys[::-1])[0].rows, rows[::-1])
 
     (path,) = map(files.path_of, table.files)
-    data = bytearray(path.read_bytes())
+    files.copy(path, root / "copy")
+    data = bytearray((root / "copy").read_bytes())
+    assert data == path.read_bytes()
     data[5 * 2**20] ^= 1
     for damaged, message in ((data, "checksum is wrong"), (data[:99], "cut short")):
         with files.atomic_write(path) as file:

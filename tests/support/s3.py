@@ -79,7 +79,9 @@ def server(is_tensorflow_1):
         address = f"127.0.0.1:{int(process.stdout.readline())}"
         Store(address)._ask("/bucket", "PUT")
         endpoint = address if is_tensorflow_1 else f"http://{address}"
-        yield {**inherited, **_OFFLINE, "S3_ENDPOINT": endpoint, "S3_USE_HTTPS": "0"}
+        # The least size of a part, so that a small file is sent in several.
+        client = {"S3_USE_HTTPS": "0", "S3_MULTI_PART_UPLOAD_CHUNK_SIZE": str(5 * 2**20)}
+        yield {**inherited, **_OFFLINE, **client, "S3_ENDPOINT": endpoint}
     finally:
         process.communicate()
 
