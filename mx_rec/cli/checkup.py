@@ -48,6 +48,7 @@ class Checkup:
             host_vocabulary_size=_KEYS * ranks,
             all2all_gradients_op="sum_gradients_and_div_by_ranksize",
         )
+        self.backend = self._table.backend
         dataset = tf.data.Dataset.from_tensor_slices((self._batches, self._targets[self._batches]))
         ids, targets = tf.data.make_one_shot_iterator(dataset).get_next()
         self._rows = sparse_lookup(self._table, ids, send_count=_BATCH)
@@ -56,7 +57,7 @@ class Checkup:
         self._all_rows = sparse_lookup(self._table, np.arange(_KEYS), is_train=False)
 
     def backend_in_words(self) -> str:
-        backend = self._table.backend
+        backend = self.backend
         if backend.cache_on_host:
             return backend.name
         where = f"on {backend.device}"
@@ -72,7 +73,7 @@ class Checkup:
             step, metadata = [self._rows, self._step], tf.RunMetadata()
             options = tf.RunOptions(output_partition_graphs=True)
             rows = [session.run(step, options=options, run_metadata=metadata)[0]]
-            if self._table.backend.name == "ascend":
+            if self.backend.name == "ascend":
                 yield _offloading(metadata)
             rows += [session.run(step)[0] for _ in range(_STEPS - 1)]
             yield _comparison("training", np.stack(rows), looked_up)
@@ -86,7 +87,7 @@ class Checkup:
                 yield _comparison("checkpoint", session.run(self._all_rows), final)
 
     def _config(self) -> tf.ConfigProto:
-        if self._table.backend.name == "ascend":
+        if self.backend.name == "ascend":
             return ascend.session_config()
         device = tf.DeviceSpec.from_string(self._table.variable.device)
         if device.device_type == "GPU" and device.device_index >= devices.visible_gpus():

@@ -132,8 +132,6 @@ def test_a_read_that_cannot_succeed_says_why(ends, name):
 @on_each_transport
 @pytest.mark.parametrize("shared", [False, True])
 def test_a_swap_sends_victims_and_then_writes_records(ends, name, shared):
-    if shared and name == "acltdt":
-        pytest.skip("the emulated card does not run the swap kernel yet")
     both, random = ends(name, shared), np.random.RandomState(0)
     wanted = random.rand(9, 6).astype(np.float32)
     fields = both.fields(wanted)
@@ -161,7 +159,7 @@ def test_a_swap_sends_victims_and_then_writes_records(ends, name, shared):
         if way != "in":
             np.testing.assert_array_equal(d2h.receive(0)[0], victims)
         assert (h2d.size(), d2h.size()) == (0, 0)
-        assert name == "process" or len(runs) == 1
+        assert name == "process" or runs[0].launches == 1
 
 
 def test_the_card_outfeeds_to_a_host_op(ends):
