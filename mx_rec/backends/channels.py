@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Sequence
 
 from mx_rec import mode
 from mx_rec.backends import npu, shared_memory
-from mx_rec.compat import tf
+from mx_rec.compat import graphs, tf
 from mx_rec.compat.variables import buffer_of
 from mx_rec.log import warn_once
 from mx_rec.native import channel_ops, engine
@@ -17,6 +17,9 @@ if TYPE_CHECKING:
     from mx_rec.backends.base import Backend
 
 PROCESS, ACLTDT = "process", "acltdt"
+# On a swap through shared memory, for the graph tool: the queue that it reads, a space, and the
+# one that it writes. An idle queue has no name.
+QUEUES_ATTRIBUTE = "_mx_rec_queues"
 _AMPLE = 64 * 2**20  # For a small cache, whose batches may have more keys than it has rows.
 
 # A graph holds only the addresses of a card's queues, which must last as long as it does.
@@ -136,13 +139,21 @@ class Channels(abc.ABC):
         """The kernel uses both its queues, so a swap that goes one way gives it an idle one."""
         down, idle_up = self._queues(f"{member}_h2d", fields, in_rows)
         up, idle_down = self._queues(f"{member}_d2h", fields, out_rows)
-        return self._run_kernel(
+        statuses = self._run_kernel(
             _as_int64(in_rows),
             _as_int64(out_rows),
             [self._in_place(field) for field in fields],
             idle_down if in_rows is None else down,
             idle_up if out_rows is None else up,
         )
+        ways = (("h2d", in_rows), ("d2h", out_rows))
+        names = ["" if rows is None else self._named(f"{member}_{way}") for way, rows in ways]
+        graphs.set_text(statuses.op, QUEUES_ATTRIBUTE, " ".join(names))
+        return self._succeeded(statuses)
+
+    def _succeeded(self, statuses: tf.Tensor) -> tf.Operation:
+        """Our kernel fails by itself."""
+        return statuses.op
 
     def _named(self, channel: str) -> str:
         return f"{self._prefix}_{channel}"
@@ -165,7 +176,7 @@ class Channels(abc.ABC):
         tables: Sequence[tf.Tensor],
         swap_in: Any,
         swap_out: Any,
-    ) -> tf.Operation: ...
+    ) -> tf.Tensor: ...
 
 
 class ProcessChannels(Channels):
@@ -211,9 +222,9 @@ class ProcessChannels(Channels):
         tables: Sequence[tf.Tensor],
         swap_in: Any,
         swap_out: Any,
-    ) -> tf.Operation:
+    ) -> tf.Tensor:
         timeout_s = self._scope.timeout_s
-        return channel_ops.rma_swap(in_rows, out_rows, tables, swap_in, swap_out, timeout_s).op
+        return channel_ops.rma_swap(in_rows, out_rows, tables, swap_in, swap_out, timeout_s)
 
 
 class CardChannels(Channels):
@@ -276,10 +287,10 @@ class CardChannels(Channels):
         tables: Sequence[tf.Tensor],
         swap_in: Any,
         swap_out: Any,
-    ) -> tf.Operation:
-        statuses = shared_memory.on_card(
-            in_rows, out_rows, tables, swap_in, swap_out, self._timeout_s
-        )
+    ) -> tf.Tensor:
+        return shared_memory.on_card(in_rows, out_rows, tables, swap_in, swap_out, self._timeout_s)
+
+    def _succeeded(self, statuses: tf.Tensor) -> tf.Operation:
         message = "rma_swap_multi_tables timed out on a queue in shared memory. Its statuses:"
         is_done = tf.reduce_all(tf.equal(statuses, 0))
         # tf.Assert would build a branch round it.

@@ -18,7 +18,7 @@ _ADVICE = {
     "cut": "Raise init's prepare_threads, or simplify the keys' preprocessing.",
     "prepare": "Raise init's prepare_threads, and see that the rewrite moves this lookup.",
     "wait": "Raise init's prefetch_batches, or give the pipeline more CPUs.",
-    "planner": "If the table's planned_late grows, raise init's prefetch_batches. Otherwise raise "
+    "planner": "If many steps are planned late, raise init's prefetch_batches. Otherwise raise "
     "device_vocabulary_size or, with an SSD tier, host_vocabulary_size.",
     "acquire": "It grows with a step's distinct keys. Tables acquire theirs in parallel.",
     "swap": "Raise device_vocabulary_size or, with an SSD tier, host_vocabulary_size.",
@@ -39,9 +39,10 @@ class Profile:
 
     Attributes:
         steps, step_seconds: How many steps were profiled, and the mean time of one.
-        in_step, ahead: Each stage's seconds a step, in the step and in the input pipeline.
+        in_step, ahead: Each stage's seconds a step, in the step and ahead of it.
         queue_depth: The batches that were ready when a step asked. None with no rewritten pipeline.
         bottleneck: The longest stage or, if that is `wait`, the slowest ahead. None before any step.
+        planned_late: The share of staged steps whose swap was not planned ahead. None with none.
     """
 
     steps: int
@@ -50,6 +51,7 @@ class Profile:
     ahead: Mapping[str, float]
     queue_depth: float | None
     bottleneck: str | None
+    planned_late: float | None = None
 
     def bottleneck_line(self) -> str:
         """The bottleneck, its share of the step, and what to do about it."""
@@ -69,6 +71,11 @@ class Profile:
             lines += [f"  {title} (ms): {', '.join(times)}"] if times else []
         if self.queue_depth is not None:
             lines.append(f"  batches ready: {self.queue_depth:.1f}")
+        if self.planned_late is not None:
+            lines.append(
+                f"  waited for the planner: {1e3 * self.in_step['planner']:.2f} ms, with "
+                f"{self.planned_late:.0%} of the swaps planned late"
+            )
         return "\n".join([*lines, self.bottleneck_line()])
 
 
@@ -76,7 +83,7 @@ class Totals:
     """Nanoseconds, summed over steps."""
 
     def __init__(self) -> None:
-        self._steps = self._wall = self._waits = self._depths = 0
+        self._steps = self._wall = self._waits = self._depths = self._staged = self._late = 0
         self._in_step: collections.Counter[str] = collections.Counter()
         self._ahead: collections.Counter[str] = collections.Counter()
 
@@ -96,6 +103,9 @@ class Totals:
         depths = in_step[in_step[:, STAGE] == _CODES["wait"], DETAIL]
         self._waits += len(depths)
         self._depths += int(depths.sum())
+        are_late = in_step[in_step[:, STAGE] == _CODES["planner"], DETAIL]
+        self._staged += len(are_late)
+        self._late += int(are_late.sum())
         self._steps += len(runs)
         self._wall += running + between
 
@@ -107,12 +117,13 @@ class Totals:
         ahead = {name: total / unit for name, total in self._ahead.items()}
         ahead["cut"] = max(ahead["cut"] - ahead["prepare"], 0.0)  # Its span holds prepare's.
         bottleneck = max(in_step, key=in_step.__getitem__)
-        if bottleneck == "wait" and any(ahead.values()):
+        if bottleneck == "wait" and any(ahead[name] for name in ("read", "cut", "prepare")):
             shared = (ahead["cut"] + ahead["prepare"]) / prepare_threads
             slower_half = max(("cut", "prepare"), key=ahead.__getitem__)
             bottleneck = "read" if ahead["read"] >= shared else slower_half
         depth = self._depths / self._waits if self._waits else None
-        return Profile(self._steps, self._wall / unit, in_step, ahead, depth, bottleneck)
+        late = self._late / self._staged if self._staged else None
+        return Profile(self._steps, self._wall / unit, in_step, ahead, depth, bottleneck, late)
 
 
 def runs_ahead(spans: np.ndarray) -> np.ndarray:

@@ -126,6 +126,8 @@ class ProfilerHook(PeriodicHook):
             figures.update({f"{when}/{name}_ms": 1e3 * seconds for name, seconds in stages.items()})
         if recent.queue_depth is not None:
             figures["queue_depth"] = recent.queue_depth
+        if recent.planned_late is not None:
+            figures["planned_late"] = recent.planned_late
         return {f"mx_rec_profile/{name}": value for name, value in figures.items()}
 
     def _write_trace(self, folder: str) -> None:

@@ -11,7 +11,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from mx_rec.graph.view import attributes, pipelines, stages, text
+from mx_rec.graph.view import attributes, channels, pipelines, stages, text
 from mx_rec.graph.view.dump import Dump
 from mx_rec.graph.view.nodes import Graph, Input, Node
 from mx_rec.v1.inputs.iterators import ONE_SHOT
@@ -59,8 +59,9 @@ class _Packer:
         self._unfolded = {
             graph: pipelines.unfold(graph, dump.cuts[graph], dump.report) for graph in dump.graphs
         }
+        self._channels = {graph: channels.draw(graph) for graph in dump.graphs}
         self._stages = {
-            graph: stages.assign(graph, dump.report, unfolded)
+            graph: stages.assign(graph, dump.report, unfolded, self._channels[graph])
             for graph, unfolded in self._unfolded.items()
         }
 
@@ -169,6 +170,11 @@ class _Packer:
 
     def _note(self, node: Node, stage: stages.Stage, is_after: bool) -> str:
         before, after = self._dump.before, self._dump.after
+        drawn = self._channels[after if is_after or before is None else before]
+        if node in drawn:
+            return drawn[node].summary()
+        if node.type == channels.PLANNER:
+            return "It starts the host's threads that plan each swap, from the dataset's keys."
         if stage is stages.MOVED:
             return (
                 "It runs in the dataset, ahead of the step."

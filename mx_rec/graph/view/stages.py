@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
-from typing import Iterable
+from typing import Iterable, Mapping
 
 from mx_rec.compat.walks import reach
 from mx_rec.graph.report import Report
+from mx_rec.graph.view.channels import PLANNER, Channel
 from mx_rec.graph.view.nodes import Graph, Node, feeders, is_input_op, scope_of, tag_of
 from mx_rec.graph.view.pipelines import Unfolded
 from mx_rec.v1.inputs.iterators import GET_NEXT
@@ -29,6 +30,9 @@ MOVED = Stage(
 )
 QUEUE = Stage("queue", "New iterator", "The map, prefetch and iterator that the rewrite added.")
 STAYED = Stage("stayed", "Stays in the step", "Key ops that did not move.", (6, 12))
+CHANNELS = Stage(
+    "channels", "Channels", "The planner, and the queues between it and a staged step.", (10, 10)
+)
 SWAP = Stage("swap", "Table and swap", "The table, and the ops that find its rows.", (4, 8))
 LOOKUP = Stage("lookup", "Lookup", "From the unique rows to the lookup's result.", (4, 8))
 MODEL = Stage("model", "Model", "The rest of the forward pass.", (6, 4))
@@ -37,7 +41,7 @@ UPDATE = Stage("update", "Update", "Optimizers, with their slots.")
 SETUP = Stage("setup", "Set-up", "Ops that no batch reaches: initializers, savers.", is_hidden=True)
 UNUSED = Stage("unused", "Bypassed", "Ops that the step ran before the rewrite.", is_hidden=True)
 # In the order of a step.
-STAGES = (INPUT, MOVED, QUEUE, STAYED, SWAP, LOOKUP, MODEL, GRADIENT, UPDATE, SETUP, UNUSED)
+STAGES = (INPUT, MOVED, QUEUE, STAYED, CHANNELS, SWAP, LOOKUP, MODEL, GRADIENT, UPDATE, SETUP, UNUSED)
 
 _IS_GRADIENT = re.compile(r"(^|/)(gradients|gradient_tape)(_\d+)?/").search
 _IS_UPDATE = re.compile(r"^(Resource)?(Sparse)?Apply|^MxRecUpdate$").search
@@ -55,10 +59,13 @@ _SWAP_TYPES = frozenset(
 )
 
 
-def assign(graph: Graph, report: Report, unfolded: Unfolded) -> dict[Node, Stage]:
+def assign(
+    graph: Graph, report: Report, unfolded: Unfolded, channels: Mapping[Node, Channel]
+) -> dict[Node, Stage]:
     """Each op's stage."""
     sorter = _Sorter(graph, report)
     sorter.put_inputs(unfolded)
+    sorter.put_channels(channels)
     sorter.put_keys_and_tables()
     sorter.put_live()
     sorter.put_rest()
@@ -100,6 +107,10 @@ class _Sorter:
         )
         self._put(INPUT, (node for node in graph.nodes if node.type in _SOURCE_TYPES))
         self._put(INPUT, filter(is_input_op, graph.nodes))
+
+    def put_channels(self, channels: Mapping[Node, Channel]) -> None:
+        planners = [node for node in self._graph.nodes if node.type == PLANNER]
+        self._put(CHANNELS, [*channels, *planners])
 
     def put_keys_and_tables(self) -> None:
         def passing_on(node: Node) -> list[Node]:
@@ -144,7 +155,8 @@ class _Sorter:
     def put_rest(self) -> None:
         """An op that no batch reaches, such as a variable, goes with its earliest user."""
         stages = self.stages
-        for stage in (*STAGES[: STAGES.index(SETUP)], UNUSED):
+        earliest = [stage for stage in STAGES[: STAGES.index(SETUP)] if stage is not CHANNELS]
+        for stage in (*earliest, UNUSED):
             members = [node for node, own in stages.items() if own is stage]
             self._put(stage, reach(members, lambda n: [s for s, _ in n.inputs if s not in stages]))
         self._put(SETUP if stages else MODEL, self._graph.nodes)

@@ -6,7 +6,7 @@ import json
 from typing import Iterable, Iterator, NamedTuple, Sequence, Tuple, Union
 
 from mx_rec.graph.report import Edge, LookupReport, PipelineReport, Stay, held_back, stay_of_keys
-from mx_rec.graph.view import cuts
+from mx_rec.graph.view import channels, cuts
 from mx_rec.graph.view.dump import Dump
 
 _MAX_LINES = 20
@@ -158,6 +158,10 @@ def as_lines(dump: Dump) -> list[str]:
     for pipeline in dump.report.pipelines:
         lines += ["", f"Iterator {pipeline.get_next}", f"  {pipeline_summary(pipeline)}"]
         lines += _blocks(dump, teller.of_pipeline(pipeline))
+    for channel in channels.find(dump.after):
+        lines += ["", f"Channel {channel.name}", f"  {channel.summary()}"]
+        title = "read by" if channel.is_to_device else "written by"
+        lines += _blocks(dump, [(title, _ops(user.name for user in channel.users))])
     return lines
 
 
