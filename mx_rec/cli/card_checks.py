@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from typing import Any, Callable, Iterator, NamedTuple
 
@@ -11,13 +12,14 @@ from mx_rec import mode
 from mx_rec.backends import channels, npu
 from mx_rec.backends.base import Backend
 from mx_rec.cli.card_probe import CheckFailedError, Probe, StuckError
-from mx_rec.cli.checkup import Finding
+from mx_rec.cli.checkup import Checkup, Finding
 from mx_rec.compat import tf
 from mx_rec.native import engine
 
 MESSAGE_MIB = (1, 16, 128)
 _NUMBER = tf.TensorSpec([1], tf.int64)
 _REPEATED_INIT = 100002
+_FAILURES = (CheckFailedError, tf.errors.OpError, RuntimeError, ValueError, ImportError, EOFError)
 _IN_STEP = "Pass init(swap='in_step')."
 
 
@@ -35,7 +37,7 @@ def findings(backend: Backend, wait_s: float) -> Iterator[Finding]:
             with tf.Graph().as_default():
                 probe = Probe(backend, wait_s)
                 found = Finding(check.topic, True, check.run(probe))
-        except (CheckFailedError, tf.errors.OpError, RuntimeError, ImportError, EOFError) as error:
+        except _FAILURES as error:
             cause = _first_line(error).rstrip(".")
             is_last = isinstance(error, StuckError) or check in CHECKS[:_FUNDAMENTAL]
             rest = " The other checks of channels need this one." if is_last else ""
@@ -272,6 +274,18 @@ def _shared_memory(probe: Probe) -> str:
     return "rma_swap_multi_tables swaps a table and its slot in place, in each direction"
 
 
+def _of_the_model(check: Callable[[Checkup], Finding], probe: Probe) -> str:
+    def run() -> Finding:
+        with tf.Graph().as_default():
+            return check(Checkup(is_staged=True))
+
+    probe.start_call(run)
+    found = probe.result()
+    if not found.is_ok:
+        raise CheckFailedError(found.details)
+    return str(found.details)
+
+
 _FUNDAMENTAL = 3  # The later checks need these.
 CHECKS = (
     Check("acltdt", _library),
@@ -289,4 +303,6 @@ CHECKS = (
     Check("assert", _assertion, "Bad bags and too many keys could pass unnoticed. " + _IN_STEP),
     Check("loop", _loop, "Set iterations_per_loop to 1."),
     Check("shared", _shared_memory, "Pass init(use_shm_swap=False)."),
+    Check("ops", functools.partial(_of_the_model, Checkup.staged_ops)),
+    Check("staged", functools.partial(_of_the_model, Checkup.staged_training)),
 )

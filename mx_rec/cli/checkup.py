@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import tempfile
 from typing import Iterator, NamedTuple
@@ -10,7 +11,9 @@ import numpy as np
 
 from mx_rec import mode
 from mx_rec.backends import ascend, npu
+from mx_rec.cli.card_probe import whole_graph_config
 from mx_rec.compat import devices, tf
+from mx_rec.config import settings
 from mx_rec.distributed.cards import get_device_id
 from mx_rec.distributed.ranks import get_rank_size
 from mx_rec.graph.modifier import GraphModifierHook
@@ -21,6 +24,9 @@ from mx_rec.v1.lookups.lookup import sparse_lookup
 TOLERANCE = 1e-4
 
 _KEYS, _DIM, _STEPS, _BATCH = 400, 8, 40, 32
+_STEPS_IN_A_RUN = 4
+# A partition graph has these beside the step's own ops.
+_PLUMBING = {"GeOp", "NoOp", "Const", "Identity", "IteratorV2", "IteratorGetNext"}
 _FIRST_VALUE, _RATE, _FIRST_SUM = 0.25, 0.1, 0.5
 
 
@@ -33,7 +39,9 @@ class Finding(NamedTuple):
 class Checkup:
     """Pulls each key's row to a target of its own, through a cache that is too small to hold them."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_staged: bool = False) -> None:
+        swap = "auto" if is_staged else "in_step"
+        settings.replace(dataclasses.replace(settings.current(), swap=swap))
         random = np.random.RandomState(0)
         self._batches = random.randint(0, _KEYS, (_STEPS, _BATCH)).astype(np.int64)
         self._targets = random.uniform(-1, 1, (_KEYS, _DIM)).astype(np.float32)
@@ -50,11 +58,18 @@ class Checkup:
         )
         self.backend = self._table.backend
         dataset = tf.data.Dataset.from_tensor_slices((self._batches, self._targets[self._batches]))
-        ids, targets = tf.data.make_one_shot_iterator(dataset).get_next()
+        # A card that makes several steps in a run takes no one-shot iterator.
+        iterator_of = (
+            tf.data.make_initializable_iterator if is_staged else tf.data.make_one_shot_iterator
+        )
+        ids, targets = iterator_of(dataset).get_next()
         self._rows = sparse_lookup(self._table, ids, send_count=_BATCH)
         optimizer = adagrad.create_hash_optimizer(_RATE, _FIRST_SUM)
         self._step = optimizer.minimize(tf.nn.l2_loss(self._rows - targets))
-        self._all_rows = sparse_lookup(self._table, np.arange(_KEYS), is_train=False)
+        keys = np.arange(_KEYS)
+        if is_staged:  # So that a card reads these over channels too.
+            keys = iterator_of(tf.data.Dataset.from_tensors(keys)).get_next()
+        self._all_rows = sparse_lookup(self._table, keys, send_count=_KEYS, is_train=False)
 
     def backend_in_words(self) -> str:
         backend = self.backend
@@ -85,6 +100,40 @@ class Checkup:
                 session.run(self._table.variable.initializer)
                 saver.restore(session.raw_session(), path)
                 yield _comparison("checkpoint", session.run(self._all_rows), final)
+
+    def staged_training(self) -> Finding:
+        """On a card, with several steps in a run."""
+        hook, step, count, loop = GraphModifierHook(), self._step, 1, None
+        config = self._config()
+        if self.backend.name == "ascend":
+            count, config = _STEPS_IN_A_RUN, whole_graph_config(_STEPS_IN_A_RUN)
+            loop = npu.load("estimator.npu.util").IterationPerLoop()
+            step = loop.create_iteration_per_loop_var(step)
+        with tf.train.SingularMonitoredSession([hook], config=config) as session:
+            if loop is not None:
+                loop.load_iteration_per_loop_var(session.raw_session(), count)
+            for _ in range(_STEPS // count):
+                session.run(step)
+            rows = session.run(self._all_rows)
+        found = _comparison("staged", rows, self._reference()[1])
+        if self.backend.stager is not None and self.backend.stager.in_step:
+            (reason,) = self.backend.stager.in_step.values()
+            return found._replace(details=f"{found.details}, though not staged: the table {reason}")
+        steps = f", with {count} steps a run" if count > 1 else ""
+        return found._replace(details=found.details + steps)
+
+    def staged_ops(self) -> Finding:
+        """Whether the card takes the whole of a staged step."""
+        hook, metadata = GraphModifierHook(), tf.RunMetadata()
+        with tf.train.SingularMonitoredSession([hook], config=whole_graph_config()) as session:
+            options = tf.RunOptions(output_partition_graphs=True)
+            session.run(self._step, options=options, run_metadata=metadata)
+        types = _types_on_host(metadata)
+        left = sorted({kind for kind in types if kind not in _PLUMBING and kind[0] != "_"})
+        if left or types.count("GeOp") != 1:
+            ops = f", and leaves {', '.join(left)} on the host" if left else ""
+            return Finding("ops", False, f"a staged step takes {types.count('GeOp')} launches{ops}")
+        return Finding("ops", True, "the card has every op of a staged step, which is one launch")
 
     def _config(self) -> tf.ConfigProto:
         if self.backend.name == "ascend":
@@ -118,11 +167,15 @@ def _comparison(topic: str, values: np.ndarray, expected: np.ndarray) -> Finding
     return Finding(topic, error <= TOLERANCE, f"off by at most {error:.1e}")
 
 
-def _offloading(step: tf.RunMetadata) -> Finding:
+def _types_on_host(step: tf.RunMetadata) -> list[str]:
     """The plug-in puts a GeOp in the place of each cluster of ops that it gives to the card."""
     nodes = [node for graph in step.partition_graphs for node in graph.node]
     # The emulated card still lists a cluster's ops.
-    types = [node.op for node in nodes if "_npu_cluster" not in node.attr]
+    return [node.op for node in nodes if "_npu_cluster" not in node.attr]
+
+
+def _offloading(step: tf.RunMetadata) -> Finding:
+    types = _types_on_host(step)
     launches = types.count("GeOp")
     if launches == 0:
         return Finding(

@@ -80,15 +80,54 @@ def test_doctor(capsys, arguments, backend):
     assert report["launcher"] == "none"
     assert report["GPUs"].startswith("none")
     assert all(report[check].startswith("ok") for check in ("training", "reading", "checkpoint"))
+    assert backend == "cpu" or re.fullmatch(r"ok: off by at most \S+", report["staged"])
 
 
 @pytest.mark.releases
 @pytest.mark.parametrize("arguments", [[], ["--static"]])
-def test_doctor_on_the_card(card, capsys, arguments):
-    assert main(["doctor", *arguments]) == 0
+def test_doctor_on_the_card(card, capsys, arguments, monkeypatch):
+    monkeypatch.setattr(card_checks, "MESSAGE_MIB", (1,))
+    assert main(["doctor", "--wait", "0.02", *arguments]) == 0
     report = dict(line.split(None, 1) for line in capsys.readouterr().out.splitlines())
     assert report["backend"].startswith("ascend, card 0, emulated")
     assert report["card"].startswith("ok")
+    page = (Path(__file__).parents[2] / "docs/channels.md").read_text("utf-8")
+    listed = re.findall(r"^\| `(\w+)` \|", page.partition("What the doctor checks")[2], re.M)
+    assert listed == list(report)[-len(listed) :]
+    assert all(report[topic].startswith("ok") for topic in listed)
+    assert report["staged"].endswith("4 steps a run") and "in place" in report["shared"]
+
+
+def card_findings(monkeypatch, *topics):
+    chosen = [check for check in card_checks.CHECKS if check.topic in topics]
+    monkeypatch.setattr(card_checks, "CHECKS", chosen)
+    monkeypatch.setattr(card_checks, "_FUNDAMENTAL", 0)
+    with tf.Graph().as_default():
+        backend = checkup.Checkup().backend
+    return {topic: (is_ok, text) for topic, is_ok, text in card_checks.findings(backend, 0.3)}
+
+
+def test_doctor_finds_a_card_that_gives_up_early_or_ignores_an_assert(card, monkeypatch):
+    monkeypatch.setenv("MXREC_EMULATE_TIMEOUT", "0.05")
+    monkeypatch.setattr(tf, "Assert", lambda condition, data: tf.group(condition))
+    found = card_findings(monkeypatch, "outfeed", "timeout", "end", "assert")
+    assert [is_ok for is_ok, _ in found.values()] == [False, False, True, False]
+    assert found["timeout"][1].startswith("The emulated card waited 0.05 s for a message")
+    assert "a false Assert did not fail the run" in found["assert"][1]
+
+
+def test_doctor_does_not_wait_for_ever_on_a_card_that_is_stuck(card, monkeypatch):
+    monkeypatch.setattr(card_probe, "DEADLINE_S", 0.5)
+    monkeypatch.setattr(card_probe.Probe, "send", lambda *arguments: None)
+    found = card_findings(monkeypatch, "clearing", "end")
+    assert list(found) == ["clearing"] and "did not end in 0.5 s" in found["clearing"][1]
+
+
+def test_doctor_names_an_op_that_the_card_lacks(card, monkeypatch):
+    has = supported.is_stock_and_numeric
+    monkeypatch.setattr(supported, "is_stock_and_numeric", lambda op: op != "Greater" and has(op))
+    is_ok, text = card_findings(monkeypatch, "ops")["ops"]
+    assert not is_ok and "Greater" in text
 
 
 def test_doctor_finds_a_plug_in_that_runs_nothing(plugin_folder, capsys):

@@ -82,6 +82,9 @@ def run(arguments: argparse.Namespace) -> int:
         if model.backend.name == "ascend":
             wait_s = arguments.wait or (0.1 if mode.is_emulated() else 10.0)
             is_healthy &= passes(card_checks.findings(model.backend, wait_s))
+        elif model.backend.stager is not None:
+            with tf.Graph().as_default():
+                is_healthy &= passes([checkup.Checkup(is_staged=True).staged_training()])
     except (tf.errors.OpError, RuntimeError, ImportError) as error:
         say("FAILED", getattr(error, "message", error))
         is_healthy = False
