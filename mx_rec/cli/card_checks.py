@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import time
 from typing import Any, Callable, Iterator, NamedTuple
 
@@ -190,7 +189,9 @@ def _largest_message(probe: Probe) -> str:
             (back,) = probe.receive(up)
             probe.result()
         except (tf.errors.OpError, engine.EngineError) as error:
-            raise CheckFailedError(f"a message of {mib} MiB failed: {_first_line(error)}") from error
+            raise CheckFailedError(
+                f"a message of {mib} MiB failed: {_first_line(error)}"
+            ) from error
         _expect(f"a message of {mib} MiB", back, records)
     return f"a message of {MESSAGE_MIB[-1]} MiB goes both ways"
 
@@ -274,7 +275,7 @@ def _shared_memory(probe: Probe) -> str:
     return "rma_swap_multi_tables swaps a table and its slot in place, in each direction"
 
 
-def _of_the_model(check: Callable[[Checkup], Finding], probe: Probe) -> str:
+def _of_the_model(probe: Probe, check: Callable[[Checkup], Finding]) -> str:
     def run() -> Finding:
         with tf.Graph().as_default():
             return check(Checkup(is_staged=True))
@@ -284,6 +285,19 @@ def _of_the_model(check: Callable[[Checkup], Finding], probe: Probe) -> str:
     if not found.is_ok:
         raise CheckFailedError(found.details)
     return str(found.details)
+
+
+def _stock_ops(probe: Probe) -> str:
+    try:
+        return _of_the_model(probe, Checkup.staged_ops)
+    except tf.errors.OpError:
+        # An op that the card lacks breaks a whole graph obscurely. Mixed mode shows which it is.
+        _of_the_model(probe, lambda model: model.staged_ops(is_mixed=True))
+        raise
+
+
+def _staged_training(probe: Probe) -> str:
+    return _of_the_model(probe, Checkup.staged_training)
 
 
 _FUNDAMENTAL = 3  # The later checks need these.
@@ -297,12 +311,14 @@ CHECKS = (
     Check("clearing", _clearing),
     Check("outfeed", _full_outfeed),
     Check("timeout", _read_timeout, "A step fails if the host is that late."),
-    Check("largest", _largest_message, "Keep a step's distinct keys times a record's bytes below it."),
+    Check(
+        "largest", _largest_message, "Keep a step's distinct keys times a record's bytes below it."
+    ),
     Check("abnormal", _abnormal),
     Check("end", _end_of_sequence),
     Check("assert", _assertion, "Bad bags and too many keys could pass unnoticed. " + _IN_STEP),
     Check("loop", _loop, "Set iterations_per_loop to 1."),
     Check("shared", _shared_memory, "Pass init(use_shm_swap=False)."),
-    Check("ops", functools.partial(_of_the_model, Checkup.staged_ops)),
-    Check("staged", functools.partial(_of_the_model, Checkup.staged_training)),
+    Check("ops", _stock_ops, "Keep to mixed mode."),
+    Check("staged", _staged_training),
 )

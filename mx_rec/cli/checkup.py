@@ -25,7 +25,7 @@ TOLERANCE = 1e-4
 
 _KEYS, _DIM, _STEPS, _BATCH = 400, 8, 40, 32
 _STEPS_IN_A_RUN = 4
-# A partition graph has these beside the step's own ops.
+# The host may keep these of a step that the card has whole.
 _PLUMBING = {"GeOp", "NoOp", "Const", "Identity", "IteratorV2", "IteratorGetNext"}
 _FIRST_VALUE, _RATE, _FIRST_SUM = 0.25, 0.1, 0.5
 
@@ -122,17 +122,19 @@ class Checkup:
         steps = f", with {count} steps a run" if count > 1 else ""
         return found._replace(details=found.details + steps)
 
-    def staged_ops(self) -> Finding:
+    def staged_ops(self, is_mixed: bool = False) -> Finding:
         """Whether the card takes the whole of a staged step."""
         hook, metadata = GraphModifierHook(), tf.RunMetadata()
-        with tf.train.SingularMonitoredSession([hook], config=whole_graph_config()) as session:
+        config = ascend.session_config() if is_mixed else whole_graph_config()
+        with tf.train.SingularMonitoredSession([hook], config=config) as session:
             options = tf.RunOptions(output_partition_graphs=True)
             session.run(self._step, options=options, run_metadata=metadata)
-        types = _types_on_host(metadata)
-        left = sorted({kind for kind in types if kind not in _PLUMBING and kind[0] != "_"})
-        if left or types.count("GeOp") != 1:
+        nodes, own = _on_host(metadata), {op.name for op in self._step.graph.get_operations()}
+        left = sorted({node.op for node in nodes if node.name in own} - _PLUMBING)
+        launches = [node.op for node in nodes].count("GeOp")
+        if left or launches != 1:
             ops = f", and leaves {', '.join(left)} on the host" if left else ""
-            return Finding("ops", False, f"a staged step takes {types.count('GeOp')} launches{ops}")
+            return Finding("ops", False, f"a staged step has {launches} launch(es){ops}")
         return Finding("ops", True, "the card has every op of a staged step, which is one launch")
 
     def _config(self) -> tf.ConfigProto:
@@ -167,15 +169,15 @@ def _comparison(topic: str, values: np.ndarray, expected: np.ndarray) -> Finding
     return Finding(topic, error <= TOLERANCE, f"off by at most {error:.1e}")
 
 
-def _types_on_host(step: tf.RunMetadata) -> list[str]:
+def _on_host(step: tf.RunMetadata) -> list[tf.NodeDef]:
     """The plug-in puts a GeOp in the place of each cluster of ops that it gives to the card."""
     nodes = [node for graph in step.partition_graphs for node in graph.node]
     # The emulated card still lists a cluster's ops.
-    return [node.op for node in nodes if "_npu_cluster" not in node.attr]
+    return [node for node in nodes if "_npu_cluster" not in node.attr]
 
 
 def _offloading(step: tf.RunMetadata) -> Finding:
-    types = _types_on_host(step)
+    types = [node.op for node in _on_host(step)]
     launches = types.count("GeOp")
     if launches == 0:
         return Finding(

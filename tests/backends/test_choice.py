@@ -1,14 +1,21 @@
 """Which backend a program gets, and `mx-rec doctor`."""
 
+import re
+from pathlib import Path
+
 import pytest
+from tensorflow.python.client.session import BaseSession
 
 from mx_rec import backends
 from mx_rec.backends import formulas
 from mx_rec.backends.base import Algorithm
+from mx_rec.cli import card_checks, card_probe, checkup
 from mx_rec.cli.main import main
-from mx_rec.compat import devices
+from mx_rec.compat import devices, session_runs, tf
 from mx_rec.config.settings import Settings
+from mx_rec.emulator import supported
 from mx_rec.log import info_once
+from mx_rec.runner import loops
 from mx_rec.util.initialize import init
 from tests.support.accelerator import SECOND_CPU
 from tests.support.models import Model, make_table, started_session
@@ -83,10 +90,14 @@ def test_doctor(capsys, arguments, backend):
     assert backend == "cpu" or re.fullmatch(r"ok: off by at most \S+", report["staged"])
 
 
-@pytest.mark.releases
-@pytest.mark.parametrize("arguments", [[], ["--static"]])
+@pytest.mark.parametrize("arguments", [pytest.param([], marks=pytest.mark.releases), ["--static"]])
 def test_doctor_on_the_card(card, capsys, arguments, monkeypatch):
     monkeypatch.setattr(card_checks, "MESSAGE_MIB", (1,))
+    # As `mx-rec run --emulate` does, and only for this test.
+    for name in ("run", "make_callable"):
+        monkeypatch.setattr(BaseSession, name, getattr(BaseSession, name))
+    monkeypatch.setattr(session_runs, "_wrappers", [])
+    loops.install()
     assert main(["doctor", "--wait", "0.02", *arguments]) == 0
     report = dict(line.split(None, 1) for line in capsys.readouterr().out.splitlines())
     assert report["backend"].startswith("ascend, card 0, emulated")

@@ -240,3 +240,24 @@ def test_begun_after_one_rewrite_it_times_the_pipelines_of_the_next():
 def test_a_bad_argument_is_named(name):
     with pytest.raises((TypeError, ValueError), match=name):
         ProfilerHook(**{name: -1})
+
+
+def test_it_shows_the_wait_for_the_planner_and_the_late_steps():
+    assert profiled(trained(next_of(repeating())), runs=3).planned_late is None
+    with tf.Graph().as_default():
+        init(device="CPU:0", swap="staged")
+        table = models.make_table(tier="ddr")
+        keys = next_of(tf.data.Dataset.from_tensor_slices(models.zipf_batches(8)))
+        loss = models.loss_of(sparse_lookup(table, keys))
+        step = gradient_descent.create_hash_optimizer(0.01).minimize(loss)
+        hook = ProfilerHook(skip_steps=0)
+        with hooked_session(hook) as session:
+            for _ in range(8):
+                session.run(step)
+            late = table.stats()["planned_late"]
+    profile = hook.profile()
+    assert profile.in_step["planner"] > 0 and profile.ahead["plan"] > 0
+    assert profile.planned_late == late / 8
+    assert f"planner: {1e3 * profile.in_step['planner']:.2f} ms, with {late / 8:.0%} of" in str(
+        profile
+    )

@@ -132,3 +132,9 @@ MODELS = {
         _left_alone,
     ]
 }
+
+
+def staged_lookup():
+    """On an accelerator its swaps are staged."""
+    keys = tf.data.make_initializable_iterator(dataset()).get_next()["id"]
+    train_op(loss_of(sparse_lookup(make_table(), keys, name="items")))

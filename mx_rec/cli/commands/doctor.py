@@ -42,7 +42,9 @@ def _seconds(text: str) -> float:
             return float(text)
     except ValueError:
         pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not above 0 and at most {_LONGEST_WAIT_S} seconds")
+    raise argparse.ArgumentTypeError(
+        f"{text!r} is not above 0 and at most {_LONGEST_WAIT_S} seconds"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -41,7 +41,20 @@ UPDATE = Stage("update", "Update", "Optimizers, with their slots.")
 SETUP = Stage("setup", "Set-up", "Ops that no batch reaches: initializers, savers.", is_hidden=True)
 UNUSED = Stage("unused", "Bypassed", "Ops that the step ran before the rewrite.", is_hidden=True)
 # In the order of a step.
-STAGES = (INPUT, MOVED, QUEUE, STAYED, CHANNELS, SWAP, LOOKUP, MODEL, GRADIENT, UPDATE, SETUP, UNUSED)
+STAGES = (
+    INPUT,
+    MOVED,
+    QUEUE,
+    STAYED,
+    CHANNELS,
+    SWAP,
+    LOOKUP,
+    MODEL,
+    GRADIENT,
+    UPDATE,
+    SETUP,
+    UNUSED,
+)
 
 _IS_GRADIENT = re.compile(r"(^|/)(gradients|gradient_tape)(_\d+)?/").search
 _IS_UPDATE = re.compile(r"^(Resource)?(Sparse)?Apply|^MxRecUpdate$").search

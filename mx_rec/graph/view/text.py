@@ -94,6 +94,7 @@ class Teller:
             ("also from", _ops(name for name in lookup.sources if name not in lookup.path[:1])),
             ("prepared", [place]),
             ("because", list(self._why_in_step(lookup)) if is_in_step(lookup) else []),
+            ("swaps", _swaps(lookup)),
             ("moved", _ops(lookup.moved)),
             ("stayed", [[_op(stay.op), f": {why(stay)}"] for stay in stays]),
             ("shares with", [[Link("lookup", name)] for name in lookup.shares_with]),
@@ -128,6 +129,14 @@ class Teller:
 
 def is_in_step(lookup: LookupReport) -> bool:
     return bool(lookup.prepare) and not lookup.is_prepared_ahead
+
+
+def _swaps(lookup: LookupReport) -> list[Line]:
+    if lookup.in_step_because:
+        return [[f"in the step: the table {lookup.in_step_because}"]]
+    if not lookup.is_staged:
+        return []
+    return [["staged, over channels" if lookup.is_train else "none: its rows come over channels"]]
 
 
 def _op(name: str) -> Link:

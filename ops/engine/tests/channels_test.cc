@@ -111,7 +111,8 @@ TEST_P(EachTransport, CarriesMessagesOfEverySizeBetweenThreads) {
     return true;
   });
   size_t right = 0;
-  for (size_t i = 0; i < rows.size(); ++i) right += IsMatrix(channel->Receive(kLong), rows[i], 3, i);
+  for (size_t i = 0; i < rows.size(); ++i)
+    right += IsMatrix(channel->Receive(kLong), rows[i], 3, i);
   EXPECT_EQ(right, rows.size());
   EXPECT_TRUE(sent.get());
 }
@@ -177,7 +178,8 @@ TEST(ProcessChannel, CallersGetTheirOwnReplies) {
     }
     return right;
   };
-  auto one = std::async(std::launch::async, call, 0), two = std::async(std::launch::async, call, 500);
+  auto one = std::async(std::launch::async, call, 0),
+       two = std::async(std::launch::async, call, 500);
   for (int i = 0; i < 200; ++i) replies.Send(requests.Receive(kLong).value(), kLong);
   EXPECT_EQ(one.get() + two.get(), 200);
 }
@@ -219,7 +221,7 @@ TEST_F(Acltdt, TheEmulatedLibraryKeepsTheRules) {
   int64_t value = 1, length = 1;
   EXPECT_FALSE(acl.acltdtCreateDataItem(0, &length, 0, 9, &value, 8));
   EXPECT_FALSE(acl.acltdtCreateDataItem(0, nullptr, 1, 9, &value, 8));
-  void *item = acl.acltdtCreateDataItem(0, &length, 1, 9, &value, 8);
+  void* item = acl.acltdtCreateDataItem(0, &length, 1, 9, &value, 8);
   void *sent = acl.acltdtCreateDataset(), *received = acl.acltdtCreateDataset();
   acl.acltdtAddDataItem(sent, item);
   EXPECT_EQ(acl.acltdtReceiveTensor(channel, received, 0), Acl::kQueueEmpty);
@@ -232,8 +234,8 @@ TEST_F(Acltdt, TheEmulatedLibraryKeepsTheRules) {
   EXPECT_NE(acl.acltdtAddDataItem(received, item), 0);
   EXPECT_EQ(acl.Find<int(void*)>("acltdtCleanChannel")(channel), 0);
 
-  auto waiter =
-      std::async(std::launch::async, [&] { return acl.acltdtReceiveTensor(channel, received, -1); });
+  auto waiter = std::async(std::launch::async,
+                           [&] { return acl.acltdtReceiveTensor(channel, received, -1); });
   EXPECT_EQ(acl.Find<int(void*)>("acltdtStopChannel")(channel), 0);
   EXPECT_EQ(waiter.wait_for(kBrief), std::future_status::timeout);
   EXPECT_EQ(acl.acltdtSendTensor(channel, sent, 0), 0);
