@@ -100,7 +100,12 @@ def _echo(probe: Probe, specs: list[tf.TensorSpec], *messages: list[np.ndarray])
 
 
 def _messages(probe: Probe) -> str:
-    message = [np.int64([2**40]), np.int32([-1, 2]), np.float32([[0.5, 3]]), np.zeros(0, np.int32)]
+    message: list[np.ndarray] = [
+        *_number(2**40),
+        np.array([-1, 2], np.int32),
+        np.zeros(0, np.int32),
+    ]
+    message.append(np.array([[0.5, 3]], np.float32))
     _echo(probe, [tf.TensorSpec(each.shape, each.dtype) for each in message], message)
     return "int64, int32, float32 and empty tensors go to the card and back"
 
@@ -132,7 +137,7 @@ def _order(probe: Probe) -> str:
 
 def _mixed_messages(probe: Probe) -> str:
     up = probe.open("up", False)
-    messages = [[np.int64([1, 2, 3, 4])], [np.int64([5]), np.ones([300], np.int32)]]
+    messages: list[list[np.ndarray]] = [[np.arange(4)], [*_number(5), np.ones([300], np.int32)]]
     with tf.control_dependencies([probe.card.put("up", list(map(tf.constant, messages[0])))]):
         probe.start(probe.card.put("up", list(map(tf.constant, messages[1]))))
     for message in messages:
@@ -156,7 +161,8 @@ def _clearing(probe: Probe) -> str:
 
 
 def _full_outfeed(probe: Probe) -> str:
-    up, sent = probe.open("up", False, capacity=2), []
+    up = probe.open("up", False, capacity=2)
+    sent: list[tf.Operation] = []
     for number in range(5):
         with tf.control_dependencies(sent[-1:]):
             sent.append(probe.card.put("up", [tf.constant([number], tf.int64)]))

@@ -11,8 +11,9 @@ import pytest
 from mx_rec.compat import tf
 from mx_rec.graph import ConvertHook
 from mx_rec.graph.modifier import modify_graph_and_start_emb_cache
+from mx_rec.util.initialize import init
 from tests.examples.processes import run
-from tests.view.models import MODELS, graph_command, many_lookups, two_lookups
+from tests.view.models import MODELS, graph_command, many_lookups, staged_lookup, two_lookups
 
 # Each box in a pane: its kind, its caption, its tooltip and its place.
 BOXES = """return [...arguments[0].querySelectorAll(".box")].map((box) => ({
@@ -476,3 +477,15 @@ def test_a_phone_gives_each_graph_its_whole_width(browser, many_files):
         assert browser.box(0, "Input")["width"] == pytest.approx(2 * start["width"], rel=0.05)
     finally:
         command("Emulation.clearDeviceMetricsOverride")
+
+
+def test_a_staged_step_shows_its_channels(browser):
+    init(device="CPU:0")
+    staged_lookup()
+    modify_graph_and_start_emb_cache(dump_graph=True)
+    browser.open("export_graph")
+    boxes = {box["label"]: box for box in browser.boxes(1, "op stage-channels")}
+    assert {"request", "go", "ack", "lookup", "0_h2d", "0_d2h"} <= set(boxes)
+    assert not browser.boxes(0, "stage-channels")
+    boxes["0_h2d"]["element"].click()
+    assert "To the device: the records that enter the cache." in browser.text("#details")

@@ -45,6 +45,7 @@ def test_each_channel_lies_between_the_planner_and_the_step(name):
         readers = [op for op, (_, _, inputs) in ops.items() if drawn[channel] in inputs]
         assert ops[drawn[channel]][2] == [planner] and readers
     assert all(ops[drawn[channel]][2] for channel in up)
+    assert not [op for op in ops if op.startswith("mx_rec/") and ops[op][1] == "model"]
     records = "Shared memory" if transport.shared_memory else "Channel"
     assert [ops[drawn[each]][0] for each in ("0_h2d", "0_d2h", "go")] == [
         records,

@@ -57,6 +57,7 @@ STAGES = (
 )
 
 _IS_GRADIENT = re.compile(r"(^|/)(gradients|gradient_tape)(_\d+)?/").search
+_IS_OURS = re.compile(r"(^|/)mx_rec/").search
 _IS_UPDATE = re.compile(r"^(Resource)?(Sparse)?Apply|^MxRecUpdate$").search
 _SOURCE_TYPES = frozenset({*GET_NEXT, "Placeholder", "PlaceholderV2"})
 _SWAP_TYPES = frozenset(
@@ -124,6 +125,11 @@ class _Sorter:
     def put_channels(self, channels: Mapping[Node, Channel]) -> None:
         planners = [node for node in self._graph.nodes if node.type == PLANNER]
         self._put(CHANNELS, [*channels, *planners])
+
+        def ours(node: Node) -> list[Node]:
+            return [later for later in node.consumers if _IS_OURS(later.name)]
+
+        self._put(SWAP, reach([user for each in channels.values() for user in each.users], ours))
 
     def put_keys_and_tables(self) -> None:
         def passing_on(node: Node) -> list[Node]:
