@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 import mxrec_pybind
-from mx_rec import emulator
+from mx_rec import backends, emulator
 from mx_rec.backends import ascend, channels, npu, shared_memory
-from mx_rec.backends.gpu import GpuBackend
 from mx_rec.compat import tf
+from mx_rec.config.settings import Settings
 from mx_rec.emulator import channel_ops as emulated
 from mx_rec.native import engine
 from mx_rec.util.ops import import_host_pipeline_ops
@@ -26,15 +26,19 @@ WAIT = 60
 SCOPES = itertools.count(10**9)
 
 
+def backend_of(**settings):
+    return backends.choose(Settings(**settings), False, lambda: 0)
+
+
 class Ends:
     """Both ends of one prefix's channels."""
 
     def __init__(self, stack, name, shared, timeout_s):
         if name == "acltdt":
             stack.enter_context(card.emulated_card())
-            self.backend, config = ascend.AscendBackend(False), ascend.session_config()
+            self.backend, config = backend_of(backend="ascend"), ascend.session_config()
         else:
-            self.backend, config = GpuBackend("/device:CPU:1", False, False), with_second_cpu()
+            self.backend, config = backend_of(device="CPU:1"), with_second_cpu()
         self.stack, self.scope = stack, next(SCOPES)
         self.transport = channels.choose(self.backend, shared, most_fields=2)
         assert self.transport == (name, shared)
@@ -220,7 +224,7 @@ def test_a_queue_has_the_layout_that_huaweis_kernel_reads():
 def test_shared_memory_is_declined_with_a_reason(ends, monkeypatch, tmp_path):
     on_card = ends("acltdt").backend
     reason = channels.obstacle_to_shared_memory
-    assert "no kernel for a GPU" in reason(GpuBackend("/device:GPU:0", False, False), 3)
+    assert "no kernel for a GPU" in reason(backend_of(device="GPU:0"), 3)
     assert "has 7 fields" in reason(on_card, 7) and reason(on_card, 6) is None
     assert channels.choose(on_card, True, 7) == ("acltdt", False)
     monkeypatch.setenv("MXREC_EMULATE_CHIP", "Ascend310P3")

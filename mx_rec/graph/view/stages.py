@@ -126,11 +126,6 @@ class _Sorter:
         planners = [node for node in self._graph.nodes if node.type == PLANNER]
         self._put(CHANNELS, [*channels, *planners])
 
-        def ours(node: Node) -> list[Node]:
-            return [later for later in node.consumers if _IS_OURS(later.name)]
-
-        self._put(SWAP, reach([user for each in channels.values() for user in each.users], ours))
-
     def put_keys_and_tables(self) -> None:
         def passing_on(node: Node) -> list[Node]:
             found = (other for other in node.consumers if other.type in ("Identity", "IdentityN"))
@@ -169,6 +164,8 @@ class _Sorter:
         self._put(GRADIENT, gradients)
         self._put(UPDATE, reach([*gradients, *updates], lambda node: node.consumers))
         self._put(LOOKUP, filter(self._is_in_lookup, live))
+        if CHANNELS in self.stages.values():  # A staged swap is made of stock ops.
+            self._put(SWAP, (node for node in live if _IS_OURS(node.name)))
         self._put(MODEL, live)
 
     def put_rest(self) -> None:
