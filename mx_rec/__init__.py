@@ -3,8 +3,10 @@
 from mx_rec import lazy
 
 __version__ = "0.1.0"
-__all__ = ["convert", "version"]
-__getattr__ = lazy.getter(__name__, {"convert": "conversion"})
+__all__ = ["convert", "fingerprint", "version"]
+__getattr__ = lazy.getter(
+    __name__, {"convert": "conversion", "fingerprint": "embedding.fingerprints"}
+)
 
 
 def version() -> str:

@@ -100,7 +100,7 @@ class Swapper(abc.ABC):
         self._on = placement
 
     @abc.abstractmethod
-    def allocate(self, rows: int, width: int) -> tf.Tensor:
+    def allocate(self, config: TableConfig, width: int) -> tf.Tensor:
         """The starting value of one field of a cache."""
 
     @abc.abstractmethod

@@ -9,6 +9,7 @@ from mx_rec.backends.base import FetchRequest, OptimizerSpec, TableShard, Update
 from mx_rec.backends.placement import Placement
 from mx_rec.compat import devices, tf
 from mx_rec.compat.variables import buffer_of
+from mx_rec.config.table import TableConfig
 from mx_rec.native import ops
 from mx_rec.native.ops import Fetched, LookupGradient
 
@@ -64,8 +65,8 @@ class HostSwapper(base.Swapper):
         super().__init__(placement)
         self._preallocate = preallocate
 
-    def allocate(self, rows: int, width: int) -> tf.Tensor:
-        return ops.allocate(rows, width, self._preallocate)
+    def allocate(self, config: TableConfig, width: int) -> tf.Tensor:
+        return ops.allocate(config.cache_rows, width, self._preallocate, config.cache_start_rows)
 
     def fetch(self, requests: Sequence[FetchRequest]) -> list[Fetched]:
         with self._on.host_scope():

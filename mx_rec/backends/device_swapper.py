@@ -9,6 +9,7 @@ from mx_rec.backends.base import FetchRequest, OptimizerSpec, Swapper, TableShar
 from mx_rec.backends.placement import NO_ROW, Placement, padded
 from mx_rec.backends.stock_kernels import StockKernels
 from mx_rec.compat import tf
+from mx_rec.config.table import TableConfig
 from mx_rec.log import logger
 from mx_rec.native import device_ops, ops
 from mx_rec.native.ops import Fetched
@@ -31,9 +32,9 @@ class DeviceSwapper(Swapper):
     def _update_table(self, spec: OptimizerSpec, request: UpdateRequest) -> tf.Operation:
         """As `update`."""
 
-    def allocate(self, rows: int, width: int) -> tf.Tensor:
+    def allocate(self, config: TableConfig, width: int) -> tf.Tensor:
         # Unlike tf.zeros, this cannot be folded into a constant that the graph would keep.
-        shape = [rows + self._has_spare_row, width]
+        shape = [config.cache_rows + self._has_spare_row, width]
         return tf.raw_ops.Empty(shape=shape, dtype=tf.float32, init=True)
 
     def fetch(self, requests: Sequence[FetchRequest]) -> list[Fetched]:

@@ -36,6 +36,13 @@ _STORED_INTEGERS = [
     "replicated",
     "revision",
 ]
+_STORED_UNLESS_ZERO = [
+    "takes_saved_slots",
+    "reads_initial_rows",
+    "keep_strings",
+    "evicts_when_full",
+    "cache_start_rows",
+]
 
 
 class Distribution(enum.IntEnum):
@@ -115,13 +122,16 @@ class TableConfig:
     initializer: InitializerConfig = InitializerConfig()
     key_dtype: str = "int64"
     padding_keys: tuple[int, ...] = ()
+    keep_strings: bool = False
 
     cache_rows: int = 1
+    cache_start_rows: int = 0  # If not 0, the cache uses only these until a step needs more.
     ddr_rows: int = 0
     ssd_rows: int = 0
     unlimited: bool = False
     max_ram_bytes: int = OFF
     ssd_directories: tuple[str, ...] = ()
+    evicts_when_full: bool = False
 
     access_threshold: int = OFF
     eviction_threshold: int = OFF
@@ -155,7 +165,8 @@ class TableConfig:
 
     @property
     def keeps_history(self) -> bool:
-        return self.access_threshold != OFF or self.eviction_threshold != OFF
+        has_threshold = self.access_threshold != OFF or self.eviction_threshold != OFF
+        return has_threshold or self.evicts_when_full
 
     def text(self) -> str:
         """What the engine needs of it, as the `name=value` lines that a graph stores."""
@@ -172,10 +183,8 @@ class TableConfig:
             *(f"padding_key={key}" for key in self.padding_keys),
             *(f"ssd_directory={quote(os.fsencode(path))}" for path in self.ssd_directories),
         ]
-        if self.takes_saved_slots:
-            lines.append("takes_saved_slots=1")
-        if self.reads_initial_rows:
-            lines.append("reads_initial_rows=1")
+        given = (name for name in _STORED_UNLESS_ZERO if getattr(self, name))
+        lines += [f"{name}={int(getattr(self, name))}" for name in given]
         if self.initializer.sample is not None:
             lines.append(f"sampling={int(self.initializer.sampling)}")
             lines.append(f"sample={base64.b64encode(self.initializer.sample).decode()}")

@@ -30,6 +30,8 @@ class _Window:
         self.weight = weight
         self.batches: list[Touched] = []
         self.time = time
+        self.strings = [np.empty(0, np.int64)]  # Packed. Those that are not sent yet.
+        self.evicted = 0  # What the table had evicted to make room, at the last batch.
 
     def merge(self) -> Touched:
         keys, counts, rows, found = map(np.concatenate, zip(*self.batches))
@@ -43,7 +45,17 @@ class _Window:
             counts = np.minimum(np.bincount(inverse, counts), 2**31 - 1).astype(np.int32)
         merged = Touched(distinct, counts, rows[np.minimum(first, none - 1)], first != none)
         self.batches = [merged]
+        self.strings = [engine.distinct_strings(np.concatenate(self.strings))]
         return merged
+
+    def forget_evicted(self, handle: int) -> None:
+        """A key that leaves and comes back must not be compared with its old row."""
+        evicted = dict(engine.stats_at(handle))["evicted_when_full"]
+        if evicted != self.evicted and self.batches:
+            merged = self.merge()
+            is_held = engine.read_rows(handle, merged.keys)[1]
+            self.batches = [Touched(*(c[is_held | ~merged.found] if c.size else c for c in merged))]
+        self.evicted = evicted
 
 
 class GeoDeltas:
@@ -54,11 +66,17 @@ class GeoDeltas:
         self._arrived: list[Message] = []
         comm.on("deltas", lambda message: self._arrived.append(message))
 
-    def record(self, address: Address, touched: Touched, time: int, by_mean: bool) -> None:
+    def record(
+        self, address: Address, touched: Touched, strings: np.ndarray, time: int, by_mean: bool
+    ) -> None:
         with self._lock:
             weight = 1 / self._comm.size if by_mean else 1
             window = self._windows.setdefault(address, _Window(weight, time))
+            handle = self._shards.handle_of(address)
+            if handle is not None:
+                window.forget_evicted(handle)
             window.batches.append(touched)
+            window.strings.append(strings)
             window.time = max(window.time, time)
             if len(window.batches) > _MOST_BATCHES:
                 window.merge()
@@ -77,9 +95,12 @@ class GeoDeltas:
                 deltas = np.where((found & had_rows)[:, None], rows - before, np.float32(0))
                 window.batches = [Touched(keys, np.zeros_like(counts), rows, found)]
                 body = (address, window.time)
-                self._comm.send_to_peers("deltas", body, [keys, counts, deltas * window.weight])
+                (strings,) = window.strings
+                window.strings = [strings[:0]]
+                arrays = [keys, counts, deltas * window.weight, strings]
+                self._comm.send_to_peers("deltas", body, arrays)
                 if window.weight != 1:
-                    own = [keys, np.zeros_like(counts), deltas * (window.weight - 1)]
+                    own = [keys, np.zeros_like(counts), deltas * (window.weight - 1), strings]
                     with self._comm.lock:
                         self._arrived.append(Message(self._comm.rank, "", body, own))
 
@@ -97,12 +118,13 @@ class GeoDeltas:
                 arrived, self._arrived = self._arrived, []
             early = []
             for message in sorted(arrived, key=lambda message: message.sender):
-                (address, time), (keys, counts, deltas) = message.body, message.arrays
+                (address, time), (keys, counts, deltas, strings) = message.body, message.arrays
                 with contextlib.suppress(Replaced):
                     handle = self._shards.handle_of(address)
                     if handle is None or not engine.is_bound(handle):
                         early.append(message)
                     else:
+                        engine.offer_strings(handle, strings)
                         self._add(handle, keys, counts, time, deltas)
             with self._comm.lock:
                 self._arrived[:0] = early

@@ -30,6 +30,8 @@ class PullRequest(NamedTuple):
     counts: np.ndarray  # Empty if the table keeps no history.
     sizes: np.ndarray
     time: int
+    strings: np.ndarray | None = None  # Packed. Each request of a pull has them, or none has.
+    string_sizes: np.ndarray | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +73,9 @@ class GradientQueue:
         """Counts and admits the keys. Gives the rows of each, and then whether each was found."""
         bounds = [np.cumsum(each.sizes)[:-1] for each in requests]
         columns = [np.split(a, at) for w, at in zip(requests, bounds) for a in (w.keys, w.counts)]
+        for each in requests:
+            if each.strings is not None and each.string_sizes is not None:
+                columns.append(np.split(each.strings, np.cumsum(each.string_sizes)[:-1]))
         body = [(each.address, each.time) for each in requests]
         payloads = {rank: Payload(body, own) for rank, own in enumerate(zip(*columns))}
         replies = self._rpc.call("pull", "a training lookup", payloads)
@@ -151,9 +156,12 @@ class GradientQueue:
 
     def _serve_pull(self, request: Message) -> Replying:
         values, found, arrays = [], [], request.arrays
-        for (address, time), keys, counts in zip(request.body, arrays[0::2], arrays[1::2]):
+        strings = arrays[2 * len(request.body) :]
+        for i, (address, time) in enumerate(request.body):
             handle = yield from self._bound(address)
-            rows, flags = engine.pull_rows(handle, keys, counts, time)
+            rows, flags = engine.pull_rows(handle, arrays[2 * i], arrays[2 * i + 1], time)
+            if strings:  # This thread also serves saves, so none comes in between.
+                engine.keep_strings(handle, strings[i])
             values.append(rows)
             found.append(flags)
         return Payload(None, values + found)

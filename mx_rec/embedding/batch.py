@@ -10,7 +10,7 @@ from mx_rec.compat import tf
 from mx_rec.distributed.exchanges import CollectiveKey
 from mx_rec.distributed.ranks import get_rank_size
 from mx_rec.distributed.transport import AllToAllSplits
-from mx_rec.native import ops
+from mx_rec.native import ops, string_ops
 
 
 @dataclass(eq=False)
@@ -25,12 +25,16 @@ class Batch:
     has_send_count: bool = False  # Then `most_keys` is for each owner.
     from_iterator: bool = False  # A run that does not get to it may have run out of input.
     count_weights: Sequence[int] = ()  # What each lookup's keys count as, if the lookups differ.
+    strings: Sequence[
+        string_ops.KeyStrings
+    ] = ()  # Each training lookup's, if the table keeps them.
 
     keys: ops.Deduplicated = field(init=False)
     times: tf.Tensor = field(init=False)  # int64. The largest counts. May be empty.
     fetched: ops.Fetched = field(init=False)
     splits: AllToAllSplits = field(init=False)  # Only if its keys go to other ranks.
     key_exchange: CollectiveKey | None = None
+    packed_strings: string_ops.Packed | None = None
 
 
 BatchGradient = Tuple[Batch, Sequence[ops.LookupGradient]]

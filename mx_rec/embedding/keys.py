@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Iterator
 
 import numpy as np
 
 from mx_rec.compat import tf
+from mx_rec.config.strings import are_strings
 from mx_rec.config.table import TableConfig
+from mx_rec.embedding.fingerprints import NO_KEY as NO_KEY
+from mx_rec.embedding.fingerprints import fingerprint
 from mx_rec.native.ops import Bags
+from mx_rec.native.string_ops import KeyStrings
 
-NO_KEY = -1
 COMBINERS = ("sum", "mean", "sqrtn")
 _EXACT_BITS = {tf.float32: 24, tf.float64: 53}
 
@@ -23,12 +26,14 @@ class Keys:
     bags: Bags | None = None  # These three are for a pooled lookup.
     bag_shape: tf.Tensor | None = None
     static_bag_shape: tf.TensorShape | None = None
+    strings: KeyStrings | None = None  # For a table that keeps them.
 
 
 def _pooled(
-    values: tf.Tensor, bags: tf.Tensor, weights: Any, shape: tf.Tensor, static: tf.TensorShape
+    keys: Keys, bags: tf.Tensor, weights: Any, shape: tf.Tensor, static: tf.TensorShape
 ) -> Keys:
-    return Keys(values, Bags(bags, weights, tf.reduce_prod(shape)), shape, static)
+    pooled = Bags(bags, weights, tf.reduce_prod(shape))
+    return replace(keys, bags=pooled, bag_shape=shape, static_bag_shape=static)
 
 
 def tensors_in(value: Any) -> list[tf.Tensor]:
@@ -40,10 +45,8 @@ def parse(table: TableConfig, ids: Any, combiner: str | None, weights: Any) -> K
     of = f"a lookup of table '{table.name}'"
     ids, weights = _composite(ids), _composite(weights)
     if not isinstance(ids, (tf.SparseTensor, tf.RaggedTensor)):
-        values = _as_int64(table, ids)
-        if combiner is None:
-            return Keys(values)
-        return _dense_bags(of, values, weights)
+        keys = _as_int64(table, ids)
+        return keys if combiner is None else _dense_bags(of, keys, weights)
     if combiner is None:
         raise ValueError(
             f"The ids of {of} are sparse or ragged, so it needs a combiner: {COMBINERS}."
@@ -84,11 +87,12 @@ def _converting(what: str) -> Iterator[None]:
         ) from error
 
 
-def _as_int64(table: TableConfig, ids: Any) -> tf.Tensor:
+def _as_int64(table: TableConfig, ids: Any) -> Keys:
     wants_text = table.key_dtype == "string"
     with _converting(f"ids of a lookup of table '{table.name}'"):
         if not tf.is_tensor(ids) and not tensors_in(ids):
-            ids = np.asarray(ids)
+            # NumPy's own strings would lose their last zero bytes.
+            ids = np.array(ids, object) if wants_text and are_strings(ids) else np.asarray(ids)
             ids = ids.astype(object if wants_text else np.int64) if ids.size == 0 else ids
         ids = tf.convert_to_tensor(ids)
     dtype = ids.dtype.base_dtype
@@ -98,7 +102,8 @@ def _as_int64(table: TableConfig, ids: Any) -> tf.Tensor:
             f"Table '{table.name}' has key_dtype {table.key_dtype}, and was looked "
             f"up with {dtype.name}. Convert the ids, or {hint}."
         )
-    return _fingerprints(ids) if wants_text else from_numbers(table.name, ids)
+    keys = fingerprint(ids) if wants_text else from_numbers(table.name, ids)
+    return Keys(keys, strings=KeyStrings(keys, ids) if table.keep_strings else None)
 
 
 def is_number(dtype: tf.DType) -> bool:
@@ -124,20 +129,6 @@ def from_numbers(table_name: str, ids: tf.Tensor) -> tf.Tensor:
         return tf.cast(ids, tf.int64)
 
 
-def _fingerprints(texts: tf.Tensor) -> tf.Tensor:
-    """FarmHash's Fingerprint64, which never changes. The empty string is no key."""
-    flat = tf.reshape(texts, [-1])
-    # Fingerprint divides by its batch size in some releases, so the batch is never left empty.
-    padded = tf.concat([flat, [""]], 0)
-    hashes = tf.bitcast(tf.fingerprint(padded), tf.int64)[:-1]
-    # One text in 2**64 has the fingerprint -1, and takes the next one down.
-    hashes -= tf.cast(tf.equal(hashes, NO_KEY), tf.int64)
-    keys = tf.where_v2(tf.equal(flat, ""), tf.constant(NO_KEY, tf.int64), hashes)
-    keys = tf.reshape(keys, tf.shape(texts))
-    keys.set_shape(texts.shape)
-    return keys
-
-
 def weights_for(of: str, weights: Any, values: tf.Tensor) -> tf.Tensor:
     """Flat float32 weights, checked to be one for each of `values`."""
     with _converting(f"weights of {of}"):
@@ -152,14 +143,15 @@ def weights_for(of: str, weights: Any, values: tf.Tensor) -> tf.Tensor:
         return tf.reshape(tf.cast(weights, tf.float32), [-1])
 
 
-def _dense_bags(of: str, values: tf.Tensor, weights: Any) -> Keys:
+def _dense_bags(of: str, keys: Keys, weights: Any) -> Keys:
+    values = keys.values
     if not values.shape.ndims:
         raise ValueError(
             f"To pool over their last axis, the ids of {of} need a known rank above 0."
         )
     shape = tf.shape(values)
     return _pooled(
-        values,
+        keys,
         tf.range(tf.size(values)) // tf.maximum(shape[-1], 1),
         None if weights is None else weights_for(of, weights, values),
         shape[:-1],

@@ -22,7 +22,7 @@ from mx_rec.distributed.gradient_kind import Kind
 from mx_rec.distributed.ranks import get_rank_size
 from mx_rec.distributed.transport import AllToAllSplits
 from mx_rec.embedding.batch import Batch, BatchGradient, weighted
-from mx_rec.native import checkpoint_ops, engine, ops
+from mx_rec.native import checkpoint_ops, engine, ops, string_ops
 from mx_rec.native.ops import Fetched, RowGradient
 
 
@@ -41,6 +41,10 @@ class ShardingStrategy:
     def trained_config(self, config: TableConfig) -> TableConfig:
         """With this rank's share of the keys, and of the other tiers."""
         return config
+
+    def owners(self, config: TableConfig) -> int:
+        """How many ranks the keys of a trained table are split over."""
+        return 1
 
     def check(self, batches: Sequence[Batch]) -> None:
         """Refuses what it cannot serve. Called once these batches and their updates are built."""
@@ -78,6 +82,10 @@ class ShardingStrategy:
         """Sets `batch.keys`, in the order that `input_dist` needs. Its ops are pure."""
         with self.backend.host_scope():
             batch.keys = weighted(keys, batch.count_weights)
+            if batch.strings:
+                batch.packed_strings = string_ops.pack(
+                    batch.strings, self.owners(batch.shard.config)
+                )
 
     def fetch(self, batches: Sequence[Batch]) -> None:
         """Sets each one's `fetched`, with ops that they share. All of them run if one does."""
@@ -85,10 +93,16 @@ class ShardingStrategy:
 
     def input_dist(self, batches: Sequence[Batch]) -> list[FetchRequest]:
         """Sends the keys to their owners, and gives what this rank must fetch for each batch."""
-        return [
-            FetchRequest(b.shard, b.handle, b.keys.unique, b.keys.counts, b.times, b.most_keys)
-            for b in batches
-        ]
+        requests = []
+        for b in batches:
+            keys = b.keys.unique
+            if b.packed_strings is not None:
+                with self.backend.host_scope():
+                    keys = string_ops.offer(b.shard.handle, b.packed_strings.words, keys)
+            requests.append(
+                FetchRequest(b.shard, b.handle, keys, b.keys.counts, b.times, b.most_keys)
+            )
+        return requests
 
     def output_dist(self, batches: Sequence[Batch], owned: Sequence[Fetched]) -> None:
         """Sends what this rank fetched to those that asked."""

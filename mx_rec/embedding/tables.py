@@ -22,6 +22,9 @@ AUTOMATIC = object()  # As a device_vocabulary_size: the cache that an unlimited
 # An unlimited table's cache has at least this many rows or bytes, whichever is less.
 _AUTOMATIC_CACHE_ROWS = 2**20
 _AUTOMATIC_CACHE_BYTES = 256 * 2**20
+# A cache of the size "auto" reserves addresses for this many bytes of rows, and takes RAM as it grows.
+_GROWING_CACHE_BYTES = 2**30
+_FIRST_ROWS_IF_RAM_IS_SCARCE = 1024
 
 
 def parse(
@@ -42,6 +45,8 @@ def parse(
     init_param: Any,
     all2all_gradients_op: Any,
     padding_keys: Any,
+    keep_strings: Any = False,
+    when_full: Any = "error",
     enable_merge: Any = False,
     value_dtype: Any = tf.float32,
 ) -> TableConfig:
@@ -61,6 +66,9 @@ def parse(
         layout=RecordLayout.of(_dim(f"dim {of}", dim)),
         key_dtype=key_dtype.name,
         padding_keys=_padding_keys(f"padding_keys {of}", padding_keys, key_dtype),
+        keep_strings=_keep_strings(f"keep_strings {of}", keep_strings, key_dtype),
+        evicts_when_full=arguments.choice(f"when_full {of}", when_full, ["error", "evict"])
+        == "evict",
         unlimited=unlimited,
         max_ram_bytes=(
             OFF
@@ -78,6 +86,11 @@ def parse(
     config = _with_tiers(
         config, device_vocabulary_size, host_vocabulary_size, ssd_vocabulary_size, ssd_data_path
     )
+    if config.evicts_when_full and config.unlimited:
+        raise ValueError(
+            f"when_full {of} is 'evict', and the table has no capacity, so it is never full. Give it "
+            "a host_vocabulary_size, and leave use_dynamic_expansion off."
+        )
     start = initializers.describe(initializer, initializers.Use(config, scale, seed))
     return dataclasses.replace(config, initializer=start)
 
@@ -103,6 +116,13 @@ def _dim(what: str, dim: Any) -> int:
     return arguments.integer(what, tf.dimension_value(dim), 1, MAX_DIM)
 
 
+def _keep_strings(what: str, value: Any, key_dtype: tf.DType) -> bool:
+    keeps = arguments.flag(what, value)
+    if keeps and key_dtype != tf.string:
+        raise ValueError(f"{what} needs key_dtype=tf.string, and its keys are {key_dtype.name}.")
+    return keeps
+
+
 def _padding_keys(what: str, keys: Any, key_dtype: tf.DType) -> tuple[int, ...]:
     if keys is None:
         return ()
@@ -121,11 +141,16 @@ def _with_tiers(config: TableConfig, device: Any, host: Any, ssd: Any, paths: An
     automatic = min(_AUTOMATIC_CACHE_ROWS, _AUTOMATIC_CACHE_BYTES // config.layout.record_bytes)
     if device is AUTOMATIC:
         device = min(automatic * ranks, ddr_rows + ssd_rows or most)
-    cache_rows = arguments.integer(
-        f"device_vocabulary_size {of}", device, int(not config.unlimited), most
-    )
+    if isinstance(device, str) and device == "auto":
+        config = _with_growing_cache(config, ddr_rows + ssd_rows, automatic, ssd_rows > 0)
+        cache_rows = config.cache_rows
+    else:
+        what = f"device_vocabulary_size {of}"
+        if isinstance(device, str):
+            raise TypeError(f"{what} must be an integer or 'auto', not {device!r}.")
+        cache_rows = arguments.integer(what, device, int(not config.unlimited), most)
+        cache_rows = max(cache_rows, automatic * ranks if config.unlimited else 0)
     if config.unlimited:
-        cache_rows = max(cache_rows, automatic * ranks)
         arguments.without_meaning(
             "With use_dynamic_expansion and no SSD, create_table",
             {"host_vocabulary_size": ddr_rows > 0 and ssd_rows == 0},
@@ -143,6 +168,19 @@ def _with_tiers(config: TableConfig, device: Any, host: Any, ssd: Any, paths: An
         ssd_rows=ssd_rows,
         ssd_directories=directories,
     )
+
+
+def _with_growing_cache(
+    config: TableConfig, capacity: int, usual: int, has_ssd: bool
+) -> TableConfig:
+    """Its sizes are those of one rank. With no `capacity` the table has no limit."""
+    unlimited = config.unlimited or capacity == 0
+    rows = min(
+        _GROWING_CACHE_BYTES // config.layout.record_bytes, MAX_RAM_ROWS if unlimited else capacity
+    )
+    is_scarce = has_ssd or config.max_ram_bytes != OFF
+    first = min(rows, _FIRST_ROWS_IF_RAM_IS_SCARCE if is_scarce else usual)
+    return dataclasses.replace(config, unlimited=unlimited, cache_rows=rows, cache_start_rows=first)
 
 
 def _directories(what: str, paths: Any) -> tuple[str, ...]:

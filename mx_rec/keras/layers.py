@@ -43,9 +43,10 @@ class Embedding(SavesTable, keras.layers.Layer):
         key_dtype: `"int64"`, `"int32"` or `"string"`.
         device_vocabulary_size: Rows in the cache, which is in host RAM. It needs room for one call's
             distinct keys. If left out it has up to 2²⁰ rows, and with no other size the table grows
-            without limit.
+            without limit. `"auto"` is as in `create_table`.
         host_vocabulary_size, ssd_vocabulary_size, ssd_data_path, max_ram_bytes: As in `create_table`.
         is_save, is_dp, init_param, all2all_gradients_op, padding_keys: The same.
+        keep_strings, when_full: The same.
         access_threshold: A key gets a row once training has seen it this often.
         faae_coefficient: What each occurrence counts as.
         eviction_threshold: `table.evict()` drops keys not trained for this long, by the calls'
@@ -81,7 +82,7 @@ class Embedding(SavesTable, keras.layers.Layer):
         combiner: str | None = None,
         mask_zero: bool = False,
         key_dtype: Any = "int64",
-        device_vocabulary_size: int | None = None,
+        device_vocabulary_size: int | str | None = None,
         host_vocabulary_size: int = 0,
         ssd_vocabulary_size: int = 0,
         ssd_data_path: str | Sequence[str] = (".",),
@@ -91,6 +92,8 @@ class Embedding(SavesTable, keras.layers.Layer):
         init_param: float = 1.0,
         all2all_gradients_op: str = "sum_gradients_and_div_by_ranksize",
         padding_keys: int | Sequence[int] | None = None,
+        keep_strings: bool = False,
+        when_full: str = "error",
         access_threshold: int | None = None,
         faae_coefficient: int | None = None,
         eviction_threshold: int | None = None,
@@ -118,6 +121,8 @@ class Embedding(SavesTable, keras.layers.Layer):
             "init_param": init_param,
             "all2all_gradients_op": all2all_gradients_op,
             "padding_keys": padding_keys,
+            "keep_strings": keep_strings,
+            "when_full": when_full,
         }
         history = {
             "access_threshold": access_threshold,

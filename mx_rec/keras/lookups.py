@@ -51,6 +51,7 @@ class _Group:
         ids = [each.keys.values for each in self.parsed]
         self.batch = Batch(shard, ids, shard.handle if self.is_training else None)
         if self.is_training:
+            self.batch.strings = [each.keys.strings for each in self.parsed if each.keys.strings]
             self.batch.times = _times(self.table, [lookup.timestamps for lookup in lookups])
 
     def gather(self) -> list[tf.Tensor]:
@@ -167,10 +168,10 @@ def _parse(lookup: Lookup) -> _Parsed:
         outer.append(ids)
         ids, weights = ids.values, _values_of(config.name, weights)
     if isinstance(ids, tf.SparseTensor) and lookup.combiner is None:
-        values = key_parsing.parse(config, ids.values, None, None).values
-        dense = tf.sparse.to_dense(ids.with_values(values), NO_KEY, validate_indices=False)
+        keys = key_parsing.parse(config, ids.values, None, None)
+        dense = tf.sparse.to_dense(ids.with_values(keys.values), NO_KEY, validate_indices=False)
         dense.set_shape(ids.shape)
-        keys = Keys(dense)
+        keys = dataclasses.replace(keys, values=dense)
     else:
         keys = key_parsing.parse(config, ids, lookup.combiner, weights)
     if lookup.mask_zero and lookup.combiner is not None and config.key_dtype != "string":

@@ -101,9 +101,10 @@ def reset(handle: tf.Tensor) -> tf.Operation:
     return library.mx_rec_reset(handle)
 
 
-def allocate(rows: int, dim: int, at_once: bool) -> tf.Tensor:
-    """Zeros, which take RAM as they are used unless it is taken `at_once`."""
-    request = tf.constant([rows, dim, 1] if at_once else [rows, dim], tf.int64)
+def allocate(rows: int, dim: int, at_once: bool, first_rows: int = 0) -> tf.Tensor:
+    """Zeros, which take RAM as they are used unless it is taken `at_once`: for `first_rows`, if any."""
+    how = [] if not at_once else [1, first_rows] if first_rows else [1]
+    request = tf.constant([rows, dim, *how], tf.int64)
     return shaped(library.mx_rec_allocate(request), [rows, dim])
 
 

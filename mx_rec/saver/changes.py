@@ -57,7 +57,12 @@ class TableChanges:
                 earlier, found = index.lookup(chunk.keys)
                 is_kept = found & old.shows(chunk.keys) & is_wanted
                 self._kept += int(is_kept.sum())
-                is_wanted &= ~is_kept | differing_rows(earlier.rows, chunk.rows)
+                differs = differing_rows(earlier.rows, chunk.rows)
+                if chunk.strings is not None:  # A key's string may come later than its row.
+                    differs |= chunk.strings != (
+                        b"" if earlier.strings is None else earlier.strings
+                    )
+                is_wanted &= ~is_kept | differs
             yield chunk, is_wanted
             self._advance(len(chunk.keys))
 

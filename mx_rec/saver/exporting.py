@@ -84,6 +84,8 @@ def export_tables(
                     facts[name], steps[name] = writer.changes(old)
             if with_state and table.has_history and not layout.history:
                 notes.append(f"This layout has no place for the counts and stamps of '{name}'.")
+            if table.keep_strings and not layout.strings:
+                notes.append(f"This layout has no place for the strings of '{name}'.")
         if since is not None:
             dense = {} if tables else write_dense(since, checkpoint, work)
             versions.write(work / versions.FILE, versions.Steps(layout.name, steps, dense))
@@ -105,6 +107,15 @@ class _TableWriter:
         self.folder.mkdir()
         self._keys = self._column(self.layout.keys)
         self._rows = self._column(self.layout.rows, self.table.dim)
+        self._add_strings = None
+        if self.table.keep_strings and self.layout.strings:
+            self._add_strings = self.files.enter_context(self.layout.create_strings(self.folder))
+
+    def _add(self, chunk: Chunk, which: Any = slice(None)) -> None:
+        self._keys.add(chunk.keys[which])
+        self._rows.add(chunk.rows[which])
+        if self._add_strings is not None and chunk.strings is not None:
+            self._add_strings(chunk.strings[which])
 
     def _column(self, name: str, dim: int | None = None) -> ColumnWriter:
         return self.files.enter_context(self.layout.create(self.folder / name, dim))
@@ -119,8 +130,7 @@ class _TableWriter:
         names = table.slots if with_state else ()
         slots = {name: self._column(layout.slot(name), table.dim) for name in names}
         for chunk in self._chunks(table):
-            self._keys.add(chunk.keys)
-            self._rows.add(chunk.rows)
+            self._add(chunk)
             for name, column in slots.items():
                 column.add(chunk.slots[name])
         if with_state and table.has_history and layout.history:
@@ -137,8 +147,7 @@ class _TableWriter:
         changes = TableChanges(old, self.table, self.advance)
         evicted = self._column(self.layout.evicted)
         for chunk, changed in changes.written():
-            self._keys.add(chunk.keys[changed])
-            self._rows.add(chunk.rows[changed])
+            self._add(chunk, changed)
         for keys in changes.evicted():
             evicted.add(keys)
         step = versions.TableStep(
@@ -151,4 +160,5 @@ class _TableWriter:
 
     def _facts(self, **more: Any) -> TableFacts:
         table, count = self.table, self._keys.count
+        more["keep_strings"] = self._add_strings is not None
         return TableFacts(count, table.dim, seed=table.seed, key_type=table.key_type, **more)

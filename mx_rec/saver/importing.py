@@ -189,11 +189,21 @@ def _open_table(folder: AnyPath, layout: Layout, facts: TableFacts | None) -> Ta
             f"{description.FILE} says {facts.keys} of dim {facts.dim} with {facts.slots}. If you "
             "changed the arrays on purpose, remove that file."
         )
+    if found.keep_strings and facts.key_type != "integer":
+        facts = replace(facts, key_type="string", keep_strings=True)
+    if found.keep_strings != facts.keep_strings:
+        raise ValueError(
+            f"'{folder}' has {'' if found.keep_strings else 'no '}strings, and {description.FILE} "
+            "says otherwise. If you changed the arrays on purpose, remove that file."
+        )
     return replace(source, facts=facts)
 
 
 def _writer_for(prefix: Path, name: str, facts: TableFacts) -> TableWriter:
-    kept = {each: getattr(facts, each) for each in ("seed", "counters", "key_type", "state")}
+    kept = {
+        each: getattr(facts, each)
+        for each in ("seed", "counters", "key_type", "state", "keep_strings")
+    }
     return TableWriter(prefix, name, facts.dim, facts.slots, **kept)
 
 
@@ -203,7 +213,7 @@ def _copy(
     not_finite = 0
     try:
         for chunk in source.chunks:
-            writer.add(chunk.keys, chunk.rows, chunk.slots)
+            writer.add(chunk.keys, chunk.rows, chunk.slots, chunk.strings)
             not_finite += int((~np.isfinite(chunk.rows).all(axis=1)).sum())
             advance(len(chunk.keys))
         for history in source.history:

@@ -10,6 +10,7 @@ import numpy as np
 
 from mx_rec import files
 from mx_rec.config.names import unused
+from mx_rec.config.strings import are_strings, encoded
 from mx_rec.config.table import RecordLayout
 from mx_rec.native import engine
 from mx_rec.saver.errors import CheckpointError, OtherFormatError, reported
@@ -24,11 +25,14 @@ class Chunk:
 
     Attributes:
         keys, rows, slots: int64 `[n]`, float32 `[n, dim]`, and a dict of arrays like `rows`.
+        strings: Each key's text, as an array of `bytes`, if the table keeps strings, and else None.
+            It is empty where it is not known.
     """
 
     keys: np.ndarray
     rows: np.ndarray
     slots: Mapping[str, np.ndarray]
+    strings: np.ndarray | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +57,7 @@ class SavedTable:
         slots, counters: The optimizer's: its slots' names, and counts such as LazyAdam's steps.
         has_history, clock: Whether it has counts or stamps, and eviction's time.
         seed, key_type: Of new rows; and "integer", or "string" for fingerprints. Either may be None.
+        keep_strings: Whether it has the strings that its keys are fingerprints of.
         shards, increments: The ranks' parts, and the most increments that any has after its full save.
         files, version: The bytes of each path, and their format's version.
         manifest, state: Its entry in the checkpoint, and the largest value in any shard of each of its
@@ -76,10 +81,11 @@ class SavedTable:
     manifest: bytes = field(repr=False)
     key_type: str | None = None
     state: Mapping[str, int] = field(default_factory=dict)
+    keep_strings: bool = False
     rows_id: int = 0
 
     def chunks(self) -> Iterator[Chunk]:
-        """Yields every key once, in no particular order, at most a megabyte at a time."""
+        """Yields every key once, in no particular order, at most a megabyte of records at a time."""
         yield from chunks_from(self._reader(), RecordLayout.of(self.dim, self.slots))
 
     def history(self) -> Iterator[History]:
@@ -130,8 +136,8 @@ class Increments:
 
 def chunks_from(reader: Any, layout: RecordLayout) -> Iterator[Chunk]:
     with reported():
-        for keys, records in iter(reader.next_records, None):
-            yield _chunk_of(keys, records, layout)
+        for keys, records, strings in iter(reader.next_records, None):
+            yield _chunk_of(keys, records, layout, strings)
 
 
 def history_from(reader: Any) -> Iterator[History]:
@@ -140,9 +146,12 @@ def history_from(reader: Any) -> Iterator[History]:
             yield History(*entries)
 
 
-def _chunk_of(keys: np.ndarray, records: np.ndarray, layout: RecordLayout) -> Chunk:
+def _chunk_of(
+    keys: np.ndarray, records: np.ndarray, layout: RecordLayout, strings: list[bytes] | None
+) -> Chunk:
     rows, *slots = map(np.ascontiguousarray, np.split(records, np.cumsum(layout.widths)[:-1], 1))
-    return Chunk(keys, rows, {slot.name: values for slot, values in zip(layout.slots, slots)})
+    named = {slot.name: values for slot, values in zip(layout.slots, slots)}
+    return Chunk(keys, rows, named, None if strings is None else np.array(strings, object))
 
 
 class TableIndex:
@@ -158,7 +167,7 @@ class TableIndex:
     """
 
     def __init__(self, table: SavedTable) -> None:
-        self._layout = RecordLayout.of(table.dim, table.slots)
+        self._table, self._layout = table, RecordLayout.of(table.dim, table.slots)
         with reported():
             self._rows = engine.CheckpointRows(os.fsencode(table.prefix), table.manifest)
 
@@ -166,12 +175,13 @@ class TableIndex:
         """Gives the keys' `Chunk`, and whether each key is there. A missing one has zeros.
 
         Args:
-            keys: A list of int64.
+            keys: A list of int64 or, for a table with string keys, of strings.
         """
-        keys = integers("keys", keys)
+        keys, _ = keys_of(self._table.name, self._table.key_type, keys)
         with reported():
             records, found = self._rows.lookup(keys)
-        return _chunk_of(keys, records, self._layout), found
+            strings = self._rows.strings(keys) if self._table.keep_strings else None
+        return _chunk_of(keys, records, self._layout, strings), found
 
 
 @dataclass(frozen=True, eq=False)
@@ -282,6 +292,20 @@ def saved_table(prefix: str, manifest: bytes) -> SavedTable | None:
         return None
     facts["files"] = {os.fsdecode(path): size for path, size in facts["files"]}
     return SavedTable(prefix=prefix, manifest=manifest, **facts)
+
+
+def keys_of(table: str, key_type: str | None, values: Any) -> tuple[np.ndarray, np.ndarray | None]:
+    """int64 keys from a list of those or of strings, and the strings as bytes if it was of strings."""
+    if not are_strings(values):
+        return integers("keys", values), None
+    if key_type == "integer":
+        raise ValueError(f"Table '{table}' has integer keys, and was given strings. Convert them.")
+    from mx_rec.embedding.fingerprints import fingerprint
+
+    strings = encoded("the keys", values)
+    if strings.ndim != 1:
+        raise ValueError(f"keys must be a list of strings, not of shape {list(strings.shape)}.")
+    return fingerprint(strings), strings
 
 
 def integers(what: str, values: Any) -> np.ndarray:

@@ -8,10 +8,11 @@ from typing import Any, Mapping, Sequence
 import numpy as np
 
 from mx_rec import files
+from mx_rec.config.strings import encoded
 from mx_rec.config.table import RecordLayout
 from mx_rec.native import engine
 from mx_rec.saver import reading
-from mx_rec.saver.errors import reported
+from mx_rec.saver.errors import CheckpointError, reported
 from mx_rec.saver.output import PathLike
 from mx_rec.saver.reading import NO_TIME, Checkpoint, SavedTable, integers
 
@@ -25,7 +26,7 @@ class TableWriter:
     RAM for each key, to refuse repeats.
 
     Args:
-        prefix, name, dim, slots, counters, key_type, state: As in `SavedTable`.
+        prefix, name, dim, slots, counters, key_type, state, keep_strings: As in `SavedTable`.
         seed: Of new rows. With None, a table that restores the files keeps its own.
 
     Example:
@@ -46,9 +47,13 @@ class TableWriter:
         counters: Mapping[str, int] | None = None,
         key_type: str | None = None,
         state: Mapping[str, int] | None = None,
+        keep_strings: bool = False,
     ) -> None:
         if key_type not in _HAS_STRINGS:
             raise ValueError(f"key_type must be 'integer', 'string' or None, not {key_type!r}.")
+        if keep_strings and key_type != "string":
+            raise ValueError(f"keep_strings needs key_type='string', not {key_type!r}.")
+        self._name, self._key_type, self._keeps_strings = name, key_type, keep_strings
         self._prefix, self._slots = reading.local(prefix), tuple(slots)
         self._widths = RecordLayout.of(dim, self._slots).widths
         with reported():
@@ -61,6 +66,7 @@ class TableWriter:
                 dict(counters or {}),
                 _HAS_STRINGS[key_type],
                 dict(state or {}),
+                keep_strings,
             )
 
     def __enter__(self) -> TableWriter:
@@ -70,13 +76,19 @@ class TableWriter:
         if error_type is not None:
             self._writer.abandon()
 
-    def add(self, keys: Any, rows: Any, slots: Mapping[str, Any] | None = None) -> None:
+    def add(
+        self, keys: Any, rows: Any, slots: Mapping[str, Any] | None = None, strings: Any = None
+    ) -> None:
         """Adds records.
 
         Args:
             keys, rows, slots: As in `Chunk`. Key -1, or a key added before, raises `CheckpointError`.
+                The keys may be strings, whose text a writer with `keep_strings` keeps.
+            strings: As in `Chunk`, for keys that are given as fingerprints.
         """
-        keys, slots = integers("keys", keys), slots or {}
+        (keys, given), slots = reading.keys_of(self._name, self._key_type, keys), slots or {}
+        given = given if strings is None else self._checked_strings(keys, strings)
+        texts = given.tolist() if given is not None and self._keeps_strings else None
         if set(slots) != set(self._slots):
             raise ValueError(f"Expected the slots {list(self._slots)}, and got {list(slots)}.")
         fields = [np.asarray(field, np.float32) for field in (rows, *map(slots.get, self._slots))]
@@ -86,7 +98,21 @@ class TableWriter:
                     f"Expected values of shape {(len(keys), width)}, and got {field.shape}."
                 )
         with reported():
-            self._writer.add_records(keys, np.concatenate(fields, axis=1))
+            self._writer.add_records(keys, np.concatenate(fields, axis=1), texts)
+
+    def _checked_strings(self, keys: np.ndarray, strings: Any) -> np.ndarray | None:
+        if not self._keeps_strings:
+            raise ValueError(f"Table '{self._name}' was given strings. Pass keep_strings=True.")
+        own, texts = reading.keys_of(self._name, self._key_type, encoded("the strings", strings))
+        if len(own) != len(keys):
+            raise ValueError(f"Expected a string for each of {len(keys)} keys, and got {len(own)}.")
+        wrong = np.flatnonzero((own != keys) & (own != -1))
+        if texts is not None and wrong.size:
+            raise CheckpointError(
+                f"Key {keys[wrong[0]]} of table '{self._name}' is not the fingerprint of its string, "
+                f"{texts[wrong[0]][:100]!r}. Keep the keys and the strings in one order."
+            )
+        return texts
 
     def add_history(self, keys: Any, counts: Any, stamps: Any, clock: int = NO_TIME) -> None:
         """Adds what admission and eviction know.
@@ -95,7 +121,8 @@ class TableWriter:
             keys, counts, stamps: As in `History`.
             clock: The table's clock becomes the latest of this and the stamps.
         """
-        columns = [integers("keys", keys), integers("counts", counts), integers("stamps", stamps)]
+        keys, _ = reading.keys_of(self._name, self._key_type, keys)
+        columns = [keys, integers("counts", counts), integers("stamps", stamps)]
         with reported():
             self._writer.add_history(np.stack(columns, axis=1))
             self._writer.advance_clock(clock)

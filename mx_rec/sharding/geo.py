@@ -32,8 +32,9 @@ class GeoSharding(RelaxedSharding):
 
     def fetch_relaxed(self, batches: Sequence[Batch]) -> None:
         def work(addresses: list[Address], arrays: Sequence[Sequence[np.ndarray]]) -> Work:
-            for address, (times, *touched) in zip(addresses, arrays):
-                self.job.geo.record(address, Touched(*touched), engine.time_of(times), self.by_mean)
+            for address, (times, strings, *touched) in zip(addresses, arrays):
+                time = engine.time_of(times)
+                self.job.geo.record(address, Touched(*touched), strings, time, self.by_mean)
             yield from ()
             return [np.bool_(True)]
 
@@ -42,7 +43,8 @@ class GeoSharding(RelaxedSharding):
         inputs = []
         for batch, (values, found, _) in zip(batches, fetched):
             counts = batch.keys.counts if batch.shard.config.keeps_history else ops.empty(tf.int32)
-            inputs.append([batch.times, batch.keys.unique, counts, values, found])
+            strings = batch.packed_strings.words if batch.packed_strings else ops.empty(tf.int64)
+            inputs.append([batch.times, strings, batch.keys.unique, counts, values, found])
         recorded = self.with_input(batches, work, inputs, [tf.bool])
         for batch, own in zip(batches, fetched):
             batch.fetched = own.after(recorded)

@@ -40,14 +40,17 @@ class AsyncSharding(RelaxedSharding):
 
         def work(addresses: list[Address], arrays: Sequence[Sequence[np.ndarray]]) -> Work:
             wanted = [
-                PullRequest(address, keys, counts, sizes, engine.time_of(times))
-                for address, (keys, counts, sizes, times) in zip(addresses, arrays)
+                PullRequest(address, keys, counts, sizes, engine.time_of(times), *strings)
+                for address, (keys, counts, sizes, times, *strings) in zip(addresses, arrays)
             ]
             pulled = yield from self._queue.pull(wanted)
             rows = map(self._enter, configs, (each.keys for each in wanted), pulled[count:])
             return [*pulled, *rows]
 
         inputs = [[b.keys.unique, b.keys.counts, b.keys.sizes, b.times] for b in batches]
+        if any(batch.strings for batch in batches):
+            none = ops.empty(tf.int64), tf.zeros([self.job.size], tf.int32)
+            inputs = [[*own, *(b.packed_strings or none)] for own, b in zip(inputs, batches)]
         dtypes = [dtype for dtype in (tf.float32, tf.bool, tf.int32) for _ in batches]
         outputs = self.with_input(batches, work, inputs, dtypes)
         for i, batch in enumerate(batches):

@@ -18,6 +18,8 @@ _AGREED = [
     "dim",
     "initializer",
     "key_dtype",
+    "keep_strings",
+    "evicts_when_full",
     "padding_keys",
     "access_threshold",
     "eviction_threshold",
@@ -42,9 +44,12 @@ def of_rank(config: TableConfig, rank: int, ranks: int) -> TableConfig:
     if config.replicated:
         return config
     ssd_rows = rows_of_one_rank(config.ssd_rows, ranks, 2**31 - 1)
-    return dataclasses.replace(
-        config, ddr_rows=rows_of_one_rank(config.ddr_rows, ranks), ssd_rows=ssd_rows
-    )
+    ddr_rows = rows_of_one_rank(config.ddr_rows, ranks)
+    if config.evicts_when_full and ssd_rows > 0:  # Its capacity shows, so the tiers must not.
+        total = rows_of_one_rank(config.capacity, ranks, ddr_rows + ssd_rows)
+        ddr_rows = min(ddr_rows, total - 1)
+        ssd_rows = total - ddr_rows
+    return dataclasses.replace(config, ddr_rows=ddr_rows, ssd_rows=ssd_rows)
 
 
 def description(settings: Settings, tables: Sequence[TableConfig]) -> dict[str, Any]:

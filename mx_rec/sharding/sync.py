@@ -21,7 +21,7 @@ from mx_rec.distributed.transport import AllToAllSplits, MpiTransport, Transport
 from mx_rec.distributed.waits import Work
 from mx_rec.embedding.batch import Batch, BatchGradient
 from mx_rec.embedding.strategy import ShardingStrategy
-from mx_rec.native import engine, ops, rank_ops
+from mx_rec.native import engine, ops, rank_ops, string_ops
 from mx_rec.native.library import as_bytes, shaped
 from mx_rec.native.ops import Fetched, RowGradient
 from mx_rec.sharding import shares
@@ -53,7 +53,7 @@ class SyncSharding(ShardingStrategy):
     # A table's life.
 
     def local_config(self, whole: TableConfig) -> TableConfig:
-        if not self.is_split(whole):
+        if not self.is_split(whole) or whole.cache_start_rows:
             return whole
         return replace(whole, cache_rows=shares.rows_of_one_rank(whole.cache_rows, self.job.size))
 
@@ -61,6 +61,9 @@ class SyncSharding(ShardingStrategy):
         if config.ranks > 1 or not (config.replicated or self.is_split(config)):
             return config
         return shares.of_rank(config, self.job.rank, self.job.size)
+
+    def owners(self, config: TableConfig) -> int:
+        return self.job.size if self.is_split(config) else 1
 
     def publish(self, batches: Sequence[Batch]) -> None:
         trained = (batch.shard.config for batch in batches if batch.handle is not None)
@@ -162,9 +165,21 @@ class SyncSharding(ShardingStrategy):
             batch.key_exchange, keys = key, batch.keys
             counts = keys.counts if batch.shard.config.keeps_history else None
             outgoing.append(key_exchange.Keys(keys.unique, counts, batch.times, keys.sizes))
+        offers = {
+            i: b.packed_strings for i, b in enumerate(batches) if b.packed_strings is not None
+        }
+        for i, (words, sizes) in offers.items():  # Their words travel as keys do.
+            is_split = self.is_split(batches[i].shard.config)
+            outgoing.append(
+                key_exchange.Keys(words, None, ops.empty(tf.int64), sizes if is_split else None)
+            )
         replicas = {b.shard.config.name: b.shard for b in batches if _evicts_together(b.shard)}
         votes = [_eviction_vote(shard) for shard in replicas.values()]
         incoming, is_wanted = self._send_keys(key, batches, outgoing, votes)
+        incoming, strings = incoming[: len(batches)], incoming[len(batches) :]
+        for i, arrived in zip(offers, strings):
+            offered = string_ops.offer(batches[i].shard.handle, arrived.keys, incoming[i].keys)
+            incoming[i] = replace(incoming[i], keys=offered)
         evicted = [
             self._only_if(is_wanted[i], functools.partial(self._evict_now, shard))
             for i, shard in enumerate(replicas.values())

@@ -25,7 +25,7 @@ def create_table(
     dim: int | tf.TensorShape,
     name: str,
     emb_initializer: Any,
-    device_vocabulary_size: int = 1,
+    device_vocabulary_size: int | str = 1,
     host_vocabulary_size: int = 0,
     ssd_vocabulary_size: int = 0,
     ssd_data_path: str | Sequence[str] = (".",),
@@ -43,6 +43,8 @@ def create_table(
     hashtable_threshold: int = 0,
     *,
     max_ram_bytes: int | None = None,
+    keep_strings: bool = False,
+    when_full: str = "error",
     optimizer_list: Any = None,
 ) -> Table:
     """Adds an embedding table to the default graph. A key gets its row when it is first trained.
@@ -57,6 +59,8 @@ def create_table(
         emb_initializer: Any initializer, a function of a shape, or an array. See docs/api.md#new-rows.
         device_vocabulary_size: Rows in the cache. It needs room for one step's distinct keys. Under
             `use_dynamic_expansion` it has at least 2²⁰ rows or 256 MiB of them, whichever is less.
+            `"auto"`, on the CPU backend, grows with the steps. With it and no other size the table
+            has no limit.
         host_vocabulary_size: The table's capacity with a DDR tier, or 0 for no such tier.
         ssd_vocabulary_size: Further rows on SSD. It needs `host_vocabulary_size` or `max_ram_bytes`.
         ssd_data_path: One or more local directories for those rows.
@@ -70,6 +74,10 @@ def create_table(
         value_dtype: The type of the rows, which must be `tf.float32`.
         max_ram_bytes: A cap on each rank's host RAM for this table. Beyond it the table spills to SSD,
             or gives an error.
+        keep_strings: Keeps each string key's text, which exports and searches then give back. See
+            docs/strings.md.
+        when_full: `"evict"` drops the expired and then the coldest keys when new ones find no room,
+            where `"error"` fails the step. See docs/storage.md#when-a-table-is-full.
         padding_keys_mask, padding_keys_len, shard_num, fusion_optimizer_var: Rec SDK's. No effect.
         hashtable_threshold, optimizer_list: The same.
 
@@ -115,7 +123,16 @@ def create_table(
         all2all_gradients_op=all2all_gradients_op,
         padding_keys=padding_keys,
         enable_merge=enable_merge,
+        keep_strings=keep_strings,
+        when_full=when_full,
     )
+    backend = graph_model.of(graph).backend
+    if config.cache_start_rows and not backend.cache_on_host:
+        raise ValueError(
+            f"device_vocabulary_size of table '{name}' is 'auto', which needs the cache in host memory, "
+            f"and the backend is {backend.name!r}. Give it a number: after a run with "
+            "init(backend='cpu'), table.stats()['peak_step_keys'] is the least that will do."
+        )
     arguments.without_meaning(
         "create_table",
         {

@@ -11,6 +11,7 @@
 #include "engine/checkpoint/table_writer.h"
 #include "engine/table/resource.h"
 #include "pybind/module.h"
+#include "pybind/strings.h"
 
 namespace mxrec::python {
 namespace {
@@ -49,6 +50,7 @@ py::object Describe(const std::string& prefix, const std::string& text) {
       "clock"_a = clock == kNoTime ? std::nullopt : std::optional(clock),
       "shards"_a = manifest.shard_count, "increments"_a = increments, "files"_a = files,
       "version"_a = manifest.version, "rows_id"_a = manifest.RowsId(),
+      "keep_strings"_a = manifest.has_strings,
       "key_type"_a = manifest.key_type == KeyType::kUnknown
                          ? std::nullopt
                          : std::optional(kKeyTypeNames[static_cast<int>(manifest.key_type)]),
@@ -73,7 +75,7 @@ const Block* NextOf(rec_sdk::Reader& reader, BlockKind kind) {
   return kind == BlockKind::kRecords ? reader.NextRecords() : reader.NextHistory();
 }
 
-// (keys, records), never empty; or None at the end.
+// (keys, records, strings or None), never empty; or None at the end.
 template <typename Reader>
 py::object NextRecords(Reader& reader) {
   const size_t bytes = reader.manifest().record_bytes();
@@ -83,13 +85,16 @@ py::object NextRecords(Reader& reader) {
     if (n == 0) continue;
     Array<Key> keys(n);
     Array<float> records({n, bytes / sizeof(float)});
+    const bool has_strings = reader.manifest().has_strings;
+    py::list strings;
     for (size_t i = 0, kept = 0; kept < n; ++i) {
       if (block->keys[i] == kNoKey) continue;
+      if (has_strings) strings.append(py::bytes(block->strings[i]));
       std::copy_n(&block->records[i * bytes], bytes,
                   AsBytes(records.mutable_data()) + kept * bytes);
       keys.mutable_data()[kept++] = block->keys[i];
     }
-    return py::make_tuple(keys, records);
+    return py::make_tuple(keys, records, has_strings ? py::object(strings) : py::none());
   }
   return py::none();
 }
@@ -130,20 +135,32 @@ py::tuple LookUp(const FileRows& rows, const Array<Key>& keys) {
   return py::make_tuple(records, found);
 }
 
+py::list LookUpStrings(FileRows& rows, const Array<Key>& keys) {
+  return ListOf(WithoutGil([&] { return rows.StringsOf(keys.data(), keys.size()); }));
+}
+
 std::unique_ptr<TableWriter> OpenWriter(const std::string& prefix, const std::string& name, int dim,
                                         const std::vector<std::string>& slots,
                                         std::optional<uint64_t> seed, const SavedCounters& counters,
-                                        std::optional<bool> has_strings, const TableState& state) {
+                                        std::optional<bool> has_strings, const TableState& state,
+                                        bool keep_strings) {
   Manifest schema{name, dim, slots, false, counters, 1, {}};
+  schema.has_strings = keep_strings;
   if (has_strings) schema.key_type = *has_strings ? KeyType::kString : KeyType::kInteger;
   return std::make_unique<TableWriter>(Folder(prefix, nullptr), schema, seed, state);
 }
 
-void AddRecords(TableWriter& writer, const Array<Key>& keys, const Array<float>& records) {
+void AddRecords(TableWriter& writer, const Array<Key>& keys, const Array<float>& records,
+                const std::optional<py::list>& texts) {
+  if (texts && texts->size() != static_cast<size_t>(keys.size())) {
+    Fail(Code::kInvalidArgument, texts->size(), " strings are not one for each of ", keys.size(),
+         " keys.");
+  }
+  const Strings strings = texts ? StringsIn(*texts) : Strings();
   if (static_cast<size_t>(records.nbytes()) != keys.size() * writer.record_bytes()) {
     Fail(Code::kInvalidArgument, records.size(), " values are not ", keys.size(), " records.");
   }
-  writer.AddRecords(keys.data(), AsBytes(records.data()), keys.size());
+  writer.AddRecords(keys.data(), AsBytes(records.data()), keys.size(), texts ? &strings : nullptr);
 }
 
 // `entries` is [n, 3].
@@ -200,7 +217,10 @@ void BindReading(py::module_& module) {
            })
       .def("next_records", NextRecords<TableReader>)
       .def("next_history", NextHistory<TableReader>);
-  py::class_<FileRows>(module, "CheckpointRows").def(py::init(&OpenRows)).def("lookup", LookUp);
+  py::class_<FileRows>(module, "CheckpointRows")
+      .def(py::init(&OpenRows))
+      .def("lookup", LookUp)
+      .def("strings", LookUpStrings);
 }
 
 py::list BytesList(const std::vector<std::string>& texts) {

@@ -1,5 +1,7 @@
 // A table's life and upkeep.
 
+#include <algorithm>
+
 #include "engine/base/pages.h"
 #include "tf/kernel.h"
 
@@ -24,13 +26,18 @@ void NewBatch(Context& context) {
 void Reset(Context& context) { context.table(0)->Reset(); }
 
 // Zeros that take no RAM until they are used, or at once if a 1 follows the two lengths in `shape`.
+// A fourth number limits that to the first rows.
 void Allocate(Context& context) {
   const Tensor shape = context.input(0);
-  const bool at_once = shape.size() == 3 && shape.data<int64_t>()[2] == 1;
+  const bool at_once = (shape.size() == 3 || shape.size() == 4) && shape.data<int64_t>()[2] == 1;
   if (!at_once) shape.ExpectSize(2, "a cache's shape");
   const int64_t rows = shape.data<int64_t>()[0], dim = shape.data<int64_t>()[1];
   float* data = context.output<float>(0, {rows, dim});
-  (at_once ? ZeroNow : ZeroLazily)(data, rows * dim * sizeof(float));
+  const int64_t first = shape.size() == 4 ? std::clamp<int64_t>(shape.data<int64_t>()[3], 0, rows)
+                        : at_once         ? rows
+                                          : 0;
+  if (first > 0) ZeroNow(data, first * dim * sizeof(float));
+  if (first < rows) ZeroLazily(data + first * dim, (rows - first) * dim * sizeof(float));
 }
 
 void Evict(Context& context) { *context.output<int64_t>(0, {}) = context.table(0)->Evict(); }

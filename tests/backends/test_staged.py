@@ -43,7 +43,8 @@ class Job:
         self.table = make_table(**{"tier": "ddr", **table})
         spec = FeatureSpec("ids", table_name="items")
         prepare = [by_hand and get_asc_insert_func([spec], is_training=t) for t in (True, False)]
-        self.inputs = list(map(reader_of, [batches, KEYS[None]], prepare))
+        read = batches[:1] if self.table.key_dtype == tf.string else KEYS[None]
+        self.inputs = list(map(reader_of, [batches, read], prepare))
         batch, evaluated = (each.get_next() for each in self.inputs)
         rows = sparse_lookup(self.table, batch["ids"], batch=batch, access_and_evict_config=rule)
         self.loss = loss_of(rows)

@@ -112,8 +112,8 @@ def test_files_made_from_the_format_page_are_read():
 
     records = {7: struct.pack("<2f", 0, 1), 8: struct.pack("<2f", 10, 11)}
     assert read(manifest) == (records, {8: (4, 50)})
-    with pytest.raises(CheckpointError, match=r"version 3.*Upgrade"):
-        read(manifest.replace("version=1", "version=3"))
+    with pytest.raises(CheckpointError, match=r"version 99.*Upgrade"):
+        read(manifest.replace("version=1", "version=99"))
     with pytest.raises(CheckpointError, match="bad name"):
         read(manifest.replace("slot=s", "slot=%ff"))
 

@@ -48,6 +48,7 @@ def scenarios():
         history,
         relaxed,
         saving,
+        strings,
         tables,
     )
 

@@ -126,7 +126,7 @@ def test_arrays_as_people_save_them(keys, rows, capsys):
     ("arrays", "message"),
     [
         ({"keys": KEYS.astype(float)}, "keys.npy' must hold integers"),
-        ({"keys": np.array(["a"] * 9)}, "keys.npy' must hold integers"),
+        ({"keys": np.array(["a"] * 9)}, "twice"),
         ({"keys": KEYS.reshape(3, 3)}, "keys.npy' must have the shape [n]"),
         ({"keys": np.int64(3)}, "keys.npy' must have the shape [n]"),
         ({"keys": KEYS.view(np.uint64)}, "beyond int64"),

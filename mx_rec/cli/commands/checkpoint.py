@@ -82,6 +82,7 @@ def _info(arguments: argparse.Namespace) -> int:
             "slots": list(table.slots),
             "counters": dict(table.counters),
             "key_type": table.key_type,
+            "keep_strings": table.keep_strings,
             "state": dict(table.state),
             "seed": table.seed,
             "clock": table.clock,

@@ -6,7 +6,7 @@ import abc
 import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO, ContextManager, Iterator, Sequence
+from typing import BinaryIO, Callable, ContextManager, Iterator, Sequence
 
 import numpy as np
 
@@ -27,6 +27,7 @@ class TableFacts:
     evicted: int | None = None  # Only in an export of changes.
     key_type: str | None = None
     state: dict[str, int] = field(default_factory=dict)
+    keep_strings: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,9 +66,9 @@ def entries_of(folder: AnyPath) -> list[AnyPath]:
 class ColumnWriter:
     """Streams one array, whose length is known only at the end. `dim` is None for integers."""
 
-    def __init__(self, file: BinaryIO, dim: int | None) -> None:
+    def __init__(self, file: BinaryIO, dim: int | None, dtype: np.dtype | None = None) -> None:
         self.file, self.dim, self.count = file, dim, 0
-        self.dtype = INTEGER if dim is None else FLOAT
+        self.dtype = dtype if dtype is not None else INTEGER if dim is None else FLOAT
         self.checksum = 0  # The CRC-32 of the values.
 
     @property
@@ -88,6 +89,7 @@ class Layout(abc.ABC):
     rows: str
     evicted: str
     history: Sequence[str] = ()
+    strings: Sequence[str] = ()
 
     @abc.abstractmethod
     def slot(self, name: str) -> str:
@@ -96,6 +98,10 @@ class Layout(abc.ABC):
     @abc.abstractmethod
     def create(self, path: Path, dim: int | None) -> ContextManager[ColumnWriter]:
         """A new column, whose shape is recorded when the block ends."""
+
+    def create_strings(self, folder: Path) -> ContextManager[Callable[[np.ndarray], None]]:
+        """For a layout that has `strings`: a function that adds some keys' to those columns."""
+        raise NotImplementedError
 
     @abc.abstractmethod
     def is_table(self, folder: AnyPath) -> bool:

@@ -53,6 +53,8 @@ def _checked(facts: TableFacts) -> TableFacts:
     _require(all(_is_integer(count, 63) for count in counts), "a count is not a whole number")
     _require(facts.seed is None or _is_integer(facts.seed, 64), "a seed is not a uint64")
     _require(facts.key_type in (None, "integer", "string"), "a key_type is not known")
+    has_strings = facts.keep_strings is True and facts.key_type == "string"
+    _require(has_strings or facts.keep_strings is False, "keep_strings does not fit its key_type")
     is_int64 = (type(value) is int and -(2**63) <= value < 2**63 for value in facts.state.values())
     _require(all(is_int64), "a table's state is not whole numbers")
     names = [*facts.slots, *facts.counters, *facts.state]

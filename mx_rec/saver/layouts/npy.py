@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import warnings
 from pathlib import Path
-from typing import Iterator, NamedTuple, Sequence
+from typing import Callable, Iterator, NamedTuple, Sequence
 from urllib.parse import quote, unquote
 
 import numpy as np
@@ -15,6 +16,7 @@ from mx_rec.files import AnyPath, local_copy
 from mx_rec.saver.checkpoint import Chunk, History
 from mx_rec.saver.layouts import base
 from mx_rec.saver.layouts.base import ColumnWriter, TableFacts, TableSource
+from mx_rec.saver.reading import keys_of
 
 _SLOT = "slot-"
 
@@ -33,18 +35,31 @@ class NumpyLayout(base.Layout):
     name = "numpy"
     keys, rows, evicted = "keys.npy", "rows.npy", "evicted-keys.npy"
     history = ("history-keys.npy", "history-counts.npy", "history-stamps.npy")
+    strings = ("string-bytes.npy", "string-ends.npy")
 
     def slot(self, name: str) -> str:
         return f"{_SLOT}{quote(name, safe='')}.npy"
 
     @contextlib.contextmanager
-    def create(self, path: Path, dim: int | None) -> Iterator[ColumnWriter]:
+    def create(
+        self, path: Path, dim: int | None, dtype: np.dtype | None = None
+    ) -> Iterator[ColumnWriter]:
         with path.open("xb") as file:
-            column = ColumnWriter(file, dim)
+            column = ColumnWriter(file, dim, dtype)
             start = _write_header(column)
             yield column
             end = _write_header(column)
         assert end == start, "NumPy pads each of these headers to 128 bytes."
+
+    @contextlib.contextmanager
+    def create_strings(self, folder: Path) -> Iterator[Callable[[np.ndarray], None]]:
+        def add(strings: np.ndarray) -> None:
+            ends.add(joined.count + np.cumsum([len(text) for text in strings], dtype=np.int64))
+            joined.add(np.frombuffer(b"".join(strings), np.uint8))
+
+        with self.create(folder / self.strings[0], None, np.dtype(np.uint8)) as joined:
+            with self.create(folder / self.strings[1], None) as ends:
+                yield add
 
     def is_table(self, folder: AnyPath) -> bool:
         return (folder / self.keys).exists() or (folder / self.rows).exists()
@@ -60,8 +75,16 @@ class NumpyLayout(base.Layout):
         slots = {slot: _read(folder / name) for slot, name in slot_files.items()}
         history = [_read(folder / name) for name in history_files]
         facts = TableFacts(*_checked_shape(keys, [rows, *slots.values()], history), list(slots))
+        string_files = self.strings if set(self.strings).intersection(names) else ()
+        strings = (
+            _StringColumns(*(_read(folder / name) for name in string_files), facts.keys)
+            if string_files
+            else None
+        )
+        if strings is not None or _holds_strings(keys):
+            facts = dataclasses.replace(facts, key_type="string", keep_strings=True)
 
-        used = (self.keys, self.rows, *slot_files.values(), *history_files)
+        used = (self.keys, self.rows, *slot_files.values(), *history_files, *string_files)
         notes = [f"'{folder / name}' was not imported." for name in names if name not in used]
         if described is None and "LazyAdam_momentum" in slots:
             notes.append(
@@ -71,12 +94,46 @@ class NumpyLayout(base.Layout):
 
         def chunk(part: slice) -> Chunk:
             of_slots = {name: _floats(column, part) for name, column in slots.items()}
-            return Chunk(_integers(keys, part), _floats(rows, part), of_slots)
+            own, texts = _keys(keys, part)
+            texts = texts if strings is None else strings.read(part)
+            return Chunk(own, _floats(rows, part), of_slots, texts)
+
+        def entry(part: slice) -> History:
+            return History(_keys(history[0], part)[0], *(_integers(c, part) for c in history[1:]))
 
         parts = base.chunk_slices(facts.keys, RecordLayout.of(facts.dim, facts.slots).record_bytes)
         history_parts = base.chunk_slices(len(history[0].array) if history else 0, 24)
-        entries = (History(*(_integers(c, part) for c in history)) for part in history_parts)
-        return TableSource(facts, map(chunk, parts), entries, notes)
+        return TableSource(facts, map(chunk, parts), map(entry, history_parts), notes)
+
+
+class _StringColumns:
+    """The strings' bytes laid end to end, and where each ends."""
+
+    def __init__(self, joined: _Column, ends: _Column, count: int) -> None:
+        joined.expect(joined.array.dtype == np.uint8 and joined.array.ndim == 1, "be uint8 [bytes]")
+        fits = ends.array.dtype.kind in "iu" and ends.array.shape == (count,)
+        ends.expect(fits, f"have an integer for each of the {count} keys")
+        self._joined, self._ends = joined, ends
+
+    def read(self, part: slice) -> np.ndarray:
+        start = int(self._ends.array[part.start - 1]) if part.start else 0
+        bounds = np.concatenate([[start], _integers(self._ends, part)])
+        if (bounds[1:] < bounds[:-1]).any() or bounds[-1] > len(self._joined.array):
+            raise ValueError(
+                f"'{self._ends.path}' must rise, from 0 to the length of '{self._joined.path}'."
+            )
+        data, ends = self._joined.array[start : bounds[-1]].tobytes(), (bounds - start).tolist()
+        return np.array([data[a:b] for a, b in zip(ends, ends[1:])], object)
+
+
+def _holds_strings(column: _Column) -> bool:
+    return column.array.dtype.kind in "SU"
+
+
+def _keys(column: _Column, part: slice) -> tuple[np.ndarray, np.ndarray | None]:
+    if _holds_strings(column):
+        return keys_of(column.path.parent.name, "string", column.array[part].reshape(-1))
+    return _integers(column, part), None
 
 
 def _write_header(column: ColumnWriter) -> int:
@@ -115,7 +172,10 @@ def _checked_shape(
 ) -> tuple[int, int]:
     """The number of keys and the dim, if the columns fit together. The first field is the rows."""
     for column in (keys, *history):
-        column.expect(column.array.dtype.kind in "iu", "hold integers")
+        may_be_text = any(column is each for each in (keys, *history[:1]))
+        is_text = may_be_text and _holds_strings(column)
+        kinds = "integers or strings" if may_be_text else "integers"
+        column.expect(column.array.dtype.kind in "iu" or is_text, f"hold {kinds}")
         is_vector = column.array.ndim > 0 and column.array.shape[1:] in ((), (1,))
         column.expect(is_vector, "have the shape [n]")
     for column in history[1:]:

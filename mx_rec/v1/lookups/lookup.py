@@ -139,6 +139,8 @@ def sparse_lookup(
             change(table, "add a training lookup to", read_only=False)
         by_hand = manual.keys_in(batch, table, ids) if keys_are_outside else None
         lookup = Lookup(scope[:-1], cutting_point, is_grad, send_count, by_hand)
+        if is_train and keys.strings:
+            lookup.strings = keys.strings._replace(keys=cutting_point)
         group, kernels = _join(table, lookup, is_train), table.backend.kernels
         (values, found, _), inverse_indices = lookup.fetched, lookup.inverse_indices
         if is_grad:

@@ -66,9 +66,14 @@ def _of_keys(group: Group, held: Mapping[Group, str]) -> str | None:
 
 
 def _of_table(model: GraphModel, group: Group, groups: int) -> str | None:
+    config = group.table.config
+    if config.keep_strings:
+        return "has keep_strings, and the host takes its strings in each step"
+    if config.evicts_when_full:
+        return "has when_full='evict', and a step that evicts cannot be planned ahead"
     if groups > 1:
         return "has training lookups on several inputs, or both before and after a gradient"
-    return model.sharding.obstacle_to_staging(group.table.config)
+    return model.sharding.obstacle_to_staging(config)
 
 
 def _all_or_none(

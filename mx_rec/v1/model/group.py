@@ -11,6 +11,7 @@ from mx_rec.distributed.ranks import get_rank_size
 from mx_rec.embedding.batch import Batch
 from mx_rec.native import ops
 from mx_rec.native.ops import Fetched, LookupGradient
+from mx_rec.native.string_ops import KeyStrings
 from mx_rec.v1.model.deferred import DeferredTensor, bind, defer
 from mx_rec.v1.model.table import Table
 
@@ -31,6 +32,7 @@ class Lookup:
     is_grad: bool
     send_count: int | None
     manual_keys: ManualKeys | None
+    strings: KeyStrings | None = None  # Of a training lookup, if the table keeps them.
     inverse_indices: DeferredTensor = field(init=False)
     fetched: Fetched = field(init=False)  # Deferred. A training group's lookups share theirs.
     output: tf.Tensor = field(init=False)
@@ -77,6 +79,7 @@ class Group:
                 not source.type.startswith(("Placeholder", "Identity")) for source in self.sources
             ),
             count_weights=[table.count_weights[keys] for keys in ids] if has_weights else (),
+            strings=[lookup.strings for lookup in self.lookups if lookup.strings],
         )
 
     def refuse(self, message: str) -> None:

@@ -121,7 +121,7 @@ def _install(
 def blank(table: Table, index: int) -> tf.Tensor:
     """The starting value of one field of the cache."""
     config = table.config
-    return table.backend.swapper.allocate(config.cache_rows, config.layout.widths[index])
+    return table.backend.swapper.allocate(config, config.layout.widths[index])
 
 
 def allocate_with_table(table: Table, index: int) -> None:

@@ -12,15 +12,27 @@ namespace {
 
 constexpr size_t kReadsPerTask = 128;
 constexpr size_t kKeysAhead = 16;
+constexpr size_t kKeysWorthABlock = 32;
 
 uint32_t ChecksumOf(const std::vector<std::byte>& records) {
   return Crc32c(records.data(), records.size());
 }
 
+uint32_t ChecksumOf(const Strings& strings) {
+  const uint32_t of_ends = Crc32c(strings.ends.data(), strings.size() * sizeof(size_t));
+  return Crc32c(strings.bytes.data(), strings.bytes.size(), of_ends);
+}
+
+[[noreturn]] void RejectLateDamage(const File& file) {
+  Fail(Code::kDataLoss, "'", file.path(),
+       "' has been damaged since it was restored. Restore from another checkpoint.");
+}
+
 }  // namespace
 
 FileRows::FileRows(TableReader& reader, uint64_t seed, int64_t hidden_below)
-    : weight_bytes_(reader.manifest().field_bytes()),
+    : has_strings_(reader.manifest().has_strings),
+      weight_bytes_(reader.manifest().field_bytes()),
       record_bytes_(reader.manifest().record_bytes()),
       seed_(seed) {
   std::vector<Key> hidden;
@@ -63,7 +75,9 @@ void FileRows::Index(const TableReader& reader, const Block& block) {
   if (size() == before) return;
   extents_.push_back({static_cast<Location>(first), static_cast<uint32_t>(keys.size()),
                       static_cast<uint32_t>(size() - before), ChecksumOf(block.records),
-                      block.records_offset, reader.file()});
+                      block.records_offset, reader.file(),
+                      static_cast<uint32_t>(block.strings.bytes.size()),
+                      has_strings_ ? ChecksumOf(block.strings) : 0});
 }
 
 void FileRows::Copy(const Key* keys, size_t n, size_t bytes, std::byte* out, bool* found) const {
@@ -93,6 +107,54 @@ void FileRows::ReadRecords(const Key* keys, size_t n, std::byte* records, bool* 
   Copy(keys, n, record_bytes_, records, found);
 }
 
+Strings FileRows::ReadStrings(const Extent& extent) const {
+  const uint64_t offset = extent.offset + uint64_t{extent.count} * record_bytes_;
+  std::vector<uint32_t> ends(extent.count);
+  const size_t end_bytes = ends.size() * sizeof(uint32_t);
+  extent.file->Read(offset, ends.data(), end_bytes);
+  Strings strings{std::string(extent.string_bytes, 0), {ends.begin(), ends.end()}};
+  extent.file->Read(offset + end_bytes, strings.bytes.data(), extent.string_bytes);
+  if (ChecksumOf(strings) != extent.strings_checksum) RejectLateDamage(*extent.file);
+  return strings;
+}
+
+std::string FileRows::ReadString(const Extent& extent, size_t index) const {
+  const uint64_t offset = extent.offset + uint64_t{extent.count} * record_bytes_;
+  uint32_t bounds[2] = {};
+  const size_t earlier = index != 0;
+  extent.file->Read(offset + (index - earlier) * sizeof(uint32_t), bounds + 1 - earlier,
+                    (1 + earlier) * sizeof(uint32_t));
+  if (bounds[0] > bounds[1] || bounds[1] > extent.string_bytes) RejectLateDamage(*extent.file);
+  std::string text(bounds[1] - bounds[0], 0);
+  extent.file->Read(offset + extent.count * sizeof(uint32_t) + bounds[0], text.data(), text.size());
+  return text;
+}
+
+// Keys that come from a scan lie together, and their block's strings are read and checked at once.
+Strings FileRows::StringsOf(const Key* keys, size_t n) {
+  if (!has_strings_) return Rows::StringsOf(keys, n);
+  std::vector<Location> locations(n);
+  index_.Find(keys, n, locations.data());
+  Strings strings;
+  for (size_t i = 0; i < n;) {
+    if (locations[i] == kNowhere) {
+      strings.Add({});
+      ++i;
+      continue;
+    }
+    const Extent& extent = extents_[ExtentOf(locations[i])];
+    size_t end = i;
+    while (end < n && locations[end] - extent.first < extent.count) ++end;
+    if (end - i < std::min<size_t>(extent.live, kKeysWorthABlock)) {
+      for (; i < end; ++i) strings.Add(ReadString(extent, locations[i] - extent.first));
+    } else {
+      const Strings all = ReadStrings(extent);
+      for (; i < end; ++i) strings.Add(all[locations[i] - extent.first]);
+    }
+  }
+  return strings;
+}
+
 void FileRows::ScanRecords(Selection selection, const RecordSink& sink) {
   if (selection == Selection::kChanged) return;
   std::vector<Key> keys;
@@ -113,10 +175,7 @@ void FileRows::ScanRecords(Selection selection, const RecordSink& sink) {
       keys[kept] = keys[i];
       std::memmove(&records[kept++ * weight_bytes_], &records[i * record_bytes_], weight_bytes_);
     }
-    if (!is_whole || kept != extent.live) {
-      Fail(Code::kDataLoss, "'", extent.file->path(),
-           "' has been damaged since it was restored. Restore from another checkpoint.");
-    }
+    if (!is_whole || kept != extent.live) RejectLateDamage(*extent.file);
     if (kept != 0) sink(keys.data(), records.data(), kept);
   }
 }

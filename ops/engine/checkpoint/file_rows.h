@@ -25,6 +25,8 @@ class FileRows final : public Rows {
   void Read(const Key* keys, size_t n, std::byte* weights, bool* found) override;
   // As Read, with each row followed by its saved slots. May run on several threads at once.
   void ReadRecords(const Key* keys, size_t n, std::byte* records, bool* found) const;
+  // May run on several threads at once too.
+  Strings StringsOf(const Key* keys, size_t n) override;
   void ScanRecords(Selection selection, const RecordSink& sink) override;
 
  private:
@@ -36,12 +38,18 @@ class FileRows final : public Rows {
     uint32_t checksum;  // Of its records, so that a scan never passes on later damage.
     uint64_t offset;    // Of its records, which its keys precede.
     std::shared_ptr<File> file;
+    uint32_t string_bytes;  // They follow the records and their own ends.
+    uint32_t strings_checksum;
   };
 
   size_t ExtentOf(Location location) const;
   void Index(const TableReader& reader, const Block& block);
   void Copy(const Key* keys, size_t n, size_t bytes, std::byte* out, bool* found) const;
 
+  Strings ReadStrings(const Extent& extent) const;
+  std::string ReadString(const Extent& extent, size_t index) const;
+
+  bool has_strings_;
   size_t weight_bytes_;
   size_t record_bytes_;
   uint64_t seed_;

@@ -54,9 +54,9 @@ class Parser {
   Manifest ReadManifest() {
     if (Cut(&rest_, '\n') != kFirstLine) Reject("it does not start with ", kFirstLine);
     const auto version = Number<int>(Expect("version"));
-    if (version < 1 || version > kManifestVersion) {
+    if (version < 1 || version > kManifestVersionWithStrings) {
       Fail(Code::kFailedPrecondition, "A table in checkpoint '", prefix_, "' has format version ",
-           version, ", and this release of mx_rec reads up to ", kManifestVersion,
+           version, ", and this release of mx_rec reads up to ", kManifestVersionWithStrings,
            ". Upgrade mx_rec.");
     }
     Manifest manifest;
@@ -66,6 +66,7 @@ class Parser {
     manifest.dim = Within(Expect("dim"), 1, kMaxDim);
     if (version >= 2) {
       manifest.key_type = KeyTypeNamed(Expect("key_type"));
+      if (version >= 3) manifest.has_strings = Within(Expect("strings"), 0, 1);
       if (const auto layout = Accept("layout")) {
         if (*layout != "rec_sdk") Reject("'", Shown(*layout), "' is not a layout");
         manifest.is_of_rec_sdk = true;
@@ -208,7 +209,8 @@ class Parser {
 
 bool Manifest::HasSchemaOf(const Manifest& other) const {
   return name == other.name && dim == other.dim && slots == other.slots &&
-         has_history == other.has_history && shard_count == other.shard_count;
+         has_history == other.has_history && has_strings == other.has_strings &&
+         shard_count == other.shard_count;
 }
 
 std::string Manifest::FileName(const Segment& segment) const {
@@ -218,8 +220,11 @@ std::string Manifest::FileName(const Segment& segment) const {
 std::string Manifest::Text() const {
   std::ostringstream text;
   text.imbue(std::locale::classic());
-  text << kFirstLine << "\nversion=" << kManifestVersion << "\nname=" << name << "\ndim=" << dim;
+  text << kFirstLine
+       << "\nversion=" << (has_strings ? kManifestVersionWithStrings : kManifestVersion);
+  text << "\nname=" << name << "\ndim=" << dim;
   text << "\nkey_type=" << kKeyTypeNames[static_cast<int>(key_type)];
+  if (has_strings) text << "\nstrings=1";
   if (is_of_rec_sdk) text << "\nlayout=rec_sdk";
   for (const std::string& slot : slots) text << "\nslot=" << Escape(slot);
   if (variable) {

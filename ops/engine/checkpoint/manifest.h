@@ -14,6 +14,9 @@ namespace mxrec::checkpoint {
 
 constexpr int kManifestVersion = 2;
 constexpr int kRowFileVersion = 1;
+// Only a table that keeps strings is written in these, so earlier releases open all the others.
+constexpr int kManifestVersionWithStrings = 3;
+constexpr int kRowFileVersionWithStrings = 2;
 constexpr size_t kMaxRecordBytes = size_t{16} << 20;
 
 // What one file holds.
@@ -69,6 +72,7 @@ struct Manifest {
   int version = kManifestVersion;  // That it was read in.
   // With this too it has no shard. Only graphs hold such a manifest.
   std::optional<SavedVariable> variable{};
+  bool has_strings = false;  // Each record comes with the string that its key is a fingerprint of.
 
   // In this format every field is `dim` float32.
   size_t field_bytes() const { return dim * SizeOf(DType::kFloat32); }

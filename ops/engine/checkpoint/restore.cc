@@ -79,7 +79,7 @@ void CheckFingerprints(const TableConfig& config, Reader reader, const std::stri
 
 bool StaysInFiles(const TableConfig& config, uint64_t keys, int64_t hidden_below) {
   return config.read_only &&
-         (keys > static_cast<uint64_t>(std::min(config.cache_rows, config.capacity())) ||
+         (keys > static_cast<uint64_t>(std::min(config.first_cache_rows(), config.capacity())) ||
           config.max_ram_bytes != kOff || config.ssd_rows > 0 || hidden_below > 0);
 }
 
@@ -108,6 +108,15 @@ std::string SlotWarning(const Manifest& saved, const Manifest& schema, const std
          "'. Its rows are restored." +
          (fresh.empty() ? "" : " These slots start afresh: " + fresh + ".") +
          (dropped.empty() ? "" : " These saved slots are left out: " + dropped + ".");
+}
+
+std::string StringsWarning(const TableConfig& config, const std::string& prefix) {
+  if (config.keep_strings) {
+    return "Table '" + config.name + "' keeps strings, and checkpoint '" + prefix +
+           "' has none. A key's string is empty until the key is trained again.";
+  }
+  return "Table '" + config.name + "' leaves out the strings that it has in checkpoint '" + prefix +
+         "', and its next checkpoints will lack them. To keep them, pass keep_strings=True.";
 }
 
 // A manifest does not say what a new key's slots start with. The values here are Keras's defaults,
@@ -144,10 +153,17 @@ std::unique_ptr<RowStore> Load(const TableConfig& config, uint64_t seed, Reader&
     const size_t wanted = keys.size() - std::count(keys.begin(), keys.end(), kNoKey);
     const std::byte* records = slots.Apply(block->records.data(), keys.size());
     if (store->Load(keys.data(), records, keys.size()) != wanted) reader.RejectRepeatedKey();
+    store->KeepStrings(keys.data(), block->strings);
   }
+  const bool counted_steps = std::any_of(states.begin(), states.end(), [](const TableState& state) {
+    return ValueIn(state, "clock_counts_steps", 0) != 0;
+  });
   if (contents != Contents::kEverything) states.clear();
   store->FinishLoad(states);
   store->MarkSaved();
+  // The files lack these changes, so the next increment must have them.
+  if (counted_steps && config.eviction_threshold != kOff) store->ForgetStamps();
+  store->MakeRoomFor(nullptr, 0);
   return store;
 }
 
@@ -217,7 +233,7 @@ void StagedRestore::Read(const std::string& prefix, const Manifest& manifest, Co
   const uint64_t keys = KeysIn(shards);
   const int64_t hidden_below = ValueIn(manifest.State(), "hidden_below", 0);
   const bool stays_in_files = StaysInFiles(config, keys, hidden_below);
-  if (!stays_in_files && manifest.shard_count % partition.ranks == 0 &&
+  if (!stays_in_files && !config.evicts_when_full && manifest.shard_count % partition.ranks == 0 &&
       keys > static_cast<uint64_t>(config.capacity())) {
     Fail(Code::kResourceExhausted, "Table '", config.name, "' has a capacity of ",
          config.capacity(), partition.ranks > 1 ? " on this rank" : "", ", and checkpoint '",
@@ -250,6 +266,13 @@ void StagedRestore::Read(const std::string& prefix, const Manifest& manifest, Co
   }
   if (contents != Contents::kRowsAndHistory && !config.read_only && keys != 0) {
     warnings_ = {SlotWarning(manifest, schema, prefix)};
+  }
+  if (!config.read_only && keys != 0 && manifest.has_strings != config.keep_strings) {
+    warnings_.push_back(StringsWarning(config, prefix));
+  }
+  if (const int64_t evicted = static_cast<RowStore&>(*rows_).counters().evicted; evicted != 0) {
+    warnings_.push_back("Table '" + config.name + "' has no room for all its keys in checkpoint '" +
+                        prefix + "'. The " + std::to_string(evicted) + " coldest are evicted.");
   }
 }
 

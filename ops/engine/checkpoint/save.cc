@@ -52,6 +52,7 @@ Manifest SchemaOf(const TableConfig& config) {
   schema.dim = config.dim();
   for (size_t f = 1; f < config.layout.size(); ++f) schema.slots.push_back(config.layout[f].name);
   schema.has_history = config.keeps_history();
+  schema.has_strings = config.keep_strings;
   schema.shard_count = Partition::Of(config).ranks;
   return schema;
 }
@@ -82,7 +83,8 @@ std::string WriteShard(Table& table, const std::string& prefix, bool in_full) {
   }
   const Selection selection = shard.segments.empty() ? Selection::kAll : Selection::kChanged;
   rows.ScanRecords(selection, [&](const Key* keys, const std::byte* records, size_t n) {
-    writer.AddRecords(keys, records, n);
+    const Strings strings = part.has_strings ? rows.StringsOf(keys, n) : Strings();
+    writer.AddRecords(keys, records, n, &strings);
   });
   rows.ScanHistory(selection,
                    [&](const KeyHistory* entries, size_t n) { writer.AddHistory(entries, n); });
@@ -118,8 +120,8 @@ std::string CommitShards(const std::string& prefix, std::string_view shards,
   for (const Manifest& part : parts) {
     if (!part.HasSchemaOf(manifest)) {
       Fail(Code::kFailedPrecondition,
-           "The ranks disagree on the name, dim, slots or thresholds of ", "table '", manifest.name,
-           "', so '", prefix, "' is not saved. Build one model on all.");
+           "The ranks disagree on the name, dim, slots, strings or thresholds of ", "table '",
+           manifest.name, "', so '", prefix, "' is not saved. Build one model on all.");
     }
     manifest.shards.insert(manifest.shards.end(), part.shards.begin(), part.shards.end());
   }

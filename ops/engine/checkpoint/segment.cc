@@ -29,9 +29,10 @@ struct BlockHeader {
   uint32_t count;
 };
 
-FileHeader HeaderOf(size_t record_bytes, uint64_t id) {
+FileHeader HeaderOf(const Manifest& manifest, uint64_t id) {
   FileHeader header;
-  header.record_words = static_cast<uint32_t>(record_bytes / 4);
+  if (manifest.has_strings) header.version = kRowFileVersionWithStrings;
+  header.record_words = static_cast<uint32_t>(manifest.record_bytes() / 4);
   header.id = id;
   return header;
 }
@@ -49,7 +50,7 @@ uint64_t& CountOf(BlockKind kind, Segment& segment) {
 }  // namespace
 
 SegmentWriter::SegmentWriter(const Folder& folder, const Manifest& manifest)
-    : folder_(folder), record_bytes_(manifest.record_bytes()) {
+    : folder_(folder), record_bytes_(manifest.record_bytes()), has_strings_(manifest.has_strings) {
   if (record_bytes_ > kMaxRecordBytes) {
     Fail(Code::kInvalidArgument, "Table '", manifest.name, "' cannot be saved with ",
          manifest.slots.size(), " slots of dim ", manifest.dim, ". Use fewer optimizers on it.");
@@ -58,7 +59,7 @@ SegmentWriter::SegmentWriter(const Folder& folder, const Manifest& manifest)
   segment_.id = uint64_t{entropy()} << 32 | entropy();
   file_ = folder_.Create(manifest.FileName(segment_));
   stream_.emplace(file_.get());
-  const FileHeader header = HeaderOf(record_bytes_, segment_.id);
+  const FileHeader header = HeaderOf(manifest, segment_.id);
   Append(&header, sizeof(header));
 }
 
@@ -76,17 +77,38 @@ void SegmentWriter::Append(const void* data, size_t bytes) {
   stream_->Write(data, bytes);
 }
 
-// A block has its header, its `entries`, their `records` if it is of that kind, and the checksum.
+void SegmentWriter::AppendStrings(const Strings* strings, size_t first, size_t n) {
+  std::vector<uint32_t> ends(n);
+  if (strings == nullptr) return Append(ends.data(), n * sizeof(uint32_t));
+  const size_t start = strings->start(first), bytes = strings->ends[first + n - 1] - start;
+  if (bytes > UINT32_MAX) {
+    Fail(Code::kInvalidArgument, "A key's string has ", bytes, " bytes, and 4 GiB can be saved.");
+  }
+  for (size_t i = 0; i < n; ++i) ends[i] = static_cast<uint32_t>(strings->ends[first + i] - start);
+  Append(ends.data(), n * sizeof(uint32_t));
+  if (bytes != 0) Append(strings->bytes.data() + start, bytes);
+}
+
+// A block has its header, its `entries`, their `records` and `strings` if it is of that kind, and
+// the checksum.
 void SegmentWriter::AddBlocks(BlockKind kind, const void* entries, const std::byte* records,
-                              size_t n) {
+                              size_t n, const Strings* strings) {
   const size_t entry_bytes = EntryBytes(kind, 0), both = EntryBytes(kind, record_bytes_);
   const size_t most = std::max<size_t>(1, kUsualBlockBytes / both);
-  for (size_t first = 0; first < n; first += most) {
-    const BlockHeader header{kind, static_cast<uint32_t>(std::min(most, n - first))};
+  if (!has_strings_) strings = nullptr;
+  for (size_t first = 0, count; first < n; first += count) {
+    count = std::min(most, n - first);
+    if (strings != nullptr) {
+      const size_t* ends = &strings->ends[first];
+      count =
+          std::upper_bound(ends + 1, ends + count, strings->start(first) + kUsualBlockBytes) - ends;
+    }
+    const BlockHeader header{kind, static_cast<uint32_t>(count)};
     Append(&header, sizeof(header));
     CountOf(kind, segment_) += header.count;
     Append(static_cast<const char*>(entries) + first * entry_bytes, header.count * entry_bytes);
     if (records != nullptr) Append(records + first * record_bytes_, header.count * record_bytes_);
+    if (has_strings_ && kind == BlockKind::kRecords) AppendStrings(strings, first, count);
     stream_->Write(&segment_.checksum, sizeof(segment_.checksum));
   }
 }
@@ -102,10 +124,11 @@ Segment SegmentWriter::Close(std::unique_ptr<File>* lock) {
 SegmentReader::SegmentReader(const Folder& folder, const Manifest& manifest, const Segment& segment,
                              Caching caching)
     : record_bytes_(manifest.record_bytes()),
+      has_strings_(manifest.has_strings),
       expected_(segment),
       file_(folder.Open(manifest.FileName(segment), segment.bytes, caching)),
       stream_(file_.get(), segment.bytes) {
-  const FileHeader wanted = HeaderOf(record_bytes_, segment.id);
+  const FileHeader wanted = HeaderOf(manifest, segment.id);
   FileHeader header;
   Take(&header, sizeof(header));
   if (std::memcmp(&header, &wanted, sizeof(header)) != 0) {
@@ -130,6 +153,19 @@ void SegmentReader::TakeArray(std::vector<T>* array, size_t size) {
   if (size != 0) Take(array->data(), size * sizeof(T));
 }
 
+void SegmentReader::TakeStrings(Strings* strings, size_t n) {
+  std::vector<uint32_t> ends;
+  TakeArray(&ends, n);
+  const size_t bytes = ends.empty() ? 0 : ends.back();
+  if (!std::is_sorted(ends.begin(), ends.end()) || bytes > stream_.remaining() ||
+      (n > 1 && bytes > kMaxBlockBytes)) {
+    Reject("the ends of a block's strings are not valid");
+  }
+  strings->ends.assign(ends.begin(), ends.end());
+  strings->bytes.resize(bytes);
+  if (bytes != 0) Take(strings->bytes.data(), bytes);
+}
+
 bool SegmentReader::Next(Block* block) {
   if (stream_.remaining() == 0) {
     if (seen_.records != expected_.records || seen_.histories != expected_.histories ||
@@ -151,6 +187,7 @@ bool SegmentReader::Next(Block* block) {
   TakeArray(&block->keys, kind != BlockKind::kHistory ? count : 0);
   block->records_offset = position();
   TakeArray(&block->records, kind == BlockKind::kRecords ? count * record_bytes_ : 0);
+  TakeStrings(&block->strings, has_strings_ && kind == BlockKind::kRecords ? count : 0);
 
   const uint32_t computed = seen_.checksum;
   uint32_t stored;

@@ -19,6 +19,7 @@ struct Block {
   std::vector<std::byte> records;  // One for each key.
   std::vector<KeyHistory> history;
   uint64_t records_offset = 0;  // In the file.
+  Strings strings{};            // One for each record, if the manifest `has_strings`.
 };
 
 // Writes a new file in `folder`, and removes it on destruction unless it was closed.
@@ -29,8 +30,11 @@ class SegmentWriter {
   SegmentWriter& operator=(const SegmentWriter&) = delete;
   ~SegmentWriter();
 
-  void AddRecords(const Key* keys, const std::byte* records, size_t n) {
-    AddBlocks(BlockKind::kRecords, keys, records, n);
+  // `strings` has one for each key, and is for a manifest that `has_strings`. Null if none is
+  // known.
+  void AddRecords(const Key* keys, const std::byte* records, size_t n,
+                  const Strings* strings = nullptr) {
+    AddBlocks(BlockKind::kRecords, keys, records, n, strings);
   }
   void AddHistory(const KeyHistory* entries, size_t n) {
     AddBlocks(BlockKind::kHistory, entries, nullptr, n);
@@ -41,10 +45,13 @@ class SegmentWriter {
 
  private:
   void Append(const void* data, size_t bytes);
-  void AddBlocks(BlockKind kind, const void* entries, const std::byte* records, size_t n);
+  void AddBlocks(BlockKind kind, const void* entries, const std::byte* records, size_t n,
+                 const Strings* strings = nullptr);
+  void AppendStrings(const Strings* strings, size_t first, size_t n);
 
   Folder folder_;
   size_t record_bytes_;
+  bool has_strings_;
   Segment segment_;
   std::unique_ptr<File> file_;
   std::optional<OutputStream> stream_;
@@ -64,9 +71,11 @@ class SegmentReader {
   void Take(void* data, size_t bytes);
   template <typename T>
   void TakeArray(std::vector<T>* array, size_t size);
+  void TakeStrings(Strings* strings, size_t n);
   [[noreturn]] void Reject(const char* reason) const;
 
   size_t record_bytes_;
+  bool has_strings_;
   Segment expected_;
   Segment seen_;
   std::shared_ptr<File> file_;

@@ -40,10 +40,11 @@ void TableWriter::Claim(KeyIndex& seen, Key key) const {
   seen.Insert(key, 0);
 }
 
-void TableWriter::AddRecords(const Key* keys, const std::byte* records, size_t n) {
+void TableWriter::AddRecords(const Key* keys, const std::byte* records, size_t n,
+                             const Strings* strings) {
   std::unique_ptr<SegmentWriter> writer = TakeWriter();
   for (size_t i = 0; i < n; ++i) Claim(with_record_, keys[i]);
-  writer->AddRecords(keys, records, n);
+  writer->AddRecords(keys, records, n, strings);
   writer_ = std::move(writer);
 }
 

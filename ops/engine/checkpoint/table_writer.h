@@ -19,7 +19,8 @@ class TableWriter {
 
   size_t record_bytes() const { return manifest_.record_bytes(); }
   // kNoKey and a repeated key are errors. After any error the writer refuses every call.
-  void AddRecords(const Key* keys, const std::byte* records, size_t n);
+  void AddRecords(const Key* keys, const std::byte* records, size_t n,
+                  const Strings* strings = nullptr);
   void AddHistory(const KeyHistory* entries, size_t n);
   // Moves the clock on from the latest stamp.
   void AdvanceClock(int64_t time) { shard_.clock = std::max(shard_.clock, time); }

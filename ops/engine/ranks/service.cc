@@ -20,8 +20,8 @@ RowStore& BoundStore(const Table& table, Table::Locked& locked) {
 
 // Brings the keys into the cache, a cacheful at a time, and calls `use(begin, n, rows)` on each.
 template <typename Use>
-void WithRows(Table& table, Table::Locked& locked, const Key* keys, size_t n, const Use& use) {
-  const auto most = static_cast<size_t>(table.config().cache_rows);
+void WithRows(Table::Locked& locked, const Key* keys, size_t n, const Use& use) {
+  const size_t most = locked.store().cache_rows();
   std::vector<int32_t> rows(std::min(n, most));
   for (size_t begin = 0; begin < n; begin += most) {
     const size_t count = std::min(most, n - begin);
@@ -37,7 +37,7 @@ void Apply(Table& table, Table::Locked& locked, const OptimizerSpec& optimizer,
            const std::vector<std::byte*>& buffers, const Key* keys, const float* gradients,
            size_t n) {
   const size_t dim = table.config().dim();
-  WithRows(table, locked, keys, n, [&](size_t begin, size_t count, int32_t* rows) {
+  WithRows(locked, keys, n, [&](size_t begin, size_t count, int32_t* rows) {
     locked.MaskPadding(keys + begin, count, rows);
     for (size_t first = 0; first < count;) {
       const size_t end = std::find(rows + first, rows + count, kNoRow) - rows;
@@ -62,7 +62,7 @@ void Pull(Table& table, const KeyCounts& seen, float* values, bool* found) {
   const Matrix cache{AsFloats(store.buffers().fields[0]),
                      static_cast<size_t>(table.config().cache_rows),
                      static_cast<size_t>(table.config().dim())};
-  WithRows(table, locked, seen.keys, seen.n, [&](size_t begin, size_t count, int32_t* rows) {
+  WithRows(locked, seen.keys, seen.n, [&](size_t begin, size_t count, int32_t* rows) {
     GatherRows(cache, rows, count, values + begin * cache.dim, found + begin);
   });
 }
@@ -85,7 +85,7 @@ void Push(Table& table, const OptimizerSpec& optimizer, const std::vector<size_t
     return;
   }
   std::vector<Key> held;
-  if (table.config().eviction_threshold != kOff) {
+  if (table.config().eviction_threshold != kOff || table.config().evicts_when_full) {
     // A key that was evicted while its gradient waited must not come back.
     std::vector<float> values(n * dim);
     const auto found = std::make_unique<bool[]>(n);

@@ -4,8 +4,8 @@
 
 namespace mxrec {
 
-CachePolicy::CachePolicy(size_t rows, bool replaces)
-    : rows_(rows),
+CachePolicy::CachePolicy(size_t rows, bool replaces, size_t first_rows)
+    : rows_(first_rows > 0 ? first_rows : rows),
       replaces_(replaces),
       keys_(replaces ? rows * sizeof(Key) : 0),
       states_(replaces ? rows * sizeof(uint16_t) : 0) {}

@@ -19,7 +19,11 @@ namespace mxrec {
 class CachePolicy {
  public:
   // Without `replaces` the caller never holds more keys than rows, and no state is kept for a row.
-  CachePolicy(size_t rows, bool replaces);
+  // With `first_rows` it uses only that many until it is told to Grow.
+  CachePolicy(size_t rows, bool replaces, size_t first_rows = 0);
+
+  size_t rows() const { return rows_; }  // That it may use now.
+  void Grow(size_t rows) { rows_ = rows; }
 
   size_t size() const { return is_rehearsing() ? before_.size : used_ - free_.size(); }
   size_t bytes() const;

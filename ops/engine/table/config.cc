@@ -108,6 +108,9 @@ std::map<std::string, Setter> SettersOf(TableConfig& o, int& dim, Slots& slots) 
        }},
       {"padding_key", Each(&o.padding_keys)},
       {"cache_rows", Within(&o.cache_rows, 1, kMaxRamRows)},
+      {"cache_start_rows", Within(&o.cache_start_rows, 0, kMaxRamRows)},
+      {"evicts_when_full", Within(&o.evicts_when_full, 0, 1)},
+      {"keep_strings", Within(&o.keep_strings, 0, 1)},
       {"ddr_rows", Within(&o.ddr_rows, 0, kLargest / 2)},
       {"ssd_rows", Within(&o.ssd_rows, 0, kLargest / 2)},
       {"takes_saved_slots", Within(&o.takes_saved_slots, 0, 1)},
@@ -158,6 +161,7 @@ TableConfig ParseConfig(std::string_view text) {
     Reject("it has ", constants, " constants for dim ", dim);
   }
   if (config.initializer.sample.size() % dim != 0) Reject("its sample is not whole rows");
+  if (config.cache_start_rows > config.cache_rows) Reject("its cache starts beyond its size");
   if (config.rank >= config.ranks) Reject("rank ", config.rank, " of ", config.ranks);
   if (config.ssd_rows > 0 && config.ssd_directories.empty()) Reject("its SSD has no directory");
   std::sort(config.padding_keys.begin(), config.padding_keys.end());

@@ -43,11 +43,14 @@ struct TableConfig {
   std::vector<Key> padding_keys;  // Sorted. Their rows are never updated.
 
   int64_t cache_rows = 1;
-  int64_t ddr_rows = 0;  // With SSD, DDR spills beyond this many rows.
-  int64_t ssd_rows = 0;  // 0 for no SSD tier.
+  int64_t cache_start_rows = 0;  // If not 0, it uses only these until a step needs more.
+  int64_t ddr_rows = 0;          // With SSD, DDR spills beyond this many rows.
+  int64_t ssd_rows = 0;          // 0 for no SSD tier.
   bool unlimited = false;
   int64_t max_ram_bytes = kOff;  // Covers the index, the key history and the DDR tier.
   std::vector<std::string> ssd_directories;
+  bool evicts_when_full = false;
+  bool keep_strings = false;
 
   // Either threshold costs about 40 bytes of RAM for each key seen.
   int64_t access_threshold = kOff;
@@ -71,7 +74,12 @@ struct TableConfig {
 
   int dim() const { return static_cast<int>(layout.weights().width); }
   int64_t capacity() const;
-  bool keeps_history() const { return access_threshold != kOff || eviction_threshold != kOff; }
+  int64_t first_cache_rows() const { return cache_start_rows > 0 ? cache_start_rows : cache_rows; }
+  bool keeps_history() const {
+    return access_threshold != kOff || eviction_threshold != kOff || evicts_when_full;
+  }
+  // It needs to know which keys are cold, and gets no timestamps.
+  bool clock_counts_steps() const { return evicts_when_full && eviction_threshold == kOff; }
 };
 
 // Reads the `name=value` lines that a graph stores (see docs/formats.md). Throws on anything else.

@@ -84,7 +84,7 @@ void KeyedTable::Preallocate() {
   const TableConfig& config = store.config();
   for (size_t f = 0; f < config.layout.size(); ++f) {
     volatile std::byte* field = store.buffers().fields[f];
-    const size_t bytes = config.cache_rows * config.layout[f].bytes();
+    const size_t bytes = store.cache_rows() * config.layout[f].bytes();
     for (size_t i = 0; i < bytes; i += kPageBytes) field[i] = field[i];
   }
 }
@@ -145,6 +145,7 @@ void KeyedTable::ChangeSlots(const TableConfig& config, bool keeps_values) {
                     &converted[i * to.record_bytes()]);
     }
     store->Load(keys, converted.data(), n);
+    if (config.keep_strings) store->KeepStrings(keys, old.StringsOf(keys, n));
   });
   old.ScanHistory(Selection::kAll, [&](const KeyHistory* entries, size_t n) {
     store->LoadHistory(entries, n, old.clock());
@@ -163,7 +164,7 @@ void KeyedTable::ChangeSlots(const TableConfig& config, bool keeps_values) {
 template <typename Write>
 void KeyedTable::WithCachedRows(const Key* keys, const float* values, size_t n, Write write) {
   RowStore& store = Bound();
-  const size_t dim = store.config().dim(), most = store.config().cache_rows;
+  const size_t dim = store.config().dim(), most = store.cache_rows();
   std::vector<Key> held;
   std::vector<float> held_values;
   std::vector<int32_t> rows;
@@ -184,8 +185,8 @@ void KeyedTable::WithCachedRows(const Key* keys, const float* values, size_t n, 
     }
     rows.resize(held.size());
     store.Swap(store.Plan(held.data(), held.size(), rows.data()));
-    for (const auto counter :
-         {&Counters::steps, &Counters::cache_hits, &Counters::ddr_hits, &Counters::ssd_hits}) {
+    for (const auto counter : {&Counters::steps, &Counters::cache_hits, &Counters::ddr_hits,
+                               &Counters::ssd_hits, &Counters::peak_step_keys}) {
       store.counters().*counter = before.*counter;
     }
     write(rows.data(), part, rows.size());
@@ -232,6 +233,7 @@ void KeyedTable::Assign(const Key* keys, const float* rows, size_t n) {
   const RecordLayout& layout = store.config().layout;
   const size_t bytes = layout.weights().bytes(), dim = layout.weights().width;
   CheckDistinct(store.config(), keys, n);
+  store.MakeRoomFor(keys, n);
   WithCachedRows(keys, rows, n, [&](const int32_t* cached, const float* values, size_t count) {
     for (size_t i = 0; i < count; ++i) {
       CopyRow(store.buffers().fields[0] + cached[i] * bytes, AsBytes(values + i * dim), bytes);

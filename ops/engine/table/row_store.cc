@@ -23,11 +23,13 @@ RowStore::RowStore(const TableConfig& config, uint64_t seed)
       seed_(seed),
       initializer_(config, seed),
       admission_(config),
-      index_(config.cache_rows),
-      cache_(config.cache_rows, config.capacity() > config.cache_rows),
+      index_(config.first_cache_rows()),
+      cache_(config.cache_rows, config.capacity() > config.first_cache_rows(),
+             config.cache_start_rows),
       ddr_(config.layout.record_bytes(), config.ssd_rows > 0, config.max_ram_bytes),
       ssd_(config.ssd_rows > 0 ? SsdTier::Open(config, &index_, &ddr_) : nullptr),
-      key_stats_(config.keeps_history() ? std::make_unique<KeyStats>(config) : nullptr) {}
+      key_stats_(config.keeps_history() ? std::make_unique<KeyStats>(config) : nullptr),
+      strings_(config.keep_strings ? std::make_unique<KeyStrings>() : nullptr) {}
 
 Stats RowStore::stats() const {
   const auto figure = [](size_t value) { return static_cast<int64_t>(value); };
@@ -48,18 +50,23 @@ Stats RowStore::stats() const {
       {"rejected", counters_.rejected},
       {"swapped_out", counters_.swapped_out},
       {"evicted", counters_.evicted},
+      {"evicted_when_full", counters_.evicted_when_full},
+      {"peak_step_keys", counters_.peak_step_keys},
       {"skipped_updates", counters_.skipped_updates},
       {"planned_ahead", counters_.planned_ahead},
       {"planned_late", counters_.planned_late},
       {"ignored_timestamps", key_stats_ ? key_stats_->clock().ignored() : 0},
   };
   if (ssd_) ssd_->AddStats(&stats);
+  if (strings_) stats.emplace_back("strings", figure(strings_->size()));
+  if (config_.cache_start_rows > 0) stats.emplace_back("cache_rows", figure(cache_.rows()));
   return stats;
 }
 
 size_t RowStore::BookkeepingBytes() const {
   return index_.bytes() + cache_.bytes() + (key_stats_ ? key_stats_->bytes() : 0) +
-         (ssd_ ? ssd_->ram_bytes() : 0) + removed_.capacity() * sizeof(Key);
+         (ssd_ ? ssd_->ram_bytes() : 0) + removed_.capacity() * sizeof(Key) +
+         (strings_ ? strings_->bytes() : 0);
 }
 
 void RowStore::CheckRam(size_t more_ddr_records) const {
@@ -81,7 +88,7 @@ void RowStore::CheckRoomFor(size_t new_keys) const {
   Fail(Code::kResourceExhausted, "Table '", config_.name, "' is full: it holds ", size(),
        " keys, its capacity", config_.ranks > 1 ? " on this rank" : "", " is ", config_.capacity(),
        ", and ", new_keys, " more are needed. Raise ", setting,
-       ", evict keys, or call init(use_dynamic_expansion=True).");
+       ", evict keys, pass when_full=\"evict\", or call init(use_dynamic_expansion=True).");
 }
 
 void RowStore::Settle() {
@@ -96,9 +103,23 @@ void RowStore::Settle() {
   ssd_->Settle(records, bytes);
 }
 
+void RowStore::UnpinAll() {
+  cache_.BeginStep();
+  step_rows_.Clear();
+  step_keys_.clear();
+}
+
+// A cache that grows takes room for two such steps.
+void RowStore::FitCache(size_t step_keys) {
+  counters_.peak_step_keys = std::max<int64_t>(counters_.peak_step_keys, step_keys);
+  if (step_keys > cache_.rows()) cache_.Grow(std::min<size_t>(config_.cache_rows, 2 * step_keys));
+}
+
 void RowStore::Observe(const Key* keys, const int32_t* occurrences, size_t n, int64_t time) {
   if (!key_stats_) return;
   CheckRam(0);
+  if (config_.clock_counts_steps()) time = std::clamp<int64_t>(clock(), 0, INT64_MAX - 1) + 1;
+  if (config_.evicts_when_full) observed_.insert(observed_.end(), keys, keys + n);
   Count(keys, occurrences, n, time);
 }
 
@@ -144,6 +165,7 @@ void RowStore::CountWith(std::shared_ptr<SharedCounts> shared) {
 }
 
 SwapPlan RowStore::Plan(const Key* keys, size_t n, int32_t* rows, const int32_t* uncounted) {
+  if (!observed_.empty()) MakeRoomForObserved();
   Settle();
   is_touched_ |= !cache_.is_rehearsing();
   // A location in the cache is its row, so the common case needs no second array.
@@ -184,15 +206,20 @@ SwapPlan RowStore::Plan(const Key* keys, size_t n, int32_t* rows, const int32_t*
   }
   const size_t moves = plan.moves.size();
   cache_.Touch(rows, n);
+  FitCache(step_rows_.Add(rows, n) + moves);
   CheckRoomFor(new_keys);
   if (moves > cache_.available()) {
     Fail(Code::kResourceExhausted, "The cache of table '", config_.name, "' has ",
          config_.cache_rows, " rows", config_.ranks > 1 ? " on this rank" : "",
          ", and this step needs ", config_.cache_rows - cache_.available() + moves,
-         " for its distinct keys. Raise device_vocabulary_size, or use smaller batches.");
+         " for its distinct keys. ",
+         config_.cache_start_rows > 0
+             ? "Give device_vocabulary_size a larger number in place of \"auto\""
+             : "Raise device_vocabulary_size, with room to spare since a later step may need more, "
+               "make it \"auto\" on the CPU backend",
+         ", or use smaller batches.");
   }
-  if (new_keys > 0)
-    CheckRam(new_keys - std::min<size_t>(new_keys, config_.cache_rows - cache_.size()));
+  if (new_keys > 0) CheckRam(new_keys - std::min<size_t>(new_keys, cache_.rows() - cache_.size()));
 
   std::vector<int32_t> taken(moves);
   cache_.Take(moves, taken.data());
@@ -200,6 +227,7 @@ SwapPlan RowStore::Plan(const Key* keys, size_t n, int32_t* rows, const int32_t*
     plan.moves[i].row = rows[missed[i]] = taken[i];
     plan.moves[i].victim = cache_.occupant(taken[i]);
   }
+  step_rows_.Extend(taken);
   counters_.cache_hits += n - misses;
   counters_.rejected += rejected;
   return plan;
@@ -236,9 +264,12 @@ RowStore::Staging RowStore::Stage(const SwapPlan& plan) {
       }
       if (moves[indexed].source == kNowhere) index_.Insert(moves[indexed].key, moves[indexed].row);
     }
+    if (strings_) TakeOfferedStrings();
   } catch (...) {
     for (size_t i = 0; i < indexed; ++i) {
-      if (moves[i].source == kNowhere) index_.Erase(moves[i].key);
+      if (moves[i].source != kNowhere) continue;
+      index_.Erase(moves[i].key);
+      if (strings_) strings_->Erase(moves[i].key);
     }
     for (uint32_t record : fresh_records) ddr_.Free(record);
     if (!cache_.is_rehearsing()) Cancel(plan);
@@ -359,12 +390,16 @@ void RowStore::Remove(Key key, Location location) {
     ssd_->Free(location);
   }
   index_.Erase(key);
+  if (strings_) strings_->Erase(key);
 }
 
 size_t RowStore::Evict() {
   schedule_.waits = false;
   if (config_.eviction_threshold == kOff) return 0;
-  const std::vector<Key> keys = key_stats_->OlderThan(config_.eviction_threshold);
+  return Drop(key_stats_->OlderThan(config_.eviction_threshold));
+}
+
+size_t RowStore::Drop(const std::vector<Key>& keys) {
   if (config_.max_increments > 0) removed_.insert(removed_.end(), keys.begin(), keys.end());
   const size_t before = size();
   for (Key key : keys) {

@@ -11,9 +11,11 @@
 #include "engine/table/ddr_tier.h"
 #include "engine/table/key_index.h"
 #include "engine/table/key_stats.h"
+#include "engine/table/key_strings.h"
 #include "engine/table/rows.h"
 #include "engine/table/schedule.h"
 #include "engine/table/stats.h"
+#include "engine/table/step_rows.h"
 
 namespace mxrec {
 
@@ -64,7 +66,9 @@ class RowStore final : public Rows {
 
   // Training. Keys are unique within a call. Rows stay pinned until the next UnpinAll.
 
-  void UnpinAll() { cache_.BeginStep(); }
+  void UnpinAll();
+  // The most keys that a Plan can take without growing the cache.
+  size_t cache_rows() const { return cache_.rows(); }
   // Counts and stamps the keys, if the table keeps a history. `time` may be kNoTime.
   void Observe(const Key* keys, const int32_t* occurrences, size_t n, int64_t time);
   // Gives each key a cache row, or kNoRow for kNoKey and for keys below the threshold. No record
@@ -111,6 +115,19 @@ class RowStore final : public Rows {
   void Perform(const Rehearsal& rehearsal, const std::byte* victims, const std::byte* incoming);
   void Forget() { cache_.EndRehearsal(false); }
 
+  // In a table that evicts when it is full, makes room for those of `keys` that have no row. It
+  // spares the others, and those of the current step. Plan does this for the observed keys.
+  void MakeRoomFor(const Key* keys, size_t n);
+
+  // Strings. A table that keeps none ignores them. `words` are PackedStrings.
+
+  // For the keys that have a row, and for those that get one in this step or the next.
+  void OfferStrings(const int64_t* words, size_t n);
+  // For the keys that have a row.
+  void KeepStrings(const int64_t* words, size_t n);
+  void KeepStrings(const Key* keys, const Strings& strings);
+  Strings StringsOf(const Key* keys, size_t n) override;
+
   // Reading.
 
   void Read(const Key* keys, size_t n, std::byte* weights, bool* found) override;
@@ -132,11 +149,14 @@ class RowStore final : public Rows {
   void SetDirty(const Key* keys, size_t n);
   // Adds records to the host tiers, even in a table that has only a cache: they enter it on first
   // use. A key that is already there keeps its record. Returns how many were added.
+  // In a table that evicts when it is full, MakeRoomFor must come before or after.
   size_t Load(const Key* keys, const std::byte* records, size_t n);
   // Replaces these keys' history. Does nothing in a table that keeps none.
   void LoadHistory(const KeyHistory* entries, size_t n, int64_t clock);
   // Follows the last of those two. `states` are the saved shards', or none for a warm start.
   void FinishLoad(const std::vector<TableState>& states);
+  // For loaded stamps that are of another kind of clock. Every key gets the next time.
+  void ForgetStamps();
 
  private:
   // What a swap needs beyond its plan.
@@ -160,6 +180,12 @@ class RowStore final : public Rows {
   void CheckRam(size_t more_ddr_records) const;
   void Settle();
   void Remove(Key key, Location location);
+  size_t Drop(const std::vector<Key>& keys);
+  void MakeRoomForObserved();
+  void MakeRoom(size_t new_keys, const std::vector<Key>& in_use);
+  void KeepString(Key key, std::string_view text);
+  void TakeOfferedStrings();
+  void FitCache(size_t step_keys);
   bool Admits(Key key, const int32_t* uncounted = nullptr, size_t index = 0) const;
   void FindHidden();
   void Hide(const Key* keys, size_t n, Location* locations,
@@ -177,6 +203,10 @@ class RowStore final : public Rows {
   DdrTier ddr_;
   std::unique_ptr<SsdTier> ssd_;
   std::unique_ptr<KeyStats> key_stats_;
+  std::unique_ptr<KeyStrings> strings_;
+  StepRows step_rows_;
+  // If it evicts when full: the keys that no Plan has made room for yet, and the step's others.
+  std::vector<Key> observed_, step_keys_;
   CacheBuffers buffers_;
   std::vector<Key> removed_;
   bool is_touched_ = false;

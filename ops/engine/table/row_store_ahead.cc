@@ -115,6 +115,7 @@ void RowStore::Perform(const Rehearsal& rehearsal, const std::byte* victims,
   is_touched_ = true;
   counters_.cache_hits += rehearsal.cache_hits;
   counters_.rejected += rehearsal.rejected;
+  FitCache(rehearsal.cache_hits + moves.size());
   Retire(rehearsal.plan);
 }
 

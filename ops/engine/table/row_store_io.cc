@@ -164,7 +164,7 @@ size_t RowStore::Load(const Key* keys, const std::byte* records, size_t n) {
   for (size_t i = 0; i < n; ++i) {
     if (i + kAhead < n) index_.Prefetch(keys[i + kAhead]);
     if (keys[i] == kNoKey || index_.Find(keys[i]) != kNowhere) continue;
-    CheckRoomFor(1);
+    if (!config_.evicts_when_full) CheckRoomFor(1);
     CheckRam(1);
     if (key_stats_) key_stats_->PutIfAbsent(keys[i]);
     // A scan gives the rows that were in RAM first, so these are the ones that stay there.
@@ -216,6 +216,7 @@ TableState RowStore::state() const {
   admission_.AddTo(&state);
   key_stats_->clock().AddTo(&state);
   schedule_.AddTo(&state);
+  if (config_.clock_counts_steps()) state["clock_counts_steps"] = 1;
   return state;
 }
 

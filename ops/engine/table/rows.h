@@ -8,6 +8,7 @@
 #include <string>
 
 #include "engine/base/keys.h"
+#include "engine/base/strings.h"
 
 namespace mxrec {
 
@@ -46,6 +47,9 @@ class Rows {
 
   // Fills `weights` and `found` [n]. An unknown key gives zeros. Changes nothing.
   virtual void Read(const Key* keys, size_t n, std::byte* weights, bool* found) = 0;
+
+  // What the keys are fingerprints of, or the empty string where that is not known.
+  virtual Strings StringsOf(const Key*, size_t n) { return {{}, std::vector<size_t>(n)}; }
 
   // Stream through a fixed buffer, in no particular order. kChanged selects what has changed since
   // the last save. A throw from `sink` ends the scan and harms nothing.

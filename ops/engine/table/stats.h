@@ -17,9 +17,11 @@ struct Counters {
   int64_t rejected = 0;  // New keys below the access threshold.
   int64_t swapped_out = 0;
   int64_t evicted = 0;
+  int64_t evicted_when_full = 0;  // Those of `evicted` that left to make room.
   int64_t skipped_updates = 0;
   int64_t planned_ahead = 0;  // Staged steps whose plan was ready when they began.
   int64_t planned_late = 0;
+  int64_t peak_step_keys = 0;  // The most that one step needed cache rows for, even if it failed.
 };
 
 // Named figures, as `table.stats()` shows them.
