@@ -49,7 +49,7 @@ def parse_flags() -> argparse.Namespace:
     parser = shared_flags.parser(__doc__, cache_rows=1024)
     add = parser.add_argument
     add("--model-dir", metavar="DIR", help="keep checkpoints here, and resume from them")
-    add("--mixed", action="store_true", help="mixed mode and one step a run, as a card needs")
+    add("--mixed", action="store_true", help="mixed mode, and one step a run")
     flags = parser.parse_args()
     flags.iterations = 1 if flags.mixed else 10
     return flags

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 
@@ -15,6 +17,17 @@ def test_it_reaches_its_auc_on_real_ratings():
     done = run(SCRIPT, "--data", REAL_RATINGS, runner=MX_REC_RUN)
     assert auc_of(done) >= 0.76
     assert "94 runs, from step 0 to step 940" in done.stdout and "synthetic" not in done.stdout
+
+
+@pytest.mark.skipif(not REAL_RATINGS.is_dir(), reason=f"MovieTweetings is not in {REAL_RATINGS}")
+def test_it_reaches_its_auc_on_the_emulated_card_with_ten_steps_in_one_launch():
+    runner = (*MX_REC_RUN, "--emulate", "--report")
+    done = run(SCRIPT, "--data", REAL_RATINGS, "--model-dir", "model", runner=runner)
+    assert auc_of(done) >= 0.76 and "94 runs, from step 0 to step 940" in done.stdout
+    steps = re.findall(r"graph (\d+): launches 1, bytes to the card 0, .* iterations 10", done.stderr)
+    assert len(steps) == 94
+    assert re.search(rf"graph {steps[0]}, for IterationOp.*\n.*GeOp_0.*\n.*host: nothing", done.stderr)
+    assert open_checkpoint("model").table("users").size > 10 * 1024  # Ten times its cache.
 
 
 def test_ten_steps_a_run_resumed_on_two_ranks_train_as_single_steps_on_the_card_do():
