@@ -7,6 +7,7 @@ from typing import Any, Mapping, Sequence
 from mx_rec.compat import graphs, tf
 from mx_rec.config.history import HistoryRule
 from mx_rec.constants.constants import ASCEND_TIMESTAMP
+from mx_rec.embedding.batch import weighted
 from mx_rec.native import ops
 from mx_rec.v1.lookups.feature_spec import FeatureSpec
 from mx_rec.v1.model import graph_model
@@ -75,7 +76,7 @@ def keys_in(batch: Any, table: Table, ids: Any) -> ManualKeys | None:
 
 
 def is_prepared(group: Group) -> bool:
-    """Whether keys were prepared by hand for exactly this group's lookups.
+    """Whether keys were prepared by hand for exactly the features that this group looks up.
 
     With a feature more, its keys would be counted and admitted though nothing looked them up.
     """
@@ -84,7 +85,7 @@ def is_prepared(group: Group) -> bool:
         part.unique is not parts[0].unique for part in parts
     ):
         return False
-    return len({part.inverse_indices.name for part in parts}) == len(parts) == parts[0].features
+    return len({part.inverse_indices.name for part in parts}) == parts[0].features
 
 
 def keys_for(group: Group) -> ops.Deduplicated | None:
@@ -103,7 +104,9 @@ def keys_for(group: Group) -> ops.Deduplicated | None:
         ]
         with tf.control_dependencies(checks):
             unique = tf.identity(unique)
-        return ops.Deduplicated(unique, parts[0].counts, [p.inverse_indices for p in parts])
+        keys = ops.Deduplicated(unique, parts[0].counts, [p.inverse_indices for p in parts])
+        # The prepared counts take each feature once, and each of its lookups counts.
+        return weighted(keys, [1] * len(parts)) if len(parts) > parts[0].features else keys
 
 
 def _same(left: tf.Tensor, right: tf.Tensor) -> tf.Tensor:
