@@ -105,9 +105,11 @@ def _analyse(
 def _orphans(context: Context, modes: dict[Op, set[bool]], walk: Walk) -> dict[Op, Op]:
     """The last ops of keys that nothing feeds, each with the first iterator of the keys' mode."""
     adopted: dict[Op, Op] = {}
+    model = graph_model.of(context.graph)
     for group in context.lowered.groups:
         homes = [op for op in walk.readers if group.is_train in modes[op]]
-        if homes and not any(op in modes for op in group.sources):
+        feeding = [model.sources.of(lookup.keys) for lookup in group.lookups]
+        if homes and not any(op in modes for sources in feeding for op in sources):
             ops = [tensor.op for tensor in group.batch.keys.tensors]
             if not any(op in walk.cause or op in walk.reader for op in ops):
                 ops += [lookup.keys.op for lookup in group.lookups]

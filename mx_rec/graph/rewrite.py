@@ -19,12 +19,15 @@ from mx_rec.graph.report import Report
 from mx_rec.graph.startup import start
 from mx_rec.log import logger
 from mx_rec.v1.inputs import caps
-from mx_rec.v1.lookups import lowering, staging
+from mx_rec.v1.lookups import lowering, orphans, staging
 from mx_rec.v1.model import graph_model
 
 
 def lower(context: Context) -> Plan:
     """Gives each group of lookups its deduplication and its swap."""
+    model = graph_model.of(context.graph)
+    if context.moves and model.inputs.request.adopts_orphans:
+        orphans.adopt(model)
     existing = set(context.graph.get_operations())
     plan = context.lowered = lowering.plan(context.graph, held if context.moves else None)
     context.added = set(context.graph.get_operations()) - existing

@@ -24,9 +24,13 @@ def test_it_reaches_its_auc_on_the_emulated_card_with_ten_steps_in_one_launch():
     runner = (*MX_REC_RUN, "--emulate", "--report")
     done = run(SCRIPT, "--data", REAL_RATINGS, "--model-dir", "model", runner=runner)
     assert auc_of(done) >= 0.76 and "94 runs, from step 0 to step 940" in done.stdout
-    steps = re.findall(r"graph (\d+): launches 1, bytes to the card 0, .* iterations 10", done.stderr)
+    steps = re.findall(
+        r"graph (\d+): launches 1, bytes to the card 0, .* iterations 10", done.stderr
+    )
     assert len(steps) == 94
-    assert re.search(rf"graph {steps[0]}, for IterationOp.*\n.*GeOp_0.*\n.*host: nothing", done.stderr)
+    assert re.search(
+        rf"graph {steps[0]}, for IterationOp.*\n.*GeOp_0.*\n.*host: nothing", done.stderr
+    )
     assert open_checkpoint("model").table("users").size > 10 * 1024  # Ten times its cache.
 
 
