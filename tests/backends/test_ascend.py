@@ -57,20 +57,23 @@ def test_session_config():
     ("name", "value", "reason"),
     [
         ("iterations_per_loop", 10, "several steps in one run"),
-        ("mix_compile_mode", False, "host ops"),
-        ("enable_data_pre_proc", True, "needs their keys"),
+        ("mix_compile_mode", False, "no host op"),
+        ("enable_data_pre_proc", True, "past the host"),
     ],
 )
 def test_settings_that_cannot_be_served_are_refused_up_front(card, name, value, reason):
     config, message = _config_with(**{"mix_compile_mode": True, name: value}), f"{name}=.*{reason}"
-    with pytest.raises(ValueError, match=message):
-        ascend.session_config(config)
-    with pytest.raises(ValueError, match=message):
-        ascend.run_config(**{name: value})
     model = Model()
-    with pytest.raises(ValueError, match=name):
+    with pytest.raises(ValueError, match=f"{message}.*'items' swaps in the step"):
         tf.train.MonitoredTrainingSession(hooks=[GraphModifierHook()], config=config)
     assert model.table.size() == 0
+
+
+def test_several_steps_a_run_bring_the_defaults_of_a_whole_step(card):
+    options = ascend.session_config(_config_with(iterations_per_loop=10)).graph_options
+    given = options.rewrite_options.custom_optimizers[0].parameter_map
+    assert given["iterations_per_loop"].i == 10 and given["enable_data_pre_proc"].b
+    assert not given["mix_compile_mode"].b
 
 
 @pytest.mark.releases
@@ -86,7 +89,8 @@ def test_training_under_the_hook(card, caplog, offloads):
 
 @pytest.mark.releases
 @pytest.mark.estimator
-def test_npu_estimator(card):
+@pytest.mark.parametrize("is_whole", [False, True])
+def test_npu_estimator(card, is_whole):
     batches, references = zipf_batches(10), []
 
     def model_fn(features, mode):
@@ -103,12 +107,10 @@ def test_npu_estimator(card):
 
     init(backend="ascend", use_dynamic=False)
     make = npu.load("estimator.npu.npu_estimator").NPUEstimator
-    by_default = make(model_fn, "refused", npu.load("estimator.npu.npu_config").NPURunConfig())
-    with pytest.raises(ValueError, match=r"mix_compile_mode=False|enable_data_pre_proc"):
-        by_default.train(input_fn, [GraphModifierHook()])
-
-    estimator = make(model_fn, config=ascend.run_config(model_dir="model"))
-    loss = estimator.train(input_fn, [GraphModifierHook()]).evaluate(input_fn, steps=1)["loss"]
+    by_default = npu.load("estimator.npu.npu_config").NPURunConfig
+    estimator = make(model_fn, "model", by_default() if is_whole else ascend.run_config())
+    estimator.train(input_fn, [GraphModifierHook()])
+    loss = estimator.evaluate(input_fn, steps=1, hooks=[GraphModifierHook()] * is_whole)["loss"]
     for keys in batches:
         references[0].train(keys)
     assert_allclose(loss, np.sum((references[0].read(batches[0]) - 1) ** 2) / 2, rtol=1e-4)
