@@ -98,6 +98,12 @@ class AscendBackend(Backend):
             f"The step needs '{op.name}' ({op.type}), which runs on the host."
             for op in self.stager.host_ops[:3]
         ]
+        if settings.get("enable_data_pre_proc") and not settings["mix_compile_mode"]:
+            causes += [
+                f"Lookup '{lookup}' reads table '{name}' on the host: give the session that evaluates "
+                "a GraphModifierHook too, and keys that can move into their dataset."
+                for lookup, name in list(self.stager.host_reads.items())[:3]
+            ]
         for name, (_, wanted, reason) in _FOR_HOST_OPS.items():
             if causes and settings.get(name, wanted) != wanted:
                 raise ValueError(

@@ -167,14 +167,12 @@ class Stager(abc.ABC):
         self.options = options
         self.staged: set[str] = set()
         self.in_step: dict[str, str] = {}  # The other trained tables, each with why it is.
+        self.host_reads: dict[
+            str, str
+        ] = {}  # Reads of a dataset's keys by a host op: their tables.
 
     def keep_in_step(self, name: str, reason: str) -> None:
-        """`reason` follows "it"."""
-        if name in self.staged:
-            raise RuntimeError(
-                f"The swaps of table '{name}' are staged, and now cannot be: it {reason}. Build the "
-                "whole model before the rewrite, or call init(swap='in_step')."
-            )
+        """`reason` follows "it". Lookups that are staged already stay so."""
         self.in_step.setdefault(name, reason)
 
     def request_keys(self, keys: ops.Deduplicated, most_keys: int | None) -> ops.Deduplicated:

@@ -39,6 +39,14 @@ class MirroredStager(Stager):
     def uses_channels(self) -> bool:
         return bool(self.staged or self._reads)
 
+    def keep_in_step(self, name: str, reason: str) -> None:
+        if name in self.staged:
+            raise RuntimeError(
+                f"The swaps of table '{name}' are staged, and now cannot be: it {reason}. Build the "
+                "whole model before the rewrite, or call init(swap='in_step')."
+            )
+        super().keep_in_step(name, reason)
+
     def request_keys(self, keys: ops.Deduplicated, most_keys: int | None) -> ops.Deduplicated:
         pad, has_counts = self._backend.to_device, keys.counts.shape.num_elements() != 0
         counts = pad(keys.counts, most_keys) if has_counts else keys.counts

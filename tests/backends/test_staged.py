@@ -242,3 +242,29 @@ def test_a_card_refuses_a_second_session_and_takes_one_that_comes_after(transpor
         job.session.close()
     with job.open(transport.config()):
         assert job.train(3) == losses
+
+
+@on("acltdt")
+def test_a_read_on_the_host_is_refused_where_batches_go_to_the_card(transport):
+    init(**transport.settings())
+    ids = reader_of(BATCHES).get_next()["ids"] + tf.Variable(np.int64(0))
+    sparse_lookup(make_table(), ids, is_train=False, name="scored")
+    with pytest.raises(ValueError, match="Lookup 'scored' reads table 'items' on the host"):
+        tf.train.MonitoredTrainingSession(hooks=[GraphModifierHook()], config=transport.config())
+
+
+@on("process")
+def test_a_lookup_that_is_added_after_the_rewrite_shares_the_staged_tables_step(transport):
+    init(**transport.settings())
+    batches = np.arange(40).reshape(10, 4)
+    job, ids = Job(batches, "sgd", device_vocabulary_size=8), tf.placeholder(tf.int64, [4])
+    rows = sparse_lookup(job.table, ids, is_grad=False)
+    (added,) = modify_graph_and_start_emb_cache().lookups
+    reference = ReferenceTable(job.table, "sgd")
+    with job.open(transport.config()) as session:
+        for keys in batches:
+            found, loss, _ = session.run([rows, job.loss, job.train_op], {ids: keys + 100})
+            np.testing.assert_allclose(found, reference.lookup(keys + 100), atol=1e-6)
+            assert loss == pytest.approx(reference.train(keys), rel=1e-4)
+        np.testing.assert_allclose(job.read(), reference.read(KEYS), atol=1e-5)
+    assert not added.is_staged

@@ -16,7 +16,7 @@ from mx_rec.embedding import keys as key_parsing
 from mx_rec.embedding import pooling
 from mx_rec.embedding.batch import deduplicate
 from mx_rec.v1 import contexts
-from mx_rec.v1.lookups import gradients, history, manual
+from mx_rec.v1.lookups import gradients, history, manual, staging
 from mx_rec.v1.lookups.feature_spec import FeatureSpec
 from mx_rec.v1.model import graph_model, node_tags
 from mx_rec.v1.model.deferred import defer
@@ -199,6 +199,7 @@ def _join(table: Table, lookup: Lookup, is_train: bool) -> Group:
         with model.guard.trusted():
             table.sharding.read(alone)
             lookup.fetched = deferred_rows(table, alone.fetched)
+        staging.note_read(model, group, lookup.name)
         inverse_indices = table.backend.with_shape(alone.keys.inverse_indices[0])
     else:
         if group.lookups:

@@ -57,7 +57,7 @@ def in_step(
 
 
 def _of_keys(group: Group, held: Mapping[Group, str]) -> str | None:
-    others = sorted(op.name for op in group.sources if not op.type.startswith("IteratorGetNext"))
+    others = sorted(op.name for op in group.sources if not _reads_iterator(op))
     if others:
         return f"has keys that come from '{others[0]}', and not from a dataset"
     if len(group.sources) != 1:
@@ -94,7 +94,11 @@ def apply(model: GraphModel, groups: Sequence[Group], reasons: Mapping[Group, st
     for group in groups:
         group.is_staged = group not in reasons
         table, state = group.table, group.table.checkpoint
-        if stager is None or not group.is_train:
+        if stager is None:
+            return
+        if not group.is_train:
+            for lookup in group.lookups if group.is_staged else ():
+                stager.host_reads.pop(lookup.name, None)
             continue
         if not group.is_staged:
             stager.keep_in_step(table.table_name, str(reasons[group]))
@@ -102,6 +106,17 @@ def apply(model: GraphModel, groups: Sequence[Group], reasons: Mapping[Group, st
         with table.building(), updates.by_backend([table]):
             for start in stager.adopt(table.table_name):
                 graphs.add_control_input(state.opened, start.op)
+
+
+def note_read(model: GraphModel, group: Group, name: str) -> None:
+    """An evaluation lookup is bound at once to a host op, which a rewrite may replace."""
+    stager = model.backend.stager
+    if stager is not None and any(map(_reads_iterator, group.sources)):
+        stager.host_reads[name] = group.table.table_name
+
+
+def _reads_iterator(op: tf.Operation) -> bool:
+    return op.type.startswith("IteratorGetNext")
 
 
 def offload(model: GraphModel) -> None:
