@@ -138,6 +138,20 @@ class Swapper(abc.ABC):
         with self._on.host_scope():
             return ops.evict(shard.handle)
 
+    def between_steps(
+        self,
+        shard: TableShard,
+        inputs: Sequence[tf.Tensor],
+        build: Callable[[], list[tf.Tensor]],
+        reads_rows: bool,
+    ) -> list[tf.Tensor]:
+        """The results of the host ops of `build`, which may free cache rows, or else read them."""
+        with self._on.host_scope():
+            with tf.control_dependencies([tf.identity(x) for x in (shard.handle, *inputs)]):
+                flushed = self.flush(shard)
+            with tf.control_dependencies([flushed]):
+                return build()
+
     def serve_gather(  # noqa: B027
         self, name: str, batch: tf.Tensor, field: int, gather: tf.Operation
     ) -> None:

@@ -6,7 +6,7 @@ See ops/engine/device/device_cache.h.
 from __future__ import annotations
 
 import contextlib
-from typing import Iterator, Sequence
+from typing import Callable, Iterator, Sequence
 
 from mx_rec.backends.base import (
     Backend,
@@ -149,19 +149,39 @@ class LockingSwapper(DeviceSwapper):
         return device_ops.finish_update(request.shard.handle, lease, skipped, written)
 
     def flush(self, shard: TableShard) -> tf.Operation:
+        with self.locked(shard, []) as lock:
+            copied = self._copy_to_host(shard)
+        return self.unlock(lock, copied)
+
+    def _copy_to_host(self, shard: TableShard) -> list[tf.Operation]:
         total, is_padded = shard.config.cache_rows, self._on.static_shapes
         piece = max(
             LEAST_PIECE_BYTES // shard.config.layout.record_bytes, -(-total // _MOST_PIECES)
         )
         copied: list[tf.Operation] = []
-        with self.locked(shard, []) as lock:
-            for begin in range(0, total, piece):
-                end = min(begin + piece, total)
-                with tf.control_dependencies(copied):
-                    rows = device_ops.rows_to_copy(shard.handle, begin, end, is_padded)
-                records = self._records_at(shard.fields, rows)
-                copied = [device_ops.copy_to_host(shard.handle, rows, records, end == total)]
-        return self.unlock(lock, copied)
+        for begin in range(0, total, piece):
+            end = min(begin + piece, total)
+            with tf.control_dependencies(copied):
+                rows = device_ops.rows_to_copy(shard.handle, begin, end, is_padded)
+            records = self._records_at(shard.fields, rows)
+            copied = [device_ops.copy_to_host(shard.handle, rows, records, end == total)]
+        return copied
+
+    def between_steps(
+        self,
+        shard: TableShard,
+        inputs: Sequence[tf.Tensor],
+        build: Callable[[], list[tf.Tensor]],
+        reads_rows: bool,
+    ) -> list[tf.Tensor]:
+        _refuse_in_function(shard, "search or change", "build that op outside it")
+        with self.locked(shard, [shard.handle, *inputs]) as lock:
+            copies = reads_rows and not self.writes_through
+            ready = self._copy_to_host(shard) if copies else [device_ops.settle_swap(shard.handle)]
+            with tf.control_dependencies(ready):
+                results = build()
+        with self._on.host_scope(), tf.control_dependencies([self.unlock(lock, results)]):
+            return [tf.identity(result) for result in results]
 
     def evict(self, shard: TableShard) -> tf.Tensor:
         with self.locked(shard, []) as lock:

@@ -14,6 +14,7 @@ from mx_rec.distributed.dataset_passes import DatasetPasses
 from mx_rec.distributed.exchanges import BARRIER, CollectiveKey, Column, Exchange
 from mx_rec.distributed.geo import GeoDeltas
 from mx_rec.distributed.gradient_queue import GradientQueue
+from mx_rec.distributed.live import LiveOperations
 from mx_rec.distributed.rpc import Payload, Replying, Rpc
 from mx_rec.distributed.runs import RunTracker
 from mx_rec.distributed.saves import SaveCoordinator
@@ -37,6 +38,7 @@ class Job:
         self.clock = StepClock(comm, self.runs)
         self.gradient_queue = GradientQueue(comm, self.rpc, self.shards, self.clock)
         self.geo = GeoDeltas(comm, self.shards)
+        self.live = LiveOperations(comm, self.rpc, self.shards, self.gradient_queue, self.geo)
         self.dataset_passes = DatasetPasses(comm)
         self.rpc.register("flush", self._serve_flush)
         comm.start()

@@ -61,7 +61,8 @@ class SaveCoordinator:
         handle = yield from self._shards.resolve(address, progress)
         engine.check_may_save(handle)  # A silent-fault guard here may know what the saver does not.
         stats = dict(engine.stats_at(handle))
-        state = (address, prefix, stats["steps"], stats["keys"], self._shards.served_writes)
+        figures = [stats[name] for name in ("steps", "keys", "assigned", "removed")]
+        state = (address, prefix, figures, self._shards.served_writes)
         written = self._last_written.get(address.table)
         if written is None or written.state != state or request.sender in written.given_to:
             self._last_written.pop(address.table, None)

@@ -22,6 +22,7 @@ from mx_rec.distributed.gradient_kind import Kind
 from mx_rec.distributed.ranks import get_rank_size
 from mx_rec.distributed.transport import AllToAllSplits
 from mx_rec.embedding.batch import Batch, BatchGradient, weighted
+from mx_rec.embedding.live import LiveTable
 from mx_rec.native import checkpoint_ops, engine, ops, string_ops
 from mx_rec.native.ops import Fetched, RowGradient
 
@@ -55,11 +56,9 @@ class ShardingStrategy:
     def share(self, config: TableConfig) -> None:
         """As `publish`, for a table that is about to be opened outside any graph."""
 
-    def own_rows(
-        self, config: TableConfig, keys: tf.Tensor, rows: tf.Tensor
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        """Those of the keys that this rank holds, and their rows."""
-        return keys, rows
+    def live(self, shard: TableShard) -> LiveTable:
+        """For the operations on a trained table between its steps."""
+        return LiveTable(self.backend, shard)
 
     def evict(self, shard: TableShard) -> tf.Tensor:
         """Runs between steps. Gives how many keys this rank dropped."""

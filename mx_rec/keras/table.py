@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from typing import Any
+from typing import Any, Iterator
 
 from mx_rec import sharding
 from mx_rec.backends.base import TableShard
@@ -11,9 +12,10 @@ from mx_rec.compat import graphs, tf
 from mx_rec.config import arguments, settings
 from mx_rec.config.table import TableConfig
 from mx_rec.embedding import keys as key_parsing
+from mx_rec.embedding import live
 from mx_rec.embedding.batch import Batch
 from mx_rec.keras.saving.handle import HandleVariable
-from mx_rec.native import engine, keyed_ops, ops
+from mx_rec.native import engine, ops
 
 
 def check_context(name: str) -> None:
@@ -99,21 +101,52 @@ class KerasTable:
     def assign(self, keys: Any, rows: Any) -> None:
         """Gives keys these rows, and adds those that are new whatever their counts.
 
-        On several ranks, each must make the same call, and keeps the keys that it holds.
+        On several ranks, each must make the same call. See docs/live-tables.md.
 
         Args:
-            keys: Distinct keys, as a vector.
+            keys: Distinct keys, of any shape.
             rows: One for each key. The optimizer's slots stay as they are.
         """
+        with self._live() as table:
+            ids = live.parse_keys(self.config, keys)
+            table.assign(ids, live.parse_rows(self.config, ids, rows))
+
+    def remove(self, keys: Any) -> tf.Tensor:
+        """Drops keys, with their slots and history, and gives how many had a row.
+
+        On several ranks, each must make the same call.
+
+        Args:
+            keys: Of any shape. They may repeat, or be unknown.
+        """
+        with self._live() as table:
+            return table.remove(live.parse_keys(self.config, keys))[0]
+
+    def export(self) -> tuple[tf.Tensor, tf.Tensor]:
+        """Gives every key that has a row, in ascending order, and those rows."""
+        with self._live() as table:
+            keys, rows = table.export()
+        return keys, rows
+
+    def top_k(self, queries: Any, k: Any) -> tuple[tf.Tensor, tf.Tensor]:
+        """Gives each query's `k` largest inner products with any row, and their keys.
+
+        The largest comes first, and of equal ones the smaller key. See docs/live-tables.md#searching.
+
+        Args:
+            queries: Of shape `[..., dim]`. Both results are `[..., k]`, and have no gradient.
+            k: A number or a tensor. Beyond the table's size, scores are `-inf` and keys -1.
+        """
+        with self._live() as table:
+            queries, k = live.parse_queries(self.config, queries), live.parse_k(self.config, k)
+            scores, keys = table.top_k(queries, k)
+            return tf.stop_gradient(scores), keys
+
+    @contextlib.contextmanager
+    def _live(self) -> Iterator[live.LiveTable]:
+        check_context(self.name)
         with self.backend.host_scope():
-            ids = key_parsing.parse(self.config, keys, None, None).values
-            rows = tf.cast(tf.convert_to_tensor(rows), tf.float32)
-            if not rows.shape.is_compatible_with(ids.shape.concatenate([self.dim])):
-                raise ValueError(
-                    f"Table '{self.name}' has dim {self.dim}, and was given keys of "
-                    f"shape {ids.shape} with rows of shape {rows.shape}. Give each key one row."
-                )
-            keyed_ops.assign(self.shard().handle, *self.sharding.own_rows(self.config, ids, rows))
+            yield self.sharding.live(self.shard())
 
     def evict(self) -> tf.Tensor:
         """Drops the keys that are older than its `eviction_threshold`, and gives their number."""

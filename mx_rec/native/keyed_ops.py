@@ -60,10 +60,6 @@ def update(
     )
 
 
-def assign(handle: tf.Tensor, keys: tf.Tensor, rows: tf.Tensor) -> None:
-    library.mx_rec_assign(handle, keys, rows)
-
-
 def hook_gradient(
     token: tf.Tensor,
     keys: tf.Tensor,

@@ -16,10 +16,11 @@ from mx_rec.distributed.exchanges import CollectiveKey
 from mx_rec.distributed.shards import Shard
 from mx_rec.distributed.waits import Work
 from mx_rec.embedding.batch import Batch
-from mx_rec.native import ops, rank_ops
+from mx_rec.native import rank_ops
 from mx_rec.native.library import as_bytes, shaped
 from mx_rec.native.ops import Fetched
 from mx_rec.sharding import shares
+from mx_rec.sharding.live import KeyedLiveTable
 from mx_rec.sharding.sync import SyncSharding, names_of
 
 # By the tables' ids. One table's strategy fetches for all that are looked up with it.
@@ -40,17 +41,9 @@ class KeyedSharding(SyncSharding):
         shared = self.job.shards.publish({config.name: config.id}, self, description)
         self._shard = _SHARDS[config.id] = shared[config.name]
 
-    def own_rows(
-        self, config: TableConfig, keys: tf.Tensor, rows: tf.Tensor
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        if not self.is_split(config):
-            return keys, rows
-        given = ops.Deduplicated(keys, ops.empty(tf.int32), [tf.range(tf.size(keys))])
-        grouped, rank = rank_ops.group_by_owner(given, self.job.size), self.job.rank
-        ends = tf.cumsum(shaped(grouped.sizes, [None]))
-        (places,), start = grouped.inverse_indices, tf.concat([[0], ends], 0)[rank]
-        is_own = (places >= start) & (places < ends[rank])
-        return tf.boolean_mask(keys, is_own), tf.boolean_mask(rows, is_own)
+    def live(self, shard: TableShard) -> KeyedLiveTable:
+        own = self._shard
+        return KeyedLiveTable(self.backend, shard, self.is_split(shard.config), lambda: own)
 
     def write_shards(self, shard: TableShard, prefix: tf.Tensor) -> tf.Tensor:
         if self.job.rank != 0:

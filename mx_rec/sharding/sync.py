@@ -25,6 +25,7 @@ from mx_rec.native import engine, ops, rank_ops, string_ops
 from mx_rec.native.library import as_bytes, shaped
 from mx_rec.native.ops import Fetched, RowGradient
 from mx_rec.sharding import shares
+from mx_rec.sharding.live import SharedLiveTable
 from mx_rec.sharding.save_lock import SaveLock
 
 
@@ -72,6 +73,10 @@ class SyncSharding(ShardingStrategy):
             ids = {name: config.id for name, config in new.items()}
             description = shares.description(self.settings, list(new.values()))
             self.published.update(self.job.shards.publish(ids, self, description))
+
+    def live(self, shard: TableShard) -> SharedLiveTable:
+        published = functools.partial(self.published.__getitem__, shard.config.name)
+        return SharedLiveTable(self.backend, shard, self.is_split(shard.config), published)
 
     def evict(self, shard: TableShard) -> tf.Tensor:
         """Replicas must evict at the same step, and the ranks' clocks differ. So they do it later."""

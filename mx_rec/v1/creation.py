@@ -13,6 +13,7 @@ from mx_rec.embedding import tables
 from mx_rec.native import ops
 from mx_rec.v1 import contexts
 from mx_rec.v1.lookups import gradients
+from mx_rec.v1.lookups.operations import Operations
 from mx_rec.v1.model import graph_model
 from mx_rec.v1.model.checkpoint_state import CheckpointState
 from mx_rec.v1.model.table import Table
@@ -163,5 +164,6 @@ def _assemble(model: graph_model.GraphModel, config: TableConfig) -> Table:
             table.checkpoint = CheckpointState(config.name, table.handle, table.backend)
         CacheVariable(table, settings.assigned.table_collection)
         table.gradient_token = gradients.hook_table(table)
+    table.operations = Operations(table)
     model.tables[config.name] = table
     return table

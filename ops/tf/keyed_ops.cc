@@ -74,13 +74,6 @@ void UpdateByKey(Context& context) {
   RunAll(updates);
 }
 
-void Assign(Context& context) {
-  const auto table = context.table(0);
-  const Tensor keys = context.input(1), rows = context.input(2);
-  rows.ExpectSize(keys.size() * table->config().dim(), "the rows to assign");
-  KeyedTable(*table).Assign(keys.data<Key>(), rows.data<float>(), keys.size());
-}
-
 // It gives the lookups' results as they are. Its other inputs are for its gradient.
 void HookGradient(Context& context) {
   for (int i = 0; i < context.outputs(); ++i) context.forward(i, context.input(3 + i));
@@ -97,7 +90,6 @@ const bool kKeyedOpsRegistered[] = {
                              "decays: float", "slot_names: uint8", "slot_values: float",
                              "handles: T * int64", "keys: T * int64", "gradients: T * float"},
                             {}),
-    StatefulOp<Assign>("MxRecAssign", {"handle: int64", "keys: int64", "rows: float"}, {}),
     PureOp<HookGradient>("MxRecHookGradient",
                          {"token: float", "keys: int64", "targets: int32", "results: N * float",
                           "positions: N * int32", "bags: N * int32", "weights: N * float"},

@@ -46,6 +46,7 @@ def scenarios():
         dense,
         endings,
         history,
+        live,
         relaxed,
         saving,
         strings,

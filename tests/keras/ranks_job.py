@@ -43,6 +43,7 @@ from tests.keras.reference import (
     model_of,
 )
 from tests.keras.test_training import CLIPS
+from tests.support import search
 
 RANK, RANKS = get_rank_id(), get_rank_size()
 IDS, LABELS = reference.data(6)
@@ -109,6 +110,21 @@ def fit_starts_equal_and_follows_one_process():
         loss = np.mean((expected.predict(ids) - LABELS[0]) ** 2)
         assert model.evaluate(ids, LABELS[0], verbose=0) == pytest.approx(loss, rel=1e-4)
     check(expected, model)
+
+
+@scenario
+def a_live_table_is_changed_by_all_and_searched_by_one():
+    keys, rows = np.arange(50), search.small_numbers(50, DIM)
+    for is_dp in (False, True):
+        table = layer_in("ssd", is_dp=is_dp).table
+        table.assign(keys, rows)
+        with pytest.raises((ValueError, tf.errors.OpError), match="different arguments"):
+            table.remove([RANK])
+        assert tf.function(table.remove)(tf.range(40, 60)) == 10
+        if RANK == 1:
+            search.assert_same(table.export(), [keys[:40], rows[:40]])
+            search.assert_same(table.top_k(rows, 9), search.top_k(keys[:40], rows[:40], rows, 9))
+        barrier()
 
 
 @scenario

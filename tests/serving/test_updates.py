@@ -118,7 +118,15 @@ def every_kind_of_read(ids, is_train=False):
     unsaved = sparse_lookup(make_table("unsaved", is_save=False), ids, is_train=False)
     loop = tf.while_loop(lambda i, _: tf.cast(i, tf.float32) < 3 + 0 * scale, add, [0, tf.zeros(2)])
     skipped = tf.cond(tf.size(ids) < 0, lambda: small * 2, lambda: tf.zeros([5, 2]))
-    return {"rows": rows, "loop": loop[1], "skipped": skipped, "bias": bias, "none": unsaved}
+    best = dict(zip(["scores", "best"], items.top_k(tf.transpose(kernel), 400)))
+    return {
+        "rows": rows,
+        "loop": loop[1],
+        "skipped": skipped,
+        "bias": bias,
+        "none": unsaved,
+        **best,
+    }
 
 
 def train_days(days):
@@ -159,7 +167,7 @@ def test_a_trained_model_follows_its_checkpoints_from_their_increments_alone(con
     assert server.apply("first") and server.apply(changes(saved[3], saved[1]))
     after = server(ids=asked)
     assert bits(after) == bits(serve("fresh", {"ids": asked}))
-    assert all((after[name] != before[name]).any() for name in ("rows", "loop", "bias"))
+    assert all((after[name] != before[name]).any() for name in ("rows", "loop", "bias", "best"))
 
 
 STOCK_SERVER = """

@@ -19,6 +19,7 @@ from mx_rec.saver.freezing import (
 )
 from mx_rec.saver.freezing.body import Body, keep_only
 from mx_rec.saver.freezing.rows import VariablesWriter
+from mx_rec.saver.freezing.search import Searches, searches_in
 from mx_rec.saver.freezing.snapshots import UpdatableLayout
 from mx_rec.saver.freezing.stock import Layout
 from mx_rec.v1.model import node_tags
@@ -57,10 +58,14 @@ class MetaGraph:
         needed = self._top.ancestors(self._signature_nodes())
         called = self._functions_used(needed)
         self._groups = [(self._top, group) for group in lookups.groups_in(self._top, needed)]
+        self._searches = [(self._top, search) for search in searches_in(self._top, needed)]
         for name, body in self._functions.items():
             if name in called:
                 self._groups += [(body, group) for group in lookups.groups_in(body)]
-        self.tables = {group.table.name: group.table for _, group in self._groups}
+                self._searches += [(body, search) for search in searches_in(body)]
+        self._uses = [(body, group.table) for body, group in self._groups]
+        self._uses += [(body, search.table) for body, search in self._searches]
+        self.tables = {table.name: table for _, table in self._uses}
         self._initial_rows = initial_rows.find([self._top, *self._functions.values()])
 
     def take_seeds(self, seeds: Mapping[str, int | None]) -> None:
@@ -111,16 +116,21 @@ class MetaGraph:
 
     def _bind_lookups(self, layout: Layout) -> None:
         names = {table: layout.handle_names(table) for table in self.tables}
-        inner = [(body.function, group) for body, group in self._groups if body.function]
-        passed = sorted({name for _, group in inner for name in names[group.table.name]})
+        inner = [(body.function, table) for body, table in self._uses if body.function]
+        passed = sorted({name for _, table in inner for name in names[table.name]})
         readers = [function.signature.name for function, _ in inner]
         arguments = control_flow.pass_into_functions(self._top, self._functions, readers, passed)
         argument_for = dict(zip(passed, arguments))
+
+        def handles_at(body: Body, node: tf.NodeDef, table: str) -> list[str]:
+            handles = [argument_for[name] if body.function else name for name in names[table]]
+            return control_flow.in_frame_of(body, node, handles)
+
+        searches = Searches(self._proto.graph_def, self._functions, layout)
+        for body, search in self._searches:
+            searches.bind(body, search, handles_at(body, search.results, search.table.name))
         for body, group in self._groups:
-            handles = names[group.table.name]
-            if body.function:
-                handles = [argument_for[handle] for handle in handles]
-            handles = control_flow.in_frame_of(body, group.rows, handles)
+            handles = handles_at(body, group.rows, group.table.name)
             lookups.bind(body, group, handles, layout, self._initial_rows.get(group.table.name))
 
     def _check_signatures(self, blamed: Mapping[str, str]) -> None:
@@ -135,7 +145,7 @@ class MetaGraph:
                     raise ValueError(
                         f"The {role} '{name}' of signature '{key}' needs {blamed[node]}, which a "
                         "process without mx_rec cannot run. Export a graph that is fed by "
-                        "placeholders, and reads its tables with sparse_lookup."
+                        "placeholders, and reads its tables with sparse_lookup or top_k."
                     )
 
     def _signature_nodes(self) -> list[str]:

@@ -30,6 +30,7 @@ from mx_rec.saver.freezing import (
 )
 from mx_rec.saver.freezing.body import Body, keep_only
 from mx_rec.saver.freezing.rows import VariablesWriter
+from mx_rec.saver.freezing.search import Searches
 from mx_rec.saver.freezing.snapshots import UpdatableLayout
 from mx_rec.saver.freezing.updatable_objects import UpdatableObjects
 
@@ -165,7 +166,7 @@ class ObjectGraph:
             (name, node, self._names[table_ops.label_of(body, node)])
             for name, body in self._functions.items()
             for node in body
-            if node.op == "MxRecRead"
+            if node.op in ("MxRecRead", "MxRecTopK")
         ]
         readers = [*others, *(name for name, _, _ in reads)]
         passed = control_flow.pass_into_functions(self._top, self._functions, readers, [*numbers])
@@ -174,8 +175,12 @@ class ObjectGraph:
             if any(a.name == passed[0] for a in library[name].signature.input_arg):
                 concrete.bound_inputs.extend(numbers.values())
         argument_for = dict(zip(numbers, passed))
+        searches = Searches(self._proto.graph_def, self._functions, layout)
         for name, node, table in reads:
             handles = [argument_for[key] for key in layout.handle_names(table)]
+            if node.op == "MxRecTopK":
+                table_ops.replace_top_k(self._functions[name], node, handles, searches, table)
+                continue
             initial = self._initial_rows.get(table)
             table_ops.replace_read(self._functions[name], node, handles, layout, table, initial)
         for body in self._functions.values():

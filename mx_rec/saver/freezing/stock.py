@@ -30,17 +30,15 @@ class Stored(NamedTuple):
         rows, found = levels.find(self.levels, keys)
         return self.encoding.decode(rows), found
 
-    def scan(self) -> tuple[tf.Tensor, Callable[[tf.Tensor, tf.Tensor], tf.Tensor]]:
-        """Every key, in ascending order, and a function from a start and a stop to their rows."""
+    def scan(self) -> tuple[tf.Tensor, tf.Tensor]:
+        """Every key, in ascending order, and its place for `rows_at`."""
         keys, places = levels.entries_of(self.levels)
         if len(self.levels) > 1:
             keys, places = levels.without_removed(keys, places)
-        places = places[:-1]
+        return keys[:-1], places[:-1]
 
-        def rows_at(start: tf.Tensor, stop: tf.Tensor) -> tf.Tensor:
-            return self.encoding.decode(levels.rows_at(self.levels, places[start:stop]))
-
-        return keys[:-1], rows_at
+    def rows_at(self, places: tf.Tensor) -> tf.Tensor:
+        return self.encoding.decode(levels.rows_at(self.levels, places))
 
 
 class Layout:

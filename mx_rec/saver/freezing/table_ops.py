@@ -11,6 +11,7 @@ from mx_rec.compat.saved_models import op_def_registry
 from mx_rec.embedding import exports
 from mx_rec.saver.freezing import stock
 from mx_rec.saver.freezing.body import Body, data_inputs, set_data_inputs
+from mx_rec.saver.freezing.search import Searches
 
 _CANNOT_TRAIN = "This function trained an mx_rec table, and the model has since been frozen."
 
@@ -45,6 +46,13 @@ def replace_read(
     inputs = [*((handle, tf.resource) for handle in handles), (read.input[1], tf.int64)]
     results = body.splice("read", build, inputs)
     _forward(body, read, results, [("values", tf.float32, 1), ("found", tf.bool, 1)])
+
+
+def replace_top_k(
+    body: Body, node: tf.NodeDef, handles: Sequence[str], searches: Searches, table: str
+) -> None:
+    results = searches.splice(body, table, handles, *node.input[1:3])
+    _forward(body, node, results, [("scores", tf.float32, 1), ("keys", tf.int64, 1)])
 
 
 def replace_deduplication(body: Body, node: tf.NodeDef) -> None:

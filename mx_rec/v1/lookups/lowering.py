@@ -27,6 +27,7 @@ class Plan:
     inverse_indices: dict[Group, list[tf.Tensor]]  # For each lookup of each group that is lowered.
     flushes: dict[Table, tf.Operation]  # For each trained table.
     in_step: dict[Group, str | None]  # See `staging.in_step`.
+    operations: Sequence[tuple[tf.Operation, int, tf.Tensor]] = ()  # See `Operations.lowered`.
 
     @property
     def groups(self) -> list[Group]:
@@ -48,6 +49,8 @@ class Plan:
                 tensors = splits.sent, splits.received, splits.inverse_indices, splits.rows
                 for deferred, tensor in zip(group.deferred_splits, tensors):
                     bind(deferred, tensor)
+        for op, index, tensor in self.operations:
+            graphs.replace_input(op, index, tensor)
         for table, flush in self.flushes.items():
             graphs.add_control_input(table.checkpoint.synced, flush)
             table.is_lowered = True
@@ -101,7 +104,8 @@ def plan(
         with table.building(), updates.by_backend([table]):
             flushes[table] = table.backend.swapper.flush(table.shard())
     model.sharding.check([group.batch for group in groups])
-    return Plan(model, inverse_indices, flushes, in_step)
+    operations = [edit for table in trained for edit in table.operations.lowered()]
+    return Plan(model, inverse_indices, flushes, in_step, operations)
 
 
 def _check_not_read_whole(model: GraphModel, trained: Sequence[Table]) -> None:

@@ -21,8 +21,9 @@ from mx_rec.v1.model import cache_rows
 from mx_rec.v1.model.table import Table
 
 HOW_TO_WRITE = (
-    "To start from trained vectors, write them with mx_rec.saver.checkpoint.TableWriter, and "
-    "warm-start or restore the table. To copy a table, save it with a Saver and restore it."
+    "To give keys rows, run table.assign(keys, rows). To start from trained vectors, write them "
+    "with mx_rec.saver.checkpoint.TableWriter, and warm-start or restore the table. To copy a "
+    "table, save it with a Saver and restore it."
 )
 _NOT_A_MATRIX = (
     "is a cache: which key a row holds changes from step to step, and most keys have none"
@@ -263,8 +264,9 @@ def _reading_message(table: Table, what: str) -> str:
     return (
         f"{what} cannot compute with table '{table.table_name}', whose variable {_NOT_A_MATRIX}. "
         "Use the result of sparse_lookup(table, keys), with is_train=False to only read, and leave "
-        "table.variable out of regularizers and moving averages. Only a summary or a tf.print may "
-        "show the cache, and a CustomizedOptimizer's update gather from it."
+        "table.variable out of regularizers and moving averages. To score or list all the keys, use "
+        "table.top_k or table.export. Only a summary or a tf.print may show the cache, and a "
+        "CustomizedOptimizer's update gather from it."
     )
 
 

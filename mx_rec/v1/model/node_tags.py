@@ -34,3 +34,8 @@ def lookup(table: Table, tagged: Lookup) -> None:
     _tag(tagged.fetched.found.op, "found", group=group)
     about = {"table": table.table_name, "dim": table.dim, "is_save": table.config.is_save}
     _tag(tagged.fetched.values.op, "rows", group=group, **about)
+
+
+def top_k(table: Table, results: tf.Operation) -> None:
+    """An IdentityN of the scores, the keys, the queries and `k`."""
+    _tag(results, "top_k", table=table.table_name, dim=table.dim, is_save=table.config.is_save)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Iterator
+from typing import Any, Iterator
 
 from mx_rec.backends.base import TableShard
 from mx_rec.compat import graphs, savers, tf
@@ -41,6 +41,7 @@ class Table(savers.NotTracked):
     batch_handle: tf.Tensor  # Of the step's batch, which all the table's training lookups share.
     checkpoint: CheckpointState
     gradient_token: tf.Tensor
+    operations: Any  # See `lookups.operations`, which is a layer above this.
 
     def __init__(self, graph: tf.Graph, sharding: ShardingStrategy, whole: TableConfig) -> None:
         self.graph = graph
@@ -123,6 +124,42 @@ class Table(savers.NotTracked):
     def stats(self) -> dict[str, int]:
         """This rank's figures, in the session that used it last. See docs/monitoring.md#statistics."""
         return dict(self.resource.stats())
+
+    def assign(self, keys: Any, rows: Any) -> tf.Operation:
+        """An op that gives keys these rows, and adds those that are new whatever their counts.
+
+        Run it between training steps, and on several ranks on all. See docs/live-tables.md.
+
+        Args:
+            keys: Distinct keys, of any shape.
+            rows: One for each key. The optimizer's slots stay as they are.
+        """
+        return self.operations.assign(keys, rows)
+
+    def remove(self, keys: Any) -> tf.Tensor:
+        """A tensor that drops keys, with their slots and history, and says how many had a row.
+
+        Run it between training steps, and on several ranks on all.
+
+        Args:
+            keys: Of any shape. They may repeat, or be unknown.
+        """
+        return self.operations.remove(keys)
+
+    def export(self) -> tuple[tf.Tensor, tf.Tensor]:
+        """Tensors of every key that has a row, in ascending order, and of those rows."""
+        return self.operations.export()
+
+    def top_k(self, queries: Any, k: Any) -> tuple[tf.Tensor, tf.Tensor]:
+        """Tensors of each query's `k` largest inner products with any row, and of their keys.
+
+        The largest comes first, and of equal ones the smaller key. See docs/live-tables.md#searching.
+
+        Args:
+            queries: Of shape `[..., dim]`. Both results are `[..., k]`, and have no gradient.
+            k: A number or a tensor. Beyond the table's size, scores are `-inf` and keys -1.
+        """
+        return self.operations.top_k(queries, k)
 
     @contextlib.contextmanager
     def building(self) -> Iterator[None]:

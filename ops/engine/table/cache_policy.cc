@@ -88,12 +88,18 @@ void CachePolicy::GiveBack(int32_t row) {
 
 void CachePolicy::Free(int32_t row) {
   free_.push_back(row);
+  Assign(row, kNoKey);
   if (!replaces_) return;
   uint16_t& state = states()[row];
   pinned_ -= state >> kUseBits == epoch_;
   warm_ -= (state & kMaxUses) != 0;
   state = 0;
-  Assign(row, kNoKey);
+}
+
+bool CachePolicy::KeepKeys() {
+  if (has_keys_) return false;
+  keys_ = Pages(rows_ * sizeof(Key));
+  return has_keys_ = true;
 }
 
 void CachePolicy::BeginRehearsal() {

@@ -37,14 +37,19 @@ class CachePolicy {
 
   // Pins `n <= available()` rows, free ones first. Each then gets either Assign or GiveBack.
   void Take(size_t n, int32_t* rows);
-  Key occupant(int32_t row) const { return replaces_ ? ~keys_.as<Key>()[row] : kNoKey; }
+  Key occupant(int32_t row) const { return has_keys_ ? ~keys_.as<Key>()[row] : kNoKey; }
   void Assign(int32_t row, Key key) {
-    if (replaces_) keys_.as<Key>()[row] = ~key;
+    if (has_keys_) keys_.as<Key>()[row] = ~key;
   }
   void GiveBack(int32_t row);
 
   // The row's key has left the table.
   void Free(int32_t row);
+
+  // No row from here on has ever been taken.
+  size_t end() const { return used_; }
+  // Makes `occupant` work without `replaces`. If it returns true, Assign each row that has a key.
+  bool KeepKeys();
 
   // Between BeginRehearsal and EndRehearsal come at most one BeginStep, Touch and Take, which
   // `size` and `bytes` do not show. Unless they are kept, all is then exactly as it was before
@@ -71,6 +76,7 @@ class CachePolicy {
 
   size_t rows_;
   bool replaces_;
+  bool has_keys_ = replaces_;
   Pages keys_;    // Complemented, so that untouched memory reads as kNoKey.
   Pages states_;  // The epoch of the last use, above the use count.
   uint16_t epoch_ = 1;

@@ -46,15 +46,20 @@ class KeyIndex {
   // Calls `visit(key, value, is_dirty)` for every key. `visit` may Set, but not Insert or Erase.
   template <typename Visit>
   void ForEach(Visit visit) const {
-    for (const Segment& segment : segments_) {
-      // A stride, because keys in bucket order would pile up in an index that they are copied to.
-      for (size_t i = 0; i < kBuckets; ++i) {
-        __builtin_prefetch(&segment.buckets[(i + 8) * kVisitStride % kBuckets]);
-        const Bucket& bucket = segment.buckets[i * kVisitStride % kBuckets];
-        for (int slot = 0; slot < kSlots; ++slot) {
-          if (bucket.keys[slot] == kNoKey) continue;
-          visit(bucket.keys[slot], bucket.values[slot], (bucket.dirty_bits >> slot & 1) != 0);
-        }
+    for (size_t segment = 0; segment < segments(); ++segment) ForEachIn(segment, visit);
+  }
+  // The same for one of its segments, which has at most 5,120 keys.
+  size_t segments() const { return segments_.size(); }
+  template <typename Visit>
+  void ForEachIn(size_t segment, Visit&& visit) const {
+    const Bucket* const buckets = segments_[segment].buckets;
+    // A stride, because keys in bucket order would pile up in an index that they are copied to.
+    for (size_t i = 0; i < kBuckets; ++i) {
+      __builtin_prefetch(&buckets[(i + 8) * kVisitStride % kBuckets]);
+      const Bucket& bucket = buckets[i * kVisitStride % kBuckets];
+      for (int slot = 0; slot < kSlots; ++slot) {
+        if (bucket.keys[slot] == kNoKey) continue;
+        visit(bucket.keys[slot], bucket.values[slot], (bucket.dirty_bits >> slot & 1) != 0);
       }
     }
   }

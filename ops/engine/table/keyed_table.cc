@@ -228,29 +228,4 @@ void KeyedTable::Update(const OptimizerSpec& optimizer, float decay, const Key* 
   WithCachedRows(trained.data(), gradients, n, apply);
 }
 
-void KeyedTable::Assign(const Key* keys, const float* rows, size_t n) {
-  RowStore& store = Bound();
-  const RecordLayout& layout = store.config().layout;
-  const size_t bytes = layout.weights().bytes(), dim = layout.weights().width;
-  CheckDistinct(store.config(), keys, n);
-  store.MakeRoomFor(keys, n);
-  WithCachedRows(keys, rows, n, [&](const int32_t* cached, const float* values, size_t count) {
-    for (size_t i = 0; i < count; ++i) {
-      CopyRow(store.buffers().fields[0] + cached[i] * bytes, AsBytes(values + i * dim), bytes);
-    }
-  });
-  constexpr size_t kPiece = 1024;
-  std::vector<std::byte> records(std::min(n, kPiece) * layout.record_bytes());
-  for (size_t begin = 0; begin < n; begin += kPiece) {
-    const size_t count = std::min(kPiece, n - begin);
-    for (size_t i = 0; i < count; ++i) {
-      std::byte* record = &records[i * layout.record_bytes()];
-      std::memcpy(record, layout.initial_record(), layout.record_bytes());
-      std::memcpy(record, rows + (begin + i) * dim, bytes);
-    }
-    store.Load(keys + begin, records.data(), count);
-    store.SetDirty(keys + begin, count);
-  }
-}
-
 }  // namespace mxrec

@@ -38,8 +38,6 @@ class KeyedTable {
   // rows are. It passes over a key with no row, and counts, stamps and admits none.
   void Update(const OptimizerSpec& optimizer, float decay, const Key* keys, const float* gradients,
               size_t n);
-  // Gives the keys these `rows` [n, dim], whatever their counts. Slots stay, or start afresh.
-  void Assign(const Key* keys, const float* rows, size_t n);
 
  private:
   KeyedState& state();

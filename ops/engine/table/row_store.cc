@@ -52,6 +52,8 @@ Stats RowStore::stats() const {
       {"evicted", counters_.evicted},
       {"evicted_when_full", counters_.evicted_when_full},
       {"peak_step_keys", counters_.peak_step_keys},
+      {"assigned", counters_.assigned},
+      {"removed", counters_.removed},
       {"skipped_updates", counters_.skipped_updates},
       {"planned_ahead", counters_.planned_ahead},
       {"planned_late", counters_.planned_late},

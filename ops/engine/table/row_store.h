@@ -19,6 +19,8 @@
 
 namespace mxrec {
 
+class WeightScan;
+
 // The device cache as host code sees it: for each field of the layout, `cache_rows` of it.
 struct CacheBuffers {
   std::vector<std::byte*> fields;
@@ -139,9 +141,28 @@ class RowStore final : public Rows {
   void ScanRecords(Selection selection, const RecordSink& sink) override;
   void ScanHistory(Selection selection, const HistorySink& sink) override;
 
+  // Between steps: see live.h. Keys are distinct, but for kNoKey, and `weights` has a row for each.
+
+  // Throws if the tiers lack the room that AddAbsent and Overwrite would need for these keys.
+  void CheckAssign(const Key* keys, size_t n, bool cache_on_host) const;
+  // Adds all the keys that have no row, or on a throw none. Gives `keys`, with kNoKey for those.
+  std::vector<Key> AddAbsent(const Key* keys, const std::byte* weights, size_t n);
+  // Writes the rows of the keys that have one. A record on SSD or on a device moves to DDR for it.
+  void Overwrite(const Key* keys, const std::byte* weights, size_t n, bool cache_on_host);
+  // Raises their counts to a threshold that would hide their rows.
+  void Unhide(const Key* keys, size_t n);
+  // Drops their records and history. Keys may repeat. Returns how many had a row.
+  size_t Erase(const Key* keys, size_t n);
+  int32_t CacheRowOf(Key key) const {
+    const Location location = index_.Find(key);
+    return InCache(location) ? static_cast<int32_t>(location) : kNoRow;
+  }
+  // The rows that Read would find.
+  void ScanWeights(WeightScan& scan);
+
   // Saving and restoring.
 
-  // Keys evicted since MarkSaved, if saves are incremental. One that came back is also changed.
+  // Keys dropped since MarkSaved, if saves are incremental. One that came back is also changed.
   const std::vector<Key>& removed_keys() const { return removed_; }
   // Whether a row may have been added, written or removed since MarkSaved, however it is saved.
   bool is_touched() const { return is_touched_; }
@@ -182,6 +203,7 @@ class RowStore final : public Rows {
   void Remove(Key key, Location location);
   size_t Drop(const std::vector<Key>& keys);
   void MakeRoomForObserved();
+  std::vector<Key> CheckedSpared(size_t new_keys, const std::vector<Key>& in_use) const;
   void MakeRoom(size_t new_keys, const std::vector<Key>& in_use);
   void KeepString(Key key, std::string_view text);
   void TakeOfferedStrings();

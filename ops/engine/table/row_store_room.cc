@@ -57,21 +57,25 @@ void RowStore::MakeRoomFor(const Key* keys, size_t n) {
   MakeRoom(new_keys, spared);
 }
 
+std::vector<Key> RowStore::CheckedSpared(size_t new_keys, const std::vector<Key>& in_use) const {
+  std::vector<Key> spared = SortedDistinct(in_use);
+  const auto is_held = [&](Key key) { return index_.Find(key) != kNowhere; };
+  const size_t needed = new_keys + std::count_if(spared.begin(), spared.end(), is_held);
+  if (needed <= static_cast<size_t>(config_.capacity())) return spared;
+  Fail(Code::kResourceExhausted, "Table '", config_.name, "' has a capacity of ",
+       config_.capacity(), config_.ranks > 1 ? " on this rank" : "", ", and needs ", needed,
+       " keys at once, so evicting cannot make room. Raise its vocabulary sizes, or use smaller "
+       "batches.");
+}
+
 void RowStore::MakeRoom(size_t new_keys, const std::vector<Key>& in_use) {
   const auto capacity = static_cast<size_t>(config_.capacity());
   if (size() + new_keys <= capacity) return;
-  const std::vector<Key> spared = SortedDistinct(in_use);
+  const std::vector<Key> spared = CheckedSpared(new_keys, in_use);
   const auto is_held = [&](Key key) { return index_.Find(key) != kNowhere; };
   const auto is_spared = [&](Key key) {
     return std::binary_search(spared.begin(), spared.end(), key);
   };
-  const size_t needed = new_keys + std::count_if(spared.begin(), spared.end(), is_held);
-  if (needed > capacity) {
-    Fail(Code::kResourceExhausted, "Table '", config_.name, "' has a capacity of ", capacity,
-         config_.ranks > 1 ? " on this rank" : "", ", and needs ", needed,
-         " keys at once, so evicting cannot make room. Raise its vocabulary sizes, or use smaller "
-         "batches.");
-  }
   const size_t part = new_keys > 0 ? capacity / kPartsOfCapacity : 0;
   const size_t most = std::min(capacity - new_keys, capacity - part);
 

@@ -22,6 +22,18 @@ class RowSums {
     ++batches_;
   }
 
+  // Forgets the row's sum, if it has one.
+  void Drop(int32_t row, size_t dim) {
+    const auto entry = index_of_row_.find(row);
+    if (entry == index_of_row_.end()) return;
+    const size_t index = entry->second, last = rows_.size() - 1;
+    for (size_t c = 0; c < dim; ++c) sums_[index * dim + c] = sums_[last * dim + c];
+    index_of_row_.at(rows_[index] = rows_[last]) = index;
+    index_of_row_.erase(entry);
+    rows_.pop_back();
+    sums_.resize(last * dim);
+  }
+
   int64_t batches() const { return batches_; }
   const std::vector<int32_t>& rows() const { return rows_; }
   const std::vector<float>& sums() const { return sums_; }

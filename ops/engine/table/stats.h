@@ -18,6 +18,8 @@ struct Counters {
   int64_t swapped_out = 0;
   int64_t evicted = 0;
   int64_t evicted_when_full = 0;  // Those of `evicted` that left to make room.
+  int64_t assigned = 0;
+  int64_t removed = 0;
   int64_t skipped_updates = 0;
   int64_t planned_ahead = 0;  // Staged steps whose plan was ready when they began.
   int64_t planned_late = 0;
