@@ -163,7 +163,7 @@ def _match(
             lacks = f"They take {kind} '{name}' from version {steps[name].since}, and it is at {version}"
         raise _MismatchError(
             f"{lacks}. Apply any that were skipped, or export them with no --table, and --since the "
-            "checkpoint that the model is at."
+            "checkpoint that the model is at. If that has since been edited, freeze a new export."
         )
     named = [other for other in fitting if getattr(steps[other], "full_name", other) == full_name]
     for candidates in (fitting, named):

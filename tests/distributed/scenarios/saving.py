@@ -8,6 +8,8 @@ from mx_rec.compat import tf
 from mx_rec.core.embedding import sparse_lookup
 from mx_rec.graph.modifier import GraphModifierHook
 from mx_rec.saver.checkpoint import open_checkpoint
+from mx_rec.saver.exporting import export_tables
+from mx_rec.saver.importing import LAYOUTS
 from mx_rec.util.initialize import init
 from tests.distributed.scenarios import RANK, from_list, mine, scenario
 from tests.distributed.scenarios.tables import CLOSE, KEYS, trained
@@ -79,6 +81,28 @@ def every_rank_saves(path, increments):
         session.run(tf.global_variables_initializer())
         saver.restore(session, prefix)
         assert_allclose(model.read(session), trained(model.table, BATCHES[:5]), **CLOSE)
+
+
+@scenario()
+def changes_come_from_the_increments_of_every_rank():
+    init(incremental_saves=3)
+    model, saver = Model(make_table(tier="ddr")), tf.train.Saver()
+
+    def saved(name):
+        return open_checkpoint(saver.save(session, f"changing/{name}", write_meta_graph=False))
+
+    with started_session() as session:
+        model.train(session, mine(BATCHES[:8]))
+        first = saved("first")
+        saver.restore(session, first.prefix)
+        assert saved("same").table("items").rows_id == first.table("items").rows_id
+        model.train(session, mine(BATCHES[8:9]))
+        last = saved("last")
+    assert last.table("items").rows_id != first.table("items").rows_id
+    export_tables(last, f"changes-{RANK}", LAYOUTS["numpy"], since=first)
+    keys, rows = (np.load(f"changes-{RANK}/items/{name}.npy") for name in ("keys", "rows"))
+    assert last.table("items").increments == 2 and sorted(keys) == np.unique(BATCHES[8]).tolist()
+    assert (rows == last.table("items").index().lookup(keys)[0].rows).all()
 
 
 def model_fn(features, mode):
