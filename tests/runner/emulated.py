@@ -6,6 +6,7 @@ import os
 import numpy as np
 import pytest
 
+from tests.runner import whole_step
 from tests.runner.support import card_config, keys_one_by_one, logged_warnings, table_step, tf
 
 
@@ -116,6 +117,8 @@ if __name__ == "__main__":
         a_collective_on_the_host_fails_on_one_rank_too,
         *[a_dense_estimator_runs_with_the_default_settings] * hasattr(tf, "estimator"),
     ]
+    if hasattr(tf, "estimator") and hasattr(tf.data.Dataset, "eos_map"):
+        checks.append(whole_step.an_estimator_with_a_table_scales_evicts_and_resumes_in_whole_steps)
     for check in checks:
         with tf.Graph().as_default():
             check()
