@@ -169,6 +169,7 @@ def test_prepare_is_in_the_step_for_fed_keys():
 
 
 @pytest.mark.releases
+@pytest.mark.cpu_backend
 def test_the_trace_and_the_summaries(tmp_path):
     step = trained(next_of(repeating()))
     profiled(step, runs=12, every_n_steps=4, output_dir=tmp_path / "out", trace_steps=5)
@@ -218,6 +219,7 @@ def test_the_iterator_can_still_be_saved(tmp_path):
         assert session.run([keys, step])[0].tolist() == [2, 3]
 
 
+@pytest.mark.cpu_backend
 def test_listed_after_the_rewrite_it_says_what_it_misses(caplog):
     step, hook = trained(next_of(repeating())), ProfilerHook(skip_steps=0)
     with tf.train.SingularMonitoredSession([GraphModifierHook(), hook]) as session:
@@ -242,6 +244,7 @@ def test_a_bad_argument_is_named(name):
         ProfilerHook(**{name: -1})
 
 
+@pytest.mark.cpu_backend
 def test_it_shows_the_wait_for_the_planner_and_the_late_steps():
     assert profiled(trained(next_of(repeating())), runs=3).planned_late is None
     with tf.Graph().as_default():
