@@ -39,38 +39,48 @@ class LiveOperations:
         rpc.register("export", self._serve_export)
         rpc.register("top_k", self._serve_top_k)
 
-    def export(self, shard: Shard, handle: int) -> Work:
+    def export(self, shard: Shard, handle: int, as_strings: bool) -> Work:
         """Every shard's keys, in ascending order, and their rows."""
         parts = yield from self._ask_all("export", shard, handle, [])
-        keys = np.concatenate([own for own, _ in parts])
+        keys = np.concatenate([own for own, _, _ in parts])
         keys.sort(kind="stable")
         rows = np.empty((len(keys), parts[0][1].shape[1]), np.float32)
-        for own, own_rows in parts:
-            rows[np.searchsorted(keys, own)] = own_rows
-        return [keys, rows]
+        strings = np.empty(len(keys) if as_strings else 0, object)
+        for own, own_rows, own_strings in parts:
+            places = np.searchsorted(keys, own)
+            rows[places] = own_rows
+            if as_strings:
+                strings[places] = own_strings
+        return [strings if as_strings else keys, rows]
 
-    def top_k(self, shard: Shard, handle: int, queries: np.ndarray, k: np.ndarray) -> Work:
+    def top_k(
+        self, shard: Shard, handle: int, as_strings: bool, queries: np.ndarray, k: np.ndarray
+    ) -> Work:
         """The best of each shard's best, in the engine's order."""
         parts = yield from self._ask_all("top_k", shard, handle, [np.array(queries), np.array(k)])
-        scores, keys = (np.concatenate(column, -1) for column in zip(*parts))
+        scores, keys = (np.concatenate([part[i] for part in parts], -1) for i in (0, 1))
         worse = np.where(np.isnan(scores), np.inf, -scores)
         order = np.lexsort((keys, worse, keys == _NO_KEY))[..., : int(k)]
+        if as_strings:
+            keys = np.concatenate([strings.reshape(own.shape) for _, own, strings in parts], -1)
         return [np.take_along_axis(column, order, -1) for column in (scores, keys)]
 
     def _ask_all(self, kind: str, shard: Shard, handle: int, arrays: Sequence[np.ndarray]) -> Work:
         payload = Payload((shard.address(handle), self._shards.progress()), arrays)
         payloads = dict.fromkeys(range(self._comm.size), payload)
         replies = yield self._rpc.call(kind, f"{kind} of table '{shard.table}'", payloads)
-        return [reply.arrays for reply in replies]
+        return [(*reply.arrays, np.array(reply.body, object)) for reply in replies]
 
     def _serve_export(self, request: Message) -> Replying:
         handle = yield from self._shards.resolve(*request.body)
-        return Payload(None, engine.export_rows(handle))
+        *arrays, strings = engine.export_rows(handle)
+        return Payload(strings, arrays)
 
     def _serve_top_k(self, request: Message) -> Replying:
         handle = yield from self._shards.resolve(*request.body)
         queries, k = request.arrays
-        return Payload(None, engine.search_rows(handle, queries, int(k)))
+        *arrays, strings = engine.search_rows(handle, queries, int(k))
+        return Payload(strings, arrays)
 
     def change(
         self,

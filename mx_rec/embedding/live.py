@@ -9,7 +9,7 @@ from mx_rec.compat import tf
 from mx_rec.config import arguments
 from mx_rec.config.table import TableConfig
 from mx_rec.embedding import keys as key_parsing
-from mx_rec.native import live_ops
+from mx_rec.native import live_ops, ops, string_ops
 from mx_rec.native.library import shaped
 
 _MOST_K = 2**31 - 1
@@ -17,16 +17,27 @@ _COMPOSITE = (tf.SparseTensor, tf.SparseTensorValue, tf.RaggedTensor, tf.ragged.
 
 
 def parse_keys(table: TableConfig, keys: Any) -> tf.Tensor:
+    return _parsed(table, keys).values
+
+
+def parse_assignment(table: TableConfig, keys: Any, rows: Any) -> list[tf.Tensor]:
+    """The keys, the rows, and the packed strings of a table that keeps them."""
+    parsed = _parsed(table, keys)
+    strings = string_ops.pack([parsed.strings], 1).words if parsed.strings else ops.empty(tf.int64)
+    return [parsed.values, _rows(table, parsed.values, rows), strings]
+
+
+def _parsed(table: TableConfig, keys: Any) -> key_parsing.Keys:
     if isinstance(keys, _COMPOSITE):
         raise TypeError(
             f"Table '{table.name}' takes a dense tensor of keys here, and not a "
             f"{type(keys).__name__}. Pass its values."
         )
     listed = sorted(keys) if isinstance(keys, (set, frozenset)) else keys
-    return key_parsing.parse(table, listed, None, None).values
+    return key_parsing.parse(table, listed, None, None)
 
 
-def parse_rows(table: TableConfig, keys: tf.Tensor, given: Any) -> tf.Tensor:
+def _rows(table: TableConfig, keys: tf.Tensor, given: Any) -> tf.Tensor:
     rows = _floats(f"The rows to assign to table '{table.name}'", given)
     are_empty = keys.shape.num_elements() == rows.shape.num_elements() == 0
     if not are_empty and not rows.shape.is_compatible_with(keys.shape.concatenate([table.dim])):
@@ -75,10 +86,11 @@ class LiveTable:
 
     def __init__(self, backend: Backend, shard: TableShard) -> None:
         self.backend, self.shard = backend, shard
+        self.gives_strings = shard.config.keep_strings  # In place of their fingerprints.
 
-    def assign(self, keys: tf.Tensor, rows: tf.Tensor) -> list[tf.Tensor]:
+    def assign(self, keys: tf.Tensor, rows: tf.Tensor, strings: tf.Tensor) -> list[tf.Tensor]:
         """How many keys were added."""
-        return [shaped(self._assign(keys, rows), [])]
+        return [shaped(self._assign(keys, rows, strings), [])]
 
     def remove(self, keys: tf.Tensor) -> list[tf.Tensor]:
         """How many keys had a row."""
@@ -93,10 +105,10 @@ class LiveTable:
         shape = queries.shape[:-1].concatenate([None if known is None or known < 0 else int(known)])
         return [shaped(result, shape) for result in self._top_k(queries, k)]
 
-    def _assign(self, keys: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+    def _assign(self, keys: tf.Tensor, rows: tf.Tensor, strings: tf.Tensor) -> tf.Tensor:
         handle, on_host = self.shard.handle, self.backend.cache_on_host
         return self._between_steps(
-            [keys, rows], lambda: [live_ops.assign(handle, keys, rows, on_host)]
+            [keys, rows, strings], lambda: [live_ops.assign(handle, keys, rows, strings, on_host)]
         )[0]
 
     def _remove(self, keys: tf.Tensor) -> tf.Tensor:
@@ -105,11 +117,13 @@ class LiveTable:
         )[0]
 
     def _export(self) -> list[tf.Tensor]:
-        return self._between_steps([], lambda: live_ops.export(self.shard.handle))
+        return self._between_steps(
+            [], lambda: live_ops.export(self.shard.handle, self.gives_strings)
+        )
 
     def _top_k(self, queries: tf.Tensor, k: tf.Tensor) -> list[tf.Tensor]:
         return self._between_steps(
-            [queries, k], lambda: live_ops.top_k(self.shard.handle, queries, k)
+            [queries, k], lambda: live_ops.top_k(self.shard.handle, queries, k, self.gives_strings)
         )
 
     def _between_steps(

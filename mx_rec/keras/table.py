@@ -108,8 +108,7 @@ class KerasTable:
             rows: One for each key. The optimizer's slots stay as they are.
         """
         with self._live() as table:
-            ids = live.parse_keys(self.config, keys)
-            table.assign(ids, live.parse_rows(self.config, ids, rows))
+            table.assign(*live.parse_assignment(self.config, keys, rows))
 
     def remove(self, keys: Any) -> tf.Tensor:
         """Drops keys, with their slots and history, and gives how many had a row.
@@ -123,7 +122,10 @@ class KerasTable:
             return table.remove(live.parse_keys(self.config, keys))[0]
 
     def export(self) -> tuple[tf.Tensor, tf.Tensor]:
-        """Gives every key that has a row, in ascending order, and those rows."""
+        """Gives every key that has a row, in ascending order, and those rows.
+
+        With `keep_strings` the keys are strings, here and in `top_k`, ordered by their fingerprints.
+        """
         with self._live() as table:
             keys, rows = table.export()
         return keys, rows

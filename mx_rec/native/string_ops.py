@@ -34,10 +34,9 @@ def offer(handle: tf.Tensor, words: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
     return shaped(library.mx_rec_offer_strings(handle, words, keys), keys.shape)
 
 
-def strings_of(handle: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
-    """In the shape of `keys`. A key whose string this rank lacks gives the empty one."""
-    proto = library.mx_rec_strings_of(handle, keys)
+def parsed(proto: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
+    """The strings that an op gave as the bytes of a TensorProto, in the shape of their `keys`."""
     # No op casts bytes to a string, but a serialized tensor ends with its bytes.
     whole, size = tf.io.serialize_tensor(proto), tf.size(proto)
     content = tf.strings.substr(whole, tf.strings.length(whole) - size, size)
-    return shaped(tf.reshape(tf.io.parse_tensor(content, tf.string), tf.shape(keys)), keys.shape)
+    return tf.reshape(tf.io.parse_tensor(content, tf.string), tf.shape(keys))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from pathlib import Path
 from typing import Mapping
 
@@ -16,7 +17,7 @@ from mx_rec.files import AnyPath
 from mx_rec.log import logger
 from mx_rec.saver import bundle, output
 from mx_rec.saver.checkpoint import SavedTable, open_checkpoint
-from mx_rec.saver.freezing import encodings, object_graph, rows
+from mx_rec.saver.freezing import encodings, object_graph, rows, strings
 from mx_rec.saver.freezing.lookups import UsedTable
 from mx_rec.saver.freezing.meta_graph import MetaGraph
 from mx_rec.saver.freezing.object_graph import ObjectGraph
@@ -71,12 +72,13 @@ def freeze(
     scope = unused(bundle.FROZEN_SCOPE, taken)
     prefix = str(source / "variables" / "variables")
     graphs = [_graph_of(proto, scope, prefix) for proto in model.meta_graphs]
-    used = _tables_of(graphs, source)
+    used = {n: t for n, t in _tables_of(graphs, source).items() if not strings.is_strings(n)}
     saved = _rows_of(used, prefix)
     served = {name: rows.Served(name, table.dim, saved.get(name)) for name, table in used.items()}
+    counts = {own: t.size for name, t in served.items() for own in (name, strings.name_for(name))}
     names = {}
     for graph in graphs:
-        sizes = {name: (served[name].size, table.dim) for name, table in graph.tables.items()}
+        sizes = {name: (counts[name], table.dim) for name, table in graph.tables.items()}
         shape = scope, graph.suffix, sizes, encoding
         layout = UpdatableLayout(*shape, saved) if is_updatable else Layout(*shape)
         names.update({name: [part.name for part in layout.saved_parts(name)] for name in sizes})
@@ -91,6 +93,9 @@ def freeze(
             for name, table in served.items():
                 with output.progress(progress, name, table.size) as advance:
                     frozen.append(rows.write_table(writer, names[name], table, encoding, advance))
+                if strings.name_for(name) in names:
+                    more = strings.write(writer, names[strings.name_for(name)], table)
+                    frozen[-1] = dataclasses.replace(frozen[-1], bytes=frozen[-1].bytes + more)
             writer.close()
         _copy_assets(source, work)
         (work / _BINARY).write_bytes(model.SerializeToString())

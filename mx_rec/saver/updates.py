@@ -10,6 +10,7 @@ import numpy as np
 
 from mx_rec import files
 from mx_rec.compat import tf
+from mx_rec.embedding.fingerprints import NO_KEY, fingerprint
 from mx_rec.saver import output
 from mx_rec.saver.layouts import description, npy, versions
 from mx_rec.saver.layouts.versions import TableStep, VariableStep
@@ -65,6 +66,8 @@ def apply_changes(loaded_model: Any, directory: output.PathLike) -> bool:
                 return False
             raise ValueError(f"The changes in '{source}' do not fit the model. {error}") from None
         inputs = _inputs(folder, steps, tables, variables)
+        for i in np.flatnonzero(held.with_strings):
+            inputs[f"strings_{i}"] = _strings(folder, tables[i], inputs[f"keys_{i}"])
     try:
         return bool(call(versions.UPDATE, inputs)["applied"])
     except tf.errors.InvalidArgumentError as error:
@@ -132,6 +135,7 @@ class _Held:
             [text.decode() for text in described[name]]
             for name in ("tables", "variables", "full_names", "versions")
         )
+        self.with_strings = described["with_strings"]
         self._tables = list(zip(tables, tables, held))
         self._variables = list(zip(variables, full_names, held[len(tables) :]))
 
@@ -202,6 +206,20 @@ def _inputs(
             raise ValueError(f"'{step.file}' of the changes is damaged. {_AGAIN}")
         inputs[f"variable_{i}"] = value[None]
     return inputs
+
+
+def _strings(folder: Path, table: str, keys: np.ndarray) -> np.ndarray:
+    """Each key is its string's checksum."""
+    if not any((folder / table / name).exists() for name in npy.NumpyLayout.strings):
+        raise ValueError(
+            f"The model gives the strings of table '{table}', and the changes have none. Train with "
+            "keep_strings=True, or freeze an export without it."
+        )
+    strings = npy.read_strings(folder / table, len(keys))
+    own = fingerprint(strings)
+    if ((own != keys) & (own != NO_KEY)).any():
+        raise ValueError(f"The strings of '{table}' in the changes are damaged. {_AGAIN}")
+    return strings
 
 
 def _load(folder: Path, name: str) -> np.ndarray:

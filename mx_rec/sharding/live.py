@@ -25,15 +25,16 @@ class SharedLiveTable(LiveTable):
         super().__init__(backend, shard)
         self._is_split, self._published = is_split, published
         self._live = job.current().live
+        self._key_dtype = tf.string if self.gives_strings else tf.int64
 
-    def _assign(self, keys: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+    def _assign(self, keys: tf.Tensor, rows: tf.Tensor, strings: tf.Tensor) -> tf.Tensor:
         on_host = self.backend.cache_on_host
 
         def assign(handle: int, arrays: Sequence[np.ndarray], only_checks: bool) -> int:
             return engine.assign_rows(handle, *arrays, on_host, only_checks)
 
         # Only a key's owner reads its row, so those of a split table need not agree.
-        return self._change("assign", [keys, rows], 1 if self._is_split else 2, assign)
+        return self._change("assign", [keys, rows, strings], 1 if self._is_split else 2, assign)
 
     def _remove(self, keys: tf.Tensor) -> tf.Tensor:
         def remove(handle: int, arrays: Sequence[np.ndarray], only_checks: bool) -> int:
@@ -72,20 +73,20 @@ class SharedLiveTable(LiveTable):
     def _export(self) -> list[tf.Tensor]:
         if not self._is_split:
             return super()._export()
-        return self._ask(self._live.export, [], [tf.int64, tf.float32])
+        return self._ask(self._live.export, [], [self._key_dtype, tf.float32])
 
     def _top_k(self, queries: tf.Tensor, k: tf.Tensor) -> list[tf.Tensor]:
         if not self._is_split:
             return super()._top_k(queries, k)
-        return self._ask(self._live.top_k, [queries, k], [tf.float32, tf.int64])
+        return self._ask(self._live.top_k, [queries, k], [tf.float32, self._key_dtype])
 
     def _ask(
         self, ask: Callable[..., Work], inputs: Sequence[tf.Tensor], dtypes: Sequence[tf.DType]
     ) -> list[tf.Tensor]:
-        published = self._published
+        published, as_strings = self._published, self.gives_strings
 
         def work(handle: np.ndarray, *arrays: np.ndarray) -> Work:
-            return ask(published(), int(handle), *arrays)
+            return ask(published(), int(handle), as_strings, *arrays)
 
         return waiting.op(work, [self.shard.handle, *inputs], dtypes)
 

@@ -4,7 +4,7 @@
 
 #include "engine/device/device_cache.h"
 #include "engine/table/resource.h"
-#include "pybind/module.h"
+#include "pybind/strings.h"
 
 namespace mxrec::python {
 namespace {
@@ -23,9 +23,10 @@ std::shared_ptr<Table> SettledTable(int64_t handle) {
 }
 
 size_t AssignOwn(int64_t handle, const Array<Key>& keys, const Array<float>& rows,
-                 bool cache_on_host, bool only_checks) {
-  const Assignment assignment{keys.data(), ShapeOfArray(keys), rows.data(), ShapeOfArray(rows),
-                              cache_on_host};
+                 const Array<int64_t>& strings, bool cache_on_host, bool only_checks) {
+  const Assignment assignment{keys.data(),   ShapeOfArray(keys),
+                              rows.data(),   ShapeOfArray(rows),
+                              cache_on_host, {strings.data(), strings.data() + strings.size()}};
   py::gil_scoped_release released;
   if (!only_checks) return AssignRows(*SettledTable(handle), assignment);
   CheckAssignment(*SettledTable(handle), assignment);
@@ -44,11 +45,12 @@ py::tuple ExportOwn(int64_t handle) {
     py::gil_scoped_release released;
     *all = ExportRows(*table);
   }
+  const py::list strings = ListOf(std::exchange(all->strings, {}));
   const py::capsule owner(all.get(), [](void* rows) { delete static_cast<ExportedRows*>(rows); });
   const ExportedRows& rows = *all.release();
   const py::ssize_t n = rows.size, dim = table->config().dim();
   return py::make_tuple(Array<Key>(n, rows.keys.as<Key>(), owner),
-                        Array<float>({n, dim}, rows.rows.as<float>(), owner));
+                        Array<float>({n, dim}, rows.rows.as<float>(), owner), strings);
 }
 
 py::tuple SearchOwn(int64_t handle, const Array<float>& queries, int64_t k) {
@@ -58,12 +60,13 @@ py::tuple SearchOwn(int64_t handle, const Array<float>& queries, int64_t k) {
   Array<Key> keys(shape);
   float* const scores_out = scores.mutable_data();
   Key* const keys_out = keys.mutable_data();
+  Strings strings;
   {
     py::gil_scoped_release released;
-    SearchRows(*table, queries.data(), queries.size() / table->config().dim(), k, scores_out,
-               keys_out);
+    strings = SearchRows(*table, queries.data(), queries.size() / table->config().dim(), k,
+                         scores_out, keys_out);
   }
-  return py::make_tuple(scores, keys);
+  return py::make_tuple(scores, keys, ListOf(strings));
 }
 
 const bool kLiveBound = AddBindings([](py::module_& module) {

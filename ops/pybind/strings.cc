@@ -31,16 +31,6 @@ void GiveStrings(int64_t handle, const Array<int64_t>& words) {
   (Table::Locked(*table).store().*kGive)(words.data(), words.size());
 }
 
-py::list StringsAt(int64_t handle, const Array<Key>& keys) {
-  Strings strings;
-  {
-    py::gil_scoped_release released;
-    const auto table = TableOf(handle);
-    strings = Table::Locked(*table).rows().StringsOf(keys.data(), keys.size());
-  }
-  return ListOf(strings);
-}
-
 Array<int64_t> DistinctStrings(const Array<int64_t>& words) {
   std::unordered_set<Key> seen;
   PackedStrings packed;
@@ -53,7 +43,6 @@ Array<int64_t> DistinctStrings(const Array<int64_t>& words) {
 const bool kStringsBound = AddBindings([](py::module_& module) {
   module.def("offer_strings", GiveStrings<&RowStore::OfferStrings>);
   module.def("keep_strings", GiveStrings<&RowStore::KeepStrings>);
-  module.def("strings_at", StringsAt);
   module.def("distinct_strings", DistinctStrings);
 });
 

@@ -4,7 +4,7 @@
 #include <limits>
 
 #include "engine/math/dedup.h"
-#include "tf/kernel.h"
+#include "tf/string_output.h"
 
 namespace mxrec::tf {
 namespace {
@@ -67,33 +67,28 @@ void AppendField(int number, std::string_view content, std::string* out) {
   *out += content;
 }
 
-// Gives a TensorProto of a vector of strings, which ParseTensor reads alike in every release.
-void StringsOfKeys(Context& context) {
-  constexpr int kShapeField = 2, kDimField = 2, kStringField = 8;
-  const auto table = context.table(0);
-  const Tensor keys = context.input(1);
-  const Strings strings = Table::Locked(*table).rows().StringsOf(keys.data<Key>(), keys.size());
-  std::string proto = "\x08\x07", dim = "\x08", shape;  // The dtype is DT_STRING, and then a size.
-  AppendVarint(keys.size(), &dim);
-  AppendField(kDimField, dim, &shape);
-  AppendField(kShapeField, shape, &proto);
-  for (size_t i = 0; i < strings.size(); ++i) AppendField(kStringField, strings[i], &proto);
-  if (proto.size() > static_cast<size_t>(std::numeric_limits<int32_t>::max()) - 1024) {
-    Fail(Code::kResourceExhausted, "The strings of ", keys.size(), " keys of table '",
-         table->config().name,
-         "' take over 2 GiB. Save the table, and read it in parts with SavedTable.chunks().");
-  }
-  context.output_text(0, proto);
-}
-
 const bool kStringOpsRegistered[] = {
     PureOp<PackStrings>("MxRecPackStrings",
                         {"keys: int64", "lengths: int32", "bytes: uint8", "ranks: int32"},
                         {"words: int64", "sizes: int32"}),
     StatefulOp<OfferStrings>("MxRecOfferStrings", {"handle: int64", "words: int64", "keys: int64"},
                              {"same_keys: int64"}),
-    StatefulOp<StringsOfKeys>("MxRecStringsOf", {"handle: int64", "keys: int64"}, {"proto: uint8"}),
 };
 
 }  // namespace
+
+void OutputStrings(Context& context, int index, const Strings& strings, const std::string& table) {
+  constexpr int kShapeField = 2, kDimField = 2, kStringField = 8;
+  std::string proto = "\x08\x07", dim = "\x08", shape;  // The dtype is DT_STRING, and then a size.
+  AppendVarint(strings.size(), &dim);
+  AppendField(kDimField, dim, &shape);
+  AppendField(kShapeField, shape, &proto);
+  for (size_t i = 0; i < strings.size(); ++i) AppendField(kStringField, strings[i], &proto);
+  if (proto.size() > static_cast<size_t>(std::numeric_limits<int32_t>::max()) - 1024) {
+    Fail(Code::kResourceExhausted, "The strings of ", strings.size(), " keys of table '", table,
+         "' take over 2 GiB. Save the table, and read it in parts with SavedTable.chunks().");
+  }
+  context.output_text(index, proto);
+}
+
 }  // namespace mxrec::tf

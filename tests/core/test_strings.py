@@ -113,3 +113,48 @@ def test_a_table_takes_up_and_gives_up_keeping_strings(capfd, caplog):
 def test_only_string_keys_have_strings_to_keep():
     with pytest.raises(ValueError, match="keep_strings of table 'items' needs key_dtype"):
         make_table(keep_strings=True)
+
+
+def operations(job):
+    table, job.given = job.table, tf.placeholder(tf.float32, [None, 4])
+    return {
+        "assign": table.assign(job.ids, job.given),
+        "remove": table.remove(job.ids),
+        "export": table.export(),
+        "top_k": table.top_k(job.given, 3),
+    }
+
+
+def check_operations(job, own=lambda batch: batch, barrier=lambda: None):
+    """`own` gives this rank's part of a batch."""
+    assert job.session.run(job.more["export"])[0].tolist() == []
+    assert job.session.run(job.more["top_k"], {job.given: np.eye(4)})[1].tolist() == [[b""] * 3] * 4
+    barrier()
+    job.train(map(own, BATCHES))
+    rows = 100 * np.eye(7, 4) + np.arange(7)[:, None] * 10
+    job.session.run(job.more["assign"], {job.ids: np.array(ODD, object), job.given: rows})
+    assert job.run(job.more["remove"], [ODD[-2], BATCHES[0][0, 0], b"unknown"]) == 2
+    words, rows = job.session.run(job.more["export"])
+    assert set(words) == seen([*BATCHES, ODD]) - {ODD[-2], BATCHES[0][0, 0]}
+    keys = mx_rec.fingerprint(words).tolist()
+    assert keys == sorted(set(keys))
+    assert_array_equal(rows, job.rows(words))
+    _, best = job.session.run(job.more["top_k"], {job.given: np.eye(4)})
+    assert best.tolist() == [[word, ODD[6], ODD[4]] for word in ODD[:4]]
+    return dict(zip(words, rows.tolist()))
+
+
+@pytest.mark.card
+@pytest.mark.gpu_path
+@pytest.mark.releases
+def test_a_live_table_takes_and_gives_strings():
+    job = WordJob(tier="ssd", more=operations)
+    expected = check_operations(job)
+    assert saved_words(job.save()) == expected
+
+    def reads(job):
+        return job.table.export(), job.table.top_k([0, 1, 0, 0], 1)[1]
+
+    in_files = WordJob(is_train=False, device_vocabulary_size=2, more=reads).restore("./model")
+    (words, _), best = in_files.session.run(in_files.more)
+    assert words.tolist() == list(expected) and best.tolist() == [ODD[1]]

@@ -6,6 +6,11 @@ from numpy.testing import assert_array_equal
 
 from mx_rec.compat.keras import keras
 from mx_rec.keras import Embedding, for_tables
+from mx_rec.saver.checkpoint import open_checkpoint
+from mx_rec.saver.exporting import export_tables
+from mx_rec.saver.freeze import freeze
+from mx_rec.saver.importing import LAYOUTS
+from mx_rec.saver.updates import apply_changes
 from tests.support.models import zipf_batches
 from tests.support.words import saved_words, words_of
 
@@ -59,3 +64,25 @@ def test_a_full_layer_drops_the_same_keys_in_every_placement():
         assert stats["peak_step_keys"] == max(len(np.unique(batch)) for batch in BATCHES)
     assert rows[0][[298, 299, *BATCHES[-1].ravel()]].all()
     assert_array_equal(*rows)
+
+
+def test_a_layers_search_gives_strings_live_frozen_and_updated():
+    module = tf.Module()
+    module.layer = Embedding(2, name="items", key_dtype="string", keep_strings=True)
+    table = module.layer.table
+    table.assign(["left", "up", "gone"], [[1, 0], [0, 1], [9, 9]])
+    assert sorted(table.export()[0].numpy()) == [b"gone", b"left", b"up"]
+    search = tf.function(lambda queries: {"best": table.top_k(queries, 2)[1]})
+    signature = search.get_concrete_function(tf.TensorSpec([None, 2]))
+    tf.saved_model.save(module, "old", signature)
+    table.remove(["gone"])
+    table.assign(["new"], [[2, -1]])
+    tf.saved_model.save(module, "new", signature)
+    freeze("old", "served", updatable=True)
+    freeze("new", "frozen")
+    export_tables(open_checkpoint("new"), "changes", LAYOUTS["numpy"], since=open_checkpoint("old"))
+    served, *others = map(tf.saved_model.load, ["served", "frozen", "new"])
+    assert apply_changes(served, "changes")
+    for call in (search, *(model.signatures["serving_default"] for model in (served, *others))):
+        best = call(queries=tf.eye(2))["best"].numpy().tolist()
+        assert best == [[b"new", b"left"], [b"up", b"left"]]

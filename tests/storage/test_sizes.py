@@ -9,7 +9,14 @@ from mx_rec.core.embedding import sparse_lookup
 from mx_rec.util.initialize import init
 from tests.backends.test_staged import Job as StagedJob
 from tests.checkpoint.helpers import Job, contents
-from tests.support.models import TIERS, ids_placeholder, make_table, started_session, zipf_batches
+from tests.support.models import (
+    TIERS,
+    Model,
+    ids_placeholder,
+    make_table,
+    started_session,
+    zipf_batches,
+)
 from tests.support.transports import TRANSPORTS
 from tests.support.words import words_of
 
@@ -145,6 +152,18 @@ def test_the_expired_go_first_and_then_the_oldest_and_rarest():
     with pytest.raises(tf.errors.ResourceExhaustedError, match="capacity of 5, and needs 6 keys"):
         job.train([[5, 20, 21, 22, 23, 24]], time=190)
     assert held(job) == [5, 6, 7, 8, 10]
+
+
+def test_an_assignment_makes_room_and_spares_only_its_own_keys():
+    model = Model(make_table(device_vocabulary_size=4, when_full="evict"))
+    keys = ids_placeholder()
+    assign = model.table.assign(keys, tf.ones([tf.size(keys), 4]))
+    with started_session() as session:
+        model.train(session, [[1, 2, 3, 3, 4]])
+        with pytest.raises(tf.errors.ResourceExhaustedError, match="needs 5 keys at once"):
+            session.run(assign, {keys: [5, 6, 7, 8, 9]})
+        session.run(assign, {keys: [1, 8, 9]})
+        assert np.flatnonzero(model.read(session).any(1)).tolist() == [1, 3, 8, 9]
 
 
 def test_keys_below_the_access_threshold_push_none_out():

@@ -32,6 +32,9 @@ def take(values: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
 
 def _put(values: tf.Tensor, indices: tf.Tensor, updates: tf.Tensor) -> tf.Tensor:
     """`indices` is [n, 1]."""
+    if values.dtype == tf.string:  # Not every release can scatter those.
+        every = tf.range(tf.shape(values)[0])
+        return tf.dynamic_stitch([every, tf.cast(indices[:, 0], tf.int32)], [values, updates])
     return tf.raw_ops.TensorScatterUpdate(tensor=values, indices=indices, updates=updates)
 
 
@@ -122,7 +125,7 @@ def of_changes(keys: tf.Tensor, rows: tf.Tensor, removed: tf.Tensor) -> Level:
     return Level(
         tf.concat([take(both, order), tf.constant([LAST_KEY], tf.int64)], 0),
         tf.concat([take(places, order), [0]], 0),
-        tf.pad(rows, [[1, 0], [0, 0]]),
+        tf.pad(rows, [[1, 0], [0, 0]], constant_values="" if rows.dtype == tf.string else 0),
     )
 
 

@@ -64,7 +64,7 @@ class MetaGraph:
                 self._groups += [(body, group) for group in lookups.groups_in(body)]
                 self._searches += [(body, search) for search in searches_in(body)]
         self._uses = [(body, group.table) for body, group in self._groups]
-        self._uses += [(body, search.table) for body, search in self._searches]
+        self._uses += [(body, table) for body, search in self._searches for table in search.tables]
         self.tables = {table.name: table for _, table in self._uses}
         self._initial_rows = initial_rows.find([self._top, *self._functions.values()])
 
@@ -128,7 +128,9 @@ class MetaGraph:
 
         searches = Searches(self._proto.graph_def, self._functions, layout)
         for body, search in self._searches:
-            searches.bind(body, search, handles_at(body, search.results, search.table.name))
+            searches.bind(
+                body, search, [handles_at(body, search.results, t.name) for t in search.tables]
+            )
         for body, group in self._groups:
             handles = handles_at(body, group.rows, group.table.name)
             lookups.bind(body, group, handles, layout, self._initial_rows.get(group.table.name))

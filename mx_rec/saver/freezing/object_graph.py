@@ -24,13 +24,14 @@ from mx_rec.saver.freezing import (
     initial_rows,
     lookups,
     stock,
+    strings,
     table_ops,
     updatable,
     variables,
 )
 from mx_rec.saver.freezing.body import Body, keep_only
 from mx_rec.saver.freezing.rows import VariablesWriter
-from mx_rec.saver.freezing.search import Searches
+from mx_rec.saver.freezing.search import Searches, strings_of
 from mx_rec.saver.freezing.snapshots import UpdatableLayout
 from mx_rec.saver.freezing.updatable_objects import UpdatableObjects
 
@@ -66,6 +67,10 @@ class ObjectGraph:
     def _find_tables(self, prefix: str) -> None:
         saved = {t.manifest: name for name, t in open_checkpoint(prefix).tables.items()}
         manifests = checkpoint.manifests(prefix)
+        nodes = ((body, node) for body in self._functions.values() for node in body)
+        searched = {
+            table_ops.label_of(body, node) for body, node in nodes if node.op == "MxRecTopK"
+        }
         for node, stored in zip(self._proto.object_graph_def.nodes, self._stored.nodes):
             if not _is_table(node):
                 continue
@@ -79,6 +84,8 @@ class ObjectGraph:
             name = saved.get(manifest) or unused(table.name, [*saved.values(), *self.tables])
             self._names[table.label] = name
             self.tables[name] = lookups.UsedTable(name, table.dim, table.is_save)
+            if table.label in searched and "keep_strings=1" in table.options.splitlines():
+                self.tables[strings.name_for(name)] = strings_of(self.tables[name])
             initial = initial_rows.of_options(table.options)
             if initial is not None:
                 self._initial_rows[name] = initial
@@ -179,7 +186,15 @@ class ObjectGraph:
         for name, node, table in reads:
             handles = [argument_for[key] for key in layout.handle_names(table)]
             if node.op == "MxRecTopK":
-                table_ops.replace_top_k(self._functions[name], node, handles, searches, table)
+                keys = (
+                    layout.handle_names(strings.name_for(table))
+                    if layout.has_strings(table)
+                    else []
+                )
+                of_strings = [argument_for[key] for key in keys]
+                table_ops.replace_top_k(
+                    self._functions[name], node, handles, searches, table, of_strings
+                )
                 continue
             initial = self._initial_rows.get(table)
             table_ops.replace_read(self._functions[name], node, handles, layout, table, initial)

@@ -61,7 +61,10 @@ class Served:
     def chunks(self) -> Iterator[Chunk]:
         for chunk in () if self._table is None else self._table.chunks():
             is_seen = self.shows(chunk.keys)
-            yield chunk if is_seen.all() else Chunk(chunk.keys[is_seen], chunk.rows[is_seen], {})
+            if not is_seen.all():
+                strings = None if chunk.strings is None else chunk.strings[is_seen]
+                chunk = Chunk(chunk.keys[is_seen], chunk.rows[is_seen], {}, strings)
+            yield chunk
 
 
 class VariablesWriter:
@@ -132,6 +135,17 @@ class _Rounding:
         return math.sqrt(self._squared_errors / count), math.sqrt(self._squared_values / count)
 
 
+def write_keys(writer: VariablesWriter, names: Sequence[str], keys: np.ndarray) -> int:
+    """`keys` are in the order of their rows, and then comes the extra one. Gives the bytes written."""
+    row_indices = np.zeros(len(keys), np.int32)
+    row_indices[:-1] = np.argsort(keys[:-1])
+    row_indices[:-1] += 1
+    keys.sort()
+    writer.write(names[0], keys)
+    writer.write(names[1], row_indices)
+    return int(keys.nbytes + row_indices.nbytes)
+
+
 def write_table(
     writer: VariablesWriter,
     names: Sequence[str],
@@ -141,7 +155,7 @@ def write_table(
 ) -> FrozenTable:
     """As one `Level`. Rows stay in the order that they come in."""
     name, size, dim = table.name, table.size, table.dim
-    keys_name, indices_name, rows_name = names
+    rows_name = names[2]
     rounding = _Rounding(name, encoding)
     dtype, width = np.dtype(encoding.dtype.as_numpy_dtype), encoding.width(dim)
     room = max(2, min(size + 1, SLICE_BYTES // (width * dtype.itemsize)))
@@ -166,13 +180,6 @@ def write_table(
             f"Table '{name}' does not have the {size} keys that its checkpoint states."
         )
     writer.write(rows_name, buffer[:filled], written, size + 1)
-
-    row_indices = np.zeros(size + 1, np.int32)
-    row_indices[:size] = np.argsort(keys[:size])
-    row_indices[:size] += 1
-    keys.sort()
-    writer.write(keys_name, keys)
-    writer.write(indices_name, row_indices)
-    stored_bytes = keys.nbytes + row_indices.nbytes + (size + 1) * width * dtype.itemsize
+    stored_bytes = write_keys(writer, names, keys) + (size + 1) * width * dtype.itemsize
     errors = (rounding.largest_error, *rounding.root_mean_squares())
     return FrozenTable(name, size, dim, encoding.name, stored_bytes, *errors)

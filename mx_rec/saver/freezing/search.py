@@ -14,6 +14,7 @@ from typing import Callable, Container, NamedTuple, Sequence
 from mx_rec.compat import tf
 from mx_rec.compat.devices import HOST
 from mx_rec.embedding.keys import NO_KEY
+from mx_rec.saver.freezing import strings
 from mx_rec.saver.freezing.body import Body, tag_of
 from mx_rec.saver.freezing.levels import take
 from mx_rec.saver.freezing.lookups import UsedTable
@@ -26,6 +27,16 @@ _LEAST_BLOCK_ROWS = 64
 class TaggedSearch(NamedTuple):
     table: UsedTable
     results: tf.NodeDef  # An IdentityN of the scores, the keys, the queries and k.
+
+    @property
+    def tables(self) -> list[UsedTable]:
+        """The table, and then its strings if those are what it gives."""
+        gives_strings = self.results.attr["T"].list.type[1] == tf.string.as_datatype_enum
+        return [self.table, *([strings_of(self.table)] if gives_strings else [])]
+
+
+def strings_of(table: UsedTable) -> UsedTable:
+    return UsedTable(strings.name_for(table.name), 1, is_save=False)
 
 
 def searches_in(body: Body, needed: Container[str] | None = None) -> list[TaggedSearch]:
@@ -58,9 +69,12 @@ class Searches:
     def __init__(self, graph: tf.GraphDef, functions: dict[str, Body], layout: Layout) -> None:
         self._library, self._functions, self._layout = graph.library, functions, layout
 
-    def bind(self, body: Body, search: TaggedSearch, handles: Sequence[str]) -> None:
+    def bind(self, body: Body, search: TaggedSearch, handles: Sequence[Sequence[str]]) -> None:
+        """`handles` has those of each of its `tables`."""
         *old, queries, k = search.results.input[:4]
-        new = self.splice(body, search.table.name, handles, queries, k)
+        new = self.splice(body, search.table.name, handles[0], queries, k)
+        for own in handles[1:]:
+            new[1] = self.splice_strings(body, search.table.name, own, new[1])
         body.rename_references(dict(zip(old, new)))  # A loop may keep them for its gradient too.
 
     def splice(
@@ -91,6 +105,22 @@ class Searches:
         output = loop.name if body.function is None else f"{loop.name}:output"
         best = [(f"{output}:1", tf.float32), (f"{output}:2", tf.int64)]
         return body.splice("best", _finished, [*best, *arguments])
+
+    def splice_strings(
+        self, body: Body, table: str, handles: Sequence[str], keys: str, as_proto: bool = False
+    ) -> str:
+        """Gives a reference to the keys' strings. `as_proto` is how our op gives them."""
+
+        def find(*tensors: tf.Tensor) -> list[tf.Tensor]:
+            stored = self._layout.open(strings.name_for(table), tensors[:-1])
+            found = tf.reshape(stored.find(tf.reshape(tensors[-1], [-1]))[0], tf.shape(tensors[-1]))
+            return [
+                tf.io.decode_raw(tf.io.serialize_tensor(found), tf.uint8) if as_proto else found
+            ]
+
+        return body.splice(
+            "strings", find, [*((h, tf.resource) for h in handles), (keys, tf.int64)]
+        )[0]
 
     def _function(
         self, first: _Loop, build: Callable[[_Loop], list[tf.Tensor]], passes_on_the_rest: bool

@@ -15,7 +15,7 @@ from typing import Callable, Mapping, NamedTuple, Sequence
 from mx_rec.compat import tf
 from mx_rec.embedding.keys import NO_KEY
 from mx_rec.saver.checkpoint import SavedTable
-from mx_rec.saver.freezing import levels
+from mx_rec.saver.freezing import levels, strings
 from mx_rec.saver.freezing.encodings import Encoding
 from mx_rec.saver.freezing.levels import Level
 from mx_rec.saver.freezing.stock import Layout, Part, Stored
@@ -73,7 +73,7 @@ class UpdatableLayout(Layout):
 
     def open(self, table: str, handles: Sequence[tf.Tensor]) -> Stored:
         _, tables = self.split(read(*handles))
-        return Stored(self.unpack(table, tables[table]).levels, self.encoding)
+        return Stored(self.unpack(table, tables[table]).levels, self.encoding_of(table))
 
     def split(self, snapshot: tf.Tensor) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
         """The tuple of versions and dense values, and each table's."""
@@ -87,7 +87,8 @@ class UpdatableLayout(Layout):
         return _Table(of_levels, tensors[-_LEVELS:])
 
     def empty_level(self, table: str) -> Level:
-        return levels.empty(self.encoding.dtype, self.encoding.width(self.sizes[table][1]))
+        encoding = self.encoding_of(table)
+        return levels.empty(encoding.dtype, encoding.width(self.sizes[table][1]))
 
 
 class Snapshots:
@@ -128,6 +129,9 @@ class Snapshots:
         return {
             "format": tf.constant(versions.SIGNATURES_VERSION),
             "tables": tf.constant(list(self.layout.saved), tf.string),
+            "with_strings": tf.constant(
+                list(map(self.layout.has_strings, self.layout.saved)), tf.bool
+            ),
             "variables": tf.constant(list(self._tensors), tf.string),
             "full_names": tf.constant([t.full_name for t in self._tensors.values()], tf.string),
             "versions": self._rest_of(self.layout.split(read(state))[0])[0],
@@ -139,9 +143,11 @@ class Snapshots:
         fields = {name: ([count], tf.string) for name in ("since", "until")}
         fields["seeds"] = [len(tables)], tf.string
         specs = {name: tf.TensorSpec(*field) for name, field in fields.items()}
-        for i, table in enumerate(tables.values()):
+        for i, (name, table) in enumerate(tables.items()):
             specs[f"keys_{i}"] = specs[f"evicted_{i}"] = tf.TensorSpec([None], tf.int64)
             specs[f"rows_{i}"] = tf.TensorSpec([None, table.dim], tf.float32)
+            if self.layout.has_strings(name):
+                specs[f"strings_{i}"] = tf.TensorSpec([None], tf.string)
         for i, tensor in enumerate(self._tensors.values()):
             specs[f"variable_{i}"] = tf.TensorSpec([None, *tensor.shape], tensor.dtype)
         return specs
@@ -199,8 +205,12 @@ class Snapshots:
     def _next(self, snapshot: tf.Tensor, inputs: Mapping[str, tf.Tensor]) -> tf.Tensor:
         rest, tables = self.layout.split(snapshot)
         for i, name in enumerate(self.layout.saved):
-            given = (inputs[f"{column}_{i}"] for column in ("keys", "rows", "evicted"))
-            tables[name] = self._with_changes(name, tables[name], self._level_of(name, *given))
+            columns = {name: inputs[f"rows_{i}"]}
+            if self.layout.has_strings(name):
+                columns[strings.name_for(name)] = tf.expand_dims(inputs[f"strings_{i}"], 1)
+            for own, rows in columns.items():
+                level = self._level_of(own, inputs[f"keys_{i}"], rows, inputs[f"evicted_{i}"])
+                tables[own] = self._with_changes(own, tables[own], level)
         numbers = {name: i for i, name in enumerate(self._tensors)}
         dense = [
             _value_from(inputs[f"variable_{numbers[one.tensor]}"], one.part, old)
@@ -209,7 +219,7 @@ class Snapshots:
         return _packed([_packed([inputs["until"], *dense]), *tables.values()])
 
     def _level_of(self, name: str, keys: tf.Tensor, rows: tf.Tensor, evicted: tf.Tensor) -> Level:
-        encoding, start = self.layout.encoding, f"The changes of table {name} have"
+        encoding, start = self.layout.encoding_of(name), f"The changes of table {name} have"
         is_paired = tf.equal(tf.size(keys), tf.shape(rows)[0])
         checks = [_require(is_paired, f"{start} not one row for each key.")]
         if encoding.limit:

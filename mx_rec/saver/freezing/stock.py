@@ -6,7 +6,7 @@ from typing import Callable, Mapping, NamedTuple, Sequence
 
 from mx_rec.compat import tf
 from mx_rec.embedding.keys import NO_KEY
-from mx_rec.saver.freezing import levels
+from mx_rec.saver.freezing import levels, strings
 from mx_rec.saver.freezing.encodings import Encoding
 from mx_rec.saver.freezing.levels import Level, take
 
@@ -48,13 +48,19 @@ class Layout:
         self, scope: str, suffix: str, sizes: Mapping[str, tuple[int, int]], encoding: Encoding
     ) -> None:
         """`sizes` has each table's keys and dim. The variables' names end with `suffix`."""
-        self.scope, self.suffix, self.sizes, self.encoding = scope, suffix, sizes, encoding
+        self.scope, self.suffix, self.sizes, self._encoding = scope, suffix, sizes, encoding
+
+    def encoding_of(self, table: str) -> Encoding:
+        return strings.ENCODING if strings.is_strings(table) else self._encoding
+
+    def has_strings(self, table: str) -> bool:
+        return strings.name_for(table) in self.sizes
 
     def saved_parts(self, table: str) -> list[Part]:
         """What the variables files hold of it."""
-        keys, dim = self.sizes[table]
-        dtypes = (tf.int64, tf.int32, self.encoding.dtype)
-        widths = ([], [], [self.encoding.width(dim)])
+        (keys, dim), encoding = self.sizes[table], self.encoding_of(table)
+        dtypes = (tf.int64, tf.int32, encoding.dtype)
+        widths = ([], [], [encoding.width(dim)])
         return [
             Part(f"{self.scope}/{table}/{field}{self.suffix}", dtype, [keys + 1, *width])
             for field, dtype, width in zip(Level._fields, dtypes, widths)
@@ -73,7 +79,7 @@ class Layout:
             tf.raw_ops.ReadVariableOp(resource=handle, dtype=part.dtype)
             for handle, part in zip(handles, self.saved_parts(table))
         )
-        return Stored([Level(*parts)], self.encoding)
+        return Stored([Level(*parts)], self.encoding_of(table))
 
 
 def read(

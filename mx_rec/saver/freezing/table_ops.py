@@ -49,10 +49,23 @@ def replace_read(
 
 
 def replace_top_k(
-    body: Body, node: tf.NodeDef, handles: Sequence[str], searches: Searches, table: str
+    body: Body,
+    node: tf.NodeDef,
+    handles: Sequence[str],
+    searches: Searches,
+    table: str,
+    of_strings: Sequence[str],
 ) -> None:
+    """`of_strings` are the handles of the table's strings, if it keeps them."""
     results = searches.splice(body, table, handles, *node.input[1:3])
-    _forward(body, node, results, [("scores", tf.float32, 1), ("keys", tf.int64, 1)])
+    outputs = [("scores", tf.float32, 1), ("keys", tf.int64, 1), ("strings", tf.uint8, 1)]
+    if of_strings:
+        results.append(searches.splice_strings(body, table, of_strings, results[1], as_proto=True))
+    else:
+        results += body.splice(
+            "none", lambda _: [tf.zeros([0], tf.uint8)], [(results[1], tf.int64)]
+        )
+    _forward(body, node, results, outputs)
 
 
 def replace_deduplication(body: Body, node: tf.NodeDef) -> None:

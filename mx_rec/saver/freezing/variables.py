@@ -62,7 +62,7 @@ def _variable(name: str, dtype: tf.DType, shape: list[int | None]) -> tf.Variabl
     def zeros() -> tf.Tensor:
         if dtype == tf.variant:
             return tf.raw_ops.OptionalNone()
-        return tf.fill(tf.constant(shape, tf.int64), tf.constant(0, dtype))
+        return tf.fill(tf.constant(shape, tf.int64), tf.zeros([], dtype))
 
     return tf.Variable(zeros, trainable=False, name=name, use_resource=True)
 

@@ -76,11 +76,8 @@ class NumpyLayout(base.Layout):
         history = [_read(folder / name) for name in history_files]
         facts = TableFacts(*_checked_shape(keys, [rows, *slots.values()], history), list(slots))
         string_files = self.strings if set(self.strings).intersection(names) else ()
-        strings = (
-            _StringColumns(*(_read(folder / name) for name in string_files), facts.keys)
-            if string_files
-            else None
-        )
+        joined_and_ends = [_read(folder / name) for name in string_files]
+        strings = _StringColumns(joined_and_ends, facts.keys) if string_files else None
         if strings is not None or _holds_strings(keys):
             facts = dataclasses.replace(facts, key_type="string", keep_strings=True)
 
@@ -109,7 +106,8 @@ class NumpyLayout(base.Layout):
 class _StringColumns:
     """The strings' bytes laid end to end, and where each ends."""
 
-    def __init__(self, joined: _Column, ends: _Column, count: int) -> None:
+    def __init__(self, columns: Sequence[_Column], count: int) -> None:
+        joined, ends = columns
         joined.expect(joined.array.dtype == np.uint8 and joined.array.ndim == 1, "be uint8 [bytes]")
         fits = ends.array.dtype.kind in "iu" and ends.array.shape == (count,)
         ends.expect(fits, f"have an integer for each of the {count} keys")
@@ -124,6 +122,12 @@ class _StringColumns:
             )
         data, ends = self._joined.array[start : bounds[-1]].tobytes(), (bounds - start).tolist()
         return np.array([data[a:b] for a, b in zip(ends, ends[1:])], object)
+
+
+def read_strings(folder: AnyPath, count: int) -> np.ndarray:
+    """Those of the `count` keys of a table's folder."""
+    columns = [_read(folder / name) for name in NumpyLayout.strings]
+    return _StringColumns(columns, count).read(slice(0, count))
 
 
 def _holds_strings(column: _Column) -> bool:

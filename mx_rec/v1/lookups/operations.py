@@ -40,10 +40,9 @@ class Operations:
 
     def assign(self, keys: Any, rows: Any) -> tf.Operation:
         with self._scope("assign"):
-            ids = live.parse_keys(self._table.config, keys)
-            values = live.parse_rows(self._table.config, ids, rows)
+            arguments = live.parse_assignment(self._table.config, keys, rows)
             self._make_writable()
-            return self._add(LiveTable.assign, ids, values)
+            return self._add(LiveTable.assign, *arguments)
 
     def remove(self, keys: Any) -> tf.Tensor:
         with self._scope("remove"):

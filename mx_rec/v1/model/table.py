@@ -147,7 +147,10 @@ class Table(savers.NotTracked):
         return self.operations.remove(keys)
 
     def export(self) -> tuple[tf.Tensor, tf.Tensor]:
-        """Tensors of every key that has a row, in ascending order, and of those rows."""
+        """Tensors of every key that has a row, in ascending order, and of those rows.
+
+        With `keep_strings` the keys are strings, here and in `top_k`, ordered by their fingerprints.
+        """
         return self.operations.export()
 
     def top_k(self, queries: Any, k: Any) -> tuple[tf.Tensor, tf.Tensor]:

@@ -60,6 +60,15 @@ RowStore& EditedStore(const Table& table, Table::Locked& locked) {
   return locked.store();
 }
 
+// A step that is over has no claim on its keys, or a resume would change which are evicted.
+RowStore& CheckedStore(const Table& table, Table::Locked& locked, const std::vector<Key>& keys,
+                       const Assignment& given) {
+  RowStore& store = EditedStore(table, locked);
+  if (locked.batches().back().accumulated.batches() == 0) store.StopSparingStep();
+  store.CheckAssign(keys.data(), keys.size(), given.cache_on_host);
+  return store;
+}
+
 // The sums go by cache row, which these keys may be about to lose.
 void DropAccumulated(Table::Locked& locked, const Key* keys, size_t n) {
   RowSums& accumulated = locked.batches().back().accumulated;
@@ -76,10 +85,12 @@ void ScanWeights(const Table& table, Table::Locked& locked, size_t workers, Weig
 }
 
 // In place, a cycle of the permutation at a time.
-void SortByKey(Key* keys, float* rows, size_t n, size_t dim) {
+void SortByKey(Key* keys, float* rows, size_t n, size_t dim, const Strings& strings,
+               Strings* sorted_strings) {
   std::vector<std::pair<Key, size_t>> order(n);
   for (size_t i = 0; i < n; ++i) order[i] = {keys[i], i};
   std::sort(order.begin(), order.end());
+  for (size_t i = 0; i < strings.size(); ++i) sorted_strings->Add(strings[order[i].second]);
   std::vector<float> held(dim);
   for (size_t start = 0; start < n; ++start) {
     keys[start] = order[start].first;
@@ -97,19 +108,19 @@ void SortByKey(Key* keys, float* rows, size_t n, size_t dim) {
 void CheckAssignment(Table& table, const Assignment& assignment) {
   const std::vector<Key> keys = CheckedOwnKeys(table.config(), assignment);
   Table::Locked locked(table);
-  EditedStore(table, locked).CheckAssign(keys.data(), keys.size(), assignment.cache_on_host);
+  CheckedStore(table, locked, keys, assignment);
 }
 
 size_t AssignRows(Table& table, const Assignment& assignment) {
   const std::vector<Key> keys = CheckedOwnKeys(table.config(), assignment);
   const size_t n = keys.size();
   Table::Locked locked(table);
-  RowStore& store = EditedStore(table, locked);
-  store.CheckAssign(keys.data(), n, assignment.cache_on_host);
+  RowStore& store = CheckedStore(table, locked, keys, assignment);
   locked.batches().End();
   store.MakeRoomFor(keys.data(), n);
   const size_t before = store.size();
   const std::vector<Key> held = store.AddAbsent(keys.data(), AsBytes(assignment.rows), n);
+  store.KeepStrings(assignment.strings.data(), assignment.strings.size());
   DropAccumulated(locked, held.data(), n);
   store.Overwrite(held.data(), AsBytes(assignment.rows), n, assignment.cache_on_host);
   store.Unhide(keys.data(), n);
@@ -127,6 +138,7 @@ size_t RemoveKeys(Table& table, const Key* keys, size_t n) {
 ExportedRows ExportRows(Table& table) {
   const size_t dim = table.config().dim();
   ExportedRows all;
+  Strings strings;
   {
     Table::Locked locked(table, Access::kKeepsRows);
     const size_t most = locked.rows().size();
@@ -142,8 +154,10 @@ ExportedRows ExportRows(Table& table) {
                   for (size_t i = 0; i < n; ++i) CopyRow(out + i * dim, rows[i], dim);
                 });
     all.size = size;
+    if (table.config().keep_strings)
+      strings = locked.rows().StringsOf(all.keys.as<Key>(), all.size);
   }
-  SortByKey(all.keys.as<Key>(), all.rows.as<float>(), all.size, dim);
+  SortByKey(all.keys.as<Key>(), all.rows.as<float>(), all.size, dim, strings, &all.strings);
   return all;
 }
 
@@ -161,24 +175,24 @@ std::vector<int64_t> SearchShape(const TableConfig& config, std::vector<int64_t>
   return shape;
 }
 
-void SearchRows(Table& table, const float* queries, size_t n, size_t k, float* scores, Key* keys) {
+Strings SearchRows(Table& table, const float* queries, size_t n, size_t k, float* scores,
+                   Key* keys) {
   const Matrix matrix{queries, n, static_cast<size_t>(table.config().dim())};
   std::vector<std::optional<TopK>> best(Threads());
   best[0].emplace(matrix, k);
-  {
-    Table::Locked locked(table, Access::kKeepsRows);
-    locked.rows();
-    if (n == 0 || k == 0) return;
-    ScanWeights(table, locked, best.size(),
-                [&](size_t worker, const Key* own, const float* const* rows, size_t count) {
-                  if (!best[worker]) best[worker].emplace(matrix, k);
-                  best[worker]->Add(own, rows, count);
-                });
-  }
+  Table::Locked locked(table, Access::kKeepsRows);
+  locked.rows();
+  if (n == 0 || k == 0) return {};
+  ScanWeights(table, locked, best.size(),
+              [&](size_t worker, const Key* own, const float* const* rows, size_t count) {
+                if (!best[worker]) best[worker].emplace(matrix, k);
+                best[worker]->Add(own, rows, count);
+              });
   for (size_t worker = 1; worker < best.size(); ++worker) {
     if (best[worker]) best[0]->Merge(*best[worker]);
   }
   best[0]->Write(scores, keys);
+  return table.config().keep_strings ? locked.rows().StringsOf(keys, n * k) : Strings();
 }
 
 }  // namespace mxrec

@@ -20,6 +20,7 @@ struct Assignment {
   const float* rows;
   std::vector<int64_t> rows_shape;  // That of the keys, and then the table's dim.
   bool cache_on_host;
+  PackedStrings strings{};  // For a table that keeps them.
 };
 
 // Gives the keys these rows, whatever their counts. Slots stay, or start afresh for a new key.
@@ -33,8 +34,9 @@ size_t RemoveKeys(Table& table, const Key* keys, size_t n);
 
 struct ExportedRows {
   size_t size = 0;
-  Pages keys;  // Ascending.
-  Pages rows;  // [size, dim]
+  Pages keys;       // Ascending.
+  Pages rows;       // [size, dim]
+  Strings strings;  // One for each key, if the table keeps them.
 };
 // Every key that a read would find.
 ExportedRows ExportRows(Table& table);
@@ -43,6 +45,8 @@ ExportedRows ExportRows(Table& table);
 std::vector<int64_t> SearchShape(const TableConfig& config, std::vector<int64_t> queries_shape,
                                  int64_t k);
 // See TopK. It covers every key that a read would find. `scores` and `keys` are [n, k].
-void SearchRows(Table& table, const float* queries, size_t n, size_t k, float* scores, Key* keys);
+// Returns the keys' strings, if the table keeps them.
+Strings SearchRows(Table& table, const float* queries, size_t n, size_t k, float* scores,
+                   Key* keys);
 
 }  // namespace mxrec

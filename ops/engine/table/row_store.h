@@ -120,6 +120,7 @@ class RowStore final : public Rows {
   // In a table that evicts when it is full, makes room for those of `keys` that have no row. It
   // spares the others, and those of the current step. Plan does this for the observed keys.
   void MakeRoomFor(const Key* keys, size_t n);
+  void StopSparingStep() { step_keys_.clear(); }
 
   // Strings. A table that keeps none ignores them. `words` are PackedStrings.
 

@@ -6,7 +6,9 @@ from numpy.testing import assert_array_equal
 from mx_rec import distributed
 from mx_rec.util.initialize import init
 from tests.checkpoint.helpers import Job
+from tests.core.test_strings import check_operations, operations
 from tests.distributed.scenarios import RANK, mine, scenario
+from tests.serving.test_saved_strings import written
 from tests.support.models import zipf_batches
 from tests.support.words import WordJob, saved_words, words_of
 
@@ -34,11 +36,17 @@ def strings_reach_the_rank_that_admits_their_keys(mode, is_dp):
     job.session.close()
 
 
+@scenario()
+def strings_come_back_from_every_shard():
+    job = WordJob(tier="ddr", more=operations)
+    check_operations(job, lambda batch: mine([batch])[0], distributed.barrier)
+    distributed.barrier()
+    job.session.close()
+
+
 @scenario(ranks=(3,))
 def strings_are_restored_on_another_number_of_ranks():
     if RANK == 0:
-        from tests.serving.test_saved_strings import written
-
         written("one_shard/model", list(words_of(range(100))))
     distributed.barrier()
     job = WordJob(dim=2).restore("one_shard/model").train([words_of([100 + RANK])])
