@@ -44,7 +44,7 @@ def export_tables(
     Args:
         checkpoint, tables: What to export: an opened checkpoint, and the names if not all.
         out, overwrite, progress: As for `freeze`.
-        layout: `LAYOUTS["numpy"]` or `LAYOUTS["rec-sdk"]`, of `mx_rec.saver.importing`.
+        layout: `mx_rec.saver.importing.LAYOUTS[name]`, for "numpy", "parquet" or "rec-sdk".
         since: An earlier checkpoint. Only the keys that have changed or gone since are written, and
             without `tables`, the dense variables that have changed. `apply_changes` takes them.
         with_state: Adds what training goes on from: slots, counters and history.
@@ -82,6 +82,7 @@ def export_tables(
                     facts[name] = writer.whole(with_state)
                 else:
                     facts[name], steps[name] = writer.changes(old)
+            layout.finish(writer.folder)
             if with_state and table.has_history and not layout.history:
                 notes.append(f"This layout has no place for the counts and stamps of '{name}'.")
             if table.keep_strings and not layout.strings:

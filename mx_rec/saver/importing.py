@@ -1,4 +1,4 @@
-"""`mx-rec checkpoint import`: a checkpoint from tables in NumPy's layout or Rec SDK's."""
+"""`mx-rec checkpoint import`: a checkpoint from tables in NumPy's layout, Parquet's or Rec SDK's."""
 
 from __future__ import annotations
 
@@ -14,13 +14,14 @@ from mx_rec.config.names import TABLE_RULE, fits_table
 from mx_rec.files import AnyPath, path_of
 from mx_rec.saver import bundle, output, reading
 from mx_rec.saver.checkpoint import CheckpointError, SavedTable, TableWriter, write_checkpoint
-from mx_rec.saver.layouts import description, rec_sdk
+from mx_rec.saver.layouts import description, parquet, rec_sdk
 from mx_rec.saver.layouts.base import Layout, TableFacts, TableSource, entries_of
 from mx_rec.saver.layouts.npy import NumpyLayout
 from mx_rec.saver.output import Advance, PathLike
 
 LAYOUTS: Mapping[str, Layout] = {
-    layout.name: layout for layout in (NumpyLayout(), rec_sdk.RecSdkLayout())
+    layout.name: layout
+    for layout in (NumpyLayout(), parquet.ParquetLayout(), rec_sdk.RecSdkLayout())
 }
 
 
@@ -45,7 +46,7 @@ def import_tables(
     """Makes a model directory with one checkpoint, as `mx-rec checkpoint import` does.
 
     Args:
-        source, tables: A directory of tables or a Rec SDK checkpoint, and the names if not all.
+        source, tables: A directory of tables, a Parquet file or a Rec SDK checkpoint; names if not all.
         out, overwrite, progress: As for `freeze`.
         dense: A checkpoint whose ordinary variables are copied.
         ssd_data_path: Where Rec SDK kept rows on SSD, if that was not the working directory.
@@ -87,7 +88,9 @@ def import_tables(
         with contextlib.ExitStack() as writers:
             written = []
             for folder, table in sources.items():
-                writer = writers.enter_context(_writer_for(work / name, folder.name, table.facts))
+                writer = writers.enter_context(
+                    _writer_for(work / name, _name_of(folder), table.facts)
+                )
                 with output.progress(progress, folder.name, table.facts.keys) as advance:
                     written.append(_copy(folder, table, writer, advance, notes))
             write_checkpoint(work / name, written, arrays)
@@ -100,6 +103,8 @@ def import_tables(
 
 def _locate(source: AnyPath) -> tuple[AnyPath, AnyPath | None]:
     """The folder of tables, and the TensorFlow checkpoint that it belongs to, if that was given."""
+    if source.suffix == parquet.SUFFIX and source.is_file():
+        return source, None
     if source.is_dir() and not (source / "checkpoint").is_file():
         # The name of Rec SDK's folder tells its step, and whether it is a delta.
         is_named = source.name.startswith(("sparse-", "delta-sparse-"))
@@ -112,7 +117,7 @@ def _locate(source: AnyPath) -> tuple[AnyPath, AnyPath | None]:
     folder = reading.rec_sdk_folder(prefix or str(source))
     if folder is not None:
         return path_of(folder), path_of(prefix or source)
-    if source.is_dir() and any(map(_layout_of, entries_of(source))):
+    if source.is_dir() and any(map(layout_of, entries_of(source))):
         return source, None
     if path_of(f"{prefix}.sparse").is_dir():
         raise ValueError(f"'{prefix}' is a checkpoint of mx_rec's already. Restore it as it is.")
@@ -134,7 +139,13 @@ def _ssd_paths(given: Sequence[PathLike]) -> list[AnyPath]:
     return paths
 
 
-def _layout_of(folder: AnyPath) -> Layout | None:
+def _name_of(folder: AnyPath) -> str:
+    """A table in Parquet may also be one file."""
+    is_named_so = folder.suffix == parquet.SUFFIX and LAYOUTS["parquet"].is_table(folder)
+    return folder.stem if is_named_so and not (folder / parquet.ROWS).exists() else folder.name
+
+
+def layout_of(folder: AnyPath) -> Layout | None:
     found = [layout for layout in LAYOUTS.values() if layout.is_table(folder)]
     if len(found) > 1:
         raise ValueError(f"'{folder}' holds a table in each of two layouts. Remove one.")
@@ -145,15 +156,26 @@ def _open_tables(
     directory: AnyPath, wanted: Sequence[str], ssd_paths: Sequence[AnyPath], notes: list[str]
 ) -> dict[AnyPath, TableSource]:
     """By their folders."""
-    is_one_table = _layout_of(directory) is not None
-    folders = [directory.resolve()] if is_one_table else entries_of(directory)
+    is_one_table = layout_of(directory) is not None
+    folders = (
+        [directory.resolve() if directory.is_dir() else directory]
+        if is_one_table
+        else entries_of(directory)
+    )
     described = description.read(folders[0].parent if is_one_table else directory)
-    layouts = {folder.name: _layout_of(folder) for folder in folders if folder.is_dir()}
+    folders = [path for path in folders if path.is_dir() or path.suffix == parquet.SUFFIX]
+    places = {_name_of(folder): folder for folder in folders}
+    if len(places) < len(folders):
+        raise ValueError(
+            f"'{directory}' has a table both as a folder and as a .parquet. Remove one."
+        )
+    layouts = {name: layout_of(folder) for name, folder in places.items()}
     known = [name for name, layout in layouts.items() if layout is not None]
     if not known and (is_one_table or not described):
         raise ValueError(
             f"'{directory}' holds no tables. Each is a folder with keys.npy and rows.npy, or with "
-            "Rec SDK's key/ and embedding/. A pickled key-emb.npy is never loaded."
+            "Rec SDK's key/ and embedding/, or is a .parquet file. A pickled key-emb.npy is "
+            "never loaded."
         )
     expected = set() if is_one_table else {*described, *reading.rec_sdk_tables(directory)}
     names = list(wanted) or sorted({*known, *expected})
@@ -164,7 +186,7 @@ def _open_tables(
         layout = layouts.get(name)
         if layout is None:
             raise ValueError(f"'{directory}' has no table '{name}'. Its tables are: {known}.")
-        folder = folders[0] if is_one_table else directory / name
+        folder = places[name]
         if isinstance(layout, rec_sdk.RecSdkLayout):
             layout = rec_sdk.RecSdkLayout(ssd_paths)
         sources[folder] = _open_table(folder, layout, described.get(name))
@@ -173,7 +195,7 @@ def _open_tables(
 
 
 def _open_table(folder: AnyPath, layout: Layout, facts: TableFacts | None) -> TableSource:
-    if not fits_table(folder.name):
+    if not fits_table(_name_of(folder)):
         raise ValueError(f"Rename '{folder}': a table's name is {TABLE_RULE}.")
     if (folder / layout.evicted).exists() or (facts is not None and facts.evicted is not None):
         raise ValueError(
@@ -222,5 +244,5 @@ def _copy(
     except CheckpointError as error:
         raise CheckpointError(f"Cannot import '{folder}': {error}") from None
     if not_finite:
-        notes.append(f"{not_finite} rows of '{folder.name}' hold NaN or infinity.")
+        notes.append(f"{not_finite} rows of '{_name_of(folder)}' hold NaN or infinity.")
     return written

@@ -20,7 +20,7 @@ from mx_rec.native import engine
 from mx_rec.saver import bundle
 from mx_rec.saver.errors import CheckpointError
 
-_WEIGHTS = "model.weights.h5"
+WEIGHTS = "model.weights.h5"
 _SUFFIXES = (".keras", ".h5", ".hdf5", ".weights.json")
 
 
@@ -35,7 +35,7 @@ def is_one(path: str) -> bool:
         return False
     given, index = files.path_of(path), files.path_of(f"{path}.index")
     if given.is_dir():  # As saved with zipped=False.
-        return all((given / name).is_file() for name in (_WEIGHTS, "config.json"))
+        return all((given / name).is_file() for name in (WEIGHTS, "config.json"))
     return path.endswith(_SUFFIXES) and given.is_file() and not index.exists()
 
 
@@ -75,20 +75,20 @@ def _datasets(path: str, folder: str) -> Iterator[dict[str, Any]]:
     with contextlib.ExitStack() as stack:
         given = files.path_of(path)
         if given.is_dir():
-            parts = [given / _WEIGHTS]
+            parts = [given / WEIGHTS]
         elif path.endswith(".keras"):
             with given.open("rb") as file, zipfile.ZipFile(file) as archive:
-                parts = [files.path_of(archive.extract(_WEIGHTS, folder))]
+                parts = [files.path_of(archive.extract(WEIGHTS, folder))]
             stack.callback(parts[0].unlink)
         else:
-            parts = _shards_of(given) if path.endswith(".json") else [given]
+            parts = shards_of(given) if path.endswith(".json") else [given]
         for part in parts:
             local = stack.enter_context(files.local_copy(part))
             stack.enter_context(h5py.File(str(local), "r")).visititems(note)
         yield found
 
 
-def _shards_of(path: files.AnyPath) -> list[files.AnyPath]:
+def shards_of(path: files.AnyPath) -> list[files.AnyPath]:
     listed = json.loads(path.read_text("utf-8"))["weight_map"].values()
     names = {name for one in listed for name in ([one] if isinstance(one, str) else one)}
     return [path.parent / os.path.basename(name) for name in sorted(names)]

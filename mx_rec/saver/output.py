@@ -47,7 +47,7 @@ def new_directory(
     try:
         yield work
         for written in (*work.rglob("*"), work):
-            _sync(written)
+            sync(written)
         _put_in_place(work, target, _check_free(target, overwrite, markers))
     finally:
         shutil.rmtree(work, ignore_errors=True)
@@ -95,7 +95,7 @@ def _put_in_place(work: Path, target: Path, replaces: bool) -> None:
         if replaces:
             old.rename(target)
         raise
-    _sync(target.parent)
+    sync(target.parent)
     shutil.rmtree(old, ignore_errors=True)
 
 
@@ -131,7 +131,7 @@ def _fill(target: RemotePath, source: AnyPath, markers: Sequence[str]) -> None:
     (target / INCOMPLETE).unlink()
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

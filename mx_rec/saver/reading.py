@@ -13,6 +13,7 @@ from mx_rec.config.names import unused
 from mx_rec.config.strings import are_strings, encoded
 from mx_rec.config.table import RecordLayout
 from mx_rec.native import engine
+from mx_rec.saver import frames
 from mx_rec.saver.errors import CheckpointError, OtherFormatError, reported
 from mx_rec.saver.output import PathLike
 
@@ -95,6 +96,18 @@ class SavedTable:
     def index(self) -> TableIndex:
         """Gives a `TableIndex` of it."""
         return TableIndex(self)
+
+    def to_pandas(self) -> Any:
+        """Gives the rows as a DataFrame with the columns 0 to `dim - 1`, indexed and sorted by `key`.
+
+        With `keep_strings` the index has the keys' text, or bytes where that is not UTF-8, or the
+        fingerprint where it is not known. It needs pandas, and RAM for twice the rows.
+
+        Example:
+            >>> open_checkpoint("run").table("items").to_pandas().loc[1].tolist()
+            [0.75, 0.75]
+        """
+        return frames.frame_of(self.chunks(), self.size, self.dim, self.keep_strings)
 
     def verify(self, progress: Callable[[int], object] | None = None) -> None:
         """Reads every byte, and raises `CheckpointError` unless every file is whole.

@@ -1,4 +1,4 @@
-"""`mx-rec checkpoint`: info, verify, diff, export and import."""
+"""`mx-rec checkpoint`: info, verify, diff, edit, export and import."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import argparse
 from dataclasses import asdict
 from typing import Any, Callable
 
-from mx_rec.cli import reports
+from mx_rec.cli import edit, reports
 from mx_rec.saver import output, reading
 from mx_rec.saver.checkpoint import CheckpointError, open_checkpoint
 from mx_rec.saver.errors import OtherFormatError
@@ -17,7 +17,7 @@ _CHECKPOINT = (
 
 
 def register(subparsers: Any) -> None:
-    summary = "inspect, check, compare, export and import checkpoints"
+    summary = "inspect, check, compare, edit, export and import checkpoints"
     parser = subparsers.add_parser("checkpoint", help=summary, description=summary)
     actions = parser.add_subparsers(title="actions", metavar="ACTION", dest="action", required=True)
 
@@ -30,14 +30,18 @@ def register(subparsers: Any) -> None:
     info = action("info", _info, "list the tables")
     verify = action("verify", _verify, "read every file, and exit with 1 if one is damaged")
     diff = action("diff", _diff, "count what changed, and exit with 1 if anything did")
+    change = action("edit", edit.run, edit.SUMMARY)
     export = action("export", _export, "write the tables as plain arrays")
-    load = action("import", _import, "make a checkpoint from NumPy's layout or Rec SDK's")
-    for one in (info, verify, export):
+    load = action("import", _import, "make a checkpoint from NumPy's, Parquet's or Rec SDK's files")
+    for one in (info, verify, change, export):
         one.add_argument("checkpoint", metavar="CHECKPOINT", help=_CHECKPOINT)
+    edit.add_options(change)
     diff.add_argument("old", metavar="OLD", help=_CHECKPOINT)
     diff.add_argument("new", metavar="NEW", help="another")
     load.add_argument(
-        "source", metavar="SOURCE", help="a directory of tables, or a Rec SDK checkpoint's prefix"
+        "source",
+        metavar="SOURCE",
+        help="a directory of tables, a Parquet file, or a Rec SDK checkpoint's prefix",
     )
     for one in (export, load):
         one.add_argument("out", metavar="OUT", help="the directory to create")
@@ -46,7 +50,7 @@ def register(subparsers: Any) -> None:
         one.add_argument(
             "--table", action="append", default=[], metavar="NAME", help="only this one; repeatable"
         )
-    export.add_argument("--format", choices=["numpy", "rec-sdk"], default="numpy")
+    export.add_argument("--format", choices=["numpy", "parquet", "rec-sdk"], default="numpy")
     export.add_argument(
         "--since",
         metavar="EARLIER",

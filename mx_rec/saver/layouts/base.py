@@ -103,6 +103,9 @@ class Layout(abc.ABC):
         """For a layout that has `strings`: a function that adds some keys' to those columns."""
         raise NotImplementedError
 
+    def finish(self, folder: Path) -> None:  # noqa: B027
+        """Called once all the columns of a table are written and closed."""
+
     @abc.abstractmethod
     def is_table(self, folder: AnyPath) -> bool:
         """Whether `folder` holds any part of a table in this layout."""

@@ -167,7 +167,7 @@ def _read(path: AnyPath) -> _Column:
     return _Column(path, array)
 
 
-def mapped(path: Path) -> np.ndarray:
+def mapped(path: AnyPath) -> np.ndarray:
     return _read(path).array
 
 

@@ -153,6 +153,79 @@ std::string ReadIndex(FileSystem& system, const std::string& prefix) {
   return index;
 }
 
+using IndexEntries = std::map<std::string, std::string>;
+
+IndexEntries AllEntries(std::string_view index, const std::string& path) {
+  IndexEntries all;
+  try {
+    std::string last_name, name;
+    for (std::string_view blocks = TakeBlockList(&index); !blocks.empty();) {
+      for (auto entries = EntriesAt(index, TakeEntry(&blocks, &last_name)); !entries.empty();) {
+        const std::string_view entry = TakeEntry(&entries, &name);
+        all[name] = entry;
+      }
+    }
+    IntegerFields(all[""]);
+  } catch (const NotUnderstood&) {
+    Fail(Code::kDataLoss, "'", path, "' is damaged, or is not the index of a TensorFlow ",
+         "checkpoint. Replace it with a whole copy, or use another checkpoint.");
+  }
+  return all;
+}
+
+std::string Varint(uint64_t value) {
+  std::string bytes;
+  for (; value >= 128; value >>= 7) bytes += static_cast<char>(value | 128);
+  return bytes + static_cast<char>(value);
+}
+
+template <typename T>
+std::string BytesOfFixed(T value) {
+  return {reinterpret_cast<const char*>(&value), sizeof(value)};
+}
+
+// Adds a block to `file`, and gives its offset and size. No key shares its start with another.
+std::string AppendBlock(const IndexEntries& entries, std::string* file) {
+  std::string block, restarts;
+  for (const auto& [key, value] : entries) {
+    restarts += BytesOfFixed<uint32_t>(block.size());
+    block += Varint(0) + Varint(key.size()) + Varint(value.size()) + key + value;
+  }
+  if (restarts.empty()) restarts = BytesOfFixed<uint32_t>(0);
+  block += restarts + BytesOfFixed<uint32_t>(restarts.size() / 4);
+  const std::string handle = Varint(file->size()) + Varint(block.size());
+  block += '\0';  // It is not compressed.
+  *file += block + BytesOfFixed(Masked(Crc32c(block.data(), block.size())));
+  return handle;
+}
+
+std::string IndexOf(const IndexEntries& all) {
+  constexpr size_t kEntriesInBlock = 1024;
+  std::string file;
+  IndexEntries block, blocks;
+  for (const auto& entry : all) {
+    block.insert(entry);
+    if (block.size() < kEntriesInBlock && &entry != &*all.rbegin()) continue;
+    blocks[entry.first] = AppendBlock(block, &file);
+    block.clear();
+  }
+  std::string footer = AppendBlock({}, &file);
+  footer += AppendBlock(blocks, &file);
+  footer.resize(kFooterBytes - sizeof(kMagic));
+  return file + footer + BytesOfFixed(kMagic);
+}
+
+// A BundleEntryProto.
+std::string ByteVectorEntry(const std::string& value, uint64_t shard, uint64_t offset) {
+  const auto integer = [](int field, uint64_t n) { return Varint(field << 3) + Varint(n); };
+  const auto second = [](const std::string& message) {
+    return Varint(2 << 3 | 2) + Varint(message.size()) + message;
+  };
+  return integer(1, kUint8Tensor) + second(second(integer(1, value.size()))) + integer(3, shard) +
+         integer(4, offset) + integer(5, value.size()) + Varint(6 << 3 | 5) +
+         BytesOfFixed(Masked(Crc32c(value.data(), value.size())));
+}
+
 }  // namespace
 
 std::optional<bool> IndexLists(std::string_view index, std::string_view name) {
@@ -234,6 +307,21 @@ void CheckTensor(const TensorList::Entry& entry, uint32_t crc, const std::string
   if (Masked(crc) == entry.checksum) return;
   Fail(Code::kDataLoss, "'", path, "' is damaged where it holds '", name,
        "'. Replace it with a whole copy, or use another checkpoint.");
+}
+
+uint64_t DataFileCount(std::string_view index, const std::string& path) {
+  return IntegerFields(AllEntries(index, path)[""])[1];
+}
+
+std::string WithByteVectors(std::string_view index, const std::string& path,
+                            const std::map<std::string, std::string>& values, uint64_t shard,
+                            uint64_t offset) {
+  IndexEntries all = AllEntries(index, path);
+  for (const auto& [name, value] : values) {
+    all[name] = ByteVectorEntry(value, shard, offset);
+    offset += value.size();
+  }
+  return IndexOf(all);
 }
 
 std::optional<double> ReadScalar(FileSystem& system, const TensorList& tensors,

@@ -48,6 +48,14 @@ std::string DataPath(const TensorList& tensors, const TensorList::Entry& entry);
 void CheckTensor(const TensorList::Entry& entry, uint32_t crc, const std::string& path,
                  const std::string& name);
 
+// The number of data files that go with these bytes of `path`, an index.
+uint64_t DataFileCount(std::string_view index, const std::string& path);
+// That index with other values for some of its uint8 vectors. They are to lie end to end, in the
+// order of their names, from `offset` in data file number `shard`.
+std::string WithByteVectors(std::string_view index, const std::string& path,
+                            const std::map<std::string, std::string>& values, uint64_t shard,
+                            uint64_t offset);
+
 // Nothing unless the tensor is one float32 or one integer. A damaged one is kDataLoss.
 std::optional<double> ReadScalar(FileSystem& system, const TensorList& tensors,
                                  const std::string& name);

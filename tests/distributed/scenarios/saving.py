@@ -1,13 +1,14 @@
 """Checkpoints. The job of 2 ranks runs first, and leaves its files for the others."""
 
 import numpy as np
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 
 from mx_rec import distributed
 from mx_rec.compat import tf
 from mx_rec.core.embedding import sparse_lookup
 from mx_rec.graph.modifier import GraphModifierHook
 from mx_rec.saver.checkpoint import open_checkpoint
+from mx_rec.saver.editing import edit_checkpoint
 from mx_rec.saver.exporting import export_tables
 from mx_rec.saver.importing import LAYOUTS
 from mx_rec.util.initialize import init
@@ -103,6 +104,27 @@ def changes_come_from_the_increments_of_every_rank():
     keys, rows = (np.load(f"changes-{RANK}/items/{name}.npy") for name in ("keys", "rows"))
     assert last.table("items").increments == 2 and sorted(keys) == np.unique(BATCHES[8]).tolist()
     assert (rows == last.table("items").index().lookup(keys)[0].rows).all()
+
+
+@scenario()
+def resume_from_an_edit_of_increments():
+    init(incremental_saves=3)
+    model, new = Model(make_table(tier="ddr")), np.arange(280, 300)
+    saver = tf.train.Saver()
+    with started_session() as session:
+        for step, batches in enumerate([BATCHES[:6], BATCHES[6:7]]):
+            model.train(session, mine(batches))
+            prefix = saver.save(session, "edited/model", step, write_meta_graph=False)
+        expected = model.read(session)
+        expected[:10], expected[new] = 0, new[:, None]
+        distributed.barrier()
+        if RANK == 0:
+            rows = {"items": (new, expected[new])}
+            edit_checkpoint(prefix, remove={"items": range(10)}, assign=rows, all_checkpoints=True)
+        distributed.barrier()
+        saver.restore(session, prefix)
+        assert_array_equal(model.read(session), expected)
+        distributed.barrier()
 
 
 def model_fn(features, mode):

@@ -1,0 +1,328 @@
+#include "engine/checkpoint/editor.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "engine/base/error.h"
+#include "engine/math/initializer.h"
+#include "engine/table/clock.h"
+#include "engine/table/config.h"
+
+namespace mxrec::checkpoint {
+namespace {
+
+// With weights of zero.
+std::vector<float> NewRecord(const Manifest& schema, const TableEdit& edit) {
+  std::vector<float> record(schema.dim);
+  for (const std::string& slot : schema.slots) {
+    const auto known = edit.slot_values.find(slot);
+    record.insert(record.end(), schema.dim, known == edit.slot_values.end() ? 0 : known->second);
+  }
+  return record;
+}
+
+template <typename Visit>
+void ForEachBlock(SegmentReader reader, const TableEditor::Progress& progress, Visit visit) {
+  Block block;
+  uint64_t reported = 0;
+  for (bool more = true; more;) {
+    more = reader.Next(&block);
+    if (more) visit(&block);
+    progress(reader.position() - std::exchange(reported, reader.position()));
+  }
+}
+
+Segment Finished(SegmentWriter& writer) {
+  std::unique_ptr<File> lock;
+  return writer.Close(&lock);
+}
+
+}  // namespace
+
+// Lays records out for another dim. Each field keeps its first columns.
+class TableEditor::Widener {
+ public:
+  Widener(const Manifest& saved, const Manifest& schema, const TableEdit& edit, uint64_t seed)
+      : saved_(saved), schema_(schema), blank_(NewRecord(schema, edit)), seed_(seed) {
+    config_.name = schema.name;
+    config_.layout = RecordLayout(schema.dim);
+    if (edit.stddev > 0) config_.initializer.distribution = Distribution::kNormal;
+    config_.initializer.spread = edit.stddev;
+  }
+
+  // Valid until the next call.
+  std::byte* Apply(const Key* keys, std::byte* records, size_t n) {
+    if (saved_.dim == schema_.dim) return records;
+    const size_t bytes = schema_.record_bytes();
+    buffer_.resize(n * bytes);
+    {
+      const Initializer initializer(config_, seed_);
+      Initializer::Filler filler(initializer);
+      for (size_t i = 0; i < n; ++i) {
+        std::memcpy(&buffer_[i * bytes], blank_.data(), bytes);
+        filler.Add(keys[i], &buffer_[i * bytes]);
+      }
+    }
+    const size_t from = saved_.field_bytes(), to = schema_.field_bytes();
+    for (size_t f = 0; f < n * (1 + saved_.slots.size()); ++f) {
+      std::memcpy(&buffer_[f * to], records + f * from, std::min(from, to));
+    }
+    return buffer_.data();
+  }
+
+ private:
+  const Manifest& saved_;
+  const Manifest& schema_;
+  std::vector<float> blank_;
+  uint64_t seed_;
+  TableConfig config_;
+  std::vector<std::byte> buffer_;
+};
+
+TableEditor::TableEditor(TableEdit edit) : edit_(std::move(edit)) {
+  if (edit_.dim && (*edit_.dim < 1 || *edit_.dim > kMaxDim)) {
+    Fail(Code::kInvalidArgument, "A table's dim is 1 to ", kMaxDim, ", and not ", *edit_.dim, ".");
+  }
+  if (edit_.strings.size() != edit_.assigned.size()) {
+    Fail(Code::kInvalidArgument, "An edit needs one string for each key that it assigns.");
+  }
+  for (const std::vector<Key>* keys : {&edit_.removed, &edit_.assigned}) {
+    for (const Key key : *keys) {
+      if (key == kNoKey || numbers_.Find(key) != kNowhere) {
+        Fail(Code::kInvalidArgument, "An edit cannot list key ", key,
+             key == kNoKey ? ", which means no key. Leave it out." : " twice. Keep one of them.");
+      }
+      numbers_.Insert(key, static_cast<Location>(numbers_.size()));
+    }
+  }
+  found_.resize(numbers_.size());
+}
+
+std::vector<bool> TableEditor::Found() const {
+  return {found_.begin(), found_.begin() + edit_.removed.size()};
+}
+
+const std::byte* TableEditor::RowOf(Location number) const {
+  return AsBytes(edit_.rows + (number - edit_.removed.size()) * edit_.row_dim);
+}
+
+std::string_view TableEditor::StringOf(Location number) const {
+  return edit_.strings[number - edit_.removed.size()];
+}
+
+// Takes the removed keys out. The assigned rows are put in once the records have their new dim.
+bool TableEditor::EditRecords(const Manifest& saved, Block* block, Survey* survey) {
+  const size_t bytes = saved.record_bytes();
+  bool changes = edit_.dim && *edit_.dim != saved.dim;
+  const bool is_resized = changes;
+  Strings strings;
+  size_t kept = 0;
+  for (size_t i = 0; i < block->keys.size(); ++i) {
+    const std::byte* record = &block->records[i * bytes];
+    std::string_view text = saved.has_strings ? block->strings[i] : "";
+    if (const Location number = numbers_.Find(block->keys[i]); number != kNowhere) {
+      found_[number] = true;
+      bool differs = IsRemoved(number) || is_resized ||
+                     std::memcmp(record, RowOf(number), saved.field_bytes()) != 0;
+      if (saved.has_strings && text.empty() && !IsRemoved(number)) {
+        text = StringOf(number);
+        differs |= !text.empty();
+      }
+      if (survey != nullptr) survey->records.emplace_back(number, differs);
+      changes |= differs;
+      if (IsRemoved(number)) continue;
+    }
+    if (saved.has_strings) strings.Add(text);
+    if (kept != i) std::memcpy(&block->records[kept * bytes], record, bytes);
+    block->keys[kept++] = block->keys[i];
+  }
+  block->keys.resize(kept);
+  block->strings = std::move(strings);
+  return changes;
+}
+
+bool TableEditor::EditHistory(Block* block) {
+  bool changes = false;
+  size_t kept = 0;
+  for (KeyHistory entry : block->history) {
+    if (const Location number = numbers_.Find(entry.key); IsRemoved(number)) {
+      changes = found_[number] = true;
+      continue;
+    }
+    // As when a live table's clock restarts.
+    if (edit_.clock && entry.stamp != kNoTime &&
+        (entry.stamp > *edit_.clock || IsImplausible(entry.stamp, *edit_.clock))) {
+      entry.stamp = *edit_.clock;
+      changes = true;
+    }
+    block->history[kept++] = entry;
+  }
+  block->history.resize(kept);
+  return changes;
+}
+
+bool TableEditor::EditRemovals(Block* block, Survey* survey) {
+  const size_t count = block->keys.size();
+  size_t kept = 0;
+  for (const Key key : block->keys) {
+    const Location number = numbers_.Find(key);
+    if (number != kNowhere) {
+      found_[number] = true;
+      if (survey != nullptr) survey->removals.push_back(number);
+    }
+    if (!IsRemoved(number)) block->keys[kept++] = key;
+  }
+  block->keys.resize(kept);
+  return kept != count;
+}
+
+// Whether the block, once it is written, differs from what was read.
+bool TableEditor::Edit(const Manifest& saved, Block* block, Survey* survey) {
+  switch (block->kind) {
+    case BlockKind::kRecords:
+      return EditRecords(saved, block, survey);
+    case BlockKind::kHistory:
+      return EditHistory(block);
+    case BlockKind::kRemovals:
+      return EditRemovals(block, survey);
+  }
+  return false;
+}
+
+TableEditor::Survey& TableEditor::SurveyOf(const Folder& folder, const Manifest& saved,
+                                           const Segment& segment, const Progress& progress) {
+  const std::pair name(segment.id, segment.checksum);
+  if (const auto known = surveys_.find(name); known != surveys_.end()) {
+    progress(segment.bytes);
+    return known->second;
+  }
+  Survey survey;
+  survey.changes = edit_.dim && *edit_.dim != saved.dim;  // Even a file with no record has a width.
+  ForEachBlock({folder, saved, segment, Caching::kDirect}, progress,
+               [&](Block* block) { survey.changes |= Edit(saved, block, &survey); });
+  return surveys_[name] = std::move(survey);
+}
+
+Segment TableEditor::Rewrite(const Folder& folder, const Manifest& saved, const Manifest& schema,
+                             const Shard& shard, const Segment& segment, const Progress& progress) {
+  SegmentWriter writer(folder, schema);
+  Widener widener(saved, schema, edit_, shard.seed.value_or(0));
+  const size_t bytes = schema.record_bytes(), most = std::max<size_t>(1, (1 << 20) / bytes);
+  const auto add_records = [&](Block* block, size_t first, size_t n) {
+    const Key* keys = &block->keys[first];
+    std::byte* records = widener.Apply(keys, &block->records[first * saved.record_bytes()], n);
+    Strings strings;
+    for (size_t i = 0; i < n && saved.has_strings; ++i) strings.Add(block->strings[first + i]);
+    for (size_t i = 0; i < n && !edit_.assigned.empty(); ++i) {
+      const Location number = numbers_.Find(keys[i]);
+      if (number != kNowhere) std::memcpy(records + i * bytes, RowOf(number), schema.field_bytes());
+    }
+    writer.AddRecords(keys, records, n, saved.has_strings ? &strings : nullptr);
+  };
+  ForEachBlock({folder, saved, segment, Caching::kDirect}, progress, [&](Block* block) {
+    Edit(saved, block, nullptr);
+    const std::vector<Key>& keys = block->keys;
+    switch (block->kind) {
+      case BlockKind::kRecords:
+        for (size_t first = 0; first < keys.size(); first += most) {
+          add_records(block, first, std::min(most, keys.size() - first));
+        }
+        break;
+      case BlockKind::kHistory:
+        writer.AddHistory(block->history.data(), block->history.size());
+        break;
+      case BlockKind::kRemovals:
+        writer.AddRemovals(keys.data(), keys.size());
+        break;
+    }
+  });
+  return Finished(writer);
+}
+
+Segment TableEditor::WriteNewKeys(const Folder& folder, const Manifest& schema,
+                                  const std::vector<Location>& numbers) const {
+  SegmentWriter writer(folder, schema);
+  const std::vector<float> blank = NewRecord(schema, edit_);
+  const size_t bytes = schema.record_bytes(), most = std::max<size_t>(1, (1 << 20) / bytes);
+  for (size_t first = 0; first < numbers.size(); first += most) {
+    const size_t n = std::min(most, numbers.size() - first);
+    std::vector<Key> keys(n);
+    std::vector<std::byte> records(n * bytes);
+    Strings strings;
+    for (size_t i = 0; i < n; ++i) {
+      strings.Add(StringOf(numbers[first + i]));
+      keys[i] = edit_.assigned[numbers[first + i] - edit_.removed.size()];
+      std::memcpy(&records[i * bytes], blank.data(), bytes);
+      std::memcpy(&records[i * bytes], RowOf(numbers[first + i]), schema.field_bytes());
+    }
+    writer.AddRecords(keys.data(), records.data(), n, schema.has_strings ? &strings : nullptr);
+  }
+  return Finished(writer);
+}
+
+void TableEditor::EditShard(const Folder& folder, const Manifest& saved, const Manifest& schema,
+                            Shard* shard, EditedTable* result, const Progress& progress) {
+  std::vector<bool> has_row(numbers_.size()), differs(numbers_.size());
+  for (Segment& segment : shard->segments) {
+    Survey& survey = SurveyOf(folder, saved, segment, progress);
+    for (const Location number : survey.removals) has_row[number] = false;
+    for (const auto& [number, is_other] : survey.records) {
+      has_row[number] = true;
+      differs[number] = is_other;
+    }
+    const auto& copy = survey.copy;
+    if (survey.changes &&
+        !(copy && folder.Adopt(copy->first, schema.FileName(copy->second), copy->second.bytes))) {
+      survey.copy.emplace(folder, Rewrite(folder, saved, schema, *shard, segment, progress));
+    } else {
+      progress(segment.bytes);
+    }
+    if (survey.changes) segment = copy->second;
+  }
+
+  std::vector<Location> added;
+  for (Location number = 0; number < has_row.size(); ++number) {
+    if (has_row[number]) {
+      ++(IsRemoved(number) ? result->removed : result->replaced);
+      shard->keys -= IsRemoved(number);
+      result->serves_other_rows |= differs[number];
+    } else if (!IsRemoved(number) && OwnerOf(edit_.assigned[number - edit_.removed.size()],
+                                             schema.shard_count) == shard->number) {
+      added.push_back(number);
+    }
+  }
+  if (!added.empty()) shard->segments.push_back(WriteNewKeys(folder, schema, added));
+  shard->keys += added.size();
+  result->added += added.size();
+  if (edit_.clock) {
+    shard->clock = *edit_.clock;
+    shard->state.erase("clock_steps");
+    shard->state.erase("rival_steps");
+  }
+}
+
+EditedTable TableEditor::Apply(const Folder& folder, const std::string& manifest,
+                               const Progress& progress) {
+  const Manifest saved = ParseManifest(manifest, folder.prefix());
+  Manifest edited = saved;
+  edited.dim = edit_.dim.value_or(saved.dim);
+  if (!edit_.assigned.empty() && edit_.row_dim != edited.dim) {
+    Fail(Code::kInvalidArgument, "Table '", saved.name, "' has dim ", edited.dim, " in '",
+         folder.prefix(), "', and the rows to assign have dim ", edit_.row_dim,
+         ". Give rows of its dim, or resize it too.");
+  }
+  EditedTable result;
+  for (Shard& shard : edited.shards) EditShard(folder, saved, edited, &shard, &result, progress);
+  result.serves_other_rows |= result.added != 0 || edited.dim != saved.dim;
+  // So a server that has these rows still takes the changes since this checkpoint.
+  if (!result.serves_other_rows) edited.SetRowsId(saved.RowsId());
+  result.manifest = edited.Text();
+  if (result.manifest == saved.Text()) {
+    result.manifest = manifest;
+  } else {
+    folder.Sync();
+  }
+  return result;
+}
+
+}  // namespace mxrec::checkpoint
