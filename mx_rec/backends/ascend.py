@@ -39,14 +39,13 @@ class AscendBackend(Backend):
         super().__init__(devices.HOST, static_shapes)
         self.kernels = kernels = StockKernels(self)
         self.swapper: MirroredSwapper = MirroredSwapper(self, kernels)
-        self.stager: MirroredStager = MirroredStager(self, options)
+        self.stager: MirroredStager = MirroredStager(self, self.swapper, options)
         self.swapper.keep_in_step = self.stager.keep_in_step
         self.swapper.on_update = self.stager.on_update
-        self.built_for_host: set[tf.Operation] = set()
 
     @contextlib.contextmanager
     def host_scope(self) -> Iterator[None]:
-        with super().host_scope(), npu.off_card(self.built_for_host.add):
+        with super().host_scope(), npu.off_card(self.stager.built_for_host.add):
             yield
 
     @contextlib.contextmanager

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Sequence
+from typing import Sequence
 
-from mx_rec.backends.base import FetchRequest, ReadRows, Stager, StagingOptions, TableShard
-from mx_rec.backends.mirrored_swapper import MirroredUpdate
+from mx_rec.backends.base import Backend, FetchRequest, ReadRows, Stager, StagingOptions, TableShard
+from mx_rec.backends.mirrored_swapper import MirroredSwapper, MirroredUpdate
 from mx_rec.backends.read_service import ReadService
 from mx_rec.backends.staged import StagedStep
 from mx_rec.compat import graphs, plugin, tf, walks
 from mx_rec.native import ops
 from mx_rec.native.ops import Fetched
 from mx_rec.native.staged_ops import MIRROR
-
-if TYPE_CHECKING:
-    from mx_rec.backends.ascend import AscendBackend
 
 _NO_KEY = -1
 
@@ -26,9 +23,10 @@ class MirroredStager(Stager):
     So a save, an evaluation, an eviction or another rank's request needs no op on the card.
     """
 
-    def __init__(self, backend: AscendBackend, options: StagingOptions) -> None:
+    def __init__(self, backend: Backend, swapper: MirroredSwapper, options: StagingOptions) -> None:
         super().__init__(options)
-        self._backend = backend
+        self._backend, self._swapper = backend, swapper
+        self.built_for_host: set[tf.Operation] = set()
         self._members: dict[str, tuple[StagedStep, int]] = {}
         self._updates: dict[str, MirroredUpdate] = {}
         self._reads: ReadService | None = None
@@ -54,7 +52,7 @@ class MirroredStager(Stager):
 
     def fetch(self, requests: Sequence[FetchRequest]) -> list[Fetched]:
         backend = self._backend
-        sizes = [backend.swapper.size_of(request.shard, request.most_keys) for request in requests]
+        sizes = [self._swapper.size_of(request.shard, request.most_keys) for request in requests]
         step = StagedStep(backend, self.options, requests, sizes, MIRROR)
         fetched = []
         with backend.device_scope():
@@ -88,10 +86,10 @@ class MirroredStager(Stager):
         request, backend = update.request, self._backend
         step, member = self._members[request.shard.config.name]
         with graphs.top_level(update.rows.graph), backend.device_scope():
-            rows = backend.swapper.as_indices(request.shard, request.rows)
+            rows = self._swapper.as_indices(request.shard, request.rows)
             graphs.replace_input(update.rows.op, 0, rows)
             for field, refreshed in zip(request.fields, update.refreshed):
-                graphs.move_consumers(refreshed, backend.swapper.in_place(field, [update.rows]))
+                graphs.move_consumers(refreshed, self._swapper.in_place(field, [update.rows]))
             with tf.control_dependencies(update.written):
                 stored = step.write_back(member, update.rows, update.skipped)
         graphs.set_control_inputs(update.done, [stored.op])
@@ -100,7 +98,7 @@ class MirroredStager(Stager):
     def read(
         self, shard: TableShard, keys: tf.Tensor, most_keys: int | None, read: ReadRows
     ) -> Fetched:
-        self._backend.swapper.size_of(shard, most_keys)  # It warns if there is none.
+        self._swapper.size_of(shard, most_keys)  # It warns if there is none.
         if self._reads is None:
             self._reads = ReadService(self._backend, self.options)
         return self._reads.add(shard.config, keys, read)
@@ -109,7 +107,7 @@ class MirroredStager(Stager):
         """Keys, bags and rates are built for the host, which a step that swaps there needs them on."""
         if self.in_step:
             return
-        ours = self._backend.built_for_host
+        ours = self.built_for_host
         self._ends += ends
 
         def later(op: tf.Operation) -> list[tf.Operation]:
