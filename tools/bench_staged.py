@@ -27,7 +27,7 @@ DIM = 16
 
 class Trainer:
     def __init__(self, keys: np.ndarray, swap: str, sizes: dict, wait_seconds: float) -> None:
-        def wait(number: np.ndarray) -> np.ndarray:
+        def wait(number: np.ndarray) -> np.float32:
             time.sleep(wait_seconds)
             return np.float32(1)
 
