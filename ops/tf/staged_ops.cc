@@ -21,8 +21,11 @@ void StartPlanner(Context& context) {
     std::shared_ptr<staged::Planner> planner = running_planners.Find(key);
     std::vector<std::shared_ptr<Table>> tables;
     for (int i = 0; i < members; ++i) tables.push_back(context.table(i));
-    if (!planner)
-      planner = staged::Planner::Start(staged::ParsePlannerSpec(spec), std::move(tables));
+    if (!planner) {
+      const staged::PlannerSpec parsed = staged::ParsePlannerSpec(spec);
+      planner = staged::Planner::Start(parsed, std::move(tables),
+                                       parsed.peers ? &TheExchanges() : nullptr);
+    }
     running_planners.Put(key, planner);
     state.owned = std::move(planner);
   }

@@ -32,6 +32,8 @@ enum Kind : int64_t { kStarts, kStepFailed, kInputEnded };
 
 std::atomic<Exchanges*> the_exchanges{nullptr};
 
+bool IsAhead(const std::string& name) { return name.rfind(Exchanges::kAhead, 0) == 0; }
+
 }  // namespace
 
 Exchanges::Exchanges(std::unique_ptr<Network> network, int rank, int ranks)
@@ -64,6 +66,7 @@ std::shared_ptr<Exchange> Exchanges::Post(const std::string& name, int64_t kind,
   const int64_t number = sequence_numbers_[name]++;
   const std::shared_ptr<Exchange> exchange = Find({barriers(), name, number});
   exchange->is_started = true;
+  exchange->state.barriers = barriers();
   exchange->sent = std::move(columns);
   started_ += kind == kStarts;
   std::string front;
@@ -81,7 +84,7 @@ std::shared_ptr<Exchange> Exchanges::Post(const std::string& name, int64_t kind,
         pieces.push_back(column.piece(peer));
       }
       if (peer == rank_) return Add({rank_, true, body, {}});
-      wire_.Send(peer, true, body, pieces, exchange->hold);
+      wire_.Send(peer, true, body, pieces, exchange->hold, IsAhead(name));
     }
   });
   return exchange;
@@ -204,7 +207,7 @@ std::map<std::string, std::vector<int>> Exchanges::StartedElsewhere() {
   std::lock_guard<std::mutex> lock(mutex_);
   std::map<std::string, std::vector<int>> found;
   for (const auto& [id, exchange] : open_) {
-    if (exchange->is_started || std::get<0>(id) != barriers_) continue;
+    if (exchange->is_started || std::get<0>(id) != barriers_ || IsAhead(std::get<1>(id))) continue;
     for (const auto& [rank, part] : exchange->parts) found[std::get<1>(id)].push_back(rank);
   }
   return found;

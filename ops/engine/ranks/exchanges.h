@@ -21,6 +21,7 @@ struct ExchangeState {
   int differing_rank = -1;   // One whose signature is not that of rank 0.
   std::string first_signature, differing_signature;
   bool is_done = false;
+  int64_t barriers = 0;         // How many came before it.
   int64_t messages_before = 0;  // How many messages had arrived when the last rank's part did.
 };
 
@@ -32,6 +33,10 @@ struct ExchangeState {
 // it. That takes the same sequence number, so the ranks stay in step and can carry on.
 class Exchanges {
  public:
+  // Begins the name of an exchange that is only a guess, and that other ranks may never start. Its
+  // columns are sent at once, and StartedElsewhere passes over it.
+  static constexpr char kAhead[] = "ahead: ";
+
   Exchanges(std::unique_ptr<Network> network, int rank, int ranks);
 
   int rank() const { return rank_; }

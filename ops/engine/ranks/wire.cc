@@ -23,10 +23,10 @@ Wire::Wire(std::unique_ptr<Network> network, int rank, int ranks)
     : network_(std::move(network)), rank_(rank), last_tags_(ranks) {}
 
 void Wire::Send(int peer, bool on_demand, const std::string& body, const std::vector<Bytes>& pieces,
-                const Network::Hold& hold) {
+                const Network::Hold& hold, bool at_once) {
   std::string header;
   std::vector<Message::Piece> payloads;
-  Pack(header, 2 * rank_ + on_demand);
+  Pack(header, 4 * rank_ + 2 * at_once + on_demand);
   Pack(header, body);
   for (const Bytes& piece : pieces) {
     Pack(header, piece.size);
@@ -84,7 +84,7 @@ void Wire::Open(const Bytes& header) {
   bytes_received_ += header.size;
   Unpacker fields({header.as<char>(), header.size});
   const int64_t origin = fields.Number();
-  Message message{static_cast<int>(origin / 2), origin % 2 != 0, fields.Text(), {}};
+  Message message{static_cast<int>(origin / 4), origin % 2 != 0, fields.Text(), {}};
   const Network::Hold hold = std::make_shared<char>();
   while (!fields.is_empty()) {
     const auto size = static_cast<size_t>(fields.Number());
@@ -95,7 +95,7 @@ void Wire::Open(const Bytes& header) {
     Message::Piece& piece = message.pieces.emplace_back();
     piece.bytes.size = size;
     piece.tag = static_cast<int>(fields.Number());
-    if (message.on_demand) continue;
+    if (message.on_demand && (origin & 2) == 0) continue;
     piece.bytes = Bytes::Allocate(size);
     Collect(message.sender, piece, piece.bytes, hold);
     piece.tag = 0;

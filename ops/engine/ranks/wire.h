@@ -28,9 +28,10 @@ class Wire {
  public:
   Wire(std::unique_ptr<Network> network, int rank, int ranks);
 
-  // `hold` is released once the peer has all of it, or the network has a copy.
+  // `hold` is released once the peer has all of it, or the network has a copy. With
+  // `at_once` no piece waits at this end, even if it is `on_demand`.
   void Send(int peer, bool on_demand, const std::string& body, const std::vector<Bytes>& pieces,
-            const Network::Hold& hold = nullptr);
+            const Network::Hold& hold = nullptr, bool at_once = false);
   // Fills `into` from a piece of that size. Every rendezvous payload must be collected, once.
   void Collect(int sender, const Message::Piece& piece, const Bytes& into,
                const Network::Hold& hold);

@@ -6,6 +6,7 @@
 
 #include "engine/base/bytes.h"
 #include "engine/base/keys.h"
+#include "engine/table/clock.h"
 
 namespace mxrec::staged {
 
@@ -33,7 +34,7 @@ class BatchKeys {
   const Key* keys() const { return keys_.as<Key>(); }
   bool has_counts() const { return counts_.size >= size_ * sizeof(int32_t); }
   const int32_t* counts() const { return has_counts() ? counts_.as<int32_t>() : nullptr; }
-  const Bytes& times() const { return times_; }
+  int64_t Time() const { return TimeOf(times_.as<int64_t>(), times_.size / sizeof(int64_t)); }
   BatchKeys WithTimes(Bytes times) const { return {keys_, counts_, std::move(times)}; }
 
   bool HasKeysOf(const BatchKeys& other) const { return Same(keys(), other.keys(), other.size_); }

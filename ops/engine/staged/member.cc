@@ -7,7 +7,6 @@
 #include "engine/device/mirrored_cache.h"
 #include "engine/device/padding.h"
 #include "engine/math/vector.h"
-#include "engine/table/clock.h"
 
 namespace mxrec::staged {
 namespace {
@@ -19,10 +18,6 @@ Item PaddedRows(const int32_t* rows, size_t n, int64_t length, int32_t padding) 
   int32_t* out = item.data<int32_t>();
   std::fill(std::copy_n(rows, n, out), out + length, padding);
   return item;
-}
-
-int64_t TimeIn(const BatchKeys& keys) {
-  return TimeOf(keys.times().as<int64_t>(), keys.times().size / sizeof(int64_t));
 }
 
 std::string Refusal(const Table& table) {
@@ -240,7 +235,7 @@ bool Member::Begin(BatchId batch, const BatchKeys& keys) {
   }
   // A table that comes later in this step must find these counts.
   const bool is_counted = store.shares_counts();
-  if (is_counted) store.Observe(keys.keys(), keys.counts(), keys.size(), TimeIn(keys));
+  if (is_counted) store.Observe(keys.keys(), keys.counts(), keys.size(), keys.Time());
   is_ready = is_ready && Admits(store, keys, is_counted);
   if (!is_ready) {
     Cancel(locked);
@@ -357,7 +352,7 @@ void Member::Commit(Table::Locked& locked) {
   Plan& plan = *plan_;
   const BatchKeys& keys = plan.keys;
   if (!std::exchange(plan.is_counted, true) && store.config().keeps_history()) {
-    store.Count(keys.keys(), keys.counts(), keys.size(), TimeIn(keys));
+    store.Count(keys.keys(), keys.counts(), keys.size(), keys.Time());
   }
   if (store.config().max_increments > 0) store.SetDirty(keys.keys(), keys.size());
   const std::byte* incoming = AsBytes(plan.incoming.data<float>());

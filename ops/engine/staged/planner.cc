@@ -19,26 +19,14 @@ using channels::Message;
 
 constexpr channels::Timeout kListenFor{1000};
 constexpr size_t kItemsOfMember = 4;
+// MPI has no wait that sleeps. Each pause between two looks for the peers' guesses is a little
+// longer.
+constexpr std::chrono::microseconds kFirstPause{100}, kLastPause{50'000};
 
 struct LastError {
   ForkSafeMutex mutex;
-  std::optional<PlannerError> error;
+  std::optional<Failure> error;
 };
-
-// The exception that is being handled.
-PlannerError CurrentError() {
-  try {
-    throw;
-  } catch (const Error& error) {
-    return {error.code(), error.what()};
-  } catch (const std::bad_alloc&) {
-    return {Code::kResourceExhausted,
-            "The host is out of memory. Lower device_vocabulary_size or host_vocabulary_size, or "
-            "give the tables an SSD tier and max_ram_bytes."};
-  } catch (const std::exception& error) {
-    return {Code::kInternal, error.what()};
-  }
-}
 
 void ExpectItems(const Message& request, size_t count) {
   if (request.items.size() == count) return;
@@ -62,14 +50,15 @@ Item Number(int64_t value) { return Item::Of(std::vector{value}); }
 
 }  // namespace
 
-std::optional<PlannerError> TakePlannerError() {
+std::optional<Failure> TakePlannerError() {
   LastError& last = OnePerProcess<LastError>();
   std::lock_guard lock(last.mutex);
   return std::exchange(last.error, std::nullopt);
 }
 
 std::shared_ptr<Planner> Planner::Start(PlannerSpec spec,
-                                        std::vector<std::shared_ptr<Table>> tables) {
+                                        std::vector<std::shared_ptr<Table>> tables,
+                                        Exchanges* exchanges) {
   if (tables.empty() || tables.size() != spec.sizes.size()) {
     Fail(Code::kInvalidArgument, "Planner '", spec.prefix, "' has ", spec.sizes.size(),
          " members, and was given ", tables.size(), " tables.");
@@ -79,7 +68,7 @@ std::shared_ptr<Planner> Planner::Start(PlannerSpec spec,
     Fail(Code::kInvalidArgument, "Planner '", spec.prefix, "' was given table '",
          (*table)->config().name, "' twice.");
   }
-  const std::shared_ptr<Planner> planner(new Planner(std::move(spec), std::move(tables)),
+  const std::shared_ptr<Planner> planner(new Planner(std::move(spec), std::move(tables), exchanges),
                                          [process = getpid()](Planner* made) {
                                            if (process == getpid()) delete made;
                                          });
@@ -88,17 +77,21 @@ std::shared_ptr<Planner> Planner::Start(PlannerSpec spec,
   return planner;
 }
 
-Planner::Planner(PlannerSpec spec, std::vector<std::shared_ptr<Table>> tables)
+Planner::Planner(PlannerSpec spec, std::vector<std::shared_ptr<Table>> tables, Exchanges* exchanges)
     : spec_(std::move(spec)),
       number_(NewTicket()),
       request_(spec_.Open("request", Direction::kToHost, number_)),
       go_(spec_.Open("go", Direction::kToDevice, number_)),
       ack_(spec_.Open("ack", Direction::kToDevice, number_)),
-      lookup_(spec_.Open("lookup", Direction::kToDevice, number_)) {
+      lookup_(spec_.Open("lookup", Direction::kToDevice, number_)),
+      exchanges_(exchanges) {
+  std::vector<const TableConfig*> configs;
   for (size_t m = 0; m < tables.size(); ++m) {
     members_.push_back(std::make_unique<Member>(spec_, m, tables[m], number_));
     hints_.push_back(std::make_unique<HintQueue>(*tables[m], [this] { Wake(); }));
+    configs.push_back(&tables[m]->config());
   }
+  if (spec_.peers) router_.emplace(spec_, std::move(configs), *exchanges, number_, is_closing_);
 }
 
 Planner::~Planner() {
@@ -110,6 +103,7 @@ Planner::~Planner() {
   // The members first settle a step that was cut short, for which they need their channels.
   if (listener_.joinable()) listener_.join();
   if (worker_.joinable()) worker_.join();
+  if (is_card_with_peers()) CardProgress::EndStep();
   hints_.clear();
   members_.clear();
   Close(reason);
@@ -146,7 +140,7 @@ void Planner::Listen() {
   } catch (const std::exception&) {
     if (is_closing_) return;
     // A channel has failed, so no step can be served again.
-    const PlannerError error = CurrentError();
+    const Failure error = Failure::Current();
     const std::string reason = "Planner '" + spec_.prefix + "' has stopped. " + error.text +
                                " Open a new session, and restore the last checkpoint.";
     Report(error.code, reason);
@@ -179,8 +173,11 @@ void Planner::Answer(const Message& request) {
       default:
         Fail(Code::kInvalidArgument, "A planner has no request number ", header[0], ".");
     }
+  } catch (const InputEnded&) {
+    // No member has begun, and no rank's guess is spent.
+    if (request_->Size() == 0) spec_.Send(*go_, Message::EndOfSequence());
   } catch (const std::exception&) {
-    const PlannerError error = CurrentError();
+    const Failure error = Failure::Current();
     AbandonStep();
     Report(error.code, error.text);
     if (request_->Size() == 0 || reply != go_.get()) {
@@ -205,7 +202,9 @@ void Planner::Begin(const Message& request, int64_t received_at) {
   has_swapped_ = may_send_ = false;
   go_->Clear();
   ack_->Clear();
-  const bool was_ready = BeginMembers(batches, keys);
+  const int64_t sentinel = request.items[0].data<int64_t>()[1];
+  const bool was_ready =
+      router_ ? BeginWithPeers(batches, keys, sentinel) : BeginMembers(batches, keys);
   SendLookup();
   step_ = sequence_;
   RecordStage(Stage::kPlanner, received_at, !was_ready);
@@ -232,18 +231,42 @@ bool Planner::BeginMembers(const std::vector<BatchId>& batches,
   return were_ready;
 }
 
+bool Planner::BeginWithPeers(const std::vector<BatchId>& batches, const std::vector<BatchKeys>& own,
+                             int64_t sentinel) {
+  if (is_card_with_peers()) CardProgress::EndStep();
+  const Router::Agreed agreed = router_->Begin(own, sentinel, [&](const Routed& routed) {
+    for (size_t m = 0; m < members_.size(); ++m) {
+      if (!members_[m]->IsReadyFor(batches[m], routed.owned[m])) return false;
+    }
+    return true;
+  });
+  if (is_card_with_peers()) CardProgress::BeginStep(exchanges_->barriers());
+  routed_ = agreed.routed;
+  if (agreed.are_all_ready) return BeginMembers(batches, agreed.keys);
+  std::optional<Failure> failure;
+  try {
+    BeginMembers(batches, agreed.keys);
+  } catch (const std::exception&) {
+    failure = Failure::Current();
+  }
+  router_->AgreeOnPlans(failure);
+  return false;
+}
+
 // Unless the channel has these plans already.
 void Planner::SendLookup() {
   int64_t plans = 0;
   for (const auto& member : members_) plans += member->plans_made();
-  if (plans == plans_on_lookup_) return;
+  if (plans == plans_on_lookup_ && routed_ == routed_on_lookup_) return;
   std::vector<Item> items = {Number(++sequence_)};
   for (const auto& member : members_) {
     items.insert(items.end(), member->lookup().begin(), member->lookup().end());
   }
+  if (routed_) items.insert(items.end(), routed_->splits.begin(), routed_->splits.end());
   lookup_->Clear();
   spec_.Send(*lookup_, Message::Of(std::move(items)));
   plans_on_lookup_ = plans;
+  routed_on_lookup_ = routed_;
 }
 
 void Planner::Swapped(int64_t go, int64_t lookup) {
@@ -254,6 +277,7 @@ void Planner::Swapped(int64_t go, int64_t lookup) {
   }
   for (const auto& member : members_) member->Swapped();
   has_swapped_ = may_send_ = true;
+  has_caught_up_ = false;
   spec_.Send(*ack_, Message::Of({Number(step_)}));
   Wake();
 }
@@ -271,11 +295,13 @@ void Planner::Updated(const int64_t* header, const Message& request) {
          "step at a time, with the lookup and its update in the same Session.run.");
   }
   members_[member]->Updated(header[3] != 0, request.items[1]);
+  if (is_card_with_peers()) CardProgress::CountUpdate();
   spec_.Send(*ack_, Message::Of({Number(step_)}));
 }
 
 // Nothing more is sent until a step begins, since the run that failed may still be reading.
 void Planner::AbandonStep() {
+  if (is_card_with_peers()) CardProgress::EndStep();
   step_ = 0;
   has_swapped_ = may_send_ = false;
   for (const auto& member : members_) {
@@ -307,39 +333,61 @@ void Planner::WaitUntilIdle() {
 void Planner::Work() {
   pthread_setname_np(pthread_self(), "mxrec-ahead");
   std::unique_lock lock(wake_mutex_);
-  while (true) {
-    wake_.wait(lock, [&] { return is_woken_; });
+  std::chrono::microseconds pause = kFirstPause;
+  for (bool awaits_peers = false;; wake_.notify_all()) {
+    const auto is_woken = [&] { return is_woken_; };
+    awaits_peers ? void(wake_.wait_for(lock, pause, is_woken)) : wake_.wait(lock, is_woken);
     if (is_closing_) return;
-    is_woken_ = false;
+    pause = std::exchange(is_woken_, false) ? kFirstPause : std::min(pause * 9 / 8, kLastPause);
     is_working_ = true;
     lock.unlock();
     try {
-      WorkAhead();
+      awaits_peers = WorkAhead();
     } catch (const std::exception&) {
       // The step may never come. If it does, it meets the same error, and reports it.
+      awaits_peers = false;
     }
     lock.lock();
     is_working_ = false;
-    wake_.notify_all();
   }
 }
 
-void Planner::WorkAhead() {
+void Planner::GuessForPeers() {
+  if (!router_->WantsGuess()) return;
+  std::vector<BatchKeys> own;
+  for (const auto& hints : hints_) {
+    const std::optional<BatchKeys> guess = hints->Next();
+    if (!guess) return;
+    own.push_back(*guess);
+  }
+  router_->Guess(own);
+}
+
+// Returns whether it waits for the guesses of other ranks.
+bool Planner::WorkAhead() {
   std::lock_guard turn(turn_);
   // While a step swaps, it would only delay that step's ack.
-  if (!may_send_) return;
+  if (!may_send_) return false;
+  if (router_) GuessForPeers();
+  if (router_) routed_ = router_->Ahead();
+  const bool awaits_peers = router_ && router_->is_waiting();
+  if (std::exchange(has_caught_up_, true) && awaits_peers) return true;
+
   StageTimer timer(Stage::kPlan);
   std::atomic<bool> are_planned{true};
   ForEachMember([&](size_t m) {
     Member& member = *members_[m];
     member.CatchUp();
-    const std::optional<BatchKeys> guess = hints_[m]->Next();
+    const std::optional<BatchKeys> next = hints_[m]->Next();
+    std::optional<BatchKeys> guess = router_ ? std::nullopt : next;
+    if (routed_) guess = routed_->owned[m];
     if (!guess || !member.PlanAhead(*guess)) are_planned = false;
     for (const BatchKeys& later : hints_[m]->TakeUnread()) {
-      if (!guess || !later.HasKeysOf(*guess)) member.table().ReadAhead(later.keys(), later.size());
+      if (!next || !later.HasKeysOf(*next)) member.table().ReadAhead(later.keys(), later.size());
     }
   });
   if (are_planned) SendLookup();
+  return awaits_peers;
 }
 
 }  // namespace mxrec::staged

@@ -14,9 +14,10 @@
 // A request starts with an int64 [4], and gets one reply: an int64 [1] with the step's sequence
 // number, or an abnormal message. After an error the planner lives on.
 //
-//   [kBegin, 0, 0, 0], and for each member: int64 [1] its batch's id, or 0 for a new one; int64 its
+//   [kBegin, sentinel, 0, 0], and for each member: int64 [1] its batch's id, or 0 for a new one;
+//   int64 its
 //     keys, which may be followed by kNoKey; int32 their counts, or none; int64 the batch's times.
-//     The reply is on `go`.
+//     The reply is on `go`. The sentinel is for several ranks, and else 0: see ranks/sentinels.h.
 //   [kSwapped, 0, the number on `go`, that on `lookup`], once the device has scattered. With
 //     Mode::kVictims each `d2h` has a message by then. The reply is on `ack`, and the step's update
 //     waits for it. Other numbers than the step's show that a cancelled run left its go behind.
@@ -27,6 +28,9 @@
 // `lookup` has an int64 [1] with the sequence number, and for each member, as int32: each key's
 // row, or 0; the same with kNoRow where no gradient goes; whether it has one; the rows to scatter
 // `h2d` to; and those to gather to `d2h`. The last two are padded with the spare row.
+//
+// On several ranks those are for the keys that this rank owns, and Routed::splits follow. A step
+// gets an end of sequence in place of its go if another rank's input has ended. See router.h.
 
 #pragma once
 
@@ -39,6 +43,7 @@
 
 #include "engine/staged/hints.h"
 #include "engine/staged/member.h"
+#include "engine/staged/router.h"
 
 namespace mxrec::staged {
 
@@ -48,19 +53,21 @@ enum Request : int64_t { kBegin = 1, kSwapped = 2, kUpdated = 3 };
 class Planner {
  public:
   // Opens its channels, and starts its threads. A forked child that drops it leaves it alone.
+  // A spec with peers needs `exchanges`, which outlives it.
   static std::shared_ptr<Planner> Start(PlannerSpec spec,
-                                        std::vector<std::shared_ptr<Table>> tables);
+                                        std::vector<std::shared_ptr<Table>> tables,
+                                        Exchanges* exchanges = nullptr);
 
   Planner(const Planner&) = delete;
   Planner& operator=(const Planner&) = delete;
   ~Planner();
 
   int64_t number() const { return number_; }  // The scope of its channels.
-  // Returns once it has done all that it can ahead of the next step.
+  // Returns once it has done all that it can ahead of the next step, short of waiting for peers.
   void WaitUntilIdle();
 
  private:
-  Planner(PlannerSpec spec, std::vector<std::shared_ptr<Table>> tables);
+  Planner(PlannerSpec spec, std::vector<std::shared_ptr<Table>> tables, Exchanges* exchanges);
 
   // One thread answers requests, and the other works ahead. They take turns, but a request is
   // received, and so timed, while the other is at work.
@@ -68,23 +75,29 @@ class Planner {
   void Answer(const channels::Message& request);
   void Begin(const channels::Message& request, int64_t received_at);
   bool BeginMembers(const std::vector<BatchId>& batches, const std::vector<BatchKeys>& keys);
+  bool BeginWithPeers(const std::vector<BatchId>& batches, const std::vector<BatchKeys>& own,
+                      int64_t sentinel);
   void Swapped(int64_t go, int64_t lookup);
   void Updated(const int64_t* header, const channels::Message& request);
   void AbandonStep();
   void SendLookup();
 
   void Work();
-  void WorkAhead();
+  bool WorkAhead();
+  void GuessForPeers();
   void Wake();
 
   template <typename Action>
   void ForEachMember(const Action& action);
+  bool is_card_with_peers() const { return router_ && spec_.mode == Mode::kMirror; }
   void Report(Code code, const std::string& text) const;
   void Close(const std::string& reason);
 
   const PlannerSpec spec_;
   const int64_t number_;
   const std::shared_ptr<channels::Channel> request_, go_, ack_, lookup_;
+
+  Exchanges* const exchanges_;
 
   std::mutex wake_mutex_;  // Taken last.
   std::condition_variable wake_;
@@ -94,22 +107,20 @@ class Planner {
   std::mutex turn_;  // Guards the rest. Taken before any table's lock.
   std::vector<std::unique_ptr<Member>> members_;
   std::vector<std::unique_ptr<HintQueue>> hints_;
-  int64_t sequence_ = 0;         // Of the last message on `lookup`.
+  std::optional<Router> router_;
+  std::shared_ptr<const Routed> routed_, routed_on_lookup_;  // What the members' plans are for.
+  int64_t sequence_ = 0;                                     // Of the last message on `lookup`.
   int64_t plans_on_lookup_ = 0;  // The members' plans_made, summed, when that was sent.
   int64_t step_ = 0;             // The sequence number of the step in progress, or 0.
   bool has_swapped_ = false;
+  bool has_caught_up_ = false;  // WorkAhead has committed that step.
   // The device has read all that was sent for the last step, so the next one's may follow.
   bool may_send_ = true;
 
   std::thread listener_, worker_;
 };
 
-struct PlannerError {
-  Code code;
-  std::string text;
-};
-
 // acltdt carries no text. So this gives the last error of a planner on a card, once.
-std::optional<PlannerError> TakePlannerError();
+std::optional<Failure> TakePlannerError();
 
 }  // namespace mxrec::staged

@@ -79,6 +79,14 @@ PlannerSpec ParsePlannerSpec(const std::string& text) {
   spec.device = static_cast<int32_t>(IntegerIn(take("device"), 0));
   spec.timeout = channels::Timeout(IntegerIn(take("timeout_ms"), 1));
   spec.writes_through = is_second("writes_through", "0", "1");
+  if (fields.count("exchanges") != 0) {
+    spec.peers = {take("exchanges"), IntegersIn(take("own_sizes"), kPowerOfTwo),
+                  IntegersIn(take("pad_to"), 0)};
+    if (spec.peers->own_sizes.size() != spec.sizes.size() ||
+        spec.peers->pad_to.size() != spec.sizes.size()) {
+      RejectSpec("its lists differ in length");
+    }
+  }
   if (!fields.empty()) RejectSpec("it has an unknown ", fields.begin()->first);
   return spec;
 }

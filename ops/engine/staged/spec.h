@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -14,6 +15,14 @@ enum class Mode {
   kMirror,   // The host too, so a step sends what it has updated. See MirroredCache.
 };
 
+// What a planner on several ranks needs besides. See Router.
+struct Peers {
+  std::string name;  // Of its exchanges. Unlike its prefix, it is the same on every rank.
+  // For each member: what this rank's own keys are padded to, as in device/padding.h; and the
+  // length of its keys for each owner, or 0 if that varies.
+  std::vector<int64_t> own_sizes, pad_to;
+};
+
 // Mirrors `mx_rec.native.staged_ops.PlannerSpec`.
 struct PlannerSpec {
   std::string prefix;  // Of its channels' names.
@@ -24,6 +33,7 @@ struct PlannerSpec {
   int32_t device = 0;
   channels::Timeout timeout{600'000};  // For a channel that stays full or empty.
   bool writes_through = false;         // With kVictims: DeviceCache's `mirrored`.
+  std::optional<Peers> peers;          // Then `sizes` are for the keys that this rank owns.
 
   // Opens `{prefix}_{suffix}`. One that `has_records` may be in shared memory.
   std::shared_ptr<channels::Channel> Open(const std::string& suffix, channels::Direction direction,
