@@ -53,8 +53,9 @@ class PlayedDevice {
     std::vector<int32_t> rows, update_rows, found, in_rows, out_rows;
   };
 
-  PlayedDevice(PlannerSpec spec, std::vector<std::shared_ptr<Table>> tables)
-      : spec_(std::move(spec)), tables_(std::move(tables)) {
+  PlayedDevice(PlannerSpec spec, std::vector<std::shared_ptr<Table>> tables,
+               Exchanges* exchanges = nullptr)
+      : spec_(std::move(spec)), tables_(std::move(tables)), exchanges_(exchanges) {
     for (const auto& table : tables_) {
       caches_.emplace_back((table->config().cache_rows + 1) * FloatsOf(table->config()), -99);
     }
@@ -63,7 +64,7 @@ class PlayedDevice {
 
   void Reopen() {
     planner_ = nullptr;
-    planner_ = Planner::Start(spec_, tables_);
+    planner_ = Planner::Start(spec_, tables_, exchanges_);
   }
   void Close() { planner_ = nullptr; }
   Planner& planner() { return *planner_; }
@@ -80,11 +81,12 @@ class PlayedDevice {
   std::shared_ptr<channels::Channel> channel(const std::string& suffix) const {
     return channels::FindInProcess(planner_->number(), spec_.prefix + "_" + suffix);
   }
-  // Throws the error of an abnormal message.
+  // Throws the error of an abnormal message, or InputEnded.
   Message Receive(const std::string& suffix) {
     const std::optional<Message> message = channel(suffix)->Receive(kPatient);
     if (!message) throw std::logic_error("Nothing came on " + suffix);
     if (message->kind == Message::Kind::kAbnormal) throw Error(message->code, message->text);
+    if (message->kind == Message::Kind::kEndOfSequence) throw InputEnded();
     return *message;
   }
   void Send(const std::string& suffix, std::vector<Item> items) {
@@ -106,8 +108,9 @@ class PlayedDevice {
     std::vector<Item> items = {Numbers({kBegin, 0, 0, 0})};
     for (size_t m = 0; m < groups.size(); ++m) {
       Group group = groups[m];
-      if (spec_.mode == Mode::kMirror && spec_.sizes[m] > 0) {
-        group.keys.resize(std::max<size_t>(group.keys.size(), spec_.sizes[m]), kNoKey);
+      const int64_t size = spec_.peers ? spec_.peers->own_sizes[m] : spec_.sizes[m];
+      if (spec_.mode == Mode::kMirror && size > 0) {
+        group.keys.resize(std::max<size_t>(group.keys.size(), size), kNoKey);
         group.counts.resize(group.keys.size());
       }
       items.insert(items.end(), {Numbers({batch_}), Item::Of(group.keys), Item::Of(group.counts),
@@ -219,6 +222,7 @@ class PlayedDevice {
 
   const PlannerSpec spec_;
   const std::vector<std::shared_ptr<Table>> tables_;
+  Exchanges* const exchanges_;
   std::vector<std::vector<float>> caches_;
   std::shared_ptr<Planner> planner_;
   BatchId batch_ = 0;
