@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Callable, Sequence, Tuple
 
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from mx_rec.backends.placement import Placement
 from mx_rec.compat import graphs, tf
 from mx_rec.config.table import TableConfig
-from mx_rec.native import ops
+from mx_rec.native import ops, staged_ops
 from mx_rec.native.ops import Fetched, LookupGradient
 
 
@@ -170,6 +170,18 @@ class StagingOptions:
     device_id: int = 0
 
 
+@dataclass(frozen=True, eq=False)
+class Routing:
+    """Has a staged fetch send its requests' keys to their owners, and fetch those that come here."""
+
+    name: str  # This and the next three are as in `staged_ops.Peers`.
+    ranks: int
+    most_own_keys: Sequence[int | None]  # The requests' `most_keys` are for the keys that come.
+    pad_to: Sequence[int]
+    sentinel: tf.Tensor | None
+    routes: list[staged_ops.Route] = field(default_factory=list)  # The fetch adds them.
+
+
 # From a table's handle number and unique keys, to their rows and whether each was found.
 ReadRows = Callable[[int, np.ndarray], Tuple[np.ndarray, np.ndarray]]
 
@@ -194,7 +206,9 @@ class Stager(abc.ABC):
         return keys
 
     @abc.abstractmethod
-    def fetch(self, requests: Sequence[FetchRequest]) -> list[Fetched]:
+    def fetch(
+        self, requests: Sequence[FetchRequest], routing: Routing | None = None
+    ) -> list[Fetched]:
         """As `Swapper.fetch`, for one request of each table. It changes no op that exists."""
 
     def adopt(self, name: str) -> Sequence[tf.Tensor]:

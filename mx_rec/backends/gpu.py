@@ -12,6 +12,7 @@ from mx_rec.backends.base import (
     Backend,
     FetchRequest,
     OptimizerSpec,
+    Routing,
     Stager,
     StagingOptions,
     TableShard,
@@ -54,10 +55,19 @@ class LockingStager(Stager):
         super().__init__(options)
         self._backend = backend
 
-    def fetch(self, requests: Sequence[FetchRequest]) -> list[Fetched]:
+    def fetch(
+        self, requests: Sequence[FetchRequest], routing: Routing | None = None
+    ) -> list[Fetched]:
         backend, swapper = self._backend, self._backend.swapper
-        sizes = [swapper.size_of(request.shard, request.most_keys) for request in requests]
-        step = StagedStep(backend, self.options, requests, sizes, VICTIMS, swapper.writes_through)
+        step = StagedStep(
+            backend,
+            self.options,
+            requests,
+            swapper.size_of,
+            VICTIMS,
+            routing,
+            swapper.writes_through,
+        )
         inputs = [tensor for each in requests for tensor in (each.keys, each.counts, each.times)]
         with contextlib.ExitStack() as stack:
             locks = [stack.enter_context(swapper.locked(each.shard, inputs)) for each in requests]

@@ -5,7 +5,15 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Sequence
 
-from mx_rec.backends.base import Backend, FetchRequest, ReadRows, Stager, StagingOptions, TableShard
+from mx_rec.backends.base import (
+    Backend,
+    FetchRequest,
+    ReadRows,
+    Routing,
+    Stager,
+    StagingOptions,
+    TableShard,
+)
 from mx_rec.backends.mirrored_swapper import MirroredSwapper, MirroredUpdate
 from mx_rec.backends.read_service import ReadService
 from mx_rec.backends.staged import StagedStep
@@ -50,10 +58,11 @@ class MirroredStager(Stager):
         counts = pad(keys.counts, most_keys) if has_counts else keys.counts
         return replace(keys, unique=pad(keys.unique, most_keys, _NO_KEY), counts=counts)
 
-    def fetch(self, requests: Sequence[FetchRequest]) -> list[Fetched]:
+    def fetch(
+        self, requests: Sequence[FetchRequest], routing: Routing | None = None
+    ) -> list[Fetched]:
         backend = self._backend
-        sizes = [self._swapper.size_of(request.shard, request.most_keys) for request in requests]
-        step = StagedStep(backend, self.options, requests, sizes, MIRROR)
+        step = StagedStep(backend, self.options, requests, self._swapper.size_of, MIRROR, routing)
         fetched = []
         with backend.device_scope():
             for member, plan in enumerate(step.begin([None] * len(requests))):

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import secrets
-from typing import Sequence
+from typing import Callable, Sequence
 
 from mx_rec.backends import channels
-from mx_rec.backends.base import Backend, FetchRequest, StagingOptions
+from mx_rec.backends.base import Backend, FetchRequest, Routing, StagingOptions, TableShard
 from mx_rec.compat import tf
 from mx_rec.native import staged_ops
 from mx_rec.native.staged_ops import MIRROR, REPLY_SPECS, Lookup
 
 # The host's errors name their cause, so it must give up before the step does.
 PATIENCE = 1.5
+# The job times the planner's waits for other ranks, and gives one that evaluates or saves more time.
+_FOR_PEERS = 7 * 86400.0
 
 
 class StagedStep:
@@ -23,38 +26,48 @@ class StagedStep:
         backend: Backend,
         options: StagingOptions,
         requests: Sequence[FetchRequest],
-        sizes: Sequence[int],
+        size_of: Callable[[TableShard, int | None], int],
         mode: str,
+        routing: Routing | None,
         writes_through: bool = False,
     ) -> None:
         self._requests, shards = requests, [request.shard for request in requests]
+        self._routing, peers = routing, None
+        if routing is not None:
+            own_sizes = list(map(size_of, shards, routing.most_own_keys))
+            peers = staged_ops.Peers(routing.name, routing.ranks, own_sizes, routing.pad_to)
         most_fields = max(len(shard.fields) for shard in shards)
         transport = channels.choose(backend, options.shared_memory, most_fields)
         self._spec = staged_ops.PlannerSpec(
             new_prefix(),
             mode,
-            sizes,
+            [size_of(request.shard, request.most_keys) for request in requests],
             transport.name,
             transport.shared_memory,
             options.device_id,
             options.timeout_seconds,
             writes_through,
+            peers,
         )
         with backend.host_scope():
             self.planner = staged_ops.planner([shard.handle for shard in shards], self._spec)
-        timeout = PATIENCE * options.timeout_seconds
-        self._channels = transport.channels(
-            backend, self._spec.prefix, self.planner, options.device_id, timeout
+        opened = functools.partial(
+            transport.channels, backend, self._spec.prefix, self.planner, options.device_id
         )
+        self._channels = opened(PATIENCE * options.timeout_seconds)
+        self._for_go = self._channels if routing is None else opened(_FOR_PEERS)
 
     def begin(self, batch_ids: Sequence[tf.Tensor | None]) -> list[Lookup]:
         """Sends the batch's keys, and reads their plan."""
         groups = [(i, r.keys, r.counts, r.times) for i, r in zip(batch_ids, self._requests)]
-        (self._go,) = self._channels.call(staged_ops.begin(groups), "go", REPLY_SPECS)
+        request = staged_ops.begin(groups, self._routing and self._routing.sentinel)
+        (self._go,) = self._for_go.call(request, "go", REPLY_SPECS)
         cache_rows = [request.shard.config.cache_rows for request in self._requests]
         with tf.control_dependencies([self._go]):
             message = self._channels.get("lookup", staged_ops.lookup_specs(self._spec, cache_rows))
         self._planned, plans = staged_ops.split_lookup(message, self._spec)
+        if self._routing is not None:
+            self._routing.routes.extend(staged_ops.split_routes(message, self._spec))
         return [plan._replace(found=plan.found > 0) for plan in plans]
 
     def swap(self, member: int, plan: Lookup) -> list[tf.Tensor]:

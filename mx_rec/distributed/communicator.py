@@ -107,7 +107,7 @@ class Communicator:
             self._waiters += eager
             self._woken.set()
             try:
-                while not self._is_over(wait, since):
+                while not self.is_over(wait, since):
                     left = _CHECK_SECONDS if until is None else until - time.monotonic()
                     if left <= 0:
                         return False
@@ -116,7 +116,8 @@ class Communicator:
             finally:
                 self._waiters -= eager
 
-    def _is_over(self, wait: Wait, since: float) -> bool:
+    def is_over(self, wait: Wait, since: float) -> bool:
+        """One look, with the lock held. It raises as `wait` does."""
         if self.failure is not None:
             raise PeerError(self.failure)
         missing = wait.missing()

@@ -15,6 +15,7 @@ from mx_rec.distributed.exchanges import BARRIER, CollectiveKey, Column, Exchang
 from mx_rec.distributed.geo import GeoDeltas
 from mx_rec.distributed.gradient_queue import GradientQueue
 from mx_rec.distributed.live import LiveOperations
+from mx_rec.distributed.planners import PlannerWaits
 from mx_rec.distributed.rpc import Payload, Replying, Rpc
 from mx_rec.distributed.runs import RunTracker
 from mx_rec.distributed.saves import SaveCoordinator
@@ -40,6 +41,7 @@ class Job:
         self.geo = GeoDeltas(comm, self.shards)
         self.live = LiveOperations(comm, self.rpc, self.shards, self.gradient_queue, self.geo)
         self.dataset_passes = DatasetPasses(comm)
+        self.planner_waits = PlannerWaits(comm, self.runs)
         self.rpc.register("flush", self._serve_flush)
         comm.start()
 

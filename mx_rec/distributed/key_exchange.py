@@ -30,6 +30,13 @@ def exchange(
     votes: Sequence[tf.Tensor],
 ) -> tuple[list[Keys], tf.Tensor]:
     """What arrives for each of `outgoing`, and for each of the bool `votes` whether any rank set it."""
+    return send(key, *step_sentinel(job, key, from_iterator), outgoing, votes)
+
+
+def step_sentinel(
+    job: Job, key: CollectiveKey, from_iterator: bool
+) -> tuple[RunListener, tf.Tensor]:
+    """For the exchange with which a run begins a step. A run that does not get to it withdraws."""
     runs = job.runs
 
     def begin_step(run: int) -> None:
@@ -42,8 +49,7 @@ def exchange(
 
     listener = runs.withdrawing(key, from_iterator, end_step)
     listener.on_consumed = begin_step
-    sentinel = rank_ops.sentinel(listener.id, until_run_ends=True)
-    return send(key, listener, sentinel, outgoing, votes)
+    return listener, rank_ops.sentinel(listener.id, until_run_ends=True)
 
 
 def send(

@@ -29,6 +29,13 @@ class Address(NamedTuple):
     replacements: int  # How often the session has initialized or restored the table.
 
 
+class Progress(NamedTuple):
+    """How far a rank has trained."""
+
+    steps: tuple[int, int] = (0, 0)  # The barriers, and the runs with a step that have ended since.
+    on_card: tuple[int, int, int] = (0, 0, 0)  # Of steps with no host op: see `CardProgress`.
+
+
 class Replaced(PeerError):
     """The contents that a request is for are gone."""
 
@@ -91,13 +98,20 @@ class ShardDirectory:
             self._on_graph(Message(self._comm.rank, "graph", (graph, description), []))
             return {name: self._shards[name, graph] for name in ids}
 
-    def progress(self) -> tuple[int, int]:
+    def progress(self) -> Progress:
         """How far this rank has trained, for `resolve`."""
         self._runs.catch_up()
-        return engine.barriers(), self._runs.steps_done
+        return Progress((engine.barriers(), self._runs.steps_done), engine.card_progress()[0])
+
+    def _is_behind(self, other: Progress) -> bool:
+        """Whether a step is running here that the other rank has finished."""
+        on_card, is_in_step = engine.card_progress()
+        if is_in_step and on_card < other.on_card:
+            return True
+        return self.progress().steps < other.steps and self._runs.steps_running > 0
 
     def resolve(
-        self, address: Address, progress: tuple[int, int] = (0, 0)
+        self, address: Address, progress: Progress | None = None
     ) -> Generator[str, None, int]:
         """For a service: this rank's handle, once it has caught up with the rank that asks."""
         name = f"table '{address.table}'"
@@ -116,7 +130,7 @@ class ShardDirectory:
                 f"it has initialized or restored {name} again while another rank still used it. "
                 "Call mx_rec.distributed.barrier() on every rank first."
             )
-        while self.progress() < progress and self._runs.steps_running:
+        while progress is not None and self._is_behind(progress):
             yield "has not finished its step"
         return handle
 

@@ -35,6 +35,7 @@ class Batch:
     splits: AllToAllSplits = field(init=False)  # Only if its keys go to other ranks.
     key_exchange: CollectiveKey | None = None
     packed_strings: string_ops.Packed | None = None
+    needs_equal_inputs: bool = False  # Its step cannot tell other ranks that the input has ended.
 
 
 BatchGradient = Tuple[Batch, Sequence[ops.LookupGradient]]

@@ -13,10 +13,21 @@ from mx_rec.compat import tf
 from mx_rec.native.library import as_bytes, library, shaped
 
 VICTIMS, MIRROR = "victims", "mirror"
+TO_ALL = -1  # In `Peers.pad_to`: a replica, whose keys all go to every rank.
 REPLY_SPECS = [tf.TensorSpec([1], tf.int64)]  # On `go` and `ack`: the step's sequence number.
 
 _BEGIN, _SWAPPED, _UPDATED = 1, 2, 3
 _MOST_MILLISECONDS = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Peers:
+    """What a planner on several ranks needs besides. See ops/engine/staged/router.h."""
+
+    name: str  # Of its exchanges: the same on every rank.
+    ranks: int
+    own_sizes: Sequence[int]  # What each member's own keys are padded to, as in `device_ops`.
+    pad_to: Sequence[int]  # The length of its keys for each owner, 0 if that varies, or TO_ALL.
 
 
 @dataclass(frozen=True)
@@ -29,6 +40,7 @@ class PlannerSpec:
     device: int = 0
     timeout: float = 600.0  # Seconds, for a channel that stays full or empty.
     writes_through: bool = False  # With VICTIMS: the host keeps a copy of the cache.
+    peers: Peers | None = None  # Then `sizes` are for the keys that this rank owns.
 
     def text(self) -> str:
         fields = {
@@ -42,6 +54,10 @@ class PlannerSpec:
             "timeout_ms": math.ceil(min(1000 * self.timeout, _MOST_MILLISECONDS)),
             "writes_through": int(self.writes_through),
         }
+        if self.peers is not None:
+            fields["exchanges"] = self.peers.name
+            fields["own_sizes"] = " ".join(map(str, self.peers.own_sizes))
+            fields["pad_to"] = " ".join(map(str, self.peers.pad_to))
         return "".join(f"{name}={value}\n" for name, value in fields.items())
 
 
@@ -55,6 +71,15 @@ class Lookup(NamedTuple):
     out_rows: tf.Tensor  # Whose records go to `d2h`. Empty with MIRROR.
 
 
+class Route(NamedTuple):
+    """On several ranks, one member's part of the end of that message. All are int32."""
+
+    sent: tf.Tensor  # [ranks]: how many of this rank's keys went to each.
+    received: tf.Tensor  # [ranks]: how many came from each.
+    inverse: tf.Tensor  # Each received key's index in the member's `Lookup`.
+    places: tf.Tensor  # Each of this rank's keys' index among those that it sent, or -1.
+
+
 def planner(handles: Sequence[tf.Tensor], spec: PlannerSpec) -> tf.Tensor:
     """The number of the session's planner for these tables. The op's first run starts it."""
     return shaped(library.mx_rec_planner(list(handles), as_bytes(spec.text())), [])
@@ -62,9 +87,13 @@ def planner(handles: Sequence[tf.Tensor], spec: PlannerSpec) -> tf.Tensor:
 
 def begin(
     groups: Sequence[tuple[tf.Tensor | None, tf.Tensor, tf.Tensor, tf.Tensor]],
+    sentinel: tf.Tensor | None = None,
 ) -> list[tf.Tensor]:
-    """From each member's batch id, keys, counts and times. With no id the planner makes one."""
-    request = [_header(_BEGIN, 0, 0, 0)]
+    """From each member's batch id, keys, counts and times. With no id the planner makes one.
+
+    `sentinel` is from `rank_ops.sentinel`. The planner consumes it as it starts its exchange.
+    """
+    request = [_header(_BEGIN, 0 if sentinel is None else sentinel[0], 0, 0)]
     for batch, *columns in groups:
         request += [_one(0 if batch is None else batch), *columns]
     return request
@@ -89,6 +118,10 @@ def lookup_specs(spec: PlannerSpec, cache_rows: Sequence[int]) -> list[tf.Tensor
             lengths += [keys, keys, keys, None if moves is None else max(moves, 1), 0]
         else:
             lengths += [keys, keys, keys, moves, moves]
+    if spec.peers is not None:
+        ranks = spec.peers.ranks
+        for size, pad_to in zip(spec.peers.own_sizes, spec.peers.pad_to):
+            lengths += [ranks, ranks, pad_to * ranks if pad_to > 0 else None, _known(size)]
     return [*REPLY_SPECS, *(tf.TensorSpec([length], tf.int32) for length in lengths)]
 
 
@@ -97,6 +130,16 @@ def split_lookup(tensors: Sequence[tf.Tensor], spec: PlannerSpec) -> tuple[tf.Te
     width = len(Lookup._fields)
     starts = range(1, 1 + width * len(spec.sizes), width)
     return tensors[0], [Lookup(*tensors[start : start + width]) for start in starts]
+
+
+def split_routes(tensors: Sequence[tf.Tensor], spec: PlannerSpec) -> list[Route]:
+    width = len(Route._fields)
+    starts = range(1 + len(Lookup._fields) * len(spec.sizes), len(tensors), width)
+    return [Route(*tensors[start : start + width]) for start in starts]
+
+
+def _known(size: int) -> int | None:
+    return size if size >= 0 else None
 
 
 def _one(number: tf.Tensor | int) -> tf.Tensor:

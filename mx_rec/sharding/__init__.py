@@ -9,10 +9,10 @@ from mx_rec.embedding.strategy import ShardingStrategy
 from mx_rec.sharding.geo import GeoSharding
 from mx_rec.sharding.keyed import KeyedSharding
 from mx_rec.sharding.queued import AsyncSharding
-from mx_rec.sharding.sync import SyncSharding
+from mx_rec.sharding.staged import StagingSharding
 
 _BY_MODE = {
-    "sync": SyncSharding,
+    "sync": StagingSharding,
     "half_async": AsyncSharding,
     "async": AsyncSharding,
     "geo": GeoSharding,

@@ -266,7 +266,7 @@ class SyncSharding(ShardingStrategy):
         return (yield from self.job.shards.read(self.published[config.name], int(handle), keys))
 
     def obstacle_to_staging(self, config: TableConfig) -> str | None:
-        return "is on several ranks"
+        return f"is trained with sync_mode='{self.settings.sync_mode}'"
 
     # Gradients.
 

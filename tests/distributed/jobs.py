@@ -49,6 +49,7 @@ def scenarios():
         live,
         relaxed,
         saving,
+        staged,
         strings,
         tables,
     )

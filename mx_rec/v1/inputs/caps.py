@@ -1,4 +1,8 @@
-"""Ends the input after `max_steps` or `eval_steps` batches, whether or not it is rewritten."""
+"""Ends the input after `max_steps` or `eval_steps` batches, whether or not it is rewritten.
+
+A step that a card runs alone cannot tell other ranks that its input has ended. So that input also
+ends where any other rank's does.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +11,7 @@ from typing import Sequence
 
 from mx_rec.compat import datasets, functions, graphs, tf
 from mx_rec.config import settings
+from mx_rec.distributed import shortest
 from mx_rec.log import logger
 from mx_rec.v1.inputs import iterators
 from mx_rec.v1.model import graph_model
@@ -50,7 +55,8 @@ def readers_of(groups: Sequence[Group]) -> dict[tf.Operation, set[bool]]:
 def plan(groups: Sequence[Group]) -> Plan:
     current, made = settings.current(), Plan()
     by_mode = {True: current.max_steps, False: current.eval_steps}
-    if not groups or set(by_mode.values()) == {settings.NO_CAP}:
+    equal = readers_of([group for group in groups if group.batch.needs_equal_inputs])
+    if not groups or (set(by_mode.values()) == {settings.NO_CAP} and not equal):
         return made
     state = graph_model.of(groups[0].table.graph)
     known, done = iterators.Iterators(state.graph), state.inputs.capped
@@ -62,15 +68,29 @@ def plan(groups: Sequence[Group]) -> Plan:
             modes.setdefault(iterator, set()).update(fed)
     caps = {iterator: by_mode[True in fed] for iterator, fed in modes.items()}
     _warn_of_unused(by_mode, {group.is_train for group in groups}, modes)
+    together = {found for get_next in equal for found in _only_trained(behind[get_next], modes)}
     for iterator, cap in caps.items():
-        if cap != settings.NO_CAP and iterator not in done:
-            _build(made, iterator, cap)
+        if (cap != settings.NO_CAP or iterator in together) and iterator not in done:
+            _build(made, iterator, cap, iterator in together)
     made.steps = {
         get_next: caps[found[0]]
         for get_next, found in behind.items()
         if found and caps[found[0]] != settings.NO_CAP
     }
     return made
+
+
+def _only_trained(
+    behind: Sequence[tf.Operation], modes: dict[tf.Operation, set[bool]]
+) -> Sequence[tf.Operation]:
+    """Ranks evaluate by themselves, so they cannot end an input together that may be for that."""
+    if all(modes[iterator] == {True} for iterator in behind):
+        return behind
+    logger.warning(
+        "Training and evaluation share an iterator, so a rank whose training input ends first cannot "
+        "tell the others. Give every rank as many batches, or give evaluation its own iterator."
+    )
+    return ()
 
 
 def _warn_of_unused(
@@ -85,10 +105,21 @@ def _warn_of_unused(
             )
 
 
-def _build(made: Plan, iterator: tf.Operation, cap: int) -> None:
+def _build(made: Plan, iterator: tf.Operation, cap: int, ends_with_peers: bool) -> None:
+    specs = datasets.specs_of(iterator)
+
     def capped(dataset: tf.Tensor) -> tf.Tensor:
-        described = datasets.described(datasets.specs_of(iterator))
-        return tf.raw_ops.TakeDataset(input_dataset=dataset, count=cap, **described)
+        if cap != settings.NO_CAP:
+            described = datasets.described(specs)
+            dataset = tf.raw_ops.TakeDataset(input_dataset=dataset, count=cap, **described)
+        if not ends_with_peers:
+            return dataset
+        with graph_model.of(iterator.graph).backend.host_scope():
+            own = tf.data.experimental.from_variant(dataset, tuple(specs))
+            is_initialized = iterator.type != iterators.ONE_SHOT
+            return tf.data.experimental.to_variant(
+                shortest.of(own, "the training input", is_initialized)
+            )
 
     made.uncapped.append(iterator)
     with graphs.top_level(iterator.graph), tf.name_scope("mx_rec/"), tf.name_scope("step_cap"):

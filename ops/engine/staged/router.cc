@@ -43,22 +43,23 @@ Router::Outgoing Router::Arrange(const std::vector<BatchKeys>& own) const {
     const bool is_empty = own[m].size() == 0;
     const Key* keys = is_empty ? &kNoKey : own[m].keys();
     const int32_t none = 0, *counts = is_empty ? &none : own[m].counts();
-    const OwnerOrder order(keys, is_empty ? 1 : own[m].size(), ranks_, peers.pad_to[m]);
-    const Bytes arranged = Bytes::Allocate(order.size * sizeof(Key));
-    order.Arrange(keys, kNoKey, arranged.as<Key>());
-    outgoing.columns.push_back(Column::Split(arranged, sizeof(Key), order.sizes.data(), ranks_));
-    if (configs_[m]->keeps_history() && counts != nullptr) {
-      const Bytes counted = Bytes::Allocate(order.size * sizeof(int32_t));
-      order.Arrange(counts, 0, counted.as<int32_t>());
+    const bool to_all = peers.pad_to[m] == Peers::kToAll;
+    const OwnerOrder order(keys, is_empty ? 1 : own[m].size(), to_all ? 1 : ranks_,
+                           to_all ? 0 : peers.pad_to[m]);
+    const auto add_column = [&](const auto* values, auto padding) {
+      const size_t n = values != nullptr ? order.size : 0;
+      const Bytes bytes = Bytes::Allocate(n * sizeof(padding));
+      if (n != 0) order.Arrange(values, padding, bytes.as<decltype(padding)>());
       outgoing.columns.push_back(
-          Column::Split(counted, sizeof(int32_t), order.sizes.data(), ranks_));
-    } else {
-      outgoing.columns.push_back(Column::ToAll(Bytes::Allocate(0), sizeof(int32_t), 0, ranks_));
-    }
+          to_all || n == 0 ? Column::ToAll(bytes, sizeof(padding), n, ranks_)
+                           : Column::Split(bytes, sizeof(padding), order.sizes.data(), ranks_));
+    };
+    add_column(keys, kNoKey);
+    add_column(configs_[m]->keeps_history() ? counts : nullptr, none);
     std::vector<int32_t> places = order.new_indices;
     places.resize(own[m].size());
     places.resize(PaddedLength(*configs_[m], own[m].padded_size(), peers.own_sizes[m]), -1);
-    outgoing.sent.push_back(Item::Of(order.sizes));
+    outgoing.sent.push_back(Item::Of(to_all ? std::vector(ranks_, order.sizes[0]) : order.sizes));
     outgoing.places.push_back(Item::Of(places));
   }
   return outgoing;

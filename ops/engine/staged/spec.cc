@@ -81,7 +81,7 @@ PlannerSpec ParsePlannerSpec(const std::string& text) {
   spec.writes_through = is_second("writes_through", "0", "1");
   if (fields.count("exchanges") != 0) {
     spec.peers = {take("exchanges"), IntegersIn(take("own_sizes"), kPowerOfTwo),
-                  IntegersIn(take("pad_to"), 0)};
+                  IntegersIn(take("pad_to"), Peers::kToAll)};
     if (spec.peers->own_sizes.size() != spec.sizes.size() ||
         spec.peers->pad_to.size() != spec.sizes.size()) {
       RejectSpec("its lists differ in length");

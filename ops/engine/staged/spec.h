@@ -19,8 +19,11 @@ enum class Mode {
 struct Peers {
   std::string name;  // Of its exchanges. Unlike its prefix, it is the same on every rank.
   // For each member: what this rank's own keys are padded to, as in device/padding.h; and the
-  // length of its keys for each owner, or 0 if that varies.
+  // length of its keys for each owner, 0 if that varies, or kToAll for a replica, whose keys all go
+  // to all.
   std::vector<int64_t> own_sizes, pad_to;
+
+  static constexpr int64_t kToAll = -1;
 };
 
 // Mirrors `mx_rec.native.staged_ops.PlannerSpec`.
