@@ -27,6 +27,21 @@ def stopped_while_the_other_exits():
         os.kill(os.getpid(), signal.SIGSTOP)
 
 
+def stuck_while_staged():
+    from mx_rec.compat import tf
+    from mx_rec.distributed import job as jobs
+    from tests.distributed.scenarios.staged import one_table, opened
+    from tests.support.models import zipf_batches
+
+    tf.disable_eager_execution()
+    with opened("acltdt", one_table(), zipf_batches(4)) as job:
+        job.session.run(job.step)
+        jobs.set_timeout(1)
+        if RANK == 1:
+            time.sleep(600)
+        job.session.run(job.step)
+
+
 def train(fault):
     from mx_rec.compat import tf
     from mx_rec.distributed import barrier

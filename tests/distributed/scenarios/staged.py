@@ -70,6 +70,14 @@ def one_table(**arguments):
     return lambda: [make_table(**{"tier": "ddr", "device_vocabulary_size": 64, **arguments})]
 
 
+def assert_one_launch_with_no_host_op(job):
+    job.start()
+    with emulator.recording() as runs:
+        job.session.run(job.step[1])
+    assert [(run.launches, run.bytes_to_card) for run in runs] == [(1, 0)]
+    assert not [kind for kind in runs[0].host_ops.values() if "MxRec" in kind or "Py" in kind]
+
+
 @scenario(
     cases=[
         ("process", True, True),
@@ -91,13 +99,17 @@ def staged_and_in_step_swaps_give_the_same_bits(name, is_dynamic, has_replica):
         settings = {"swap": swap, "use_dynamic": is_dynamic}
         is_whole = swap == "staged" and not has_replica
         with opened(name, make, batches, {"access_threshold": 2}, is_whole, **settings) as job:
-            losses = []
+            # A planner may start with the first step, and miss what was prefetched before it.
+            losses = [job.session.run(job.step)[0]]
+            job.start()
             for _ in batches:
                 losses.append(job.session.run(job.step)[0])
                 time.sleep(0.02 * (swap == "staged"))  # For the planners.
             stats = job.tables[0].stats()
             assert stats["swapped_out"] > 0 and (stats["planned_ahead"] > 0) == (swap == "staged")
             results.append([losses, [rows.tobytes() for rows in job.read()]])
+            if is_whole and TRANSPORTS[name].is_card:
+                assert_one_launch_with_no_host_op(job)
     assert results[0] == results[1]
 
 
@@ -154,12 +166,3 @@ def a_cache_that_is_too_small_on_one_rank_fails_the_staged_step_on_all(name):
         assert "this step needs 32" in text and ("failed on rank 1" in text) == (RANK == 0), text
         job.session.run(job.step)
         assert_allclose(job.read()[0], trained(job.tables[0], batches[::2]), **CLOSE)
-
-
-@scenario(cases=[(True,), (False,)])
-def a_staged_step_on_cards_is_one_launch_with_no_host_op(is_dynamic):
-    with opened("acltdt", one_table(), zipf_batches(2), use_dynamic=is_dynamic) as job:
-        with emulator.recording() as runs:
-            job.session.run(job.step[1])
-        assert [(run.launches, run.bytes_to_card) for run in runs] == [(1, 0)]
-        assert not [kind for kind in runs[0].host_ops.values() if "MxRec" in kind or "Py" in kind]
