@@ -85,8 +85,13 @@ std::vector<BatchKeys> HintQueue::TakeUnread() {
 
 void HintQueue::Use(const BatchKeys& batch) {
   std::lock_guard lock(mutex_);
-  const auto used = std::find_if(entries_.begin(), entries_.end(),
-                                 [&](const Entry& entry) { return entry.batch.HasKeysOf(batch); });
+  const auto is_it = [&](const Entry& entry) { return entry.batch.HasKeysOf(batch); };
+  // The likely one comes first: an input that has restarted may have left the same batch before it.
+  auto used = std::find_if(entries_.begin(), entries_.end(),
+                           [](const Entry& entry) { return entry.passed == 0; });
+  if (used == entries_.end() || !is_it(*used)) {
+    used = std::find_if(entries_.begin(), entries_.end(), is_it);
+  }
   if (used != entries_.end()) {
     for (auto earlier = entries_.begin(); earlier != used; ++earlier) ++earlier->passed;
     bytes_ -= used->batch.bytes();

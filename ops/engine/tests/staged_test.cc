@@ -335,7 +335,7 @@ TEST_P(StagedModeTest, APlanLeavesNoTrace) {
 
 TEST_P(StagedModeTest, ARestartedInputCostsOneLateStep) {
   PlayedDevice device(SpecOf(GetParam()), {EmptyTable(StagedConfig("items", 4))});
-  for (Key key = 100; key < 120; ++key) Expect(device, GroupOf({key}));
+  for (Key key = 1; key < 15; ++key) Expect(device, GroupOf({key}));
   for (Key key = 0; key < 20; ++key) Expect(device, GroupOf({key}));
   for (Key key = 0; key < 20; ++key) Step(device, GroupOf({key}));
   auto stats = StatsOf(device.table(0));
