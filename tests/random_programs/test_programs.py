@@ -26,3 +26,11 @@ def test_staged_swaps(seed, name, tmp_path, monkeypatch, accelerator):
 def test_two_ranks(tmp_path):
     job = jobs.run(2, run.__name__, "7", "9", directory=tmp_path)
     assert job.returncode == 0 and job.stdout.count("Seed 9 passed.") == 2, job.stdout[-6000:]
+
+
+@pytest.mark.usefixtures("mpi")
+def test_two_ranks_with_staged_swaps(tmp_path, accelerator):
+    if accelerator:
+        pytest.skip("this test chooses its backend itself")
+    job = jobs.run(2, run.__name__, "5", "5", "process", directory=tmp_path)
+    assert job.returncode == 0 and job.stdout.count("Seed 5 passed.") == 2, job.stdout[-6000:]

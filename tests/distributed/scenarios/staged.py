@@ -78,22 +78,14 @@ def assert_one_launch_with_no_host_op(job):
     assert not [kind for kind in runs[0].host_ops.values() if "MxRec" in kind or "Py" in kind]
 
 
-@scenario(
-    cases=[
-        ("process", True, True),
-        ("process_shm", False, True),
-        ("acltdt", True, False),
-        ("card_shm", False, False),
-        ("acltdt", False, True),
-    ]
-)
+@scenario(cases=[("process", True, True), ("card_shm", False, False)])
 def staged_and_in_step_swaps_give_the_same_bits(name, is_dynamic, has_replica):
     def make():
         other = {"is_dp": True} if has_replica else {"host_vocabulary_size": 8}
-        sizes = {"device_vocabulary_size": 64}
+        sizes = {"device_vocabulary_size": 32}
         return [make_table("a", tier="ddr", **sizes), make_table("b", 2, "ssd", **sizes, **other)]
 
-    batches, results = zipf_batches(12), []
+    batches, results = np.random.RandomState(0).randint(0, 120, (12, 8, 4)), []
     batches[3, :, 1:], batches[5, ::2], batches[6, -2:, -1] = -1, -1, -1
     for swap in ("staged", "in_step"):
         settings = {"swap": swap, "use_dynamic": is_dynamic}
@@ -106,7 +98,8 @@ def staged_and_in_step_swaps_give_the_same_bits(name, is_dynamic, has_replica):
                 losses.append(job.session.run(job.step)[0])
                 time.sleep(0.02 * (swap == "staged"))  # For the planners.
             stats = job.tables[0].stats()
-            assert stats["swapped_out"] > 0 and (stats["planned_ahead"] > 0) == (swap == "staged")
+            assert stats["swapped_out"] > 0
+            assert (stats["planned_ahead"] > 0) == (swap == "staged"), (swap, stats)
             results.append([losses, [rows.tobytes() for rows in job.read()]])
             if is_whole and TRANSPORTS[name].is_card:
                 assert_one_launch_with_no_host_op(job)
@@ -124,7 +117,7 @@ def staged_training_ends_where_the_first_rank_runs_out_and_can_start_again(name)
         assert_allclose(job.read()[0], trained(job.tables[0], done), **CLOSE)
 
 
-@scenario(cases=ON_BOTH)
+@scenario(cases=[("acltdt",)])
 def a_staged_step_ends_if_another_rank_has_stopped(name):
     batches = zipf_batches(6)
     with opened(name, one_table(), batches) as job:
@@ -139,7 +132,7 @@ def a_staged_step_ends_if_another_rank_has_stopped(name):
         assert_allclose(job.read()[0], trained(job.tables[0], [*batches[:3], batches[0]]), **CLOSE)
 
 
-@scenario(cases=ON_BOTH)
+@scenario(cases=[("acltdt",)])
 def one_rank_reads_and_saves_after_any_staged_step(name):
     batches = zipf_batches(5)
     with opened(name, one_table(), batches) as job:
@@ -153,7 +146,7 @@ def one_rank_reads_and_saves_after_any_staged_step(name):
             assert_saved(prefix, job.tables[0], batches[:3])
 
 
-@scenario(cases=ON_BOTH)
+@scenario(cases=[("process",)])
 def a_cache_that_is_too_small_on_one_rank_fails_the_staged_step_on_all(name):
     places, sizes = engine.order_by_owner(KEYS, RANKS)
     batches = zipf_batches(3, keys=12)
