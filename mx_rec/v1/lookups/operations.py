@@ -103,7 +103,8 @@ class Operations:
         """An IdentityN of the results."""
         table = self._table
         # These carry the caller's control dependencies to the ops that lowering builds.
-        handle, *inputs = map(tf.identity, (table.handle, *arguments))
+        handle = tf.identity(table.handle)
+        inputs = [each if each.op.type == "Const" else tf.identity(each) for each in arguments]
         shard = replace(table.shard(), handle=handle)
         if table.is_lowered:
             with updates.by_backend([table]):
