@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import functools
 import statistics
 import tempfile
 from typing import Any, Callable, Iterator, NamedTuple, Sequence
@@ -88,10 +87,11 @@ def figures(
                 np.testing.assert_allclose(scores, dense_scores, rtol=1e-4, atol=1e-4)
                 if np.mean(keys == dense_keys) < 0.98:  # Rounding may swap close neighbours.
                     raise RuntimeError("The table and the variable found different keys.")
-                timed = functools.partial(_round, searches, asked)
-                own, dense = zip(*(timed() for _ in range(rounds)))
-                medians = map(statistics.median, (own, dense))
-                yield Figure(tier, number, *medians, workload.ratio(dense, own))
+                own, dense = zip(*(_round(searches, asked) for _ in range(rounds)))
+                speedup = workload.ratio(dense, own)
+                yield Figure(
+                    tier, number, statistics.median(own), statistics.median(dense), speedup
+                )
 
 
 def _round(searches: Sequence[Search], queries: np.ndarray) -> list[float]:

@@ -116,8 +116,9 @@ class LiveOperations:
             result = action()
         except engine.EngineError as error:
             failure = f"On rank {self._comm.rank}: {error}\n"
-        columns = [np.array([result], np.int64), np.frombuffer(failure.encode(), np.uint8)]
-        gathered = yield exchanges.start(self._comm, key, list(map(Column, columns)))
+        text = np.frombuffer(failure.encode(), np.uint8)
+        columns = [Column(np.array([result], np.int64)), Column(text)]
+        gathered = yield exchanges.start(self._comm, key, columns)
         results, failures = gathered.arrays
         if failures.size:
             raise PeerError(failures.tobytes().decode().partition("\n")[0])

@@ -16,7 +16,7 @@ from mx_rec.compat.devices import HOST
 from mx_rec.embedding.keys import NO_KEY
 from mx_rec.saver.freezing import strings
 from mx_rec.saver.freezing.body import Body, tag_of
-from mx_rec.saver.freezing.levels import take
+from mx_rec.saver.freezing.levels import Level, take
 from mx_rec.saver.freezing.lookups import UsedTable
 from mx_rec.saver.freezing.stock import Layout, Stored
 
@@ -60,7 +60,7 @@ class _Loop(NamedTuple):
     block_rows: tf.Tensor
     keys: tf.Tensor  # These two are from `Stored.scan`.
     places: tf.Tensor
-    levels: Sequence[object]
+    levels: Sequence[Level]
 
 
 class Searches:
