@@ -56,7 +56,10 @@ class Server:
 
 def _table(dim: int, keys: int) -> Any:
     start = tf.random_normal_initializer(seed=1)
-    sizes = {"device_vocabulary_size": _FILL, "host_vocabulary_size": max(_FILL, 2 * keys)}
+    sizes: dict[str, Any] = {
+        "device_vocabulary_size": _FILL,
+        "host_vocabulary_size": max(_FILL, 2 * keys),
+    }
     return create_table(tf.int64, dim, "items", start, **sizes)
 
 
@@ -131,8 +134,8 @@ def figures(keys: int, dim: int, days: int, is_eager: bool, folder: Path) -> Ite
             lookups.append([_lookup_seconds(servers, batches) for batches in asked])
             old = new
 
-    yield Figure(f"Export {SHARE:.0%} of changes, median (ms)", 1e3 * np.median(making))
-    yield Figure("Apply them, median (ms)", 1e3 * np.median(applying))
+    yield Figure(f"Export {SHARE:.0%} of changes, median (ms)", 1e3 * float(np.median(making)))
+    yield Figure("Apply them, median (ms)", 1e3 * float(np.median(applying)))
     shares = 100 * np.array(applying) / whole[0]
     summary = {"first": shares[0], "median": np.median(shares), "mean": shares.mean()}
     for name, share in {**summary, "slowest": shares.max()}.items():

@@ -9,7 +9,7 @@ import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Iterator
+from typing import Any, Iterator
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
@@ -119,7 +119,7 @@ def changes_of(home: Path, day: int) -> Path:
 
 
 @contextlib.contextmanager
-def clients(server: object, request: list[np.ndarray]) -> Iterator[list[bytes]]:
+def clients(server: Any, request: list[np.ndarray]) -> Iterator[list[bytes]]:
     """Threads that ask again and again. The block begins once each has had an answer."""
     answers: list[bytes] = []
     have_begun, is_over = threading.Barrier(CLIENTS + 1), threading.Event()
@@ -143,7 +143,7 @@ def clients(server: object, request: list[np.ndarray]) -> Iterator[list[bytes]]:
             client.result()
 
 
-def run_day(home: Path, days: Days, day: int, server: object) -> None:
+def run_day(home: Path, days: Days, day: int, server: Any) -> None:
     trainer, log, leaver = Trainer(home / "run"), days.between(day, day), days.leaver(day)
     print(f"day {day}: {len(log['liked'])} ratings, and user {leaver} asks to be deleted")
     trainer.train(log)

@@ -60,7 +60,7 @@ class Layout:
         """What the variables files hold of it."""
         (keys, dim), encoding = self.sizes[table], self.encoding_of(table)
         dtypes = (tf.int64, tf.int32, encoding.dtype)
-        widths = ([], [], [encoding.width(dim)])
+        widths: tuple[list[int], ...] = ([], [], [encoding.width(dim)])
         return [
             Part(f"{self.scope}/{table}/{field}{self.suffix}", dtype, [keys + 1, *width])
             for field, dtype, width in zip(Level._fields, dtypes, widths)
