@@ -22,6 +22,7 @@ from mx_rec.graph.modifier import GraphModifierHook
 from mx_rec.mode import is_emulated
 from mx_rec.util import get_rank_id
 from mx_rec.util.initialize import init
+from tests.runner import whole_step
 from tests.runner.support import card_config, keys_one_by_one, logged_warnings, table_step
 
 RANK = get_rank_id()
@@ -155,6 +156,8 @@ if __name__ == "__main__":
     checks = [collectives, inputs_end_together]
     if hasattr(tf, "estimator"):
         checks += [a_dense_step_is_wholly_on_the_card if is_emulated() else estimator_trains_as_one]
+    if is_emulated() and hasattr(tf, "estimator"):
+        checks.append(whole_step.an_estimator_with_a_table_scales_evicts_and_resumes_in_whole_steps)
     checks += [collectives_and_their_gradients_are_one_launch] * is_emulated()
     for check in checks:
         with tf.Graph().as_default():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from mx_rec import emulator
 from mx_rec.backends import npu
 from mx_rec.compat import devices, graphs, plugin, session_runs, tf, threads
 from mx_rec.compat.session_runs import LOOP_OP
@@ -32,7 +33,7 @@ def check_session(session: tf.Session) -> None:
     count = settings_of(session).count
     if count == 1 or hasattr(session, _WARNED):
         return
-    if _has_loop_op(session.graph) and npu.installed() is not None:
+    if _has_loop_op(session.graph) and _has_card():
         return
     if not session_runs.are_wrapped():
         setattr(session, _WARNED, True)
@@ -52,11 +53,15 @@ def check_open_sessions(graph: tf.Graph) -> None:
             model.backend.on_session(session)
         check_session(session)
     model.inputs.sessions_checked = created
-    if _has_loop_op(graph) and not (session_runs.are_wrapped() or npu.installed()):
+    if _has_loop_op(graph) and not (session_runs.are_wrapped() or _has_card()):
         model.warn_once(
             f"This graph has an {LOOP_OP}, and each run of it will make one step. For "
             "iterations_per_loop to count, start the program with `mx-rec run`."
         )
+
+
+def _has_card() -> bool:
+    return npu.installed() is not None or emulator.is_installed()
 
 
 def _has_loop_op(graph: tf.Graph) -> bool:
