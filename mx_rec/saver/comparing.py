@@ -82,6 +82,7 @@ def _compare_table(old: SavedTable, new: SavedTable, advance: output.Advance) ->
         ("counters", dict(old.counters), dict(new.counters)),
         ("seed", old.seed, new.seed),
         ("key type", old.key_type or new.key_type, new.key_type or old.key_type),
+        ("keep_strings", old.keep_strings, new.keep_strings),
         ("thresholds", _thresholds(old), _thresholds(new)),
     ):
         if was != now:

@@ -22,6 +22,8 @@ def export(
 ) -> dict[str, str]:
     """Writes each table beside its checkpoint as a pickled dict from key to row, as Rec SDK does.
 
+    With `keep_strings`, a key whose string is known is that string, as `bytes`.
+
     Args:
         table_list: The tables' names. By default, all. Each must fit in RAM.
         checkpoint: By default, the last that this process saved. With none, it is a `RuntimeError`.
@@ -48,7 +50,12 @@ def export(
 
 
 def _write(table: SavedTable, folder: AnyPath) -> str:
-    rows = {key: row for part in table.chunks() for key, row in zip(part.keys.tolist(), part.rows)}
+    rows: dict[object, np.ndarray] = {}
+    for part in table.chunks():
+        keys = part.keys.tolist()
+        if part.strings is not None:
+            keys = [text or key for text, key in zip(part.strings, keys)]
+        rows.update(zip(keys, part.rows))
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / "key-emb.npy"
     with atomic_write(path) as file:

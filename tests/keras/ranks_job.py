@@ -379,6 +379,20 @@ def resumed(path):
 
 
 @scenario
+def strings_and_evictions_cover_every_shard():
+    sizes = {"device_vocabulary_size": "auto", "host_vocabulary_size": 20, "when_full": "evict"}
+    layer = Embedding(DIM, name="words", key_dtype="string", keep_strings=True, **sizes)
+    for step in range(20):
+        layer(tf.constant([f"{step} {RANK} {i}" for i in range(4)]), training=True)
+    layer.table.assign(["best"], np.full([1, DIM], 9.0))
+    words = set(layer.table.export()[0].numpy())
+    assert {b"19 %d %d" % (rank, i) for rank in range(RANKS) for i in range(4)} < words
+    assert len(words) <= 20 * RANKS and b"" not in words
+    assert layer.table.top_k(np.ones(DIM), 1)[1].numpy().tolist() == [b"best"]
+    barrier()
+
+
+@scenario
 def a_dropped_model_frees_its_shards():
     layer = layer_in()
     model, handle = compiled(model_of(layer)), layer.table.handle_variable.opened.number

@@ -7,9 +7,14 @@ import pytest
 
 import mx_rec
 from mx_rec.saver.checkpoint import CheckpointError, TableWriter, open_checkpoint, write_checkpoint
+from mx_rec.saver.comparing import compare
+from mx_rec.saver.editing import edit_checkpoint
 from mx_rec.saver.exporting import export_tables
 from mx_rec.saver.importing import LAYOUTS, import_tables
-from tests.support.words import ODD, saved_words, words_of
+from mx_rec.saver.sparse import export
+from mx_rec.saver.warm_start import WarmStartHook
+from mx_rec.util.initialize import init
+from tests.support.words import ODD, WordJob, saved_words, words_of
 
 WORDS = [*ODD, *words_of(range(20_000))]
 
@@ -51,6 +56,26 @@ def test_strings_survive_an_export_and_an_import():
     (note,) = export_tables(new, "theirs", LAYOUTS["rec-sdk"]).notes
     assert "no place for the strings of 'items'" in note
     assert not open_checkpoint(import_tables("theirs", "bare").prefix).table("items").keep_strings
+
+
+def test_strings_reach_a_pickled_dict_a_diff_and_a_warm_start():
+    kept, bare = written("kept/model", ODD[:3]), written("bare/model", ODD[:3], keep_strings=False)
+    assert set(np.load(export(checkpoint="kept")["items"], allow_pickle=True).item()) == set(
+        ODD[:3]
+    )
+    assert compare(kept, bare).tables["items"].other == ["keep_strings: True -> False"]
+    job = WordJob(dim=2, more=lambda _: WarmStartHook("kept").begin())
+    assert saved_words(job.save()) == saved_words("kept")
+
+
+def test_an_edit_takes_a_string_out_of_every_file():
+    init(incremental_saves=5)
+    job = WordJob().train([["a person", *WORDS[10:50]]])
+    job.save("run/model", 1)
+    job.train([["a person", "another"]]).save("run/model", 2)
+    edit_checkpoint("run", remove={"items": ["a person"]}, all_checkpoints=True)
+    assert not any(b"a person" in path.read_bytes() for path in Path("run").rglob("*.rows"))
+    assert set(saved_words("run")) == {b"another", *WORDS[10:50]}
 
 
 def test_an_array_of_strings_is_imported_as_keys():

@@ -208,7 +208,7 @@ SwapPlan RowStore::Plan(const Key* keys, size_t n, int32_t* rows, const int32_t*
   }
   const size_t moves = plan.moves.size();
   cache_.Touch(rows, n);
-  FitCache(step_rows_.Add(rows, n) + moves);
+  FitCache(step_rows_.Add(rows, n, n - misses) + moves);
   CheckRoomFor(new_keys);
   if (moves > cache_.available()) {
     Fail(Code::kResourceExhausted, "The cache of table '", config_.name, "' has ",

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <vector>
 
@@ -14,17 +15,12 @@ class StepRows {
     marked_ = 0;
   }
 
-  // Gives the count so far. `rows` are distinct, and negative ones are skipped.
-  size_t Add(const int32_t* rows, size_t n) {
-    const size_t before = rows_.size();
-    rows_.resize(before + n);
-    size_t size = before;
-    for (size_t i = 0; i < n; ++i) {
-      rows_[size] = rows[i];
-      size += rows[i] >= 0;
-    }
-    rows_.resize(size);
-    if (before != 0) DropRepeats();  // Most steps have one call, and are spared this.
+  // Gives the count so far. `distinct` of `rows` are not negative, and the others are skipped.
+  size_t Add(const int32_t* rows, size_t n, size_t distinct) {
+    const bool is_first = rows_.empty();
+    rows_.insert(rows_.end(), rows, rows + n);
+    if (is_first) return distinct;  // Most steps have one call, which then costs only that copy.
+    DropRepeats();
     return rows_.size();
   }
 
@@ -36,6 +32,7 @@ class StepRows {
  private:
   void DropRepeats() {
     for (size_t i = marked_; i < rows_.size(); ++i) {
+      if (rows_[i] < 0) continue;
       const auto row = static_cast<size_t>(rows_[i]);
       if (row >= is_marked_.size()) is_marked_.resize(row + 1);
       if (is_marked_[row]) continue;
