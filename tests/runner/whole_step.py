@@ -27,7 +27,7 @@ def an_estimator_with_a_table_scales_evicts_and_resumes_in_whole_steps():
             return tf.estimator.EstimatorSpec(mode, {"row": rows[:, 0], "weight": weight[None]})
         tf.add_to_collection(ASCEND_TIMESTAMP, 1000 + features[0])
         rule = {"eviction_threshold": 4}
-        rows = sparse_lookup(table, features + [0, 1], access_and_evict_config=rule)
+        rows = sparse_lookup(table, tf.add(features, [0, 1]), access_and_evict_config=rule)
         loss = tf.reduce_sum(rows) + weight
         scaled = loss * tf.where(tf.equal(features[0], OVERFLOWING), np.inf, 1.0)
         dense = npu.npu_tf_optimizer(tf.train.GradientDescentOptimizer(0.25))
