@@ -11,6 +11,8 @@ constexpr int kMostSecondsBeforeFork = 10;
 // wait for another.
 pthread_rwlock_t fork_gate = PTHREAD_RWLOCK_INITIALIZER;
 thread_local bool has_closed_gate = false;
+thread_local int mutexes_held =
+    0;  // Only a thread's first takes the gate, so locks keep one order.
 
 void CloseGate() {
   timespec deadline{};
@@ -30,13 +32,13 @@ const int kGateInstalled = pthread_atfork(CloseGate, OpenGateInParent, OpenGateI
 }  // namespace
 
 void ForkSafeMutex::lock() {
-  pthread_rwlock_rdlock(&fork_gate);
+  if (mutexes_held++ == 0) pthread_rwlock_rdlock(&fork_gate);
   mutex_.lock();
 }
 
 void ForkSafeMutex::unlock() {
   mutex_.unlock();
-  pthread_rwlock_unlock(&fork_gate);
+  if (--mutexes_held == 0) pthread_rwlock_unlock(&fork_gate);
 }
 
 }  // namespace mxrec

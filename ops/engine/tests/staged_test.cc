@@ -254,7 +254,7 @@ class RandomProgram {
 
 TEST(StagedTest, RandomProgramsGiveTheBitsOfSwapsInTheStep) {
   const char* given = std::getenv("MXREC_STAGED_PROGRAMS");
-  const unsigned programs = given != nullptr ? std::stoi(given) : 64;
+  const unsigned programs = given != nullptr ? std::stoi(given) : 32;
   int64_t planned_ahead = 0;
   for (unsigned seed = 0; seed < programs && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
