@@ -25,6 +25,7 @@ _AUTOMATIC_CACHE_BYTES = 256 * 2**20
 # A cache of the size "auto" reserves addresses for this many bytes of rows, and takes RAM as it grows.
 _GROWING_CACHE_BYTES = 2**30
 _FIRST_ROWS_IF_RAM_IS_SCARCE = 1024
+_PARTS_OF_RAM = 32  # A hundred such caches, with two slots each, then reserve half of it.
 
 
 def parse(
@@ -181,6 +182,19 @@ def _with_growing_cache(
     is_scarce = has_ssd or config.max_ram_bytes != OFF
     first = min(rows, _FIRST_ROWS_IF_RAM_IS_SCARCE if is_scarce else usual)
     return dataclasses.replace(config, unlimited=unlimited, cache_rows=rows, cache_start_rows=first)
+
+
+def within_allocators_limit(config: TableConfig, earlier_caches: int) -> TableConfig:
+    """For a growing cache that is a variable, in a graph that has `earlier_caches` of them.
+
+    With oneDNN, TensorFlow hands out no more addresses than the machine has RAM, used or not. How many
+    tables will follow is not known, so the n-th gets an n-th of what the first does.
+    """
+    ram = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    share = ram // (_PARTS_OF_RAM * (1 + earlier_caches))
+    rows = min(config.cache_rows, max(1, share // config.layout.record_bytes))
+    first = min(rows, config.cache_start_rows)
+    return dataclasses.replace(config, cache_rows=rows, cache_start_rows=first)
 
 
 def _directories(what: str, paths: Any) -> tuple[str, ...]:

@@ -152,6 +152,9 @@ def create_table(
 
 def _assemble(model: graph_model.GraphModel, config: TableConfig) -> Table:
     config = dataclasses.replace(config, id=model.table_id(config.name))
+    if config.cache_start_rows:
+        earlier_caches = sum(t.config.cache_start_rows > 0 for t in model.tables.values())
+        config = tables.within_allocators_limit(config, earlier_caches)
     table = Table(model.graph, model.sharding, config)
     with table.building():
         with table.backend.host_scope():

@@ -1,11 +1,14 @@
 """Sizes that need no guessing: the cache of size "auto", the peak of a step, and when_full."""
 
+import os
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 from mx_rec.compat import tf
 from mx_rec.core.embedding import sparse_lookup
+from mx_rec.optimizers import lazy_adam
 from mx_rec.util.initialize import init
 from tests.backends.test_staged import Job as StagedJob
 from tests.checkpoint.helpers import Job, contents
@@ -53,6 +56,19 @@ def test_an_automatic_cache_fits_every_step(sizes):
     assert stats["peak_step_keys"] == 3000
     if "ssd_vocabulary_size" in sizes:
         assert stats["cache_rows"] == 6000 and stats["swapped_out"] > 0
+
+
+def test_the_automatic_caches_of_many_tables_fit_tensorflows_allocator():
+    init(backend="cpu")
+    ids = ids_placeholder()
+    tables = [make_table(f"t{i}", 16, device_vocabulary_size="auto") for i in range(26)]
+    ram = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    assert sum(4 * table.variable.shape.num_elements() for table in tables) < ram / 8
+    loss = tf.add_n([tf.reduce_sum(sparse_lookup(table, ids)) for table in tables])
+    train = lazy_adam.create_hash_optimizer(0.1).minimize(loss)
+    with started_session() as session:
+        session.run(train, {ids: np.arange(2000)})
+        assert [table.size() for table in tables] == [2000] * 26
 
 
 def test_sizes_that_cannot_work_are_refused():
