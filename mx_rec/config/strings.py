@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+SMALL = 2**40  # One fingerprint in 2**23 is below it, and most ids are.
+
 
 def are_strings(values: Any) -> bool:
     """Whether a value, a list or an array starts with a string."""

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from typing import Any, Callable, Sequence
 
+import numpy as np
+
 from mx_rec.backends.base import Backend, TableShard
 from mx_rec.compat import tf
 from mx_rec.config import arguments
+from mx_rec.config.strings import SMALL, are_strings
 from mx_rec.config.table import TableConfig
 from mx_rec.embedding import keys as key_parsing
 from mx_rec.native import live_ops, ops, string_ops
@@ -34,7 +37,30 @@ def _parsed(table: TableConfig, keys: Any) -> key_parsing.Keys:
             f"{type(keys).__name__}. Pass its values."
         )
     listed = sorted(keys) if isinstance(keys, (set, frozenset)) else keys
+    if table.key_dtype == "string" and _are_int64(listed):
+        return key_parsing.Keys(_fingerprints(table, tf.convert_to_tensor(listed, tf.int64)))
     return key_parsing.parse(table, listed, None, None)
+
+
+def _are_int64(keys: Any) -> bool:
+    if tf.is_tensor(keys):
+        return bool(keys.dtype.base_dtype == tf.int64)
+    if key_parsing.tensors_in(keys):
+        return False
+    return not are_strings(keys) and np.asarray(keys).dtype == np.int64
+
+
+def _fingerprints(table: TableConfig, keys: tf.Tensor) -> tf.Tensor:
+    """As `export` and `top_k` give them. Ids that are still to be made strings would match nothing."""
+    is_large = (keys <= -SMALL) | (keys >= SMALL)
+    are_none = tf.reduce_all(tf.equal(keys, key_parsing.NO_KEY))
+    message = (
+        f"Table '{table.name}' has string keys, and was given integers that are too small to be "
+        "their fingerprints. Give the keys as strings."
+    )
+    check = tf.raw_ops.Assert(condition=tf.reduce_any(is_large) | are_none, data=[message])
+    with tf.control_dependencies([check] if check is not None else []):
+        return tf.identity(keys)
 
 
 def _rows(table: TableConfig, keys: tf.Tensor, given: Any) -> tf.Tensor:

@@ -158,3 +158,18 @@ def test_a_live_table_takes_and_gives_strings():
     in_files = WordJob(is_train=False, device_vocabulary_size=2, more=reads).restore("./model")
     (words, _), best = in_files.session.run(in_files.more)
     assert words.tolist() == list(expected) and best.tolist() == [ODD[1]]
+
+
+@pytest.mark.releases
+def test_a_table_takes_back_the_fingerprints_that_it_gives():
+    table, copy = (make_table(name, 2, key_dtype=tf.string) for name in ("items", "copy"))
+    fill = table.assign(["ann", "bob", "cy"], [[1, 0], [0, 1], [2, 2]])
+    mirror, best = copy.assign(*table.export()), copy.remove(copy.top_k([1, 1], 1)[1])
+    listed, ids = copy.remove(mx_rec.fingerprint(["bob"]).tolist()), copy.remove([7, -1])
+    rows, none = sparse_lookup(copy, ["ann", "bob", "cy"], is_train=False), copy.remove([-1])
+    with tf.Session() as session:
+        session.run(tf.global_variables_initializer())
+        assert [session.run(op) for op in (fill, mirror, best, listed, none)][2:] == [1, 1, 0]
+        assert session.run(rows).tolist() == [[1, 0], [0, 0], [0, 0]]
+        with pytest.raises(tf.errors.InvalidArgumentError, match="too small to be their finger"):
+            session.run(ids)

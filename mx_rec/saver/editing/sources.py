@@ -13,13 +13,13 @@ from typing import Any, Iterable, Iterator, NamedTuple, cast
 import numpy as np
 
 from mx_rec import files
+from mx_rec.config.strings import SMALL
 from mx_rec.saver import output, reading
 from mx_rec.saver.editing import text
 from mx_rec.saver.layouts import base, description, npy, parquet
 from mx_rec.saver.reading import SavedTable
 
 _SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
-_SMALL = 2**40  # One fingerprint in 2**23 is below it.
 
 
 class Files(tuple):
@@ -211,7 +211,7 @@ def _parsed(values: Any, source: str, table: SavedTable) -> Keys:
                 f"Key {values[keys < 0][0]} of {source} is beyond int64. If the model looks such a "
                 "hash up by its bits, give keys.view('int64')."
             )
-        if table.key_type == "string" and ((keys > -_SMALL) & (keys < _SMALL)).all():
+        if table.key_type == "string" and ((keys > -SMALL) & (keys < SMALL)).all():
             raise ValueError(
                 f"Table '{table.name}' has string keys, and {source} has integers such as {keys[0]}, "
                 "which are too small to be their fingerprints. Give the keys as strings."
