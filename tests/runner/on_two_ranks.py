@@ -17,9 +17,11 @@ from npu_bridge.npu_init import (
 
 from mx_rec import emulator
 from mx_rec.compat import tf
+from mx_rec.core import create_table, sparse_lookup
 from mx_rec.distributed import barrier, broadcast_variables
-from mx_rec.graph.modifier import GraphModifierHook
+from mx_rec.graph import GraphModifierHook, OrphanLookupKeySlicerHook
 from mx_rec.mode import is_emulated
+from mx_rec.optimizers.gradient_descent import create_hash_optimizer
 from mx_rec.util import get_rank_id
 from mx_rec.util.initialize import init
 from tests.runner import whole_step
@@ -149,6 +151,19 @@ def collectives_and_their_gradients_are_one_launch():
         assert session.run(weight).tolist() == [8]
 
 
+def keys_from_no_input_join_the_staged_exchange():
+    iterator = keys_one_by_one(3).map(lambda keys: keys + RANK).make_initializable_iterator()
+    table = create_table(tf.int64, 1, "t", tf.ones_initializer(), device_vocabulary_size=64)
+    fixed = sparse_lookup(table, tf.constant([2, 9], tf.int64))
+    loss = tf.reduce_sum(fixed) + tf.reduce_sum(sparse_lookup(table, iterator.get_next()))
+    train = create_hash_optimizer(0.25).minimize(loss, var_list=[table.variable])
+    OrphanLookupKeySlicerHook().begin()
+    with tf.train.MonitoredTrainingSession(hooks=[GraphModifierHook()], config=card_config(1)) as s:
+        seen = [s.run([fixed, train])[0][:, 0].tolist() for _ in range(3)]
+        barrier()
+    assert seen == [[1, 1], [0.5, 0.5], [-0.25, 0]]
+
+
 if __name__ == "__main__":
     gc.freeze()  # As in conftest.py.
     tf.logging.set_verbosity(tf.logging.ERROR)
@@ -158,7 +173,11 @@ if __name__ == "__main__":
         checks += [a_dense_step_is_wholly_on_the_card if is_emulated() else estimator_trains_as_one]
     if is_emulated() and hasattr(tf, "estimator"):
         checks.append(whole_step.an_estimator_with_a_table_scales_evicts_and_resumes_in_whole_steps)
-    checks += [collectives_and_their_gradients_are_one_launch] * is_emulated()
+    if is_emulated():
+        checks += [
+            collectives_and_their_gradients_are_one_launch,
+            keys_from_no_input_join_the_staged_exchange,
+        ]
     for check in checks:
         with tf.Graph().as_default():
             check()
