@@ -19,7 +19,7 @@ struct OwningEditor {
 OwningEditor* NewEditor(const Array<Key>& removed, const Array<Key>& assigned,
                         const py::list& strings, const Array<float>& rows, std::optional<int> dim,
                         float stddev, const std::map<std::string, float>& slot_values,
-                        std::optional<int64_t> clock) {
+                        std::optional<int64_t> clock, int64_t least_count) {
   if (rows.ndim() != 2 || rows.shape(0) != assigned.size()) {
     Fail(Code::kInvalidArgument, rows.size(), " values are not ", assigned.size(), " rows.");
   }
@@ -31,7 +31,8 @@ OwningEditor* NewEditor(const Array<Key>& removed, const Array<Key>& assigned,
                              dim,
                              stddev,
                              slot_values,
-                             clock};
+                             clock,
+                             least_count};
   return new OwningEditor{rows, checkpoint::TableEditor(std::move(edit))};
 }
 

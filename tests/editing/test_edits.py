@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from mx_rec import mode
 from mx_rec.compat import tf
 from mx_rec.core.embedding import sparse_lookup
 from mx_rec.optimizers import adagrad
@@ -91,6 +92,18 @@ def test_an_edit_rewrites_only_what_it_changes(days):
     again = edit_checkpoint("run", **arguments, all_checkpoints=True)
     assert snapshot() == before
     assert not any(tables["items"].changed for tables in again.checkpoints.values())
+
+
+def test_an_assigned_key_is_seen_where_a_low_count_hides_a_row(monkeypatch):
+    monkeypatch.setenv(mode.REC_SDK_VARIABLE, "1")
+    history = {"access_threshold": 3}
+    job = Job(history=history).train([[5, 5, 5, 6, 8]])
+    with job.graph.as_default():
+        prefix = job.saver.save(job.session, "run/model")
+    rows = np.arange(1, 9).reshape(2, 4)
+    edit_checkpoint(prefix, assign={"items": ([6, 7], rows)})
+    assert_array_equal(Job(history=history).restore(prefix).rows([6, 7]), rows)
+    assert {key: count for key, (count, _) in contents(prefix)[1].items()} == {5: 3, 6: 3, 8: 1}
 
 
 def test_assign_keeps_slots_and_history_and_starts_new_keys_afresh(days):

@@ -13,7 +13,7 @@ import numpy as np
 from mx_rec.config.table import MAX_DIM
 from mx_rec.native import engine
 from mx_rec.saver import output
-from mx_rec.saver.editing import slots, sources, swap, targets
+from mx_rec.saver.editing import options, sources, swap, targets
 from mx_rec.saver.editing.targets import Target
 from mx_rec.saver.errors import CheckpointError, reported
 from mx_rec.saver.reading import NO_TIME, SavedTable
@@ -178,7 +178,7 @@ class _TableEdit:
         self._guessed: list[str] = []
         for holder, table in zip(holders, saved) if self._grows or len(assigned.keys) else ():
             if set(table.slots) - set(self._slot_values):
-                values, guessed = slots.initial_values(table, holder.is_of_keras)
+                values, guessed = options.slot_values(table, holder.is_of_keras)
                 self._guessed += [slot for slot in guessed if slot not in self._slot_values]
                 self._slot_values = {**values, **self._slot_values}
         with reported():
@@ -191,6 +191,7 @@ class _TableEdit:
                 self._stddev,
                 self._slot_values,
                 self._clock,
+                max(map(options.least_count, saved), default=0) if len(assigned.keys) else 0,
             )
 
     def _check(

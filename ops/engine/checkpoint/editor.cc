@@ -145,9 +145,14 @@ bool TableEditor::EditHistory(Block* block) {
   bool changes = false;
   size_t kept = 0;
   for (KeyHistory entry : block->history) {
-    if (const Location number = numbers_.Find(entry.key); IsRemoved(number)) {
+    const Location number = numbers_.Find(entry.key);
+    if (IsRemoved(number)) {
       changes = found_[number] = true;
       continue;
+    }
+    if (number != kNowhere && entry.count > 0 && entry.count < edit_.least_count) {
+      entry.count = edit_.least_count;
+      changes = true;
     }
     // As when a live table's clock restarts.
     if (edit_.clock && entry.stamp != kNoTime &&
@@ -314,6 +319,8 @@ EditedTable TableEditor::Apply(const Folder& folder, const std::string& manifest
   EditedTable result;
   for (Shard& shard : edited.shards) EditShard(folder, saved, edited, &shard, &result, progress);
   result.serves_other_rows |= result.added != 0 || edited.dim != saved.dim;
+  const bool hides_rows = ValueIn(saved.State(), "hidden_below", 0) > 0;
+  result.serves_other_rows |= hides_rows && !edit_.assigned.empty();
   // So a server that has these rows still takes the changes since this checkpoint.
   if (!result.serves_other_rows) edited.SetRowsId(saved.RowsId());
   result.manifest = edited.Text();

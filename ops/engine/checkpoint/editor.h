@@ -23,6 +23,7 @@ struct TableEdit {
   float stddev = 0;                          // Of the weights in new columns.
   std::map<std::string, float> slot_values;  // In new columns and new keys. Other slots get 0.
   std::optional<int64_t> clock;
+  int64_t least_count = 0;  // Where a lower count hides a row, the assigned keys' are raised to it.
 };
 
 struct EditedTable {
