@@ -69,7 +69,12 @@ def server_of(prefix):
 
 
 @pytest.mark.parametrize(
-    "history, tier", [("steps", "auto"), ("admission", "ssd"), ("eviction", "ddr")]
+    "history, tier",
+    [
+        pytest.param("steps", "auto", marks=pytest.mark.cpu_backend),
+        ("admission", "ssd"),
+        ("eviction", "ddr"),
+    ],
 )
 def test_a_job_that_restarts_and_its_server_hold_what_a_steady_job_does(history, tier):
     random = np.random.RandomState(len(history))
