@@ -111,12 +111,15 @@ class KerasTable:
             table.assign(*live.parse_assignment(self.config, keys, rows))
 
     def remove(self, keys: Any) -> tf.Tensor:
-        """Drops keys, with their slots and history, and gives how many had a row.
+        """Drops keys, with their slots and history.
 
         On several ranks, each must make the same call.
 
         Args:
             keys: Of any shape. They may repeat, or be unknown.
+
+        Returns:
+            How many had a row.
         """
         with self._live() as table:
             return table.remove(live.parse_keys(self.config, keys))[0]

@@ -126,7 +126,7 @@ class Table(savers.NotTracked):
         return dict(self.resource.stats())
 
     def assign(self, keys: Any, rows: Any) -> tf.Operation:
-        """An op that gives keys these rows, and adds those that are new whatever their counts.
+        """Gives an op that sets these keys' rows, and adds those that are new whatever their counts.
 
         Run it between training steps, and on several ranks on all. See docs/live-tables.md.
 
@@ -137,7 +137,7 @@ class Table(savers.NotTracked):
         return self.operations.assign(keys, rows)
 
     def remove(self, keys: Any) -> tf.Tensor:
-        """A tensor that drops keys, with their slots and history, and says how many had a row.
+        """Gives a tensor that drops keys, with their slots and history, and says how many had a row.
 
         Run it between training steps, and on several ranks on all.
 
@@ -147,14 +147,14 @@ class Table(savers.NotTracked):
         return self.operations.remove(keys)
 
     def export(self) -> tuple[tf.Tensor, tf.Tensor]:
-        """Tensors of every key that has a row, in ascending order, and of those rows.
+        """Gives tensors of every key that has a row, in ascending order, and of those rows.
 
         With `keep_strings` the keys are strings, here and in `top_k`, ordered by their fingerprints.
         """
         return self.operations.export()
 
     def top_k(self, queries: Any, k: Any) -> tuple[tf.Tensor, tf.Tensor]:
-        """Tensors of each query's `k` largest inner products with any row, and of their keys.
+        """Gives tensors of each query's `k` largest inner products with any row, and of their keys.
 
         The largest comes first, and of equal ones the smaller key. See docs/live-tables.md#searching.
 
