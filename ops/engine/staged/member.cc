@@ -312,6 +312,16 @@ void Member::Updated(bool skipped, const Item& rows) {
   expects_update_ = true;
 }
 
+void Member::Overwritten(const Item& rows) {
+  Turn locked(*this);
+  Finish(locked);
+  Mirror mirror(locked);
+  const int32_t* const begin = rows.data<int32_t>();
+  for (const int32_t* row = begin; row != begin + rows.size(); ++row) {
+    if (*row >= 0 && *row < locked.config().cache_rows) mirror.SetCurrent(*row, false);
+  }
+}
+
 void Member::Abandon() {
   Table::Locked locked(*table_, Access::kKeepsRows, this);
   if (locked.lookahead() != this) return;

@@ -54,6 +54,8 @@ class Member final : public Table::Lookahead {
   void Swapped();
   // The records of these rows are on d2h.
   void Updated(bool skipped, const channels::Item& rows);
+  // A step that was overtaken has written these rows, whichever keys they now hold.
+  void Overwritten(const channels::Item& rows);
   // The step has failed, and so may have read what was sent for any other.
   void Abandon();
 

@@ -290,6 +290,7 @@ void Planner::Updated(const int64_t* header, const Message& request) {
          header[1], ".");
   }
   if (!has_swapped_ || header[2] != step_) {
+    members_[member]->Overwritten(request.items[1]);
     Fail(Code::kFailedPrecondition, "Table '", members_[member]->table().config().name,
          "' refused an update, because the cache rows now belong to another step. Run one training "
          "step at a time, with the lookup and its update in the same Session.run.");
