@@ -122,6 +122,10 @@ class Card(sessions.Runner):
         graph_def = self._snapshot.for_run(feeds, fetches, targets, self._config, f"run_{number}")
         if self._settings.sends_batches_to_card:
             host_queue.append_to_pipelines(graph_def)
+        if any(node.op == "MxRecPlanner" for node in graph_def.node):
+            from mx_rec.emulator import channel_ops
+
+            channel_ops.use_library()  # The graph may have been imported, and not built here.
         parts = partition(graph_def, self._settings)
         waits = mutexes.waits_of(parts)
         repeat, pause = self._repeater.function, self._delays and self._delays.function

@@ -1,6 +1,7 @@
 // The host's one op for staged swaps. See engine/staged/planner.h.
 
 #include "engine/base/weak_registry.h"
+#include "engine/channels/acl.h"
 #include "engine/staged/planner.h"
 #include "tf/kernel.h"
 
@@ -23,6 +24,11 @@ void StartPlanner(Context& context) {
     for (int i = 0; i < members; ++i) tables.push_back(context.table(i));
     if (!planner) {
       const staged::PlannerSpec parsed = staged::ParsePlannerSpec(spec);
+      // A restore starts a card's planner. Where a model is loaded with no card, no step can come.
+      if (parsed.transport == channels::Transport::kAcltdt && !channels::Acl::IsInstalled()) {
+        *context.output<int64_t>(0, {}) = 0;
+        return;
+      }
       planner = staged::Planner::Start(parsed, std::move(tables),
                                        parsed.peers ? &TheExchanges() : nullptr);
     }
