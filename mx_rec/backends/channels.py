@@ -124,6 +124,7 @@ class Channels(abc.ABC):
                 widths = [field.shape.as_list()[1] for field in fields]
                 spec = tf.TensorSpec([in_rows.shape.num_elements(), sum(widths)], tf.float32)
                 (records,) = self.get(f"{member}_h2d", [spec])
+            in_rows, records = self._matched(in_rows, records)
             return [
                 tf.raw_ops.ScatterUpdate(ref=buffer_of(field), indices=in_rows, updates=part)
                 for field, part in zip(fields, tf.split(records, widths, 1))
@@ -150,6 +151,10 @@ class Channels(abc.ABC):
         names = ["" if rows is None else self._named(f"{member}_{way}") for way, rows in ways]
         graphs.set_text(statuses.op, QUEUES_ATTRIBUTE, " ".join(names))
         return self._succeeded(statuses)
+
+    def _matched(self, rows: tf.Tensor, records: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """The two, for a scatter. In the process a call drops any reply that came too late."""
+        return rows, records
 
     def _succeeded(self, statuses: tf.Tensor) -> tf.Operation:
         """Our kernel fails by itself."""
@@ -259,6 +264,13 @@ class CardChannels(Channels):
     ) -> list[tf.Tensor]:
         with tf.control_dependencies([self.put("request", request)]):
             return self.get(reply_channel, specs)
+
+    def _matched(self, rows: tf.Tensor, records: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        # After a run that timed out, the next may take its go, and so parts of two plans. It must
+        # get as far as its confirmation, where the planner refuses it and clears the channels.
+        if rows.shape.is_fully_defined():
+            return rows, records
+        return rows[: tf.shape(records)[0]], records[: tf.shape(rows)[0]]
 
     def _in_place(self, field: tf.Variable) -> tf.Tensor:
         # The plug-in gives the variable itself only to an op that writes it.
