@@ -95,7 +95,7 @@ class AscendBackend(Backend):
         ]
         causes += [
             f"The step needs '{op.name}' ({op.type}), which runs on the host."
-            for op in self.stager.host_ops[:3]
+            for op in self.stager.host_ops()[:3]
         ]
         if settings.get("enable_data_pre_proc") and not settings["mix_compile_mode"]:
             causes += [

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Sequence
+from typing import Iterable, Sequence
 
 from mx_rec.backends.base import (
     Backend,
@@ -39,7 +39,6 @@ class MirroredStager(Stager):
         self._updates: dict[str, MirroredUpdate] = {}
         self._reads: ReadService | None = None
         self._ends: list[tf.Operation] = []
-        self.host_ops: list[tf.Operation] = []  # Those that a staged step still waits for.
 
     @property
     def uses_channels(self) -> bool:
@@ -123,16 +122,18 @@ class MirroredStager(Stager):
             users = [user for tensor in op.outputs for user in tensor.consumers()]
             return [*users, *graphs.control_consumers(op)]
 
-        def earlier(op: tf.Operation) -> list[tf.Operation]:
-            return [] if _needs_host(op) else walks.before(op)
-
         updated = [update.done for update in self._updates.values()]
-        step = walks.reach(self._ends, earlier)
-        for op in [*step, *walks.reach(updated, later)]:
+        for op in [*self._step(), *walks.reach(updated, later)]:
             if op in ours and not _needs_host(op):
                 graphs.clear_flag(op, plugin.STAYS_ON_HOST)
                 ours.remove(op)
-        self.host_ops = [op for op in step if op in ours]
+
+    def host_ops(self) -> list[tf.Operation]:
+        """Those that a staged step waits for. A hook may add some after the rewrite."""
+        return [op for op in self._step() if op in self.built_for_host and _needs_host(op)]
+
+    def _step(self) -> Iterable[tf.Operation]:
+        return walks.reach(self._ends, lambda op: [] if _needs_host(op) else walks.before(op))
 
 
 def _needs_host(op: tf.Operation) -> bool:

@@ -6,7 +6,7 @@ import collections
 import itertools
 from typing import Any, Callable, Sequence
 
-from mx_rec.compat import tf
+from mx_rec.compat import graphs, tf
 from mx_rec.native import monitor_ops
 from mx_rec.v1.model.input_state import Probe
 
@@ -17,6 +17,7 @@ class TimingOps(Probe):
     def __init__(self) -> None:
         self._numbers: dict[str, int] = collections.defaultdict(lambda: next(_pipeline_numbers))
         self._cut_began: dict[str, tf.Tensor] = {}
+        self._in_step: list[tf.Operation] = []
 
     def source(self, name: str, dataset: Any) -> Any:
         # A zip takes a tick and then a batch. These are scans because tf.data runs a pure map ahead.
@@ -48,7 +49,14 @@ class TimingOps(Probe):
             tensors = get_next()
         with tf.control_dependencies(list(tensors)):
             ended = monitor_ops.end_wait(self._numbers[name], began)
+        self._in_step += [began.op, ended]
         return _after(ended, tensors)
+
+    def leave_step(self) -> None:
+        for op in self._in_step:
+            for user in graphs.control_consumers(op):
+                graphs.set_control_inputs(user, [c for c in user.control_inputs if c is not op])
+        self._in_step = []
 
 
 def _after(first: tf.Tensor | tf.Operation, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:

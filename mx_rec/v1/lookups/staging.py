@@ -122,6 +122,9 @@ def _reads_iterator(op: tf.Operation) -> bool:
 def offload(model: GraphModel) -> None:
     """Call it after the rewrite's other edits."""
     staged = [group for group in model.groups if group.is_staged]
-    if staged and model.backend.stager is not None:
+    stager, probe = model.backend.stager, model.inputs.probe
+    if staged and stager is not None:
+        if probe is not None and model.backend.is_clustered and not stager.in_step:
+            probe.leave_step()  # The card may read its batches itself, with no host op in between.
         ends: list[tf.Operation] = [each.output.op for group in staged for each in group.lookups]
-        model.backend.stager.offload(ends)
+        stager.offload(ends)

@@ -32,6 +32,9 @@ class Probe:
         """`get_next` builds the ops that take a batch from the queue."""
         return get_next()
 
+    def leave_step(self) -> None:
+        """Takes out of the step what `in_step` has put there."""
+
 
 class SlicerRequest(NamedTuple):
     """What the slicer hooks ask of the rewrite."""
