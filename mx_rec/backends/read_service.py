@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import collections
 import itertools
 import threading
 import weakref
@@ -27,6 +28,7 @@ _POLL_SECONDS = 0.2  # How long a thread outlives its graph.
 
 _threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 _exiting = threading.Event()
+_last_error: collections.deque[tuple[int, str]] = collections.deque(maxlen=1)
 
 
 class _Reader(NamedTuple):
@@ -95,6 +97,7 @@ class ReadService:
                 )
         except Exception as error:
             logger.error("%s", error)  # The card's own error does not have the text.
+            _last_error.append((_FAILED_PRECONDITION, str(error)))
             reply.send_error(_FAILED_PRECONDITION, str(error), timeout)
 
     def _open(self, suffix: str, to_device: bool, capacity: int = 2) -> Any:
@@ -105,6 +108,14 @@ class ReadService:
             capacity=capacity,
             device=self._options.device_id,
         )
+
+
+def take_error() -> tuple[int, str] | None:
+    """The code and text of the last read that failed, once."""
+    try:
+        return _last_error.pop()
+    except IndexError:
+        return None
 
 
 def _rows_of(reader: _Reader, keys: np.ndarray) -> list[np.ndarray]:

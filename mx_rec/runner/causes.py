@@ -1,4 +1,4 @@
-"""Gives a run that a planner has failed the planner's error. A card's channels carry no text."""
+"""Gives a run that the host has failed the host's error. A card's channels carry no text."""
 
 from __future__ import annotations
 
@@ -16,9 +16,10 @@ def _run(session: tf.Session, run_once: Callable[[Any], Any], fetches: Any, feed
     try:
         return run_once(fetches)
     except tf.errors.OpError as error:
-        native = sys.modules.get("mx_rec.native")
-        cause = native and native.engine.take_planner_error()
-        if not cause:
+        native, reads = map(sys.modules.get, ["mx_rec.native", "mx_rec.backends.read_service"])
+        cause = (native and native.engine.take_planner_error()) or (reads and reads.take_error())
+        # The input's end is never the host's error, which an earlier run must then have left.
+        if not cause or isinstance(error, tf.errors.OutOfRangeError):
             raise
         code, text = cause
         raise session_runs.error_with_code(code, error, text) from error

@@ -112,6 +112,7 @@ if __name__ == "__main__":
     gc.freeze()  # As in conftest.py.
     checks = [
         main,
+        whole_step.a_run_raises_the_error_of_the_host,
         a_dense_step_is_repeated,
         a_host_op_in_a_repeated_step_is_warned_of,
         a_collective_on_the_host_fails_on_one_rank_too,

@@ -1,13 +1,15 @@
-"""A check for `mx-rec run --emulate`, on any number of ranks."""
+"""Checks for `mx-rec run --emulate`. The Estimator's is for any number of ranks."""
 
 import numpy as np
+import pytest
 
 from mx_rec import emulator
+from mx_rec.backends import ascend
 from mx_rec.compat import tf
 from mx_rec.constants import ASCEND_TIMESTAMP
 from mx_rec.core import EvictHook, create_table, sparse_lookup
 from mx_rec.distributed import barrier
-from mx_rec.graph import GraphModifierHook
+from mx_rec.graph import GraphModifierHook, modify_graph_and_start_emb_cache
 from mx_rec.optimizers.gradient_descent import create_hash_optimizer
 from mx_rec.util import get_rank_size
 from tests.runner.support import keys_one_by_one, logged_warnings
@@ -61,3 +63,23 @@ def an_estimator_with_a_table_scales_evicts_and_resumes_in_whole_steps():
     rows[:4] = 0  # Evicted after step 8.
     assert [each["row"] for each in found] == rows.tolist()
     assert found[0]["weight"] == 1 - 11 * 0.25 and not warnings
+
+
+def a_run_raises_the_error_of_the_host():
+    table = create_table(tf.int64, 1, "full", tf.ones_initializer(), device_vocabulary_size=2)
+    inputs = [tf.data.make_initializable_iterator(keys_one_by_one(3)) for _ in range(2)]
+    train = create_hash_optimizer(0.25).minimize(sparse_lookup(table, inputs[0].get_next()))
+    rows = sparse_lookup(table, inputs[1].get_next(), is_train=False)
+    modify_graph_and_start_emb_cache()
+    with tf.Session(config=ascend.session_config()) as session:
+        session.run([each.initializer for each in inputs])
+        with pytest.raises(tf.errors.FailedPreconditionError, match="Initialize or restore it"):
+            session.run(rows)
+        session.run(tf.global_variables_initializer())
+        for _ in range(2):
+            session.run(train)
+        with pytest.raises(tf.errors.ResourceExhaustedError, match="Table 'full' is full"):
+            session.run(train)
+        with pytest.raises(tf.errors.OutOfRangeError):
+            session.run(train)
+        assert [session.run(rows).item() for _ in range(2)] == [0.75, 0]
