@@ -2,6 +2,7 @@ import pytest
 
 from mx_rec.util.initialize import init
 from tests.support.card import emulated_card, forget_plugins
+from tests.support.transports import TRANSPORTS
 
 
 @pytest.fixture(autouse=True)
@@ -29,3 +30,9 @@ def plugin_folder(tmp_path, monkeypatch):
 def card():
     with emulated_card():
         yield
+
+
+@pytest.fixture
+def transport(request):
+    with TRANSPORTS[request.param].machine():
+        yield TRANSPORTS[request.param]

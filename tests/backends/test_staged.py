@@ -25,12 +25,6 @@ def on(*names):
     return pytest.mark.parametrize("transport", names or list(TRANSPORTS), indirect=True)
 
 
-@pytest.fixture
-def transport(request):
-    with TRANSPORTS[request.param].machine():
-        yield TRANSPORTS[request.param]
-
-
 def reader_of(batches, prepare=None):
     dataset = tf.data.Dataset.from_tensor_slices({"ids": batches})
     return tf.data.make_initializable_iterator(dataset.map(prepare) if prepare else dataset)

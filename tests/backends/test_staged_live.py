@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from mx_rec.util.initialize import init
-from tests.backends.test_staged import BATCHES, Job, on, transport  # noqa: F401
+from tests.backends.test_staged import BATCHES, Job, on
 from tests.core.test_live import QUERIES, Live
 from tests.serving.support import rows_for
 from tests.support import search
@@ -12,7 +12,7 @@ from tests.support.reference import ReferenceTable
 
 
 @on()
-def test_a_plan_made_ahead_gives_way_to_changes(transport):  # noqa: F811
+def test_a_plan_made_ahead_gives_way_to_changes(transport):
     init(**transport.settings(swap="staged"))
     job = Job()
     live, reference = Live(job.table), ReferenceTable(job.table)
