@@ -132,7 +132,11 @@ class Delegating:
         def aggregate_gradients(self, grads_and_vars: Any) -> Any:
             # A LossScaleOptimizer calls this just before it checks the gradients.
             stock: Any = super()
-            pairs = list(stock.aggregate_gradients(grads_and_vars))
+            aggregate = stock.aggregate_gradients
+            # With one replica Keras's own sums nothing, and its custom_gradient keeps the graph for ever.
+            is_idle = aggregate.__func__ is keras.optimizers.Optimizer.aggregate_gradients
+            is_idle = is_idle and not tf.distribute.has_strategy()
+            pairs = list(grads_and_vars if is_idle else aggregate(grads_and_vars))
             caller = self.mx_rec_delegate.has_peers and callers.locals_of("apply_gradients", 4)
             if caller and getattr(caller["self"], "dynamic", False):
                 return _overflowing_together(self.mx_rec_delegate, pairs)

@@ -328,13 +328,17 @@ def test_a_cache_takes_its_ram_at_the_start_only_if_asked(preallocate):
     np.testing.assert_allclose(layer.table.read(1), 1 - 0.001 * (1.1**-0.5 + 2.1**-0.5), 1e-6)
 
 
+def _graphs():
+    return sum(issubclass(type(each), tf.Graph) for each in gc.get_objects())
+
+
 def test_fifty_dropped_models_leave_nothing():
     """Each table has megabytes of RAM, a file and threads. A few also go through `fit`."""
     (ids, labels), keys, left = data(1), np.arange(100_000), []
     rows = np.ones([len(keys), 4], np.float32)
     for number in range(52):
         if number == 2:
-            counts, resident = _usage()
+            (counts, resident), graphs = _usage(), _graphs()
         layer = layer_in("ssd", host_vocabulary_size=99_000, ssd_vocabulary_size=10**6)
         layer.table.assign(keys, rows)
         if number % 17:
@@ -349,5 +353,5 @@ def test_fifty_dropped_models_leave_nothing():
         gc.collect()
     now, resident_now = _usage()
     assert not any(table() or engine.TableResource.find(number) for table, number in left)
-    assert (now <= counts).all()
+    assert (now <= counts).all() and _graphs() <= graphs
     assert resident_now - resident < 40 * 2**20
