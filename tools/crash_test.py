@@ -23,7 +23,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 import numpy as np
 
-from mx_rec import emulator
+from mx_rec import mode, runner
 from mx_rec.backends import ascend
 from mx_rec.compat import tf
 from mx_rec.core.embedding import create_table, sparse_lookup
@@ -55,7 +55,8 @@ class Job:
     ) -> None:
         self.directory = directory
         if swap == "card":
-            emulator.install()
+            os.environ[mode.EMULATE_VARIABLE] = "1"
+            runner.activate()
         init(incremental_saves=increments, **SWAPS[swap])
         self.config = tf.ConfigProto(device_count={"CPU": 2})
         if swap == "card":
