@@ -133,7 +133,7 @@ class Delegating:
             # A LossScaleOptimizer calls this just before it checks the gradients.
             stock: Any = super()
             aggregate = stock.aggregate_gradients
-            # With one replica Keras's own sums nothing, and its custom_gradient keeps the graph for ever.
+            # With one replica Keras's own sums nothing, and its custom_gradient leaks the graph.
             is_idle = aggregate.__func__ is keras.optimizers.Optimizer.aggregate_gradients
             is_idle = is_idle and not tf.distribute.has_strategy()
             pairs = list(grads_and_vars if is_idle else aggregate(grads_and_vars))
