@@ -54,7 +54,7 @@ class LookupReport:
     prepare: str  # The op that deduplicates the keys.
     is_prepared_ahead: bool  # Whether that happens in the dataset.
     swap_ops: Names  # The ops that lowering added to give the lookup its rows.
-    is_staged: Optional[bool] = None  # Whether its rows come over channels.  # noqa: UP045
+    is_staged: bool = False  # Whether its rows come over channels.
     # Why not, for a training lookup on an accelerator. A phrase that follows "it", the table.
     in_step_because: Optional[str] = None  # noqa: UP045
 
@@ -178,7 +178,8 @@ def _parse(kind: Any, value: Any, where: str) -> Any:
         return tuple(_parse(parts[0], item, where) for item in value)
     if kind in _FIELDS and isinstance(value, dict):
         fields = _FIELDS[kind].items()
-        return kind(*(_parse(of, value.get(name), f"{where}.{name}") for name, of in fields))
+        given = {"is_staged": False, **value}  # Older reports lack it.
+        return kind(*(_parse(of, given.get(name), f"{where}.{name}") for name, of in fields))
     if type(value) is not kind:
         raise ValueError(f"The report is damaged: {where} is missing, or has the wrong type.")
     return value

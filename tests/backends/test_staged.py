@@ -71,8 +71,10 @@ def trained(transport, swap, is_dynamic=True, **arguments):
 
 
 @on()
-@pytest.mark.smoke
-@pytest.mark.parametrize("is_dynamic, optimizer", [(True, "adam"), (False, "ftrl")])
+@pytest.mark.parametrize(
+    "is_dynamic, optimizer",
+    [pytest.param(True, "adam", marks=pytest.mark.releases), (False, "ftrl")],
+)
 def test_staged_and_in_step_swaps_give_the_same_bits(transport, is_dynamic, optimizer):
     job, losses, rows, stats = trained(transport, "staged", is_dynamic, optimizer=optimizer)
     _, in_step_losses, in_step_rows, _ = trained(

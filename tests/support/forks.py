@@ -24,12 +24,15 @@ from multiprocessing.reduction import recvfds, sendfds
 # Neighbouring ranks fork from different servers. So their strings hash differently, as in a real job.
 SERVERS = 2
 _MODE = "MXREC_REC_SDK_MODE"
+_SWITCHES = {"MXREC_EMULATE", _MODE}
 
 
 @functools.lru_cache(maxsize=None)
 def _folder_of_servers():
     folder = tempfile.mkdtemp()
     atexit.register(shutil.rmtree, folder)
+    # The first caller may have a mode switched on, which every later fork would then have too.
+    plain = {name: value for name, value in os.environ.items() if name not in _SWITCHES}
     for number in range(SERVERS):
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind(f"{folder}/{number}")
@@ -37,6 +40,7 @@ def _folder_of_servers():
             server = subprocess.Popen(
                 [sys.executable, __file__, "--serve", str(listener.fileno())],
                 pass_fds=[listener.fileno()],
+                env=plain,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
             )
@@ -125,7 +129,7 @@ def _become(files, numbers, directory, environment, words):
     is_script = words[0] not in ("-m", "-c")
     home = os.path.dirname(os.path.abspath(words[0])) if is_script else directory
     sys.path[:0] = [home, *filter(None, environment.get("PYTHONPATH", "").split(os.pathsep))]
-    if environment.keys() & {"MXREC_EMULATE", "MXREC_REC_SDK_MODE"}:
+    if environment.keys() & _SWITCHES:
         from mx_rec import runner
 
         runner.activate()  # In place of the sitecustomize, which a fork does not run.

@@ -34,6 +34,8 @@ def test_each_channel_lies_between_the_planner_and_the_step(name):
         modify_graph_and_start_emb_cache(dump_graph=True)
     text, ops = graph_command(), ops_on_page("export_graph")
     assert re.search(r"swaps +staged, over channels", text)
+    Path("export_graph/report.json").rename("aside.json")
+    assert re.search(r"swaps +staged, over channels", graph_command())
     ways = dict(re.findall(r"Channel mx_rec_[0-9a-f]+_(\w+)\n  To the (device|host)", text))
     down, up = ["go", "lookup", "0_h2d", "ack"], ["request", "0_d2h"]
     assert ways == {**dict.fromkeys(down, "device"), **dict.fromkeys(up, "host")}

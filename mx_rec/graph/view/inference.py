@@ -10,6 +10,7 @@ from mx_rec.compat.sources import is_source
 from mx_rec.compat.walks import reach
 from mx_rec.graph.describe import ANOTHER_LOOKUP, NOT_REWRITTEN, Tracer, names
 from mx_rec.graph.report import LookupReport, PipelineReport, Report
+from mx_rec.graph.view import channels
 from mx_rec.graph.view.cuts import Cut
 from mx_rec.graph.view.kinds import NodeKinds
 from mx_rec.graph.view.nodes import Graph, Node, feeders, scope_of, tag_of
@@ -85,11 +86,13 @@ class _Inference:
         moved = {node for nodes in self._moved.values() for node in nodes}
         walk = self._walk(left, moved)
         tracer = Tracer(walk, moved, fed)
+        on_channels = {node for channel in channels.find(self._graph) for node in channel.users}
         key_ops, lookups = {*walk.before, *moved}, []
         for group, own_sources in zip(self._groups, sources):
             first = group[0]
             is_unbound = first.prepare.type == "MxRecRefuse"
-            swap_ops = names(self._swap_ops(first.rows, key_ops))
+            swap = self._swap_ops(first.rows, key_ops)
+            is_staged = any(not on_channels.isdisjoint([op, *feeders(op)]) for op in swap)
             lookups += [
                 LookupReport(
                     table=str(tag_of(first.rows).get("table")),
@@ -98,7 +101,8 @@ class _Inference:
                     sources=tuple(sorted(names(own_sources))),
                     prepare="" if is_unbound else first.prepare.name,
                     is_prepared_ahead=tracer.is_ahead(first.prepare),
-                    swap_ops=swap_ops,
+                    swap_ops=names(swap),
+                    is_staged=is_staged,
                     **tracer.trace(scope_of(lookup.indices), lookup.keys, ()),
                 )
                 for lookup in group
