@@ -19,10 +19,8 @@ from mx_rec.backends.read_service import ReadService
 from mx_rec.backends.staged import StagedStep
 from mx_rec.compat import graphs, plugin, tf, walks
 from mx_rec.native import ops
-from mx_rec.native.ops import Fetched
+from mx_rec.native.ops import NO_KEY, Fetched
 from mx_rec.native.staged_ops import MIRROR
-
-_NO_KEY = -1
 
 
 class MirroredStager(Stager):
@@ -55,7 +53,7 @@ class MirroredStager(Stager):
     def request_keys(self, keys: ops.Deduplicated, most_keys: int | None) -> ops.Deduplicated:
         pad, has_counts = self._backend.to_device, keys.counts.shape.num_elements() != 0
         counts = pad(keys.counts, most_keys) if has_counts else keys.counts
-        return replace(keys, unique=pad(keys.unique, most_keys, _NO_KEY), counts=counts)
+        return replace(keys, unique=pad(keys.unique, most_keys, NO_KEY), counts=counts)
 
     def fetch(
         self, requests: Sequence[FetchRequest], routing: Routing | None = None

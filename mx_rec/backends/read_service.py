@@ -18,11 +18,10 @@ from mx_rec.compat import tf
 from mx_rec.config.table import TableConfig
 from mx_rec.log import logger
 from mx_rec.native import engine
-from mx_rec.native.ops import Fetched
+from mx_rec.native.ops import NO_KEY, Fetched
 from mx_rec.native.staged_ops import REPLY_SPECS
 
 _ASK, _CONFIRM = 1, 2
-_NO_KEY = -1
 _FAILED_PRECONDITION = 9
 _POLL_SECONDS = 0.2  # How long a thread outlives its graph.
 
@@ -126,7 +125,7 @@ def _rows_of(reader: _Reader, keys: np.ndarray) -> list[np.ndarray]:
             "Initialize or restore it, close any other session of its graph, or call "
             "init(swap='in_step')."
         )
-    is_key = keys != _NO_KEY
+    is_key = keys != NO_KEY
     values, found = np.zeros([keys.size, reader.config.dim], np.float32), np.zeros_like(is_key)
     values[is_key], found[is_key] = reader.read(handles[0], keys[is_key])
     return [values, found.astype(np.int32)]

@@ -21,8 +21,7 @@ from mx_rec.distributed.shards import Shard, ShardDirectory
 from mx_rec.distributed.waits import PeerError, Work
 from mx_rec.distributed.wire import Message, bytes_of
 from mx_rec.native import engine
-
-_NO_KEY = -1
+from mx_rec.native.ops import NO_KEY
 
 
 class LiveOperations:
@@ -60,7 +59,7 @@ class LiveOperations:
         parts = yield from self._ask_all("top_k", shard, handle, [np.array(queries), np.array(k)])
         scores, keys = (np.concatenate([part[i] for part in parts], -1) for i in (0, 1))
         worse = np.where(np.isnan(scores), np.inf, -scores)
-        order = np.lexsort((keys, worse, keys == _NO_KEY))[..., : int(k)]
+        order = np.lexsort((keys, worse, keys == NO_KEY))[..., : int(k)]
         if as_strings:
             keys = np.concatenate([strings.reshape(own.shape) for _, own, strings in parts], -1)
         return [np.take_along_axis(column, order, -1) for column in (scores, keys)]

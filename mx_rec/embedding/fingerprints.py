@@ -7,8 +7,7 @@ from typing import Any
 from mx_rec.compat import tf
 from mx_rec.compat.eager import eagerly
 from mx_rec.config.strings import encoded
-
-NO_KEY = -1
+from mx_rec.native.ops import NO_KEY
 
 
 def fingerprint(strings: Any) -> Any:

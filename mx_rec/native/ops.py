@@ -10,6 +10,8 @@ import numpy as np
 from mx_rec.compat import tf
 from mx_rec.native.library import as_bytes, library, shaped
 
+NO_KEY = -1
+
 for _op_type in ("MxRecRefuse", "MxRecFetch", "MxRecRead", "MxRecExpand"):
     tf.no_gradient(_op_type)
 
