@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from typing import Sequence
 from urllib.parse import quote
 
-import numpy as np
-
 OFF = -1
 MAX_DIM = 8192
 MAX_RAM_ROWS = 2**30
+
+VALUE_DTYPES = ("float32", "bfloat16", "float16")  # Graphs store their places here.
 
 _VERSION = 2
 _STORED_INTEGERS = [
@@ -83,7 +83,13 @@ class Field:
     name: str  # As checkpoints know it.
     width: int
     initial_value: float = 0.0  # A slot's. The table's initializer gives the weights.
-    dtype: str = "float32"
+    dtype: str = "float32"  # Only the weights can have another.
+    row_wise: bool = False  # A slot with one value, and not one for each weight.
+
+    @property
+    def words(self) -> int:
+        """How many float32 hold it in a cache or a record. Each holds two 16-bit values."""
+        return self.width if self.dtype == "float32" else (self.width + 1) // 2
 
 
 @dataclass(frozen=True)
@@ -93,11 +99,13 @@ class RecordLayout:
     fields: tuple[Field, ...]
 
     @staticmethod
-    def of(dim: int, slots: Sequence[str] = ()) -> RecordLayout:
-        return RecordLayout(tuple(Field(name, dim) for name in ("weights", *slots)))
+    def of(dim: int, slots: Sequence[str] = (), dtype: str = "float32") -> RecordLayout:
+        weights = Field("weights", dim, dtype=dtype)
+        return RecordLayout((weights, *(Field(name, dim) for name in slots)))
 
-    def with_slot(self, name: str, initial_value: float) -> RecordLayout:
-        return RecordLayout((*self.fields, Field(name, self.fields[0].width, initial_value)))
+    def with_slot(self, name: str, initial_value: float, row_wise: bool = False) -> RecordLayout:
+        width = 1 if row_wise else self.fields[0].width
+        return RecordLayout((*self.fields, Field(name, width, initial_value, row_wise=row_wise)))
 
     @property
     def slots(self) -> tuple[Field, ...]:
@@ -105,11 +113,12 @@ class RecordLayout:
 
     @property
     def widths(self) -> list[int]:
-        return [field.width for field in self.fields]
+        """In words."""
+        return [field.words for field in self.fields]
 
     @property
     def record_bytes(self) -> int:
-        return sum(field.width * np.dtype(field.dtype).itemsize for field in self.fields)
+        return 4 * sum(self.widths)
 
 
 @dataclass(frozen=True)
@@ -159,6 +168,10 @@ class TableConfig:
         return self.layout.fields[0].width
 
     @property
+    def value_dtype(self) -> str:
+        return self.layout.fields[0].dtype
+
+    @property
     def capacity(self) -> int:
         """The keys that its tiers were sized for."""
         return self.ddr_rows + self.ssd_rows or self.cache_rows
@@ -179,12 +192,17 @@ class TableConfig:
             f"spread={self.initializer.spread!r}",
             f"seed={self.initializer.seed}",
             *(f"constant={value!r}" for value in self.initializer.constant_row),
-            *(f"slot={quote(slot.name)} {slot.initial_value!r}" for slot in self.layout.slots),
+            *(
+                f"{'row_wise_' * slot.row_wise}slot={quote(slot.name)} {slot.initial_value!r}"
+                for slot in self.layout.slots
+            ),
             *(f"padding_key={key}" for key in self.padding_keys),
             *(f"ssd_directory={quote(os.fsencode(path))}" for path in self.ssd_directories),
         ]
         given = (name for name in _STORED_UNLESS_ZERO if getattr(self, name))
         lines += [f"{name}={int(getattr(self, name))}" for name in given]
+        if self.value_dtype != "float32":
+            lines.append(f"value_dtype={VALUE_DTYPES.index(self.value_dtype)}")
         if self.initializer.sample is not None:
             lines.append(f"sampling={int(self.initializer.sampling)}")
             lines.append(f"sample={base64.b64encode(self.initializer.sample).decode()}")

@@ -31,7 +31,7 @@ void Fetch(Context& context) {
     float* values = context.output_rows(group, n, config.dim());
     int32_t* rows = context.output<int32_t>(groups + group, {n});
     bool* found = context.output<bool>(2 * groups + group, {n});
-    const CacheBuffers buffers = context.cache_buffers(config, config.layout.size(), &next_field);
+    const CacheBuffers buffers = context.cache_buffers(config, &next_field);
     fetches.emplace_back([=, batch = context.batch(group)] {
       table->Fetch(batch, buffers, keys.data<Key>(), n, values, rows, found);
     });
@@ -62,8 +62,7 @@ void Update(Context& context) {
     const Tensor rows = context.input(2 + tables + i),
                  gradients = context.input(2 + 2 * tables + i);
     gradients.ExpectSize(rows.size() * table->config().dim(), "a table's gradient");
-    const CacheBuffers buffers =
-        context.cache_buffers(table->config(), 1 + optimizer.slots(), &next_field);
+    const CacheBuffers buffers = context.cache_buffers(table->config(), &next_field, &optimizer);
     updates.emplace_back([=, batch = context.batch(2 + i)] {
       table->Update(batch, optimizer, buffers.fields, rows.data<int32_t>(), gradients.data<float>(),
                     rows.size());

@@ -118,12 +118,17 @@ BatchId Context::batch(int index) {
   return handle.size() == 2 ? handle.data<int64_t>()[1] : step() | INT64_MIN;
 }
 
-CacheBuffers Context::cache_buffers(const TableConfig& config, size_t count, int* next) {
+CacheBuffers Context::cache_buffers(const TableConfig& config, int* next,
+                                    const OptimizerSpec* optimizer) {
   auto tensors = std::make_shared<std::vector<Tensor>>();
   CacheBuffers buffers{{}, tensors};
+  const size_t count = optimizer != nullptr ? 1 + optimizer->slots() : config.layout.size();
   for (size_t i = 0; i < count; ++i) {
+    const size_t words = optimizer == nullptr || i == 0 ? config.layout[i].words()
+                         : optimizer->IsRowWise(i)      ? 1
+                                                        : config.dim();
     const Tensor& field = tensors->emplace_back(input((*next)++));
-    field.ExpectSize(config.cache_rows * config.dim(), "a table's cache");
+    field.ExpectSize(config.cache_rows * words, "a table's cache");
     buffers.fields.push_back(AsBytes(field.data<float>()));
   }
   return buffers;

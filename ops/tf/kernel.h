@@ -75,9 +75,10 @@ class Context {
   int64_t handle(int index);
   std::shared_ptr<Table> table(int index) { return TableOf(handle(index)); }
   BatchId batch(int index);
-  // Takes the buffers of `count` fields of a table's cache from the inputs at `*next`, and moves
-  // that on. The result keeps their tensors alive.
-  CacheBuffers cache_buffers(const TableConfig& config, size_t count, int* next);
+  // Takes the buffers of a table's cache from the inputs at `*next`, and moves that on: all its
+  // fields, or the weights and the slots of `optimizer`. The result keeps their tensors alive.
+  CacheBuffers cache_buffers(const TableConfig& config, int* next,
+                             const OptimizerSpec* optimizer = nullptr);
 
   // Sets an output, and returns its memory, not yet filled.
   template <typename T>

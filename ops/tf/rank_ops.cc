@@ -47,8 +47,7 @@ void NewSentinel(Context& context) {
 void Bind(Context& context) {
   const auto table = context.table(0);
   int next = 1;
-  CacheBuffers buffers =
-      context.cache_buffers(table->config(), table->config().layout.size(), &next);
+  CacheBuffers buffers = context.cache_buffers(table->config(), &next);
   Table::Locked(*table).store().Bind(std::move(buffers));
   context.forward(0, context.input(0));
 }

@@ -211,7 +211,8 @@ void MirroredCache::ApplyOnHost(Running& running) {
   for (int32_t field : update.fields) buffers.push_back(state_.mirror.At(field, 0));
   for (size_t i = 0; i < update.rows.size(); ++i) {
     if (!IsCached(update.rows[i])) continue;
-    ApplyUpdate(*update.optimizer, buffers, dim, &update.rows[i], gradients + i * dim, 1);
+    ApplyUpdate(*update.optimizer, buffers, dim, Rounding(), &update.rows[i], gradients + i * dim,
+                1);
   }
   SetCurrent(update, false);
 }

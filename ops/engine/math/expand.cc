@@ -4,7 +4,7 @@
 
 #include "engine/base/error.h"
 #include "engine/base/parallel.h"
-#include "engine/math/vector.h"
+#include "engine/math/simd.h"
 
 namespace mxrec {
 namespace {
@@ -15,17 +15,21 @@ MXREC_VECTORIZED uint32_t Largest(const int32_t* indices, size_t n) {
   return largest;
 }
 
-MXREC_VECTORIZED void GatherRange(Matrix from, const int32_t* indices, size_t n, float* out) {
-  const size_t dim = from.dim, ahead = RowsAhead(dim);
-  for (size_t i = 0; i < n; ++i, out += dim) {
-    if (i + ahead < n) PrefetchRow(from.row(std::max(indices[i + ahead], 0)), dim);
-    if (indices[i] >= 0) {
-      CopyRow(out, from.row(indices[i]), dim);
-    } else {
-      std::fill_n(out, dim, 0.0f);
+template <DType kDType>
+struct GatherRange {
+  template <typename Set>
+  MXREC_INLINE static void Run(const Matrix from, const int32_t* indices, size_t n, float* out) {
+    const size_t dim = from.dim, words = RowWords(kDType, dim), ahead = RowsAhead(words);
+    for (size_t i = 0; i < n; ++i, out += dim) {
+      if (i + ahead < n) PrefetchRow(from.data + std::max(indices[i + ahead], 0) * words, words);
+      if (indices[i] >= 0) {
+        simd::WidenRow<Set, kDType>(AsBytes(from.data + indices[i] * words), dim, out);
+      } else {
+        std::fill_n(out, dim, 0.0f);
+      }
     }
   }
-}
+};
 
 MXREC_VECTORIZED void PoolRange(Matrix from, Occurrences keys, size_t begin, size_t end,
                                 float* out) {
@@ -50,8 +54,9 @@ void CheckIndices(const int32_t* indices, size_t n, size_t end, const char* what
 }
 
 void GatherRows(Matrix from, const int32_t* indices, size_t n, float* out, bool* found) {
+  const auto gather = simd::CompiledFor<GatherRange>(from.dtype);
   ParallelFor(n, GrainOfRows(from.dim), [&](size_t begin, size_t end) {
-    GatherRange(from, indices + begin, end - begin, out + begin * from.dim);
+    gather(from, indices + begin, end - begin, out + begin * from.dim);
     if (found != nullptr)
       std::transform(indices + begin, indices + end, found + begin,
                      [](int32_t i) { return i >= 0; });

@@ -3,6 +3,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "engine/math/precision.h"
+
 namespace mxrec {
 
 // A row-major matrix that someone else owns.
@@ -10,8 +12,10 @@ struct Matrix {
   const float* data;
   size_t rows;
   size_t dim;
+  DType dtype = DType::kFloat32;  // If it is another, `data` are the rows' words.
 
-  const float* row(size_t index) const { return data + index * dim; }
+  size_t words() const { return RowWords(dtype, dim); }
+  const float* row(size_t index) const { return data + index * words(); }
 };
 
 // One lookup's keys, as indices into its group's unique keys.

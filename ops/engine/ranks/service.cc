@@ -37,12 +37,13 @@ void Apply(Table& table, Table::Locked& locked, const OptimizerSpec& optimizer,
            const std::vector<std::byte*>& buffers, const Key* keys, const float* gradients,
            size_t n) {
   const size_t dim = table.config().dim();
+  const Rounding rounding = locked.store().NextRounding();
   WithRows(locked, keys, n, [&](size_t begin, size_t count, int32_t* rows) {
     locked.MaskPadding(keys + begin, count, rows);
     for (size_t first = 0; first < count;) {
       const size_t end = std::find(rows + first, rows + count, kNoRow) - rows;
-      ApplyUpdate(optimizer, buffers, dim, rows + first, gradients + (begin + first) * dim,
-                  end - first);
+      ApplyUpdate(optimizer, buffers, dim, rounding, rows + first,
+                  gradients + (begin + first) * dim, end - first);
       first = end + 1;
     }
   });
@@ -59,9 +60,7 @@ void Pull(Table& table, const KeyCounts& seen, float* values, bool* found) {
   Table::Locked locked(table);
   RowStore& store = BoundStore(table, locked);
   store.Observe(seen.keys, seen.counts, seen.n, seen.time);
-  const Matrix cache{AsFloats(store.buffers().fields[0]),
-                     static_cast<size_t>(table.config().cache_rows),
-                     static_cast<size_t>(table.config().dim())};
+  const Matrix cache = store.cached_weights();
   WithRows(locked, seen.keys, seen.n, [&](size_t begin, size_t count, int32_t* rows) {
     GatherRows(cache, rows, count, values + begin * cache.dim, found + begin);
   });

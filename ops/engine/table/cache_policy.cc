@@ -6,13 +6,14 @@ namespace mxrec {
 
 CachePolicy::CachePolicy(size_t rows, bool replaces, size_t first_rows)
     : rows_(first_rows > 0 ? first_rows : rows),
+      most_rows_(rows),
       replaces_(replaces),
       keys_(replaces ? rows * sizeof(Key) : 0),
       states_(replaces ? rows * sizeof(uint16_t) : 0) {}
 
 size_t CachePolicy::bytes() const {
   const size_t used = is_rehearsing_ ? before_.used : used_;
-  return (replaces_ ? used * (sizeof(Key) + sizeof(uint16_t)) : 0) +
+  return used * (has_keys_ * sizeof(Key) + replaces_ * sizeof(uint16_t)) +
          free_.capacity() * sizeof(int32_t);
 }
 
@@ -98,7 +99,7 @@ void CachePolicy::Free(int32_t row) {
 
 bool CachePolicy::KeepKeys() {
   if (has_keys_) return false;
-  keys_ = Pages(rows_ * sizeof(Key));
+  keys_ = Pages(most_rows_ * sizeof(Key));
   return has_keys_ = true;
 }
 

@@ -38,6 +38,7 @@ class CachePolicy {
   // Pins `n <= available()` rows, free ones first. Each then gets either Assign or GiveBack.
   void Take(size_t n, int32_t* rows);
   Key occupant(int32_t row) const { return has_keys_ ? ~keys_.as<Key>()[row] : kNoKey; }
+  const Key* complemented_keys() const { return keys_.as<Key>(); }
   void Assign(int32_t row, Key key) {
     if (has_keys_) keys_.as<Key>()[row] = ~key;
   }
@@ -75,6 +76,7 @@ class CachePolicy {
   void TakeVictims(size_t n, int32_t* rows);
 
   size_t rows_;
+  size_t most_rows_;
   bool replaces_;
   bool has_keys_ = replaces_;
   Pages keys_;    // Complemented, so that untouched memory reads as kNoKey.

@@ -85,9 +85,17 @@ Setter Each(std::vector<T>* list) {
   return [=](const std::string& text) { list->push_back(Number<T>(text)); };
 }
 
-using Slots = std::vector<std::pair<std::string, float>>;  // Names and initial values.
+Setter EachSlot(std::vector<Slot>* slots, bool row_wise) {
+  return [=](const std::string& text) {
+    const size_t space = text.find(' ');
+    if (space == std::string::npos) Reject("slot '", text, "' has no initial value");
+    slots->push_back(
+        {Unescape(text.substr(0, space)), Number<float>(text.substr(space + 1)), row_wise});
+  };
+}
 
-std::map<std::string, Setter> SettersOf(TableConfig& o, int& dim, Slots& slots) {
+std::map<std::string, Setter> SettersOf(TableConfig& o, int& dim, DType& dtype,
+                                        std::vector<Slot>& slots) {
   return {
       {"name", [&](const std::string& text) { o.name = Unescape(text); }},
       {"id", Any(&o.id)},
@@ -100,12 +108,9 @@ std::map<std::string, Setter> SettersOf(TableConfig& o, int& dim, Slots& slots) 
       {"sample", [&](const std::string& text) { o.initializer.sample = FloatsInBase64(text); }},
       {"sampling", Within(&o.initializer.sampling, 0, 2)},
       {"seed", Any(&o.initializer.seed)},
-      {"slot",
-       [&](const std::string& text) {
-         const size_t space = text.find(' ');
-         if (space == std::string::npos) Reject("slot '", text, "' has no initial value");
-         slots.emplace_back(Unescape(text.substr(0, space)), Number<float>(text.substr(space + 1)));
-       }},
+      {"value_dtype", Within(&dtype, 0, 2)},
+      {"slot", EachSlot(&slots, false)},
+      {"row_wise_slot", EachSlot(&slots, true)},
       {"padding_key", Each(&o.padding_keys)},
       {"cache_rows", Within(&o.cache_rows, 1, kMaxRamRows)},
       {"cache_start_rows", Within(&o.cache_start_rows, 0, kMaxRamRows)},
@@ -141,8 +146,9 @@ int64_t TableConfig::capacity() const {
 TableConfig ParseConfig(std::string_view text) {
   TableConfig config;
   int dim = 1;
-  Slots slots;
-  const auto setters = SettersOf(config, dim, slots);
+  DType dtype = DType::kFloat32;
+  std::vector<Slot> slots;
+  const auto setters = SettersOf(config, dim, dtype, slots);
   std::istringstream lines{std::string(text)};
   std::string line;
   if (!std::getline(lines, line) || (line != "version=1" && line != "version=2")) {
@@ -154,8 +160,9 @@ TableConfig ParseConfig(std::string_view text) {
     if (equals == std::string::npos || setter == setters.end()) Reject("'", line, "' is unknown");
     setter->second(line.substr(equals + 1));
   }
-  config.layout = RecordLayout(dim);
-  for (const auto& [name, initial_value] : slots) config.layout.AddSlot(name, initial_value);
+  config.layout = RecordLayout(dim, dtype);
+  for (const Slot& slot : slots)
+    config.layout.AddSlot(slot.name, slot.initial_value, slot.row_wise);
   const size_t constants = config.initializer.constant_row.size();
   if (constants != 0 && constants != static_cast<size_t>(dim)) {
     Reject("it has ", constants, " constants for dim ", dim);

@@ -73,6 +73,7 @@ struct TableConfig {
   FileSystem* file_system = nullptr;  // Not owned; null for the real one. Tests inject faults here.
 
   int dim() const { return static_cast<int>(layout.weights().width); }
+  DType value_dtype() const { return layout.weights().dtype; }
   int64_t capacity() const;
   int64_t first_cache_rows() const { return cache_start_rows > 0 ? cache_start_rows : cache_rows; }
   bool keeps_history() const {

@@ -205,12 +205,11 @@ void KeyedTable::Update(const OptimizerSpec& optimizer, float decay, const Key* 
          " slots, and its update needs ", optimizer.slots(), ".");
   }
   fields.resize(1 + optimizer.slots());
+  OptimizerSpec decaying = optimizer;
+  if (decay != 0) decaying.decay = decay;
+  const Rounding rounding = store.NextRounding();
   const auto apply = [&](const int32_t* rows, const float* values, size_t count) {
-    for (size_t i = 0; decay != 0 && i < count; ++i) {
-      float* row = AsFloats(fields[0]) + rows[i] * dim;
-      for (size_t c = 0; c < dim; ++c) row[c] -= row[c] * decay;
-    }
-    ApplyUpdate(optimizer, fields, dim, rows, values, count);
+    ApplyUpdate(decaying, fields, dim, rounding, rows, values, count);
   };
   const KeyedState& last = state();
   if (locked_.batches().back().id == last.batch &&

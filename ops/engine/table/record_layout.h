@@ -5,17 +5,9 @@
 #include <string>
 #include <vector>
 
+#include "engine/math/precision.h"
+
 namespace mxrec {
-
-enum class DType { kFloat32 };
-constexpr size_t SizeOf(DType) { return sizeof(float); }
-
-// Tiers, swaps and files move bytes. These are for math/ and the kernels, which know the dtype.
-inline std::byte* AsBytes(float* values) { return reinterpret_cast<std::byte*>(values); }
-inline const std::byte* AsBytes(const float* values) {
-  return reinterpret_cast<const std::byte*>(values);
-}
-inline float* AsFloats(std::byte* bytes) { return reinterpret_cast<float*>(bytes); }
 
 // A part of a record: the weights, or one of an optimizer's slots.
 struct Field {
@@ -24,15 +16,17 @@ struct Field {
   size_t width;   // In values.
   size_t offset;  // In bytes, from the start of the record.
 
-  size_t bytes() const { return width * SizeOf(dtype); }
+  size_t bytes() const { return RowBytes(dtype, width); }
+  size_t words() const { return RowWords(dtype, width); }
 };
 
 struct Slot {
   std::string name;
   float initial_value;
+  bool row_wise = false;  // It has one value, and not one for each weight.
 
   bool operator==(const Slot& other) const {
-    return name == other.name && initial_value == other.initial_value;
+    return name == other.name && initial_value == other.initial_value && row_wise == other.row_wise;
   }
 };
 
@@ -42,11 +36,13 @@ using FieldIndices = std::vector<int32_t>;
 // slots, with no gaps. Mirrors `mx_rec.config.table.RecordLayout`.
 class RecordLayout {
  public:
-  explicit RecordLayout(size_t dim = 1) { Add("weights", dim, 0); }
-  // The slot is as wide as the weights.
-  void AddSlot(std::string name, float initial_value) {
-    slots_.push_back({name, initial_value});
-    Add(std::move(name), weights().width, initial_value);
+  explicit RecordLayout(size_t dim = 1, DType dtype = DType::kFloat32) {
+    Add("weights", dtype, dim, 0);
+  }
+  // Slots are float32, whatever the weights are.
+  void AddSlot(std::string name, float initial_value, bool row_wise = false) {
+    slots_.push_back({name, initial_value, row_wise});
+    Add(std::move(name), DType::kFloat32, row_wise ? 1 : weights().width, initial_value);
   }
   const std::vector<Slot>& slots() const { return slots_; }
 
@@ -64,11 +60,11 @@ class RecordLayout {
   const std::byte* initial_record() const { return initial_record_.data(); }
 
  private:
-  void Add(std::string name, size_t width, float initial_value) {
-    fields_.push_back({std::move(name), DType::kFloat32, width, record_bytes()});
-    const std::vector<float> values(width, initial_value);
+  void Add(std::string name, DType dtype, size_t width, float initial_value) {
+    fields_.push_back({std::move(name), dtype, width, record_bytes()});
+    const std::vector<float> values(fields_.back().words(), initial_value);
     initial_record_.insert(initial_record_.end(), AsBytes(values.data()),
-                           AsBytes(values.data() + width));
+                           AsBytes(values.data() + values.size()));
   }
 
   std::vector<Field> fields_;

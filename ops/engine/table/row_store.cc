@@ -29,7 +29,9 @@ RowStore::RowStore(const TableConfig& config, uint64_t seed)
       ddr_(config.layout.record_bytes(), config.ssd_rows > 0, config.max_ram_bytes),
       ssd_(config.ssd_rows > 0 ? SsdTier::Open(config, &index_, &ddr_) : nullptr),
       key_stats_(config.keeps_history() ? std::make_unique<KeyStats>(config) : nullptr),
-      strings_(config.keep_strings ? std::make_unique<KeyStrings>() : nullptr) {}
+      strings_(config.keep_strings ? std::make_unique<KeyStrings>() : nullptr) {
+  if (config.value_dtype() != DType::kFloat32) cache_.KeepKeys();
+}
 
 Stats RowStore::stats() const {
   const auto figure = [](size_t value) { return static_cast<int64_t>(value); };
@@ -233,6 +235,11 @@ SwapPlan RowStore::Plan(const Key* keys, size_t n, int32_t* rows, const int32_t*
   counters_.cache_hits += n - misses;
   counters_.rejected += rejected;
   return plan;
+}
+
+Rounding RowStore::NextRounding() {
+  return {config_.value_dtype(), seed_, static_cast<uint64_t>(updates_++),
+          cache_.complemented_keys()};
 }
 
 void RowStore::Cancel(const SwapPlan& plan) {

@@ -3,6 +3,7 @@
 #include <memory>
 #include <vector>
 
+#include "engine/math/expand.h"
 #include "engine/math/initializer.h"
 #include "engine/ssd/ssd_tier.h"
 #include "engine/table/admission.h"
@@ -65,6 +66,10 @@ class RowStore final : public Rows {
   // Says where host code finds the cached records. Read and ScanRecords need it if there are any.
   void Bind(CacheBuffers buffers) { buffers_ = std::move(buffers); }
   const CacheBuffers& buffers() const { return buffers_; }
+  Matrix cached_weights() const {
+    return {AsFloats(buffers_.fields[0]), static_cast<size_t>(config_.cache_rows),
+            config_.layout.weights().width, config_.value_dtype()};
+  }
 
   // Training. Keys are unique within a call. Rows stay pinned until the next UnpinAll.
 
@@ -86,6 +91,10 @@ class RowStore final : public Rows {
   // After a SwapPacked whose `records` may not have reached the cache: keeps them in DDR instead,
   // and frees their rows. No Plan or Evict may come in between.
   void TakeBack(const SwapPlan& plan, const std::byte* records);
+  // Counts an update, and gives how it stores the weights of cached keys. Call it once for each.
+  Rounding NextRounding();
+  // How many there have been. A checkpoint of 16-bit rows keeps it.
+  int64_t updates() const { return updates_; }
   // A hint that these keys will be planned soon.
   void ReadAhead(const Key* keys, size_t n);
 
@@ -233,6 +242,7 @@ class RowStore final : public Rows {
   CacheBuffers buffers_;
   std::vector<Key> removed_;
   bool is_touched_ = false;
+  int64_t updates_ = 0;
   Counters counters_;
 };
 

@@ -196,6 +196,8 @@ void RowStore::LoadHistory(const KeyHistory* entries, size_t n, int64_t clock) {
 }
 
 void RowStore::FinishLoad(const std::vector<TableState>& states) {
+  for (const TableState& state : states)
+    updates_ = std::max(updates_, ValueIn(state, "updates", 0));
   if (!key_stats_) return;
   TableState merged;
   for (const TableState& state : states) merged.insert(state.begin(), state.end());
@@ -212,6 +214,7 @@ void RowStore::FinishLoad(const std::vector<TableState>& states) {
 
 TableState RowStore::state() const {
   TableState state;
+  if (config_.value_dtype() != DType::kFloat32) state["updates"] = updates_;
   if (!key_stats_) return state;
   admission_.AddTo(&state);
   key_stats_->clock().AddTo(&state);

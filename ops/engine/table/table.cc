@@ -20,8 +20,9 @@ const TableConfig& Table::ConfigWith(const std::vector<Slot>& slots) {
     if (variant.layout.slots() == slots) return variant;
   }
   TableConfig variant = config_;
-  variant.layout = RecordLayout(config_.dim());
-  for (const Slot& slot : slots) variant.layout.AddSlot(slot.name, slot.initial_value);
+  variant.layout = RecordLayout(config_.dim(), config_.value_dtype());
+  for (const Slot& slot : slots)
+    variant.layout.AddSlot(slot.name, slot.initial_value, slot.row_wise);
   return variants_.emplace_back(std::move(variant));
 }
 
@@ -44,8 +45,6 @@ void Table::Fetch(BatchId batch, CacheBuffers buffers, const Key* keys, size_t n
 void Table::Locked::Fetch(BatchId batch, CacheBuffers buffers, const Key* keys, size_t n,
                           float* values, int32_t* update_rows, bool* found) {
   RowStore& store = EnterBatch(batch, keys, n);
-  const Matrix cache{AsFloats(buffers.fields[0]), static_cast<size_t>(store.config().cache_rows),
-                     static_cast<size_t>(store.config().dim())};
   store.Bind(std::move(buffers));
   SwapPlan plan;
   {
@@ -57,7 +56,7 @@ void Table::Locked::Fetch(BatchId batch, CacheBuffers buffers, const Key* keys, 
     store.Swap(plan);
   }
   StageTimer timer(Stage::kGather);
-  GatherRows(cache, update_rows, n, values, found);
+  GatherRows(store.cached_weights(), update_rows, n, values, found);
   MaskPadding(keys, n, update_rows);
 }
 
@@ -72,7 +71,7 @@ void Table::Update(BatchId batch, const OptimizerSpec& optimizer,
     ++locked.store().counters().skipped_updates;
     return;
   }
-  ApplyUpdate(optimizer, fields, config_.dim(), rows, gradients, n);
+  ApplyUpdate(optimizer, fields, config_.dim(), locked.store().NextRounding(), rows, gradients, n);
 }
 
 RowSums Table::Accumulate(BatchId batch, const int32_t* rows, const float* gradients, size_t n,
