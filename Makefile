@@ -49,9 +49,16 @@ format: env-tf215
 	$(DEV)/ruff format .
 	@$(DEV)/clang-format -i $(CXX_SOURCES)
 
-bench: native
+# A run on a device has no FBGEMM in it, and neither has one that names it to leave it out.
+bench: native $(if $(findstring --device,$(ARGS))$(findstring FBGEMM,$(ARGS))$(findstring --fbgemm,$(ARGS)),,$(VENVS)/fbgemm/ready)
 	$(UV) pip install -q --python $(DEV)/python -r requirements/bench.txt
 	$(DEV)/python tools/bench.py $(ARGS)
+
+# With pip, whose settings may lead to a CPU build of PyTorch. The usual one brings gigabytes of CUDA.
+$(VENVS)/fbgemm/ready: requirements/fbgemm.txt $(VENVS)/python3.11.path
+	"$$(cat $(word 2,$^))" -m venv $(@D)
+	$(@D)/bin/pip install -q --only-binary :all: -r $< && touch $@ || \
+	  echo "FBGEMM could not be installed on this $$(uname -m) machine, so the benchmark goes on without it." >&2
 
 # The native code, built in place, with the checkout installed in the development environment.
 native: compiler build/native/installed

@@ -3,22 +3,49 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import dataclasses
 import json
-import logging
 import os
 import statistics
 import sys
 from pathlib import Path
-from typing import Any, Sequence
+from typing import Any, Iterable, Sequence
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from mx_rec.compat import tf
-from tools import workload
-from tools.bench_cases import Cases, Comparison
+import numpy as np
 
-CASES = ("dim16", "adam", "dim64", "pooled", "engine", "scale", "dlrm", "keras")
+from mx_rec.compat import tf
+from tools import contenders, fbgemm_contender, workload
+from tools.bench_cases import DENSE, FBGEMM, HALF_FBGEMM, PEERS, ROOT, TFRA, Cases, Comparison
+
+CASES = (
+    "dim16",
+    "adam",
+    "dim64",
+    "bags",
+    "half",
+    "pooled",
+    "engine",
+    "scale",
+    "dlrm",
+    "keras",
+    "memory",
+)
+WITHOUT = {"TFRA": TFRA, "dense": DENSE, "FBGEMM": FBGEMM}
+COLOURS = {
+    "mx_rec": "#0072b2",
+    FBGEMM: "#009e73",
+    HALF_FBGEMM: "#99d8c7",
+    DENSE: "#999999",
+    TFRA: "#e69f00",
+}
+TIMES_HEAD = (
+    "| Case | Against | Ours, ms | Other, ms | Median ratio (range) |\n|---|---|--:|--:|---|"
+)
+MEMORY_HEAD = "| Case | Keys | Bytes of RAM a key | With buffers shared out |\n|---|--:|--:|--:|"
 
 
 def summary(comparison: Comparison) -> dict[str, Any]:
@@ -27,6 +54,7 @@ def summary(comparison: Comparison) -> dict[str, Any]:
     return {
         "case": comparison.case,
         "against": comparison.against,
+        "configuration": comparison.configuration,
         "ours_ms": 1000 * statistics.median(ours),
         "other_ms": 1000 * statistics.median(other),
         "is_cost": comparison.is_cost,
@@ -38,7 +66,24 @@ def table_row(row: dict[str, Any]) -> str:
     meaning = "the time" if row["is_cost"] else "as fast"
     ratio = f"{row['median']:.2f}x {meaning} ({row['low']:.2f} to {row['high']:.2f})"
     times = f"{row['ours_ms']:.1f} | {row['other_ms']:.1f}"
-    return f"| {row['case']} | {row['against']} | {times} | {ratio} |"
+    against = row["against"] + f" ({row['configuration']})" * bool(row["configuration"])
+    return f"| {row['case']} | {against} | {times} | {ratio} |"
+
+
+def report(results: Iterable[Any]) -> list[dict[str, Any]]:
+    """Prints comparisons and footprints as they come, in tables of Markdown."""
+    rows, last_head = [], None
+    for result in results:
+        if isinstance(result, Comparison):
+            row = summary(result)
+            head, line = TIMES_HEAD, table_row(row)
+        else:
+            row, head = dataclasses.asdict(result), MEMORY_HEAD
+            line = "| {case} | {keys:,} | {bytes_a_key:.0f} | {with_buffers:.0f} |".format(**row)
+        print(line if head == last_head else f"\n{head}\n{line}", flush=True)
+        rows.append(row)
+        last_head = head
+    return rows
 
 
 def plot(rows: Sequence[dict[str, Any]], path: str) -> None:
@@ -50,18 +95,25 @@ def plot(rows: Sequence[dict[str, Any]], path: str) -> None:
 
     times: dict[str, dict[str, float]] = {}
     for row in rows:
-        if row["against"] in ("TFRA", "dense variable"):
+        if row.get("against") in COLOURS:
             of_case = times.setdefault(row["case"], {"mx_rec": row["ours_ms"]})
             of_case[row["against"]] = row["other_ms"]
-    figure, axes = pyplot.subplots(figsize=(8, 1 + 0.7 * len(times)), layout="constrained")
-    colours = {"mx_rec": "#0072b2", "dense variable": "#999999", "TFRA": "#e69f00"}
-    for i, (name, colour) in enumerate(colours.items()):
-        places = [place + 0.27 * (i - 1) for place in range(len(times))]
-        bars = axes.barh(
-            places, [case[name] for case in times.values()], 0.25, color=colour, label=name
-        )
-        axes.bar_label(bars, fmt="%.1f", padding=3, fontsize=8)
-    axes.set_yticks(range(len(times)), list(times))
+    if not times:
+        raise SystemExit("There is nothing to plot: no case that ran had a peer.")
+    # A case has a line for each of its contenders, and an empty one after them.
+    starts = np.cumsum([0, *(len(case) + 1 for case in times.values())])
+    figure, axes = pyplot.subplots(figsize=(8, 1 + 0.14 * starts[-1]), layout="constrained")
+    for name, colour in COLOURS.items():
+        lengths = {
+            start + [each for each in COLOURS if each in case].index(name): case[name]
+            for start, case in zip(starts, times.values())
+            if name in case
+        }
+        if lengths:
+            bars = axes.barh(list(lengths), list(lengths.values()), 0.9, color=colour, label=name)
+            axes.bar_label(bars, fmt="%.1f", padding=3, fontsize=8)
+    axes.set_yticks((starts[:-1] + starts[1:]) / 2 - 1, list(times))
+    axes.margins(y=0.01)
     axes.invert_yaxis()
     axes.set_xlabel("milliseconds a step (lower is better)")
     axes.spines[["top", "right"]].set_visible(False)
@@ -71,7 +123,23 @@ def plot(rows: Sequence[dict[str, Any]], path: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
+    parser.add_argument(
+        "--cases",
+        nargs="+",
+        choices=(*CASES, "fbgemm"),
+        default=CASES,
+        help="by default all but fbgemm, which times every configuration of that peer",
+    )
+    parser.add_argument(
+        "--without", nargs="+", choices=WITHOUT, default=(), help="peers to leave out"
+    )
+    parser.add_argument(
+        "--fbgemm",
+        type=Path,
+        default=ROOT / ".venvs" / "fbgemm",
+        metavar="DIR",
+        help="a virtual environment with requirements/fbgemm.txt (default: .venvs/fbgemm)",
+    )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--batches", type=int, default=200)
     parser.add_argument("--json", metavar="FILE", help="write the figures here as well")
@@ -79,17 +147,22 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.rounds < 1 or arguments.batches < 5:
         parser.error("--rounds must be at least 1, and --batches at least 5")
-    tf.logging.set_verbosity(tf.logging.ERROR)
-    logging.getLogger("mx_rec").setLevel(logging.WARNING)
+    contenders.quieten()
 
-    print(f"{workload.hardware()}; TensorFlow {tf.VERSION}; {arguments.rounds} rounds\n")
-    print("| Case | Against | Ours, ms | Other, ms | Median ratio (range) |")
-    print("|---|---|--:|--:|---|")
-    cases, rows = Cases(workload.batches(arguments.batches), arguments.rounds), []
-    for name in arguments.cases:
-        for comparison in getattr(cases, name)():
-            rows.append(summary(comparison))
-            print(table_row(rows[-1]), flush=True)
+    print(f"{workload.hardware()}; TensorFlow {tf.VERSION}; {arguments.rounds} rounds")
+    peers = set(PEERS) - {WITHOUT[name] for name in arguments.without}
+    with contextlib.ExitStack() as stack:
+        worker = None
+        if FBGEMM in peers and any(arguments.fbgemm.glob("lib/*/site-packages/fbgemm_gpu")):
+            worker = fbgemm_contender.Worker(arguments.fbgemm / "bin" / "python")
+            stack.callback(worker.close)
+        elif FBGEMM in peers:
+            print(
+                f"FBGEMM is left out, since {arguments.fbgemm} does not have it. `make bench` installs "
+                "it where pip finds a build for the machine, and --fbgemm names another environment."
+            )
+        cases = Cases(workload.batches(arguments.batches), arguments.rounds, peers, worker)
+        rows = report(result for name in arguments.cases for result in getattr(cases, name)())
     if arguments.json:
         Path(arguments.json).write_text(json.dumps(rows, indent=1))
     if arguments.plot:

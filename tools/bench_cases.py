@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import gc
 import statistics
 import subprocess
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Callable, Iterator, Mapping
+from typing import Any, Callable, Collection, Iterator, Mapping
 
 import numpy as np
 
@@ -17,11 +19,23 @@ from mx_rec.compat import tf
 from mx_rec.config.table import TableConfig
 from mx_rec.core.embedding import sparse_lookup
 from mx_rec.native import engine
-from tools import contenders, keras_contenders, workload
+from tools import (
+    bench_memory,
+    bench_reference,
+    contenders,
+    fbgemm_contender,
+    keras_contenders,
+    workload,
+)
+from tools.bench_reference import direction
 from tools.contenders import Dense, Embedding, Model, Ours, Tfra, Trainer
 
 ROOT = Path(__file__).resolve().parents[1]
-Makers = Mapping[str, Callable[[], Trainer]]
+TFRA, DENSE, FBGEMM = PEERS = ("TFRA", "dense variable", "FBGEMM")
+HALF_FBGEMM = "FBGEMM, float16"
+TRIAL_STEPS = 10
+# By name. That of one of a peer's several configurations is "peer: configuration".
+Makers = Mapping[str, Callable[[], Any]]
 Times = Mapping[str, list]
 
 
@@ -34,11 +48,20 @@ class Comparison:
     ours: list[float]
     other: list[float]
     is_cost: bool = False
+    configuration: str = ""  # The fastest of the other's, if it has several.
 
 
 class Cases:
-    def __init__(self, keys: np.ndarray, rounds: int) -> None:
-        self._keys, self._rounds = keys, rounds
+    """`peers` are those that take part. With FBGEMM among them, `worker` runs it."""
+
+    def __init__(
+        self,
+        keys: np.ndarray,
+        rounds: int,
+        peers: Collection[str],
+        worker: fbgemm_contender.Worker | None,
+    ) -> None:
+        self._keys, self._rounds, self._peers, self._worker = keys, rounds, peers, worker
         self._distinct = np.unique(keys).size
 
     def dim16(self) -> Iterator[Comparison]:
@@ -48,25 +71,26 @@ class Cases:
         # Those that are compared take their turns close together.
         makers = {
             "lookups": self._maker(lambda: Ours(16, size), _by_column(16)),
-            "ours": standard["ours"],
             "tables": self._maker(
                 lambda: Ours(16, self._keys[..., 0].size // 2 + 4097, tables=26), _by_column(16)
             ),
-            "presized": self._maker(lambda: Ours(16, size, preallocate=True), _weighted_sum(16)),
-            "tfra": standard["tfra"],
+            "ours": standard["ours"],
+            **self._fbgemm(16),
             "ddr": self._maker(lambda: Ours(16, few, size), _weighted_sum(16)),
-            "dense": standard["dense"],
+            DENSE: standard[DENSE],
+            "presized": self._maker(lambda: Ours(16, size, preallocate=True), _weighted_sum(16)),
+            TFRA: standard[TFRA],
         }
-        first: dict[str, list[float]] = {name: [] for name in makers}
-        warm: dict[str, list[float]] = {name: [] for name in makers}
+        first: dict[str, list[float]] = {}
+        warm: dict[str, list[float]] = {}
         for turn in range(self._rounds):
-            trainers = self._started(makers, self._keys)
-            for times in (first, warm):
-                for name, trainer in trainers.items():
-                    times[name].append(trainer.run(self._keys).mean())
-            for name in ("ours", "presized", "ddr", "lookups") if turn == 0 else ():
-                _check_rows(trainers[name], self._keys, 2, "adagrad")
-            del trainers
+            with self._started(makers, self._keys) as trainers:
+                makers = {name: makers[name] for name in trainers}
+                for times in (first, warm):
+                    for name, trainer in trainers.items():
+                        times.setdefault(name, []).append(trainer.run(self._keys).mean())
+                for name in ("ours", "presized", "ddr", "lookups") if turn == 0 else ():
+                    _check_rows(trainers[name], self._keys, 2, "adagrad")
         yield from _against_peers("dim 16, Adagrad, warm", warm, "ours")
         yield from _against_peers("first pass, preallocated", first, "presized")
         yield from _against_peers("first pass, RAM taken as it fills", first, "ours")
@@ -75,12 +99,54 @@ class Cases:
             yield Comparison(case, "one lookup", warm[name], warm["ours"], is_cost=True)
 
     def adam(self) -> Iterator[Comparison]:
+        """FBGEMM has no Adam on a CPU."""
         times = self._warm(self._standard(16, "adam"), self._keys, check="adam")
         yield from _against_peers("dim 16, LazyAdam, warm", times, "ours")
 
     def dim64(self) -> Iterator[Comparison]:
-        times = self._warm(self._standard(64, "adagrad"), self._keys, check="adagrad")
+        makers = {**self._fbgemm(64), **self._standard(64, "adagrad")}
+        times = self._warm(makers, self._keys, check="adagrad")
         yield from _against_peers("dim 64, Adagrad, warm", times, "ours")
+
+    def bags(self) -> Iterator[Comparison]:
+        """TFRA has no row-wise optimizer. The dense variable gets either Adagrad."""
+        makers = {**self._fbgemm(64, is_pooled=True), "ours": self._our_bags(64, "float32")}
+        for way in Dense.WAYS:
+            for optimizer, label in (("rowwise_adagrad", "row-wise "), ("adagrad", "")):
+                makers[f"{DENSE}: {way}, {label}Adagrad"] = self._maker(
+                    lambda: Dense(64), _sum_of_bags(64, way), optimizer
+                )
+        for way in Tfra.WAYS:
+            makers[f"{TFRA}: {way}, Adagrad"] = self._maker(
+                lambda: Tfra(64, self._distinct), _sum_of_bags(64, way)
+            )
+        times = self._warm(makers, self._keys, check="rowwise_adagrad")
+        yield from _against_peers("dim 64, bags of 26, row-wise Adagrad", times, "ours")
+
+    def half(self) -> Iterator[Comparison]:
+        """FBGEMM has no bfloat16 rows. Its float32 rows take part too, since they are its faster."""
+        dtypes = ("float16", "bfloat16")
+        makers = {f"ours, {dtype}": self._our_bags(128, dtype) for dtype in dtypes}
+        makers.update(self._fbgemm(128, is_pooled=True, half_apart=True))
+        times = self._warm(makers, self._keys, check="rowwise_adagrad")
+        for dtype in dtypes:
+            case = f"dim 128, bags of 26, {dtype} rows"
+            yield from _against_peers(case, times, f"ours, {dtype}", (HALF_FBGEMM, FBGEMM))
+
+    def fbgemm(self) -> Iterator[Comparison]:
+        """Every configuration of FBGEMM, on a tenth of the batches."""
+        keys = self._keys[: max(len(self._keys) // 10, 5)]
+        for case, dim, is_pooled in (("dim 16", 16, False), ("dim 64, bags of 26", 64, True)):
+            every = self._fbgemm(dim, is_pooled, every=True)
+            ours = self._our_bags(dim, "float32") if is_pooled else self._standard(dim)["ours"]
+            # A name with no colon is not put on trial.
+            makers = {"ours": ours, **{name.replace(":", ","): every[name] for name in every}}
+            times = dict(self._warm(makers, keys))
+            own = times.pop("ours")
+            yield from (Comparison(case, name, own, other) for name, other in times.items())
+
+    def memory(self) -> Iterator[bench_memory.Footprint]:
+        return bench_memory.footprints(self._distinct)
 
     def pooled(self) -> Iterator[Comparison]:
         keys = workload.batches(len(self._keys) // 2, (4096, 50))
@@ -88,18 +154,18 @@ class Cases:
 
         def model(embedding: Embedding, batch: tf.Tensor) -> tf.Tensor:
             bags = tf.SparseTensor(indices, tf.reshape(batch, [-1]), keys.shape[1:])
-            return tf.reduce_sum(embedding.pooled(bags) * _direction(16))
+            return tf.reduce_sum(embedding.pooled(bags) * direction(16))
 
         distinct = np.unique(keys).size
         makers = {
             "ours": lambda: Trainer(
                 lambda: Ours(16, distinct + 1), model, "adagrad", keys.shape[1:]
             ),
-            "dense": lambda: Trainer(lambda: Dense(16), model, "adagrad", keys.shape[1:]),
+            "stock": lambda: Trainer(lambda: Dense(16), model, "adagrad", keys.shape[1:]),
         }
         times = self._warm(makers, keys, check="adagrad")
         yield Comparison(
-            "pooled, 50 keys a bag", "embedding_lookup_sparse", times["ours"], times["dense"]
+            "pooled, 50 keys a bag", "embedding_lookup_sparse", times["ours"], times["stock"]
         )
 
     def engine(self) -> Iterator[Comparison]:
@@ -164,20 +230,22 @@ class Cases:
         yield from self._fit("the same, 20 steps an execution", 20)
 
     def _fit(self, case: str, steps: int) -> Iterator[Comparison]:
-        size, direction = self._distinct + 1, _direction(16)
-        ours, layer = keras_contenders.ours(size, direction)
+        size, constant = self._distinct + 1, direction(16)
+        ours, layer = keras_contenders.ours(size, constant)
         makers: dict[str, Callable[[], Any]] = {
             "ours": lambda: ours.compile(steps),
-            "graph": self._standard(16, "adagrad")["ours"],
-            "dense": lambda: keras_contenders.dense(direction, is_legacy=False).compile(steps),
-            "legacy": lambda: keras_contenders.dense(direction, is_legacy=True).compile(steps),
-            "tfra": lambda: keras_contenders.tfra(size, direction).compile(steps),
+            "graph": self._standard(16)["ours"],
+            f"{DENSE}: Adagrad": lambda: keras_contenders.dense(constant, False).compile(steps),
+            f"{DENSE}: legacy Adagrad": lambda: keras_contenders.dense(constant, True).compile(
+                steps
+            ),
+            TFRA: lambda: keras_contenders.tfra(size, constant).compile(steps),
         }
         times = self._warm(makers, self._keys)
         _check(layer.table.config, layer.table.read, self._keys, 1 + self._rounds, "adagrad")
-        dense = min(times["dense"], times["legacy"], key=statistics.median)
-        yield Comparison(case, "TFRA's layer", times["ours"], times["tfra"])
-        yield Comparison(case, "keras.layers.Embedding", times["ours"], dense)
+        layers = {TFRA: "TFRA's layer", DENSE: "keras.layers.Embedding"}
+        for comparison in _against_peers(case, times, "ours"):
+            yield replace(comparison, against=layers[comparison.against])
         yield Comparison(case, "our graph mode", times["ours"], times["graph"], is_cost=True)
 
     def _maker(
@@ -186,47 +254,99 @@ class Cases:
         return lambda: Trainer(make, model, optimizer, self._keys.shape[1:])
 
     def _standard(
-        self, dim: int, optimizer: str, model: Model | None = None
+        self, dim: int, optimizer: str = "adagrad", model: Model | None = None
     ) -> dict[str, Callable[[], Trainer]]:
         embeddings: dict[str, Callable[[], Embedding]] = {
             "ours": lambda: Ours(dim, self._distinct + 1),
-            "dense": lambda: Dense(dim),
-            "tfra": lambda: Tfra(dim, self._distinct),
+            DENSE: lambda: Dense(dim),
+            TFRA: lambda: Tfra(dim, self._distinct),
         }
         return {
             name: self._maker(make, model or _weighted_sum(dim), optimizer)
             for name, make in embeddings.items()
         }
 
-    def _started(self, makers: Makers, keys: np.ndarray) -> dict[str, Trainer]:
+    def _our_bags(self, dim: int, dtype: str) -> Callable[[], Trainer]:
+        make = functools.partial(Ours, dim, self._distinct + 1, dtype=dtype)
+        return self._maker(make, _sum_of_bags(dim, ""), "rowwise_adagrad")
+
+    def _fbgemm(
+        self, dim: int, is_pooled: bool = False, half_apart: bool = False, every: bool = False
+    ) -> dict[str, Callable[[], Any]]:
+        if self._worker is None:
+            return {}
+        columns = self._keys.shape[-1]
+        bag = columns if is_pooled else 1
+        make = functools.partial(fbgemm_contender.Fbgemm, self._worker, dim, bag)
+        makers: dict[str, Callable[[], Any]] = {}
+        for setup in fbgemm_contender.setups(bag, columns, every):
+            peer = HALF_FBGEMM if half_apart and setup.half else FBGEMM
+            makers[f"{peer}: {setup}"] = functools.partial(make, setup)
+        return makers
+
+    @contextlib.contextmanager
+    def _started(self, makers: Makers, keys: np.ndarray) -> Iterator[dict[str, Any]]:
+        """The contenders. A peer's configurations have a short trial, and the best two may stay."""
         gc.collect()
-        trainers = {name: make() for name, make in makers.items()}
-        for trainer in trainers.values():
-            trainer.warm_up(keys)
-        return trainers
+        trainers = {}
+        for name, make in makers.items():
+            peer = name.partition(": ")[0]
+            if peer in self._peers or peer not in PEERS:
+                trainers[name] = make()
+                trainers[name].warm_up(keys)
+        for peer in PEERS:
+            for name in _losers(_of_peer(peer, trainers), keys):
+                trainers.pop(name).close()
+        yield trainers
+        while trainers:
+            trainers.popitem()[1].close()
 
     def _warm(self, makers: Makers, keys: np.ndarray, check: str | None = None) -> Times:
-        trainers = self._started(makers, keys)
-        times: dict[str, list[float]] = {name: [] for name in makers}
-        for _ in range(1 + self._rounds):
+        """`check` is the optimizer of those whose names start with "ours"."""
+        with self._started(makers, keys) as trainers:
+            times: dict[str, list[float]] = {name: [] for name in trainers}
+            for _ in range(1 + self._rounds):
+                for name, trainer in trainers.items():
+                    times[name].append(trainer.run(keys).mean())
             for name, trainer in trainers.items():
-                times[name].append(trainer.run(keys).mean())
-        if check is not None:
-            _check_rows(trainers["ours"], keys, 1 + self._rounds, check)
+                if check is not None and name.startswith("ours"):
+                    _check_rows(trainer, keys, 1 + self._rounds, check)
         return {name: rounds[1:] for name, rounds in times.items()}
 
 
-def _against_peers(case: str, times: Times, ours: str) -> Iterator[Comparison]:
-    yield Comparison(case, "TFRA", times[ours], times["tfra"])
-    yield Comparison(case, "dense variable", times[ours], times["dense"])
+def _of_peer(peer: str, by_name: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: each for name, each in by_name.items() if name.partition(": ")[0] == peer}
 
 
-def _direction(dim: int) -> np.ndarray:
-    return np.linspace(-1, 1, dim, dtype=np.float32)
+def _losers(trainers: Mapping[str, Any], keys: np.ndarray) -> list[str]:
+    """All but the fastest, and the next if it is within a fifth of that."""
+    if len(trainers) < 2:
+        return []
+    best = dict.fromkeys(trainers, np.inf)
+    for _ in range(3):
+        for name, trainer in trainers.items():
+            best[name] = min(best[name], np.median(trainer.run(keys[:TRIAL_STEPS])))
+    first, second, *others = sorted(best, key=best.__getitem__)
+    return others if best[second] < 1.2 * best[first] else [second, *others]
+
+
+def _against_peers(
+    case: str, times: Times, ours: str, peers: Collection[str] = PEERS
+) -> Iterator[Comparison]:
+    for peer in peers:
+        medians = {name: statistics.median(each) for name, each in _of_peer(peer, times).items()}
+        if medians:
+            name = min(medians, key=medians.__getitem__)
+            configuration = name.partition(": ")[2]
+            yield Comparison(case, peer, times[ours], times[name], configuration=configuration)
 
 
 def _weighted_sum(dim: int) -> Model:
-    return lambda embedding, keys: tf.reduce_sum(embedding.lookup(keys) * _direction(dim))
+    return lambda embedding, keys: tf.reduce_sum(embedding.lookup(keys) * direction(dim))
+
+
+def _sum_of_bags(dim: int, way: str) -> Model:
+    return lambda embedding, keys: tf.reduce_sum(embedding.bags(keys, way) * direction(dim))
 
 
 def _by_column(dim: int) -> Model:
@@ -242,7 +362,7 @@ def _check_rows(trainer: Trainer, keys: np.ndarray, passes: int, optimizer: str)
         with trainer.graph.as_default():
             return trainer.session.run(sparse_lookup(table, sample, is_train=False))
 
-    _check(table.config, read, keys, passes, optimizer)
+    _check(table.config, read, keys, passes, optimizer, trainer.embedding.dtype)
 
 
 def _check(
@@ -251,23 +371,15 @@ def _check(
     keys: np.ndarray,
     passes: int,
     optimizer: str,
+    dtype: str = "float32",
 ) -> None:
-    """Trains a sample of the keys in NumPy, and raises unless the table has the same rows."""
-    sample = np.unique(keys[::7, ::97])
-    counts = workload.occurrences(sample, keys)
-    rows = engine.initial_rows(table.text(), sample).astype(np.float64)
-    m = np.zeros_like(rows)
-    v = np.full_like(rows, contenders.ACCUMULATOR * (optimizer == "adagrad"))
-    # The warm-up was step 1.
-    for t, count in enumerate(np.tile(counts, (passes, 1)), 2):
-        on = count > 0
-        g = count[on, None].astype(np.float64) * _direction(table.dim)
-        if optimizer == "adagrad":
-            v[on] += g * g
-            rows[on] -= contenders.LEARNING_RATE * g / np.sqrt(v[on])
-        else:
-            m[on], v[on] = 0.9 * m[on] + 0.1 * g, 0.999 * v[on] + 0.001 * g * g
-            rate = contenders.LEARNING_RATE * np.sqrt(1 - 0.999**t) / (1 - 0.9**t)
-            rows[on] -= rate * m[on] / (np.sqrt(v[on]) + 1e-8)
-    got = read(sample)
-    np.testing.assert_allclose(got, rows, rtol=1e-3, atol=1e-5)
+    sample = bench_reference.sample_of(keys)
+    expected = bench_reference.Rows(
+        engine.initial_rows(table.text(), sample),
+        optimizer,
+        dtype,
+        accumulators=contenders.ACCUMULATOR * (optimizer != "adam"),
+        epsilon=contenders.EPSILON * (optimizer != "adagrad"),
+    )
+    expected.train(sample, keys, passes)
+    expected.check(f"mx_rec ({dtype}, {optimizer})", np.asarray(read(sample)))

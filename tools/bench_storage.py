@@ -40,18 +40,23 @@ class Figure:
 class Trainer:
     """One table in a graph of its own, trained through the rewritten pipeline."""
 
-    def __init__(self, dim: int, keys: int, **sizes: Any) -> None:
+    def __init__(
+        self,
+        dim: int,
+        keys: int,
+        make_optimizer: Callable[[], Any] = lambda: adagrad.create_hash_optimizer(0.1),
+        **options: Any,
+    ) -> None:
         self.keys, self.batch, self.record_bytes = keys, _batch_for(keys), 4 * dim * FIELDS
         self._batches: Iterable[np.ndarray] = ()
         self.graph = tf.Graph()
         with self.graph.as_default():
             initializer = tf.random_normal_initializer(seed=1)
-            self.table = create_table(tf.int64, dim, "items", initializer, **sizes)
+            self.table = create_table(tf.int64, dim, "items", initializer, **options)
             dataset = tf.data.Dataset.from_generator(lambda: self._batches, tf.int64, [None])
             self._iterator = tf.data.make_initializable_iterator(dataset)
             loss = tf.nn.l2_loss(sparse_lookup(self.table, self._iterator.get_next()))
-            optimizer = adagrad.create_hash_optimizer(0.1)
-            self._step = optimizer.minimize(loss, var_list=[self.table.variable])
+            self._step = make_optimizer().minimize(loss, var_list=[self.table.variable])
             sample = np.arange(0, keys, keys // 1000, dtype=np.int64)
             self.sample = sparse_lookup(self.table, sample, is_train=False)
             self.saver = tf.train.Saver()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import importlib
+import logging
 import time
 from typing import Any, Callable
 
@@ -10,12 +12,24 @@ import numpy as np
 from mx_rec.compat import tf
 from mx_rec.core.embedding import create_table, sparse_lookup
 from mx_rec.graph.modifier import modify_graph_and_start_emb_cache
-from mx_rec.optimizers import adagrad, lazy_adam
+from mx_rec.log import logger
 from mx_rec.util.initialize import init
 
 LEARNING_RATE = 0.01
 ACCUMULATOR = 0.1
+EPSILON = 1e-8
 DENSE_ROWS = 2**21
+
+
+def quieten() -> None:
+    tf.logging.set_verbosity(tf.logging.ERROR)
+    logger.setLevel(logging.WARNING)
+
+
+def our_optimizer(name: str) -> Any:
+    """`name` is "adagrad", "rowwise_adagrad" or "adam"."""
+    module = importlib.import_module(f"mx_rec.optimizers.{'lazy_adam' if name == 'adam' else name}")
+    return module.create_hash_optimizer(LEARNING_RATE, *[ACCUMULATOR] * (name != "adam"))
 
 
 def _initializer() -> Any:
@@ -31,6 +45,14 @@ class Embedding:
     def pooled(self, keys: tf.SparseTensor) -> tf.Tensor:
         raise NotImplementedError
 
+    def bags(self, keys: tf.Tensor, way: str) -> tf.Tensor:
+        """The sum of each example's rows. A peer has several `WAYS` to get it."""
+        if way == "lookup, then sum":
+            return tf.reduce_sum(self.lookup(keys), 1)
+        assert way == "embedding_lookup_sparse"
+        indices = np.argwhere(np.ones(keys.shape))
+        return self.pooled(tf.SparseTensor(indices, tf.reshape(keys, [-1]), keys.shape.as_list()))
+
     def update(self, loss: tf.Tensor, optimizer: str) -> tf.Operation:
         raise NotImplementedError
 
@@ -45,13 +67,19 @@ class Ours(Embedding):
     """With several tables, each lookup takes the next."""
 
     def __init__(
-        self, dim: int, cached: int, host: int = 0, tables: int = 1, preallocate: bool = False
+        self,
+        dim: int,
+        cached: int,
+        host: int = 0,
+        tables: int = 1,
+        preallocate: bool = False,
+        dtype: str = "float32",
     ) -> None:
-        init(preallocate=preallocate)
+        init(backend="cpu", preallocate=preallocate)
+        self.dtype = dtype
+        options = {"enable_merge": tables > 1, "value_dtype": tf.as_dtype(dtype)}
         self.tables = [
-            create_table(
-                tf.int64, dim, f"t{i}", _initializer(), cached, host, enable_merge=tables > 1
-            )
+            create_table(tf.int64, dim, f"t{i}", _initializer(), cached, host, **options)
             for i in range(tables)
         ]
         self._lookups = 0
@@ -63,10 +91,11 @@ class Ours(Embedding):
     def pooled(self, keys: tf.SparseTensor) -> tf.Tensor:
         return sparse_lookup(self.tables[0], keys, combiner="sum")
 
+    def bags(self, keys: tf.Tensor, way: str) -> tf.Tensor:
+        return sparse_lookup(self.tables[0], keys, combiner="sum")
+
     def update(self, loss: tf.Tensor, optimizer: str) -> tf.Operation:
-        if optimizer == "adagrad":
-            return adagrad.create_hash_optimizer(LEARNING_RATE, ACCUMULATOR).minimize(loss)
-        return lazy_adam.create_hash_optimizer(LEARNING_RATE).minimize(loss)
+        return our_optimizer(optimizer).minimize(loss)
 
     def finish(self) -> None:
         modify_graph_and_start_emb_cache()
@@ -75,7 +104,10 @@ class Ours(Embedding):
 class Dense(Embedding):
     """A plain variable, indexed by the key's low bits. Keys collide."""
 
+    WAYS = ("segment sum", "unique, then segment sum", "lookup, then sum")
+
     def __init__(self, dim: int) -> None:
+        self._has_unique_gradient = False
         self._variable = tf.get_variable(
             "peer_dense", [DENSE_ROWS, dim], initializer=_initializer(), use_resource=False
         )
@@ -87,13 +119,28 @@ class Dense(Embedding):
         rows = tf.SparseTensor(keys.indices, low_bits(keys.values), keys.dense_shape)
         return tf.nn.embedding_lookup_sparse(self._variable, rows, None, combiner="sum")
 
+    def bags(self, keys: tf.Tensor, way: str) -> tf.Tensor:
+        """The second way is `embedding_lookup_sparse`'s. Neither needs its gradient summed again."""
+        if "segment sum" not in way:
+            return super().bags(keys, way)
+        self._has_unique_gradient = True
+        rows, bags = tf.reshape(low_bits(keys), [-1]), np.indices(keys.shape, np.int32)[0].ravel()
+        if way == "segment sum":
+            return tf.sparse.segment_sum(self._variable, rows, bags, sparse_gradient=True)
+        rows, inverse = tf.unique(rows)
+        return tf.sparse.segment_sum(tf.gather(self._variable, rows), inverse, bags)
+
     def update(self, loss: tf.Tensor, optimizer: str) -> tf.Operation:
         """Adagrad is the ops of TensorFlow's own, which cannot make this slot once TFRA is imported."""
         (gradient,) = tf.gradients(loss, self._variable)
-        rows, inverse = tf.unique(gradient.indices)
-        g = tf.unsorted_segment_sum(gradient.values, inverse, tf.size(rows))
+        rows, g = gradient.indices, gradient.values
+        if not self._has_unique_gradient:
+            rows, inverse = tf.unique(rows)
+            g = tf.unsorted_segment_sum(g, inverse, tf.size(rows))
         if optimizer == "adam":
             return self._lazy_adam(rows, g)
+        if optimizer == "rowwise_adagrad":
+            return self._rowwise_adagrad(rows, g)
         return tf.raw_ops.SparseApplyAdagrad(
             var=self._variable,
             accum=self._slot(ACCUMULATOR),
@@ -104,6 +151,15 @@ class Dense(Embedding):
 
     def _slot(self, value: float) -> tf.Variable:
         return tf.Variable(tf.fill(self._variable.shape, value), False, use_resource=False)
+
+    def _rowwise_adagrad(self, rows: tf.Tensor, g: tf.Tensor) -> tf.Operation:
+        every = tf.Variable(tf.fill([DENSE_ROWS], ACCUMULATOR), False, use_resource=False)
+        sums = tf.gather(every, rows) + tf.einsum("ij,ij->i", g, g) / int(self._variable.shape[1])
+        rates = LEARNING_RATE / (tf.sqrt(sums) + EPSILON)
+        return tf.group(
+            tf.scatter_update(every, rows, sums, use_locking=False),
+            tf.scatter_sub(self._variable, rows, g * rates[:, None]),
+        )
 
     def _lazy_adam(self, rows: tf.Tensor, g: tf.Tensor) -> tf.Operation:
         """TensorFlow's own Adam would decay all two million rows in each step."""
@@ -126,6 +182,8 @@ def low_bits(keys: tf.Tensor) -> tf.Tensor:
 class Tfra(Embedding):
     """TensorFlow Recommenders Addons: a presized table, and one lookup for each distinct key."""
 
+    WAYS = ("embedding_lookup_sparse", "lookup, then sum")
+
     def __init__(self, dim: int, keys: int) -> None:
         from tensorflow_recommenders_addons import dynamic_embedding
 
@@ -145,6 +203,13 @@ class Tfra(Embedding):
         )
         self._trainables.append(trainable)
         rows.set_shape(keys.shape.concatenate([self._dim]))
+        return rows
+
+    def pooled(self, keys: tf.SparseTensor) -> tf.Tensor:
+        rows, trainable = self._library.embedding_lookup_sparse(
+            self._table, keys, None, combiner="sum", return_trainable=True
+        )
+        self._trainables.append(trainable)
         return rows
 
     def update(self, loss: tf.Tensor, optimizer: str) -> tf.Operation:
@@ -204,3 +269,6 @@ class Trainer:
             self._step()
             times.append(time.perf_counter())
         return np.diff(times)
+
+    def close(self) -> None:
+        self.session.close()

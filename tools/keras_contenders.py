@@ -44,6 +44,9 @@ class Fitter(keras.callbacks.Callback):
         self._fitted.fit(dataset, verbose=0, callbacks=[self])
         return np.array([self._seconds / len(keys)])
 
+    def close(self) -> None:
+        """Its memory is freed with the model."""
+
 
 def _initializer() -> Any:
     return keras.initializers.RandomNormal(stddev=0.01, seed=1)
