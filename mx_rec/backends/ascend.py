@@ -27,6 +27,17 @@ _FOR_HOST_OPS = {
     "enable_data_pre_proc": ("b", False, "batches would go straight to the card, past the host"),
 }
 _BRIDGE_DEFAULTS = {"iterations_per_loop": 1, "mix_compile_mode": False}
+# The precision modes under which an op that only copies float32 keeps all its bits.
+_KEEPS_FLOAT32 = {
+    "precision_mode": (
+        "must_keep_origin_dtype",
+        "allow_fp32_to_fp16",
+        "allow_fp32_to_bf16",
+        "force_fp32",
+        "cube_fp16in_fp32out",
+    ),
+    "precision_mode_v2": ("origin", "cube_fp16in_fp32out"),
+}
 
 
 class AscendBackend(Backend):
@@ -82,10 +93,26 @@ class AscendBackend(Backend):
             )
         for entry in entries:
             self._check({**_BRIDGE_DEFAULTS, **_settings_of(entry)})
+            self._check_precision(entry.parameter_map)
         if entries and options.remapping != options.OFF:
             logger.warning(
                 "This session's remapping is on, and makes fused ops that the card lacks. Create it "
                 "with config=mx_rec.backends.ascend.session_config()."
+            )
+
+    def _check_precision(self, given: Any) -> None:
+        if not self.swapper.packed_tables:
+            return
+        modes = {n: given[n].s.decode(errors="replace") for n in _KEEPS_FLOAT32 if n in given}
+        causes = [f"{n}={m!r}" for n, m in modes.items() if m and m not in _KEEPS_FLOAT32[n]]
+        if not any(modes.values()) and "graph_run_mode" in given and not given["graph_run_mode"].i:
+            causes.append("graph_run_mode=0, which by default forces float16,")
+        if causes:
+            raise ValueError(
+                f"Table '{min(self.swapper.packed_tables)}' keeps two 16-bit values in each float32 "
+                f"of its cache, and with {causes[0]} the card may round those. Set precision_mode "
+                "to 'must_keep_origin_dtype' or 'allow_fp32_to_fp16', or give the table "
+                "value_dtype=tf.float32."
             )
 
     def _check(self, settings: dict[str, Any]) -> None:

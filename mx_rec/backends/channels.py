@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Sequence
 
 from mx_rec import mode
 from mx_rec.backends import npu, shared_memory
+from mx_rec.backends.stock_kernels import in_place
 from mx_rec.compat import graphs, tf
 from mx_rec.compat.variables import buffer_of
+from mx_rec.config.table import TableConfig
 from mx_rec.log import warn_once
 from mx_rec.native import channel_ops, engine
 
@@ -45,24 +47,32 @@ class Transport(NamedTuple):
         return ProcessChannels(backend, prefix, self.shared_memory, scope)
 
 
-def choose(backend: Backend, shared_memory: bool, most_fields: int) -> Transport:
+def choose(backend: Backend, shared_memory: bool, tables: Sequence[TableConfig] = ()) -> Transport:
     """Call it before the host opens a channel. It warns if it declines shared memory."""
     if backend.is_clustered and mode.is_emulated():
         from mx_rec.emulator import channel_ops as emulated
 
         emulated.use_library()
-    obstacle = obstacle_to_shared_memory(backend, most_fields) if shared_memory else None
+    obstacle = obstacle_to_shared_memory(backend, tables) if shared_memory else None
     if obstacle is not None:
         warn_once("Swaps go through channels, and not through shared memory. %s", obstacle)
     return Transport(ACLTDT if backend.is_clustered else PROCESS, shared_memory and not obstacle)
 
 
-def obstacle_to_shared_memory(backend: Backend, most_fields: int) -> str | None:
-    if most_fields > channel_ops.MOST_SWAPPED_TABLES:
-        return (
-            f"A table has {most_fields} fields, its weights and its slots, and "
-            f"rma_swap_multi_tables takes {channel_ops.MOST_SWAPPED_TABLES}."
-        )
+def obstacle_to_shared_memory(backend: Backend, tables: Sequence[TableConfig] = ()) -> str | None:
+    for table in tables:
+        widths = table.layout.widths
+        if len(widths) > channel_ops.MOST_SWAPPED_TABLES:
+            return (
+                f"Table '{table.name}' has {len(widths)} fields, its weights and its slots, and "
+                f"rma_swap_multi_tables takes {channel_ops.MOST_SWAPPED_TABLES}."
+            )
+        # Huawei's kernel takes the first field's width for all, and checks no other.
+        if len(set(widths)) > 1:
+            return (
+                f"The weights and slots of table '{table.name}' take {widths} 32-bit words for a "
+                "key, and rma_swap_multi_tables needs one width for all."
+            )
     if not backend.is_clustered:
         kind = tf.DeviceSpec.from_string(backend.device).device_type
         return None if kind == "CPU" else f"rma_swap_multi_tables has no kernel for a {kind}."
@@ -273,10 +283,7 @@ class CardChannels(Channels):
         return rows[: tf.shape(records)[0]], records[: tf.shape(rows)[0]]
 
     def _in_place(self, field: tf.Variable) -> tf.Tensor:
-        # The plug-in gives the variable itself only to an op that writes it.
-        rows, width = field.shape.as_list()
-        ones = tf.ones([1, width])  # Zeros would make Adagrad divide 0 by 0.
-        return tf.raw_ops.ScatterUpdate(ref=buffer_of(field), indices=[rows - 1], updates=ones)
+        return in_place(field)
 
     def _queues(
         self, channel: str, fields: Sequence[tf.Variable], rows: tf.Tensor | None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 from typing import Callable, Sequence
 
+from mx_rec.backends import packing
 from mx_rec.backends.base import FetchRequest, OptimizerSpec, Swapper, TableShard, UpdateRequest
 from mx_rec.backends.placement import NO_ROW, Placement, padded
 from mx_rec.backends.stock_kernels import StockKernels
@@ -70,6 +71,13 @@ class DeviceSwapper(Swapper):
             return rows
         with self._on.device_scope():
             return tf.where_v2(tf.equal(rows, NO_ROW), shard.config.cache_rows, rows)
+
+    def _noise(self, shard: TableShard, rows: tf.Tensor) -> tf.Tensor | None:
+        """What rounds an update of these leased rows, if the table's weights have 16 bits."""
+        if not packing.is_packed(shard.config.layout.fields[0]):
+            return None
+        with self._on.host_scope():
+            return device_ops.row_noise(shard.handle, rows, self._on.static_shapes)
 
     def size_of(self, shard: TableShard, most_keys: int | None) -> int:
         """What the ops of `device_ops` pad a request's keys to."""

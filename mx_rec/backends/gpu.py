@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 from typing import Callable, Iterator, Sequence
 
+from mx_rec.backends import packing
 from mx_rec.backends.base import (
     Backend,
     FetchRequest,
@@ -117,7 +118,7 @@ class LockingSwapper(DeviceSwapper):
             _refuse_in_function(shard, "read", "compute the keys outside it")
         with self.locked(shard, [keys]) as lock:
             stored, found, rows, is_cached = device_ops.read_uncached(
-                shard.handle, keys, size, shard.config.dim
+                shard.handle, keys, size, shard.config.layout.widths[0]
             )
             values = self.values_at(shard, rows, is_cached, stored)
         done = self.unlock(lock, [values])
@@ -137,7 +138,8 @@ class LockingSwapper(DeviceSwapper):
                 request.batch, ready, self._on.static_shapes, spec.algorithm, spec.parameters
             )
             old = self._kernels.gather([buffer_of(field) for field in request.fields], rows)
-            new, skipped = self._kernels.update(spec, request.gradients, old)
+            weights, noise = shard.config.layout.fields[0], self._noise(shard, rows)
+            new, skipped = self._kernels.update(spec, request.gradients, old, weights, noise)
             with tf.control_dependencies(self._kernels.scatter(request.fields, rows, new)):
                 finished = self._finish(request, lease, rows, skipped)
         return self.unlock(lock, [finished])
@@ -220,9 +222,14 @@ class LockingSwapper(DeviceSwapper):
             return tf.raw_ops.ConsumeMutexLock(mutex_lock=lock)
 
     def values_at(
-        self, shard: TableShard, rows: tf.Tensor, is_cached: tf.Tensor, otherwise: object = 0.0
+        self,
+        shard: TableShard,
+        rows: tf.Tensor,
+        is_cached: tf.Tensor,
+        stored: tf.Tensor | None = None,
     ) -> tf.Tensor:
-        weights = shard.fields[0]
+        """Float32 rows. Those that are not cached are from `stored`, or else zeros."""
+        weights, field = shard.fields[0], shard.config.layout.fields[0]
         if tf.get_default_graph() is weights.graph:
             source = buffer_of(weights)
         else:
@@ -231,6 +238,8 @@ class LockingSwapper(DeviceSwapper):
                 source = tf.stop_gradient(buffer_of(weights))
         (cached,) = self._kernels.gather([source], rows)
         with self._on.device_scope():
+            cached = packing.widen(cached, field)
+            otherwise = 0.0 if stored is None else packing.widen(stored, field)
             return tf.stop_gradient(tf.where_v2(tf.expand_dims(is_cached, 1), cached, otherwise))
 
     def _records_at(self, fields: Sequence[tf.Variable], rows: tf.Tensor) -> tf.Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Iterable, Sequence
 
+from mx_rec.backends import packing
 from mx_rec.backends.base import (
     Backend,
     FetchRequest,
@@ -63,10 +64,11 @@ class MirroredStager(Stager):
         fetched = []
         with backend.device_scope():
             for member, plan in enumerate(step.begin([None] * len(requests))):
-                self._members[requests[member].shard.config.name] = step, member
+                config = requests[member].shard.config
+                self._members[config.name] = step, member
                 fields = step.swap(member, plan)
                 with tf.control_dependencies([field.op for field in fields]):
-                    cached = tf.gather(fields[0], plan.rows)
+                    cached = packing.widen(tf.gather(fields[0], plan.rows), config.layout.fields[0])
                 values = tf.stop_gradient(tf.where_v2(plan.found[:, None], cached, 0.0))
                 fetched.append(Fetched(values, plan.found, plan.update_rows))
             confirmed = step.confirm([each.values for each in fetched])
@@ -94,6 +96,8 @@ class MirroredStager(Stager):
         with graphs.top_level(update.rows.graph), backend.device_scope():
             rows = self._swapper.as_indices(request.shard, request.rows)
             graphs.replace_input(update.rows.op, 0, rows)
+            if update.noise is not None:
+                graphs.replace_input(update.noise.op, 0, step.noise(member, update.rows))
             for field, refreshed in zip(request.fields, update.refreshed):
                 graphs.move_consumers(refreshed, self._swapper.in_place(field, [update.rows]))
             with tf.control_dependencies(update.written):

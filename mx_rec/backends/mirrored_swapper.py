@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Callable, Sequence
 
+from mx_rec.backends import packing
 from mx_rec.backends.base import FetchRequest, OptimizerSpec, TableShard, UpdateRequest
 from mx_rec.backends.device_swapper import DeviceSwapper
 from mx_rec.backends.placement import Placement
-from mx_rec.backends.stock_kernels import StockKernels
+from mx_rec.backends.stock_kernels import StockKernels, in_place
 from mx_rec.compat import graphs, tf, variables
 from mx_rec.native import device_ops, ops
 from mx_rec.native.ops import Fetched
@@ -22,6 +23,7 @@ class MirroredUpdate:
     lease: tf.Tensor
     rows: tf.Tensor  # An Identity of the host's.
     refreshed: Sequence[tf.Tensor]  # Each field, once it is up to date in those rows.
+    noise: tf.Tensor | None = None  # An Identity of the host's too, for 16-bit weights.
     written: Sequence[object] = ()
     skipped: tf.Tensor | bool = False
     done: tf.Operation = None  # It waits for the host.
@@ -34,17 +36,20 @@ class MirroredSwapper(DeviceSwapper):
         super().__init__(placement, kernels, has_spare_row=True)
         self.updated_variables: set[tf.Operation] = set()
         self.on_update: Callable[[MirroredUpdate], None] = lambda update: None
+        self.packed_tables: set[str] = set()  # Those of 16 bits that the card updates.
         self._leased: dict[tf.Operation, MirroredUpdate] = {}
 
     def _fetch_table(self, requests: Sequence[FetchRequest], sizes: Sequence[int]) -> list[Fetched]:
         shard, fetched = requests[0].shard, []
+        weights = shard.config.layout.fields[0]
         groups = [(each.keys, each.counts, each.times) for each in requests]
         with self._on.host_scope():
-            outputs = device_ops.mirror_fetch(requests[0].batch, sizes, groups, shard.config.dim)
+            outputs = device_ops.mirror_fetch(requests[0].batch, sizes, groups, weights.words)
         for rows, update_rows, found, sent_at, stored in outputs:
             with self._on.device_scope():
                 (cached,) = self._kernels.gather([self.in_place(shard.fields[0], [rows])], rows)
                 sent = tf.gather(stored, tf.maximum(sent_at, 0))
+                cached, sent = packing.widen(cached, weights), packing.widen(sent, weights)
                 values = tf.where_v2(tf.expand_dims(sent_at < 0, 1), cached, sent)
                 fetched.append(Fetched(tf.stop_gradient(values), found, update_rows))
         return fetched
@@ -56,9 +61,11 @@ class MirroredSwapper(DeviceSwapper):
         return self._on.rows_to_device(values, found, most_keys)
 
     def _update_table(self, spec: OptimizerSpec, request: UpdateRequest) -> tf.Operation:
-        update = self._begin(request, spec)
+        update, weights = self._begin(request, spec), request.shard.config.layout.fields[0]
         old = self._kernels.gather(update.refreshed, update.rows)
-        new, update.skipped = self._kernels.update(spec, request.gradients, old)
+        new, update.skipped = self._kernels.update(
+            spec, request.gradients, old, weights, update.noise
+        )
         update.written = self._kernels.scatter(request.fields, update.rows, new)
         with self._on.device_scope():
             return self._finish(update, tf.concat(new, 1))
@@ -104,6 +111,8 @@ class MirroredSwapper(DeviceSwapper):
                 "optimizer's skip_non_finite, or pass init(backend='cpu')."
             )
         self.updated_variables.update(field.op for field in fields)
+        if packing.is_packed(config.layout.fields[0]):
+            self.packed_tables.add(config.name)
         widths = {index: config.layout.widths[index] for index in request.field_indices}
         fused = None
         if spec is not None:
@@ -115,8 +124,10 @@ class MirroredSwapper(DeviceSwapper):
         with self._on.device_scope(), tf.control_dependencies([rows]):
             parts = tf.split(records, list(widths.values()), 1)
             refreshed = self._kernels.scatter(fields, outdated, parts)
+        noise = None if spec is None else self._noise(request.shard, rows)
         with self._on.device_scope():
-            return MirroredUpdate(request, lease, tf.identity(rows), refreshed)
+            noise = None if noise is None else tf.identity(noise)
+            return MirroredUpdate(request, lease, tf.identity(rows), refreshed, noise)
 
     def _finish(self, update: MirroredUpdate, records: tf.Tensor) -> tf.Operation:
         handle = update.request.shard.handle
@@ -128,15 +139,9 @@ class MirroredSwapper(DeviceSwapper):
         return update.done
 
     def in_place(self, field: tf.Variable, after: Sequence[object]) -> tf.Tensor:
-        """The field, for an op that needs `after` too.
-
-        The plug-in gives the variable itself only to an op that writes it. Any other op would get a
-        copy of all of it, made earlier in the run. So this writes the spare row, which is the last.
-        """
-        rows, width = field.shape.as_list()
-        with tf.control_dependencies(after):
-            ones = tf.ones([1, width])  # Zeros would make Adagrad divide 0 by 0.
-            return self._kernels.scatter([field], [rows - 1], [ones])[0]
+        """The field, for an op that needs `after` too."""
+        with self._on.device_scope(), tf.control_dependencies(after):
+            return in_place(field)
 
 
 def _is_of(field: tf.Variable, tensor: tf.Tensor) -> bool:

@@ -46,7 +46,7 @@ class ReadService:
 
     def __init__(self, backend: Backend, options: StagingOptions) -> None:
         self._backend, self._options, self._prefix = backend, options, new_prefix()
-        self._transport = channels.choose(backend, shared_memory=False, most_fields=1)
+        self._transport = channels.choose(backend, shared_memory=False)
         self._readers: list[_Reader] = []
         self._numbers = itertools.count(1)
         self._latest: dict[int, int] = {}  # By reader: the number of its latest answer.

@@ -36,8 +36,8 @@ class StagedStep:
         if routing is not None:
             own_sizes = list(map(size_of, shards, routing.most_own_keys))
             peers = staged_ops.Peers(routing.name, routing.ranks, own_sizes, routing.pad_to)
-        most_fields = max(len(shard.fields) for shard in shards)
-        transport = channels.choose(backend, options.shared_memory, most_fields)
+        configs = [shard.config for shard in shards]
+        transport = channels.choose(backend, options.shared_memory, configs)
         self._spec = staged_ops.PlannerSpec(
             new_prefix(),
             mode,
@@ -81,6 +81,12 @@ class StagedStep:
         with tf.control_dependencies(after):
             message = staged_ops.swapped(self._go, self._planned)
             return self._channels.call(message, "ack", REPLY_SPECS)[0]
+
+    def noise(self, member: int, rows: tf.Tensor) -> tf.Tensor:
+        """On a card: what rounds an update of these rows. See `device_ops.row_noise`."""
+        spec = tf.TensorSpec([rows.shape.num_elements()], tf.int64)
+        request = staged_ops.noise(member, self._go, rows)
+        return self._channels.call(request, f"{member}_noise", [spec])[0]
 
     def write_back(self, member: int, rows: tf.Tensor, skipped: tf.Tensor | bool) -> tf.Tensor:
         """Gives the host's mirror the records that an update has written."""

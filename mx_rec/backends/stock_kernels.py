@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import Sequence
 
-from mx_rec.backends import formulas
+from mx_rec.backends import formulas, packing
 from mx_rec.backends.base import Kernels, OptimizerSpec
 from mx_rec.backends.placement import NO_ROW, padded
 from mx_rec.compat import tf
 from mx_rec.compat.variables import buffer_of
+from mx_rec.config.table import Field
 from mx_rec.native.ops import Bags, LookupGradient, RowGradient
 
 
@@ -77,15 +78,37 @@ class StockKernels(Kernels):
             ]
 
     def update(
-        self, spec: OptimizerSpec, gradients: tf.Tensor, old: Sequence[tf.Tensor]
+        self,
+        spec: OptimizerSpec,
+        gradients: tf.Tensor,
+        stored: Sequence[tf.Tensor],
+        weights: Field,
+        noise: tf.Tensor | None,
     ) -> tuple[Sequence[tf.Tensor], tf.Tensor | bool]:
-        """The new rows of each field, and whether the update was skipped."""
+        """What each field is to store for these rows, and whether the update was skipped.
+
+        16-bit weights need their rows' `noise`.
+        """
         with self._on.device_scope():
-            new = formulas.OF[spec.algorithm](gradients, old, spec.parameters)
-            if not spec.skip_non_finite:
-                return new, False
-            skipped = tf.logical_not(tf.reduce_all(tf.is_finite(gradients)))
-            return [tf.where_v2(skipped, *pair) for pair in zip(old, new)], skipped
+            old, skipped = [packing.widen(stored[0], weights), *stored[1:]], False
+            new = list(formulas.OF[spec.algorithm](gradients, old, spec.parameters))
+            if spec.skip_non_finite:
+                skipped = tf.logical_not(tf.reduce_all(tf.is_finite(gradients)))
+                new = [tf.where_v2(skipped, *pair) for pair in zip(old, new)]
+            if packing.is_packed(weights):
+                new[0] = packing.round_stochastically(new[0], weights, noise)
+            return new, skipped
+
+
+def in_place(field: tf.Variable) -> tf.Tensor:
+    """A field on a card, as it is once the control dependencies have run.
+
+    The plug-in gives the variable itself only to an op that writes it. Any other op would get a
+    copy of all of it, made earlier in the run. So this writes the spare row, which is the last.
+    """
+    rows, width = field.shape.as_list()
+    ones = tf.ones([1, width])  # Zeros would make Adagrad divide 0 by 0.
+    return tf.raw_ops.ScatterUpdate(ref=buffer_of(field), indices=[rows - 1], updates=ones)
 
 
 def _weighted(rows: tf.Tensor, weights: tf.Tensor | None) -> tf.Tensor:

@@ -8,11 +8,12 @@ from typing import Any, Callable, Iterator, NamedTuple
 import numpy as np
 
 from mx_rec import mode
-from mx_rec.backends import channels, npu
+from mx_rec.backends import channels, npu, packing
 from mx_rec.backends.base import Backend
 from mx_rec.cli.card_probe import CheckFailedError, Probe, StuckError
 from mx_rec.cli.checkup import Checkup, Finding
 from mx_rec.compat import tf
+from mx_rec.config.table import Field
 from mx_rec.native import engine
 
 MESSAGE_MIB = (1, 16, 128)
@@ -262,7 +263,7 @@ def _loop(probe: Probe) -> str:
 
 
 def _shared_memory(probe: Probe) -> str:
-    obstacle = channels.obstacle_to_shared_memory(probe.backend, most_fields=2)
+    obstacle = channels.obstacle_to_shared_memory(probe.backend)
     if obstacle is not None:
         return f"not used, so use_shm_swap falls back on channels. {obstacle}"
     start = np.arange(5 * 16, dtype=np.float32).reshape(5, 16)
@@ -279,6 +280,34 @@ def _shared_memory(probe: Probe) -> str:
     _expect("the cache after a swap", probe.run(cache), wanted)
     _expect("the records that a swap sent", probe.receive(d2h)[0], wanted[:2])
     return "rma_swap_multi_tables swaps a table and its slot in place, in each direction"
+
+
+def _packed_words(probe: Probe) -> str:
+    # A word whose upper half is zero looks like a tiny float32, which a card might flush.
+    halves = np.uint16([[1, 0, 0x3C01, 0], [0x8001, 0x8000, 0x7BFF, 0xFBFF], [0, 1, 0x3FF, 0x1234]])
+    words, count = halves.view(np.float32), len(halves)
+    exact = {
+        "bfloat16": (halves.astype(np.uint32) << 16).view(np.float32),
+        "float16": halves.view(np.float16).astype(np.float32),
+    }
+    fields = [tf.Variable(tf.zeros([count + 1, 2]), use_resource=False) for _ in exact]
+    rows, results = tf.range(count), []
+    for dtype, cache in zip(exact, probe.card.swap(0, fields, rows, None)):
+        field = Field("weights", 4, dtype=dtype)
+        values = packing.widen(tf.gather(cache, rows), field)
+        results += [values, packing.round_stochastically(values, field, tf.cast(rows, tf.int64))]
+    sent = probe.card.put("up", [tf.concat(results, 1)])
+    h2d, up = probe.open("0_h2d", True), probe.open("up", False)
+    probe.run([field.initializer for field in fields])
+    probe.send(h2d, [np.tile(words, 2)])
+    probe.start(sent)
+    (got,) = probe.receive(up)
+    probe.result()
+    wanted = np.concatenate([part for values in exact.values() for part in (values, words)], 1)
+    _expect("the bit pattern of some 16-bit rows", got.view(np.uint32), wanted.view(np.uint32))
+    return (
+        "bfloat16 and float16 rows keep every bit through a swap, a lookup and an update's rounding"
+    )
 
 
 def _of_the_model(probe: Probe, check: Callable[[Checkup], Finding]) -> str:
@@ -325,6 +354,7 @@ CHECKS = (
     Check("assert", _assertion, "Bad bags and too many keys could pass unnoticed. " + _IN_STEP),
     Check("loop", _loop, "Set iterations_per_loop to 1."),
     Check("shared", _shared_memory, "Pass init(use_shm_swap=False)."),
+    Check("halves", _packed_words, "Keep tables at value_dtype=tf.float32."),
     Check("ops", _stock_ops, "Keep to mixed mode."),
     Check("staged", _staged_training),
 )

@@ -56,7 +56,7 @@ class Probe:
         self._run: concurrent.futures.Future[Any] | None = None
 
     def card_end(self, shared_memory: bool) -> channels.Channels:
-        transport = channels.choose(self.backend, shared_memory, most_fields=2)
+        transport = channels.choose(self.backend, shared_memory)
         return transport.channels(self.backend, self._prefix, None, get_device_id(), DEADLINE_S)
 
     def open(self, channel: str, to_device: bool, **options: Any) -> Any:

@@ -55,10 +55,10 @@ def settle_swap(handle: tf.Tensor) -> tf.Operation:
     return library.mx_rec_settle_swap(handle)
 
 
-def read_uncached(handle: tf.Tensor, keys: tf.Tensor, size: int, dim: int) -> list[tf.Tensor]:
-    """The rows that the host has, `found`, the others' cache rows, and which keys those are."""
+def read_uncached(handle: tf.Tensor, keys: tf.Tensor, size: int, words: int) -> list[tf.Tensor]:
+    """The host's rows as it stores them, `found`, the others' cache rows, and which keys those are."""
     stored, *vectors = library.mx_rec_read_uncached(handle, keys, size)
-    return [sized(stored, size, dim), *(sized(vector, size) for vector in vectors)]
+    return [sized(stored, size, words), *(sized(vector, size) for vector in vectors)]
 
 
 def begin_update(
@@ -73,6 +73,12 @@ def begin_update(
     lease, leased = library.mx_rec_begin_update(batch, rows, is_padded, int(algorithm), numbers)
     leased = tf.reshape(leased, tf.shape(rows)) if is_padded else leased
     return shaped(lease, []), shaped(leased, rows.shape)
+
+
+def row_noise(handle: tf.Tensor, rows: tf.Tensor, is_padded: bool) -> tf.Tensor:
+    """For each leased row of a 16-bit table, 32 bits from its key and the table's count of updates."""
+    noise = library.mx_rec_row_noise(handle, rows)
+    return shaped(tf.reshape(noise, tf.shape(rows)) if is_padded else noise, rows.shape)
 
 
 def finish_update(
@@ -96,7 +102,7 @@ def copy_to_host(
 
 
 def mirror_fetch(
-    batch: tf.Tensor, sizes: Sequence[int], groups: Groups, dim: int
+    batch: tf.Tensor, sizes: Sequence[int], groups: Groups, words: int
 ) -> list[list[tf.Tensor]]:
     """For each group: cache rows, rows to update, `found`, and indices into the rows that follow,
     for the keys whose rows the card lacks. The others have -1.
@@ -105,7 +111,7 @@ def mirror_fetch(
         batch, tf.constant(sizes, tf.int64), *map(list, zip(*groups))
     )
     return [
-        [*(sized(vector, size) for vector in vectors), sized(stored, size + (size >= 0), dim)]
+        [*(sized(vector, size) for vector in vectors), sized(stored, size + (size >= 0), words)]
         for size, *vectors, stored in zip(sizes, *outputs)
     ]
 

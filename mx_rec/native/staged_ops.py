@@ -16,7 +16,7 @@ VICTIMS, MIRROR = "victims", "mirror"
 TO_ALL = -1  # In `Peers.pad_to`: a replica, whose keys all go to every rank.
 REPLY_SPECS = [tf.TensorSpec([1], tf.int64)]  # On `go` and `ack`: the step's sequence number.
 
-_BEGIN, _SWAPPED, _UPDATED = 1, 2, 3
+_BEGIN, _SWAPPED, _UPDATED, _NOISE = 1, 2, 3, 4
 _MOST_MILLISECONDS = 2**31 - 1
 
 
@@ -101,6 +101,10 @@ def begin(
 
 def swapped(go: tf.Tensor, lookup_sequence: tf.Tensor) -> list[tf.Tensor]:
     return [_header(_SWAPPED, 0, go, lookup_sequence)]
+
+
+def noise(member: int, go: tf.Tensor, rows: tf.Tensor) -> list[tf.Tensor]:
+    return [_header(_NOISE, member, go, 0), rows]
 
 
 def updated(

@@ -1,6 +1,8 @@
 // The host's ops for a cache on a device. None takes the cache: stock ops gather and scatter for
 // them. See engine/device/device_cache.h.
 //
+// Rows and records go as they are stored, so 16-bit weights are packed two to a float.
+//
 // What goes to the device can be padded. Padding names the spare row, which follows the cache's
 // last.
 
@@ -76,11 +78,11 @@ void SettleSwap(Context& context) { DeviceCache(*context.table(0), Access::kKeep
 void ReadUncached(Context& context) {
   const auto table = context.table(0);
   const Tensor keys = context.input(1);
-  const int64_t dim = table->config().dim();
+  const int64_t words = WordsOf(table->config(), {0});
   const int64_t length =
       PaddedLength(table->config(), keys.size(), context.input(2).scalar<int64_t>());
-  float* values = context.output<float>(0, {length, dim});
-  std::fill(values + keys.size() * dim, values + length * dim, 0.0f);
+  float* values = context.output<float>(0, {length, words});
+  std::fill(values + keys.size() * words, values + length * words, 0.0f);
   bool* found = FilledOutput(context, 1, length, false);
   int32_t* rows = FilledOutput<int32_t>(context, 2, length, kNoRow);
   DeviceCache(*table, Access::kKeepsRows)
@@ -103,12 +105,20 @@ void BeginUpdate(Context& context) {
       0, {}, DeviceCache(*table, Access::kKeepsRows).BeginUpdate(context.batch(0))) = 0;
 }
 
+// For an update that has begun, with either kind of cache.
+void NoiseOfRows(Context& context) {
+  const auto table = context.table(0);
+  const Tensor rows = context.input(1);
+  DeviceCache(*table, Access::kKeepsRows)
+      .Noise(rows.data<int32_t>(), rows.size(), context.output<int64_t>(0, rows.shape()));
+}
+
 // `records` is empty unless the table is mirrored.
 void FinishUpdate(Context& context) {
   const auto table = context.table(0);
   const FieldIndices fields = FieldsIn(context.input(3), table->config());
   const Tensor rows = context.input(4), records = context.input(5);
-  records.ExpectSize(rows.size() * fields.size() * table->config().dim(), "the updated records");
+  records.ExpectSize(rows.size() * WordsOf(table->config(), fields), "the updated records");
   DeviceCache(*table, Access::kKeepsRows)
       .FinishUpdate(context.input(2).scalar<bool>(), fields, rows.data<int32_t>(),
                     AsBytes(records.data<float>()), rows.size());
@@ -156,6 +166,7 @@ const bool kDeviceOpsRegistered[] = {
         "MxRecBeginUpdate",
         {"handle: int64", "rows: int32", "padded: bool", "algorithm: int32", "parameters: float"},
         {"lease: int32", "leased_rows: int32"}),
+    StatefulOp<NoiseOfRows>("MxRecRowNoise", {"handle: int64", "rows: int32"}, {"noise: int64"}),
     StatefulOp<FinishUpdate>("MxRecFinishUpdate",
                              {"handle: int64", "lease: int32", "skipped: bool", "places: int32",
                               "rows: int32", "records: float"},

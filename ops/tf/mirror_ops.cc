@@ -49,7 +49,7 @@ void MirrorFetch(Context& context) {
       if (!found[k]) groups[i].rows[k] = SpareRow(config);
     }
     for (size_t k = 0; k < outdated.size(); ++k) indices[outdated[k]] = static_cast<int32_t>(k);
-    OutputRecords(context, 4 * count + i, lookups[i].weights, zeros + 1, config.dim(), 0);
+    OutputRecords(context, 4 * count + i, lookups[i].weights, zeros + 1, WordsOf(config, {0}), 0);
   }
 }
 
@@ -60,10 +60,24 @@ void MirrorGather(Context& context) {
   const Tensor rows = context.input(2);
   CheckIndices(&field, 1, config.layout.size(), "A field's index");
   CheckIndices(rows.data<int32_t>(), rows.size(), SpareRow(config) + 1, "A gathered cache row");
-  float* values = context.output<float>(0, {static_cast<int64_t>(rows.size()), config.dim()});
-  std::fill_n(values, rows.size() * config.dim(), kSpareValue);
+  const int64_t words = WordsOf(config, {field});
+  float* values = context.output<float>(0, {static_cast<int64_t>(rows.size()), words});
+  std::fill_n(values, rows.size() * words, kSpareValue);
   MirroredCache(*table).Gather(context.batch(0), field, rows.data<int32_t>(), rows.size(),
                                AsBytes(values));
+}
+
+// The host may have to make the update itself.
+void CheckFields(const OptimizerSpec& optimizer, const FieldIndices& fields,
+                 const TableConfig& config) {
+  for (size_t i = 0; i < fields.size(); ++i) {
+    const Field& field = config.layout[fields[i]];
+    const size_t width = optimizer.IsRowWise(i) ? 1 : config.dim();
+    if ((fields[i] == 0) == (i == 0) && field.width == width) continue;
+    Fail(Code::kInvalidArgument, "'", field.name, "' of table '", config.name,
+         "' does not fit as field ", i,
+         " of its optimizer, which takes the weights and then its slots.");
+  }
 }
 
 void MirrorBegin(Context& context) {
@@ -80,12 +94,14 @@ void MirrorBegin(Context& context) {
   // A card may not check its indices.
   CheckIndices(update.rows.data(), rows.size(), spare + padded, "A gradient's cache row");
   update.fields = FieldsIn(fields, config);
+  const int64_t words = WordsOf(config, update.fields);
   if (algorithm >= 0) {
     const Tensor parameters = context.input(4);
     const auto gradients = std::make_shared<Tensor>(context.input(5));
     update.optimizer = OptimizerSpec::From(algorithm, parameters.data<float>(), parameters.size());
     update.optimizer->skip_non_finite = settings.data<int32_t>()[1] != 0;
     fields.ExpectSize(1 + update.optimizer->slots(), "an optimizer's fields");
+    CheckFields(*update.optimizer, update.fields, config);
     gradients->ExpectSize(rows.size() * config.dim(), "a table's gradient");
     update.gradients = {gradients, gradients->data<float>()};
   }
@@ -98,7 +114,7 @@ void MirrorBegin(Context& context) {
   // One more, so that the card never scatters nothing.
   const int64_t length = 1 + (padded ? rows.size() : begun.outdated_rows.size());
   OutputRows(context, 2, begun.outdated_rows, length, spare);
-  OutputRecords(context, 3, begun.records, length, fields.size() * config.dim(), kSpareValue);
+  OutputRecords(context, 3, begun.records, length, words, kSpareValue);
 }
 
 void MirrorFinish(Context& context) {

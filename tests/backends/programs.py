@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 import numpy as np
+import pytest
+from tensorflow.python.framework import kernels
 
 from mx_rec.compat import tf
 from mx_rec.constants.constants import ASCEND_TIMESTAMP
@@ -82,6 +84,25 @@ def traced(session, fetches, feeds=None):
 def nodes_on(metadata, device):
     nodes = (node for graph in metadata.partition_graphs for node in graph.node)
     return [node for node in nodes if node.device.endswith(device)]
+
+
+def lacking_on_gpu(ops):
+    """The types of those for which TensorFlow has no GPU kernel."""
+
+    def on_gpu(op_type):
+        registered = kernels.get_registered_kernels_for_op(op_type).kernel
+        return [kernel for kernel in registered if kernel.device_type in ("GPU", "DEFAULT")]
+
+    def serves(kernel, op):
+        attributes = op.node_def.attr
+        return all(
+            attributes[each.name].type in each.allowed_values.list.type
+            for each in kernel.constraint
+        )
+
+    if not on_gpu("MatMul"):
+        pytest.skip("this TensorFlow was built without GPU kernels")
+    return {op.type for op in ops if not any(serves(k, op) for k in on_gpu(op.type))}
 
 
 def ancestors(op):

@@ -14,6 +14,7 @@ from mx_rec import backends, emulator
 from mx_rec.backends import ascend, channels, npu, shared_memory
 from mx_rec.compat import tf
 from mx_rec.config.settings import Settings
+from mx_rec.config.table import RecordLayout, TableConfig
 from mx_rec.emulator import channel_ops as emulated
 from mx_rec.native import engine
 from mx_rec.util.ops import import_host_pipeline_ops
@@ -40,7 +41,7 @@ class Ends:
         else:
             self.backend, config = backend_of(device="CPU:1"), with_second_cpu()
         self.stack, self.scope = stack, next(SCOPES)
-        self.transport = channels.choose(self.backend, shared, most_fields=2)
+        self.transport = channels.choose(self.backend, shared)
         assert self.transport == (name, shared)
         planner = tf.constant(self.scope, tf.int64)
         self.step = self.transport.channels(self.backend, f"p{self.scope}", planner, 0, timeout_s)
@@ -224,18 +225,26 @@ def test_a_queue_has_the_layout_that_huaweis_kernel_reads():
 def test_shared_memory_is_declined_with_a_reason(ends, monkeypatch, tmp_path):
     on_card = ends("acltdt").backend
     reason = channels.obstacle_to_shared_memory
-    assert "no kernel for a GPU" in reason(backend_of(device="GPU:0"), 3)
-    assert "has 7 fields" in reason(on_card, 7) and reason(on_card, 6) is None
-    assert channels.choose(on_card, True, 7) == ("acltdt", False)
+    assert "no kernel for a GPU" in reason(backend_of(device="GPU:0"))
+    layout = RecordLayout.of(4)
+    for index in range(5):
+        layout = layout.with_slot(f"slot_{index}", 0.0)
+    six, seven = (
+        TableConfig("items", id=1, layout=each, cache_rows=4)
+        for each in (layout, layout.with_slot("last", 0.0))
+    )
+    assert "'items' has 7 fields" in reason(on_card, [six, seven])
+    assert reason(on_card, [six]) is None
+    assert channels.choose(on_card, True, [seven]) == ("acltdt", False)
     monkeypatch.setenv("MXREC_EMULATE_CHIP", "Ascend310P3")
-    assert "chip is Ascend310P3" in reason(on_card, 3)
+    assert "chip is Ascend310P3" in reason(on_card)
     monkeypatch.delenv("MXREC_EMULATE_CHIP")
     monkeypatch.setattr(shared_memory, "is_real_card", lambda: True)
     monkeypatch.setenv("ASCEND_OPP_PATH", str(tmp_path))
-    assert "is not installed" in reason(on_card, 3)
+    assert "is not installed" in reason(on_card)
     kernel = "vendors/pcie_through/op_impl/ai_core/tbe/kernel/ascend910b/rma_swap_multi_tables"
     (tmp_path / kernel).mkdir(parents=True)
-    assert reason(on_card, 3) is None
+    assert reason(on_card) is None
 
 
 @pytest.mark.releases

@@ -3,12 +3,18 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from tensorflow.python.framework import kernels
 
 from mx_rec.compat import tf
 from mx_rec.core.embedding import sparse_lookup
 from mx_rec.util.initialize import init
-from tests.backends.programs import STEPS, build_program, nodes_on, traced, two_device_session
+from tests.backends.programs import (
+    STEPS,
+    build_program,
+    lacking_on_gpu,
+    nodes_on,
+    traced,
+    two_device_session,
+)
 from tests.support.accelerator import with_second_cpu
 from tests.support.models import Model, initialized_session, loss_of, make_table, zipf_batches
 from tests.support.reference import OPTIMIZERS, ReferenceTable
@@ -67,24 +73,10 @@ def test_the_device_runs_stock_ops_and_only_numbers_cross(shapes, device):
 
 
 def test_a_gpu_has_a_kernel_for_every_op_on_the_device(shapes, device):
-    def on_gpu(op_type):
-        registered = kernels.get_registered_kernels_for_op(op_type).kernel
-        return [kernel for kernel in registered if kernel.device_type in ("GPU", "DEFAULT")]
-
-    def serves(kernel, op):
-        attributes = op.node_def.attr
-        return all(
-            attributes[each.name].type in each.allowed_values.list.type
-            for each in kernel.constraint
-        )
-
-    if not on_gpu("MatMul"):
-        pytest.skip("this TensorFlow was built without GPU kernels")
     build_program()
     placed = [op for op in tf.get_default_graph().get_operations() if device in op.device]
     assert len(placed) > 100
-    lacking = {op.type for op in placed if not any(serves(k, op) for k in on_gpu(op.type))}
-    assert not lacking
+    assert not lacking_on_gpu(placed)
 
 
 @pytest.mark.releases

@@ -26,6 +26,7 @@ _CARGO = {
     "go": "leave to start the step",
     "ack": "the answer to a swap or an update",
     "lookup": "the cache rows of the batch's keys, planned ahead",
+    "noise": "what rounds an update of 16-bit rows",
     "h2d": "the records that enter the cache",
     "d2h": "the records that leave the cache, or on a card those that the step updated",
 }

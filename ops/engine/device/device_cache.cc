@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 #include "engine/base/error.h"
 #include "engine/base/pages.h"
@@ -53,6 +54,17 @@ SwapPlan PlanGroups(Table::Locked& locked, const std::vector<DeviceFetch>& group
   return plan;
 }
 
+void FillNoise(RowStore& store, const int32_t* rows, size_t n, int64_t* noise) {
+  const TableConfig& config = store.config();
+  if (config.layout.weights().dtype == DType::kFloat32) {
+    Fail(Code::kInvalidArgument, "Table '", config.name, "' has float32 rows, and rounds none.");
+  }
+  const Rounding rounding = store.rounding();
+  std::transform(rows, rows + n, noise, [&](int32_t row) {
+    return row >= 0 && row < config.cache_rows ? rounding.NoiseOfRow(row) : 0;
+  });
+}
+
 HostCache::HostCache(const TableConfig& config) : layout_(config.layout) {
   const auto pages = std::make_shared<Pages>(config.cache_rows * layout_.record_bytes());
   buffers_.owner = pages;
@@ -76,6 +88,7 @@ void HostCache::AppendTo(std::vector<std::byte>* packed, const FieldIndices& fie
 struct DeviceState {
   size_t rows_ever_used = 0;
   bool mirrored = false;
+  bool is_rounding = false;       // An update has its noise, and is not counted yet.
   std::optional<HostCache> copy;  // The mirror, or else what a save asked for.
 };
 
@@ -198,10 +211,17 @@ std::shared_ptr<void> DeviceCache::BeginUpdate(BatchId batch) {
   return locked_.batches().Lease();
 }
 
+void DeviceCache::Noise(const int32_t* rows, size_t n, int64_t* noise) {
+  StageTimer timer(Stage::kUpdate);
+  FillNoise(locked_.store(), rows, n, noise);
+  state_.is_rounding = true;
+}
+
 void DeviceCache::FinishUpdate(bool skipped, const FieldIndices& fields, const int32_t* rows,
                                const std::byte* records, size_t n) {
   StageTimer timer(Stage::kUpdate);
   locked_.store().counters().skipped_updates += skipped;
+  if (std::exchange(state_.is_rounding, false) && !skipped) locked_.store().NextRounding();
   DropStaleCopy();
   if (state_.mirrored) Store(fields, rows, records, n);
 }

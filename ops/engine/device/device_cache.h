@@ -22,6 +22,10 @@ struct DeviceFetch {
 // Counts, admits and places the keys of all the groups, once they have entered their batch.
 SwapPlan PlanGroups(Table::Locked& locked, const std::vector<DeviceFetch>& groups);
 
+// Gives the RowNoise with which the next update is to round each of these rows, and 0 for padding.
+// That update counts once it is whole, so one that is skipped or cancelled changes no later one.
+void FillNoise(RowStore& store, const int32_t* rows, size_t n, int64_t* noise);
+
 // A copy of a device's cache, in host memory. It takes RAM as its rows are written.
 class HostCache {
  public:
@@ -80,6 +84,8 @@ class DeviceCache {
 
   // As Table::LeaseRows.
   std::shared_ptr<void> BeginUpdate(BatchId batch);
+  // See FillNoise. The next FinishUpdate counts the update.
+  void Noise(const int32_t* rows, size_t n, int64_t* noise);
   // Gives the mirror, if there is one, what the update wrote. `records` has these `fields` of
   // each row. Rows beyond the cache are skipped.
   void FinishUpdate(bool skipped, const FieldIndices& fields, const int32_t* rows,

@@ -181,6 +181,7 @@ void MirroredCache::Finish(Ticket ticket, bool skipped, const std::byte* records
   locked_.store().counters().skipped_updates += skipped;
   running.is_on_device = false;
   if (std::exchange(running.is_done, true)) return;
+  if (update.optimizer && !skipped) locked_.store().NextRounding();
   for (int32_t row : update.rows) {
     if (IsCached(row)) state_.mirror.Store(update.fields, row, records);
     records += row_bytes;
@@ -207,12 +208,12 @@ void MirroredCache::ApplyOnHost(Running& running) {
   const float* gradients = update.gradients.get();
   const size_t dim = config_.dim();
   if (update.optimizer->skip_non_finite && !AllFinite(gradients, update.rows.size() * dim)) return;
+  const Rounding rounding = locked_.store().NextRounding();
   std::vector<std::byte*> buffers;
   for (int32_t field : update.fields) buffers.push_back(state_.mirror.At(field, 0));
   for (size_t i = 0; i < update.rows.size(); ++i) {
     if (!IsCached(update.rows[i])) continue;
-    ApplyUpdate(*update.optimizer, buffers, dim, Rounding(), &update.rows[i], gradients + i * dim,
-                1);
+    ApplyUpdate(*update.optimizer, buffers, dim, rounding, &update.rows[i], gradients + i * dim, 1);
   }
   SetCurrent(update, false);
 }

@@ -35,6 +35,10 @@ inline int32_t SpareRow(const TableConfig& config) {
   return static_cast<int32_t>(config.cache_rows);
 }
 
+inline int64_t WordsOf(const TableConfig& config, const FieldIndices& fields) {
+  return static_cast<int64_t>(config.layout.BytesOf(fields) / sizeof(float));
+}
+
 inline size_t RecordFloats(const TableConfig& config) {
   return config.layout.record_bytes() / sizeof(float);
 }

@@ -41,7 +41,11 @@ Member::Member(const PlannerSpec& spec, size_t index, std::shared_ptr<Table> tab
       size_(spec.sizes[index]),
       table_(std::move(table)),
       h2d_(spec.Open(std::to_string(index) + "_h2d", channels::Direction::kToDevice, scope, true)),
-      d2h_(spec.Open(std::to_string(index) + "_d2h", channels::Direction::kToHost, scope, true)) {}
+      d2h_(spec.Open(std::to_string(index) + "_d2h", channels::Direction::kToHost, scope, true)) {
+  if (is_mirrored() && table_->config().layout.weights().dtype != DType::kFloat32) {
+    noise_ = spec.Open(std::to_string(index) + "_noise", channels::Direction::kToDevice, scope);
+  }
+}
 
 Member::~Member() {
   try {
@@ -220,6 +224,7 @@ bool Member::Begin(BatchId batch, const BatchKeys& keys) {
   Turn locked(*this);
   Prepare(locked);
   d2h_->Clear();
+  if (noise_) noise_->Clear();
   RowStore& store = locked.store();
   BatchQueue& batches = locked.batches();
   const bool keeps_pins = batches.KeepsPins(batch);
@@ -277,6 +282,20 @@ void Member::Swapped() {
   plan_->phase = Phase::kSwapped;
 }
 
+channels::Channel& Member::noise() const {
+  if (noise_) return *noise_;
+  Fail(Code::kInvalidArgument, "A step asked how to round an update of table '",
+       table_->config().name, "', whose rows are float32.");
+}
+
+void Member::SendNoise(const Item& rows) {
+  Turn locked(*this);
+  Finish(locked);  // Only then do the rows have this step's keys.
+  const Item item = Item::Allocate<int64_t>({static_cast<int64_t>(rows.size())});
+  FillNoise(locked.store(), rows.data<int32_t>(), rows.size(), item.data<int64_t>());
+  spec_.Send(noise(), channels::Message::Of({item}));
+}
+
 void Member::Updated(bool skipped, const Item& rows) {
   Turn locked(*this);
   Finish(locked);
@@ -307,6 +326,7 @@ void Member::Updated(bool skipped, const Item& rows) {
     set_current(true);
   }
   locked.store().counters().skipped_updates += skipped;
+  if (!skipped) locked.store().NextRounding();
   update_ = Update{rows, records};
   unreported_.reset();
   expects_update_ = true;

@@ -52,6 +52,9 @@ class Member final : public Table::Lookahead {
   // A step. Begin plans it, unless the plan that stands is right for it, and says if that was so.
   bool Begin(BatchId batch, const BatchKeys& keys);
   void Swapped();
+  // Puts what rounds an update of these rows on `noise`, which only a card's 16-bit table has.
+  void SendNoise(const channels::Item& rows);
+  channels::Channel& noise() const;
   // The records of these rows are on d2h.
   void Updated(bool skipped, const channels::Item& rows);
   // A step that was overtaken has written these rows, whichever keys they now hold.
@@ -111,6 +114,7 @@ class Member final : public Table::Lookahead {
   const int64_t size_;
   const std::shared_ptr<Table> table_;
   const std::shared_ptr<channels::Channel> h2d_, d2h_;
+  std::shared_ptr<channels::Channel> noise_;
   std::vector<channels::Item> lookup_;
   int64_t plans_made_ = 0;
   BatchId batch_ = 0;  // The last that began.

@@ -46,6 +46,12 @@ const int64_t* NumbersIn(const Item& item, size_t count) {
        ", where it needs int64 [", count, "].");
 }
 
+[[noreturn]] void RefuseUpdate(const Member& member) {
+  Fail(Code::kFailedPrecondition, "Table '", member.table().config().name,
+       "' refused an update, because the cache rows now belong to another step. Run one training "
+       "step at a time, with the lookup and its update in the same Session.run.");
+}
+
 Item Number(int64_t value) { return Item::Of(std::vector{value}); }
 
 }  // namespace
@@ -163,11 +169,14 @@ void Planner::Answer(const Message& request) {
   try {
     const int64_t* header = NumbersIn(request.items[0], 4);
     if (header[0] == kSwapped || header[0] == kUpdated) reply = ack_.get();
+    if (header[0] == kNoise) reply = &MirroredMember(header[1]).noise();
     switch (header[0]) {
       case kBegin:
         return Begin(request, received_at);
       case kSwapped:
         return Swapped(header[2], header[3]);
+      case kNoise:
+        return SendNoise(header, request);
       case kUpdated:
         return Updated(header, request);
       default:
@@ -282,20 +291,29 @@ void Planner::Swapped(int64_t go, int64_t lookup) {
   Wake();
 }
 
+Member& Planner::MirroredMember(int64_t index) {
+  if (spec_.mode == Mode::kMirror && static_cast<size_t>(index) < members_.size()) {
+    return *members_[index];
+  }
+  Fail(Code::kInvalidArgument, "Planner '", spec_.prefix, "' keeps no mirror of a member ", index,
+       ".");
+}
+
+void Planner::SendNoise(const int64_t* header, const Message& request) {
+  ExpectItems(request, 2);
+  Member& member = MirroredMember(header[1]);
+  if (!IsUpdating(header[2])) RefuseUpdate(member);
+  member.SendNoise(request.items[1]);
+}
+
 void Planner::Updated(const int64_t* header, const Message& request) {
   ExpectItems(request, 2);
-  const auto member = static_cast<size_t>(header[1]);
-  if (spec_.mode != Mode::kMirror || member >= members_.size()) {
-    Fail(Code::kInvalidArgument, "Planner '", spec_.prefix, "' keeps no mirror of a member ",
-         header[1], ".");
+  Member& member = MirroredMember(header[1]);
+  if (!IsUpdating(header[2])) {
+    member.Overwritten(request.items[1]);
+    RefuseUpdate(member);
   }
-  if (!has_swapped_ || header[2] != step_) {
-    members_[member]->Overwritten(request.items[1]);
-    Fail(Code::kFailedPrecondition, "Table '", members_[member]->table().config().name,
-         "' refused an update, because the cache rows now belong to another step. Run one training "
-         "step at a time, with the lookup and its update in the same Session.run.");
-  }
-  members_[member]->Updated(header[3] != 0, request.items[1]);
+  member.Updated(header[3] != 0, request.items[1]);
   if (is_card_with_peers()) CardProgress::CountUpdate();
   spec_.Send(*ack_, Message::Of({Number(step_)}));
 }

@@ -21,6 +21,9 @@
 //   [kSwapped, 0, the number on `go`, that on `lookup`], once the device has scattered. With
 //     Mode::kVictims each `d2h` has a message by then. The reply is on `ack`, and the step's update
 //     waits for it. Other numbers than the step's show that a cancelled run left its go behind.
+//   [kNoise, member, the number on `go`, 0], and int32 rows that the step is to update. Only with
+//     Mode::kMirror and 16-bit weights. Its reply alone is another: each row's int64 noise, on
+//     `{m}_noise`. See FillNoise.
 //   [kUpdated, member, the number on `go`, whether it was skipped], and int32 rows, whose records
 //     are on `d2h`. Rows beyond the cache are padding. Only with Mode::kMirror. The reply is on
 //     `ack`.
@@ -47,7 +50,7 @@
 
 namespace mxrec::staged {
 
-enum Request : int64_t { kBegin = 1, kSwapped = 2, kUpdated = 3 };
+enum Request : int64_t { kBegin = 1, kSwapped = 2, kUpdated = 3, kNoise = 4 };
 
 // Serves one training group of each of its tables, all of which a step looks up if it does one.
 class Planner {
@@ -78,7 +81,10 @@ class Planner {
   bool BeginWithPeers(const std::vector<BatchId>& batches, const std::vector<BatchKeys>& own,
                       int64_t sentinel);
   void Swapped(int64_t go, int64_t lookup);
+  void SendNoise(const int64_t* header, const channels::Message& request);
   void Updated(const int64_t* header, const channels::Message& request);
+  Member& MirroredMember(int64_t index);
+  bool IsUpdating(int64_t go) const { return has_swapped_ && go == step_; }
   void AbandonStep();
   void SendLookup();
 

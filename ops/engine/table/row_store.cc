@@ -237,9 +237,15 @@ SwapPlan RowStore::Plan(const Key* keys, size_t n, int32_t* rows, const int32_t*
   return plan;
 }
 
-Rounding RowStore::NextRounding() {
-  return {config_.value_dtype(), seed_, static_cast<uint64_t>(updates_++),
+Rounding RowStore::rounding() const {
+  return {config_.value_dtype(), seed_, static_cast<uint64_t>(updates_),
           cache_.complemented_keys()};
+}
+
+Rounding RowStore::NextRounding() {
+  const Rounding next = rounding();
+  ++updates_;
+  return next;
 }
 
 void RowStore::Cancel(const SwapPlan& plan) {

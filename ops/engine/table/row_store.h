@@ -93,6 +93,7 @@ class RowStore final : public Rows {
   void TakeBack(const SwapPlan& plan, const std::byte* records);
   // Counts an update, and gives how it stores the weights of cached keys. Call it once for each.
   Rounding NextRounding();
+  Rounding rounding() const;  // What that will give.
   // How many there have been. A checkpoint of 16-bit rows keeps it.
   int64_t updates() const { return updates_; }
   // A hint that these keys will be planned soon.
