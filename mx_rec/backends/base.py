@@ -48,13 +48,25 @@ class UpdateRequest:
         return [self.shard.fields[index] for index in self.field_indices]
 
 
+# Limits of the formulas' parameters, which are float32.
+BELOW_ONE = 1 - 2**-24
+LEAST_DIVISOR = (
+    1e-30  # A row-wise formula divides the learning rate by it, which must not overflow.
+)
+
+
 class Algorithm(enum.IntEnum):
-    """Each takes the learning rate, and then the parameters listed. Graphs store the numbers."""
+    """Each takes the learning rate, and then the parameters listed. Graphs store the numbers.
+
+    All but SGD may take one more, `decay`: the part of itself that a row loses before the formula.
+    """
 
     SGD = 0  # weight_decay
     ADAGRAD = 1
     ADAM = 2  # beta1, beta2, epsilon. The learning rate has the bias correction in it.
     FTRL = 3  # learning_rate_power, l1, l2, l2_shrinkage
+    ROWWISE_ADAGRAD = 4  # epsilon
+    ROWWISE_ADAM = 5  # As ADAM.
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,7 @@ from typing import Any, Sequence
 from mx_rec.backends.base import Algorithm
 from mx_rec.compat import tf
 from mx_rec.config import arguments
-from mx_rec.optimizers.fused import FusedOptimizer
+from mx_rec.optimizers.fused import FusedOptimizer, Slot
 
 __all__ = ["create_hash_optimizer"]
 
@@ -16,15 +16,20 @@ class Adagrad(FusedOptimizer):
     _algorithm = Algorithm.ADAGRAD
 
     def __init__(
-        self, learning_rate: Any, initial_value: float, use_locking: bool, name: str
+        self,
+        learning_rate: Any,
+        initial_value: float,
+        use_locking: bool,
+        name: str,
+        weight_decay: Any,
     ) -> None:
-        super().__init__(learning_rate, use_locking, name)
+        super().__init__(learning_rate, use_locking, name, weight_decay)
         self._initial_accumulator_value = arguments.positive(
             "initial_accumulator_value", initial_value
         )
 
-    def _slot_layout(self) -> Sequence[tuple[str, str, float]]:
-        return [("accumulator", "Adagrad_accumulator", self._initial_accumulator_value)]
+    def _slot_layout(self) -> Sequence[Slot]:
+        return [Slot("accumulator", "Adagrad_accumulator", self._initial_accumulator_value)]
 
     def _parameters(self, rate: tf.Tensor, step: tf.Tensor | None) -> Sequence[Any]:
         return [rate]
@@ -35,6 +40,7 @@ def create_hash_optimizer(
     initial_accumulator_value: float = 0.9,
     use_locking: bool = False,
     name: str = "Adagrad",
+    weight_decay: Any = None,
 ) -> FusedOptimizer:
     """Makes a table optimizer that does TensorFlow's sparse Adagrad.
 
@@ -42,6 +48,7 @@ def create_hash_optimizer(
         learning_rate: A number, tensor, variable, function or Keras schedule.
         initial_accumulator_value: A new key's sum of squared gradients, above 0.
         name: Names its ops.
+        weight_decay: Each row that has a gradient first loses `learning_rate * weight_decay` of itself.
         use_locking: Rec SDK's. No effect.
 
     Returns:
@@ -57,4 +64,4 @@ def create_hash_optimizer(
         ...     [session.run([row, train])[0].item() for _ in range(2)]
         [1.0, 0.75]
     """
-    return Adagrad(learning_rate, initial_accumulator_value, use_locking, name)
+    return Adagrad(learning_rate, initial_accumulator_value, use_locking, name, weight_decay)

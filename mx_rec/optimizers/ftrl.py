@@ -8,7 +8,7 @@ from typing import Any, Sequence
 from mx_rec.backends.base import Algorithm
 from mx_rec.compat import tf
 from mx_rec.config import arguments
-from mx_rec.optimizers.fused import FusedOptimizer, hyperparameter
+from mx_rec.optimizers.fused import FusedOptimizer, Slot, hyperparameter
 
 __all__ = ["create_hash_optimizer"]
 
@@ -23,15 +23,16 @@ class Ftrl(FusedOptimizer):
         name: str,
         initial_value: float,
         rest: Sequence[Any],
+        weight_decay: Any,
     ) -> None:
-        super().__init__(learning_rate, use_locking, name)
+        super().__init__(learning_rate, use_locking, name, weight_decay)
         self._initial_accumulator_value = initial_value
         self._rest = tuple(rest)
 
-    def _slot_layout(self) -> Sequence[tuple[str, str, float]]:
+    def _slot_layout(self) -> Sequence[Slot]:
         return [
-            ("accum", "ftrl_accum", self._initial_accumulator_value),
-            ("linear", "ftrl_linear", 0.0),
+            Slot("accum", "ftrl_accum", self._initial_accumulator_value),
+            Slot("linear", "ftrl_linear"),
         ]
 
     def _parameters(self, rate: tf.Tensor, step: tf.Tensor | None) -> Sequence[Any]:
@@ -49,6 +50,7 @@ def create_hash_optimizer(
     l2_shrinkage_regularization_strength: Any = 0.0,
     accum_name: str | None = None,
     linear_name: str | None = None,
+    weight_decay: Any = None,
     **unknown: Any,
 ) -> FusedOptimizer:
     """Makes a table optimizer that does TensorFlow's FTRL.
@@ -60,6 +62,9 @@ def create_hash_optimizer(
         initial_accumulator_value: A new key's sum of squared gradients.
         l1_regularization_strength, l2_regularization_strength: The penalties, 0 or above.
         l2_shrinkage_regularization_strength: A further L2 penalty, which joins the gradient.
+        weight_decay: Each row that has a gradient first loses `learning_rate * weight_decay` of itself.
+            That is what Keras's Ftrl does. FTRL then solves the row anew from its sums, which keeps
+            little of the loss, so the L2 penalties shrink a row far more.
         use_locking, accum_name, linear_name: Rec SDK's. No effect.
         **unknown: Refused, except in Rec SDK mode.
 
@@ -90,4 +95,4 @@ def create_hash_optimizer(
         ),
     ]
     initial_value = arguments.number("initial_accumulator_value", initial_accumulator_value, 0)
-    return Ftrl(learning_rate, use_locking, name, initial_value, rest)
+    return Ftrl(learning_rate, use_locking, name, initial_value, rest, weight_decay)

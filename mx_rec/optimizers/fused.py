@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import inspect
-from typing import Any, Iterable, Sequence
+from typing import Any, Iterable, NamedTuple, Sequence
 
 from mx_rec.backends.base import Algorithm, OptimizerSpec, UpdateRequest
 from mx_rec.compat import graphs, tf
@@ -45,6 +45,13 @@ def scalar(value: Any, dtype: tf.DType = tf.float32) -> tf.Tensor:
     return tf.reshape(tf.cast(tf.convert_to_tensor(value, dtype_hint=dtype), dtype), [])
 
 
+class Slot(NamedTuple):
+    name: str  # In `get_slot`.
+    stored_name: str  # In checkpoints.
+    initial_value: float = 0.0
+    row_wise: bool = False  # It has one value for a key, and not one for each column.
+
+
 class FusedOptimizer(tf.train.Optimizer, metaclass=abc.ABCMeta):
     """Set `skip_non_finite` before `apply_gradients` to skip, and count, such updates of a table."""
 
@@ -54,7 +61,9 @@ class FusedOptimizer(tf.train.Optimizer, metaclass=abc.ABCMeta):
     _counts_steps = False
     skip_non_finite = False
 
-    def __init__(self, learning_rate: Any, use_locking: bool, name: str) -> None:
+    def __init__(
+        self, learning_rate: Any, use_locking: bool, name: str, weight_decay: Any = None
+    ) -> None:
         arguments.without_meaning("create_hash_optimizer", {"use_locking": bool(use_locking)})
         super().__init__(use_locking=False, name=name)
         self._learning_rate = (
@@ -62,6 +71,8 @@ class FusedOptimizer(tf.train.Optimizer, metaclass=abc.ABCMeta):
             if takes_a_step(learning_rate)
             else hyperparameter("learning_rate", learning_rate)
         )
+        decay = hyperparameter("weight_decay", 0.0 if weight_decay is None else weight_decay)
+        self._decoupled_decay = None if isinstance(decay, float) and decay == 0 else decay
 
     # Loss-scale wrappers overwrite one name or the other.
     @property
@@ -73,8 +84,8 @@ class FusedOptimizer(tf.train.Optimizer, metaclass=abc.ABCMeta):
         self._learning_rate = value
 
     @abc.abstractmethod
-    def _slot_layout(self) -> Sequence[tuple[str, str, float]]:
-        """For each slot: its name in `get_slot`, its name in checkpoints, and its first value."""
+    def _slot_layout(self) -> Sequence[Slot]:
+        """In the order that the formula takes them."""
 
     @abc.abstractmethod
     def _parameters(self, rate: tf.Tensor, step: tf.Tensor | None) -> Sequence[Any]:
@@ -113,10 +124,7 @@ class FusedOptimizer(tf.train.Optimizer, metaclass=abc.ABCMeta):
         return done
 
     def _slots_of(self, table: Table) -> list[tf.Variable]:
-        return [
-            pairs.slot(self, table, name, stored_name, value)
-            for name, stored_name, value in self._slot_layout()
-        ]
+        return [pairs.slot(self, table, *slot) for slot in self._slot_layout()]
 
     def _update(
         self, by_table: dict[Table, tf.IndexedSlices], slots: dict[Table, list[tf.Variable]]
@@ -138,6 +146,8 @@ class FusedOptimizer(tf.train.Optimizer, metaclass=abc.ABCMeta):
             rate = scalar(rate(step - 1) if step is not None and takes_a_step(rate) else rate)
             with next(iter(share)).backend.host_scope():
                 parameters = [scalar(value) for value in self._parameters(rate, step)]
+                if self._decoupled_decay is not None:
+                    parameters.append(rate * scalar(self._decoupled_decay))
             spec = OptimizerSpec(self._algorithm, parameters, skips)
             fused: dict[object, list[UpdateRequest]] = {}
             for table, request in share.items():

@@ -7,7 +7,7 @@ from typing import Any, Sequence
 from mx_rec.backends.base import Algorithm
 from mx_rec.compat import tf
 from mx_rec.config import arguments
-from mx_rec.optimizers.fused import FusedOptimizer, hyperparameter
+from mx_rec.optimizers.fused import FusedOptimizer, Slot, hyperparameter
 
 __all__ = ["create_hash_optimizer"]
 
@@ -21,7 +21,7 @@ class GradientDescent(FusedOptimizer):
             "weight_decay", 0.0 if weight_decay is None else weight_decay
         )
 
-    def _slot_layout(self) -> Sequence[tuple[str, str, float]]:
+    def _slot_layout(self) -> Sequence[Slot]:
         return []
 
     def _parameters(self, rate: tf.Tensor, step: tf.Tensor | None) -> Sequence[Any]:

@@ -4,36 +4,34 @@ from __future__ import annotations
 
 from typing import Any, Sequence
 
-from mx_rec.backends.base import Algorithm
+from mx_rec.backends import formulas
+from mx_rec.backends.base import BELOW_ONE, Algorithm
 from mx_rec.compat import tf
 from mx_rec.config import arguments
-from mx_rec.optimizers.fused import FusedOptimizer, hyperparameter, scalar
+from mx_rec.optimizers.fused import FusedOptimizer, Slot, hyperparameter, scalar
 
 __all__ = ["create_hash_optimizer"]
-
-_BELOW_ONE = 1 - 2**-24
 
 
 class LazyAdam(FusedOptimizer):
     _algorithm = Algorithm.ADAM
     _counter_name = "LazyAdam_steps"
     _counts_steps = True
+    _least_epsilon = 1e-37
 
-    def __init__(self, learning_rate: Any, beta1: Any, beta2: Any, epsilon: Any, name: str) -> None:
-        super().__init__(learning_rate, False, name)
-        self._beta1 = hyperparameter("beta1", beta1, 0, _BELOW_ONE)
-        self._beta2 = hyperparameter("beta2", beta2, 0, _BELOW_ONE)
-        self._epsilon = hyperparameter("epsilon", epsilon, 1e-37)
+    def __init__(
+        self, learning_rate: Any, beta1: Any, beta2: Any, epsilon: Any, name: str, weight_decay: Any
+    ) -> None:
+        super().__init__(learning_rate, False, name, weight_decay)
+        self._beta1 = hyperparameter("beta1", beta1, 0, BELOW_ONE)
+        self._beta2 = hyperparameter("beta2", beta2, 0, BELOW_ONE)
+        self._epsilon = hyperparameter("epsilon", epsilon, self._least_epsilon)
 
-    def _slot_layout(self) -> Sequence[tuple[str, str, float]]:
-        return [("m", "LazyAdam_momentum", 0.0), ("v", "LazyAdam_velocity", 0.0)]
+    def _slot_layout(self) -> Sequence[Slot]:
+        return [Slot("m", "LazyAdam_momentum"), Slot("v", "LazyAdam_velocity")]
 
     def _parameters(self, rate: tf.Tensor, step: tf.Tensor | None) -> Sequence[Any]:
-        # In float64, since 1 - beta2**t cancels nearly all of a float32's digits at first.
-        t, beta1, beta2 = (
-            tf.cast(value, tf.float64) for value in (step, scalar(self._beta1), scalar(self._beta2))
-        )
-        correction = tf.cast(tf.sqrt(1 - beta2**t) / (1 - beta1**t), tf.float32)
+        correction = formulas.bias_correction(scalar(self._beta1), scalar(self._beta2), step)
         return [rate * correction, self._beta1, self._beta2, self._epsilon]
 
 
@@ -44,6 +42,7 @@ def create_hash_optimizer(
     epsilon: Any = 1e-8,
     name: str = "LazyAdam",
     use_fusion_optim: bool = False,
+    weight_decay: Any = None,
 ) -> FusedOptimizer:
     """Makes a table optimizer that does Adam on the rows that have a gradient.
 
@@ -53,6 +52,8 @@ def create_hash_optimizer(
             optimizer's steps, and not a key's.
         epsilon: Added to the root of the second moment. It is above 0.
         name: Names its ops.
+        weight_decay: Each row that has a gradient first loses `learning_rate * weight_decay` of itself.
+            That makes it a lazy AdamW.
         use_fusion_optim: Rec SDK's. No effect.
 
     Returns:
@@ -69,4 +70,4 @@ def create_hash_optimizer(
         [1.0, 0.9, 0.8]
     """
     arguments.without_meaning("create_hash_optimizer", {"use_fusion_optim": bool(use_fusion_optim)})
-    return LazyAdam(learning_rate, beta1, beta2, epsilon, name)
+    return LazyAdam(learning_rate, beta1, beta2, epsilon, name, weight_decay)

@@ -77,11 +77,16 @@ def in_graph_of(graph: tf.Graph) -> ContextManager[object]:
 
 
 def slot(
-    optimizer: tf.train.Optimizer, table: Table, name: str, stored_name: str, initial_value: float
+    optimizer: tf.train.Optimizer,
+    table: Table,
+    name: str,
+    stored_name: str,
+    initial_value: float,
+    row_wise: bool = False,
 ) -> tf.Variable:
     """The optimizer's slot of this name for `table`, made on first use."""
     variable = optimizer.get_slot(table.variable, name)
     if variable is None:
-        variable = add_slot(table, stored_name, initial_value)
+        variable = add_slot(table, stored_name, initial_value, row_wise)
         register_slot(optimizer, table.variable, name, variable)
     return variable

@@ -117,7 +117,7 @@ def table_of(variable: object) -> Table | None:
     return variable.table if isinstance(variable, CacheVariable) else None
 
 
-def add_slot(table: Table, name: str, initial_value: float) -> tf.Variable:
+def add_slot(table: Table, name: str, initial_value: float, row_wise: bool = False) -> tf.Variable:
     """A variable whose rows follow the table's through every tier and checkpoint.
 
     It is in no collection: the table's variable initializes, saves and restores it.
@@ -128,7 +128,7 @@ def add_slot(table: Table, name: str, initial_value: float) -> tf.Variable:
             "apply_gradients before modify_graph_and_start_emb_cache or start_asc_pipeline."
         )
     name = names.unused(name, [slot.name for slot in table.config.layout.slots])
-    layout = table.config.layout.with_slot(name, float(initial_value))
+    layout = table.config.layout.with_slot(name, float(initial_value), row_wise)
     graph_model.of(table.graph).rewire(table, "add an optimizer to", layout=layout)
     message = (
         f"The slots of table '{table.table_name}' cannot be initialized apart from it. Leave them "

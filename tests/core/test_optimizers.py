@@ -79,7 +79,7 @@ def test_a_wrapper_can_replace_the_learning_rate_with_a_tensor(attribute):
 
 
 @pytest.mark.card
-@pytest.mark.parametrize("name", ["adam", "own"])
+@pytest.mark.parametrize("name", ["rowwise_adam", "own"])
 def test_accumulated_micro_batches_equal_one_batch(name):
     table, ids = make_table(device_vocabulary_size=24, host_vocabulary_size=999), ids_placeholder()
     dense, global_step = tf.Variable(0.0), tf.train.get_or_create_global_step()

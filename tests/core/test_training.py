@@ -16,15 +16,16 @@ from tests.support.models import (
     started_session,
     zipf_batches,
 )
-from tests.support.reference import OPTIMIZERS, ReferenceTable, initial_rows
+from tests.support.reference import OPTIMIZERS, ReferenceTable, each_optimizer_with, initial_rows
 
 ALL_KEYS = np.arange(300)
 
 
 @pytest.mark.gpu_path
 @pytest.mark.card
-@pytest.mark.parametrize("dim", [1, 7, 37])
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize(
+    ("optimizer", "dim"), each_optimizer_with([37]) + each_optimizer_with([7, 1])
+)
 def test_training_follows_the_formula(optimizer, dim):
     model = Model(make_table(dim=dim, tier="ddr"), optimizer)
     reference, batches = ReferenceTable(model.table, optimizer), zipf_batches()
@@ -92,7 +93,7 @@ def _trained_bits(optimizer, batches, settings, **table):
             return session.run(read)
 
 
-@pytest.mark.parametrize("optimizer", ["adagrad", "adam"])
+@pytest.mark.parametrize("optimizer", ["rowwise_adagrad", "adam"])
 def test_placement_and_threads_change_no_bit(optimizer):
     batches = zipf_batches(steps=4, shape=(40_000,), keys=100_000)
     expected = _trained_bits(

@@ -15,14 +15,14 @@ from mx_rec.util.initialize import init
 from tests.distributed.scenarios import RANK, from_list, mine, scenario
 from tests.distributed.scenarios.tables import CLOSE, KEYS, trained
 from tests.support.models import TIERS, Model, loss_of, make_table, started_session, zipf_batches
-from tests.support.reference import OPTIMIZERS
+from tests.support.reference import OPTIMIZERS, each_optimizer_with
 
 BATCHES = zipf_batches(16)
 
 
 def every_kind():
-    """A model for each optimizer and tier, and one with replicas, by what `trained` takes."""
-    kinds = [(optimizer, tier, False) for optimizer in OPTIMIZERS for tier in TIERS]
+    """Models with every optimizer and tier, and one with replicas, by what `trained` takes."""
+    kinds = [(optimizer, tier, False) for optimizer, tier in each_optimizer_with(TIERS)]
     ids, models = tf.placeholder(tf.int64, None), []
     for optimizer, tier, is_dp in [*kinds, ("adam", "ddr", True)]:
         table = make_table(f"{optimizer}_{tier}_{is_dp}", tier=tier, is_dp=is_dp)

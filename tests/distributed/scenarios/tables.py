@@ -38,7 +38,7 @@ from tests.support.models import (
     started_session,
     zipf_batches,
 )
-from tests.support.reference import OPTIMIZERS, ReferenceTable, initial_rows
+from tests.support.reference import OPTIMIZERS, ReferenceTable, each_optimizer_with, initial_rows
 
 KEYS = np.arange(300)
 CLOSE = {"rtol": 1e-4, "atol": 1e-5}
@@ -63,7 +63,7 @@ def exchanges():
 def every_optimizer_and_tier_in_three_exchanges():
     batches = zipf_batches(40)
     keys = tf.data.make_one_shot_iterator(from_list(mine(batches))).get_next()
-    kinds = [(optimizer, tier) for optimizer in OPTIMIZERS for tier in TIERS]
+    kinds = each_optimizer_with(TIERS)
     sizes = {"ssd": {"host_vocabulary_size": 8}}
     tables = [make_table(f"{o}_{tier}", tier=tier, **sizes.get(tier, {})) for o, tier in kinds]
     steps = [
