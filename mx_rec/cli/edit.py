@@ -9,7 +9,7 @@ from typing import Any, Callable
 
 from mx_rec.cli import reports
 
-SUMMARY = "remove or assign keys, or change a table's dim or clock, in place"
+SUMMARY = "remove or assign keys, or change a table's dim, dtype or clock, in place"
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -17,6 +17,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "--remove": ("FILE", "drop the listed keys: text with one a line, .npy or .parquet"),
         "--assign": ("FILE", "set or add rows: text, .npz, .parquet or an exported folder"),
         "--resize": ("DIM", "keep the first columns of each row, or add columns"),
+        "--dtype": ("DTYPE", "store the rows as float32, bfloat16 or float16, rounded to nearest"),
         "--clock": ("TIME", "set the time that eviction goes by, in the timestamps' unit"),
     }
     for option, (value, text) in options.items():
@@ -46,9 +47,11 @@ def _pair(value_name: str) -> Callable[[str], tuple[str, Any]]:
         table, _, value = word.partition("=")
         if not table or not value:
             raise argparse.ArgumentTypeError(f"expected TABLE={value_name}, not {word!r}")
-        if value_name != "FILE" and not re.fullmatch("[+-]?[0-9]{1,30}", value):
+        if value_name in ("FILE", "DTYPE"):
+            return table, value
+        if not re.fullmatch("[+-]?[0-9]{1,30}", value):
             raise argparse.ArgumentTypeError(f"{value_name} must be a whole number, not {value!r}")
-        return table, value if value_name == "FILE" else int(value)
+        return table, int(value)
 
     return parse
 
@@ -66,11 +69,13 @@ def run(arguments: argparse.Namespace) -> int:
         assign=files(arguments.assign),
         resize=_once_each("--resize", arguments.resize),
         clock=_once_each("--clock", arguments.clock),
+        value_dtype=_once_each("--dtype", arguments.dtype),
         stddev=arguments.stddev,
         all_checkpoints=arguments.all,
         progress=True,
     )
-    columns = ["removed", "replaced", "added", "keys", "dim", *["clock"] * bool(arguments.clock)]
+    columns = ["removed", "replaced", "added", "keys", "dim"]
+    columns += ["value_dtype"] * bool(arguments.dtype) + ["clock"] * bool(arguments.clock)
     rows = [
         [prefix, name, *(getattr(table, column) for column in columns)]
         for prefix, tables in done.checkpoints.items()
@@ -87,7 +92,7 @@ def run(arguments: argparse.Namespace) -> int:
     return reports.FOUND_A_PROBLEM if done.stray_files else 0
 
 
-def _once_each(option: str, pairs: list[tuple[str, int]]) -> dict[str, int]:
+def _once_each(option: str, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     values = dict(pairs)
     for table, value in pairs:
         if value != values[table]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import Mapping, NamedTuple
+from typing import Collection, Mapping, NamedTuple
 
 
 class Rows(NamedTuple):
@@ -14,15 +14,26 @@ class Rows(NamedTuple):
     taken: int
 
 
-def manifest(table: str, dim: int, rows: Rows, tensor: str, slots: Mapping[str, str]) -> bytes:
-    """Stands for those rows of the tensor with that name. `slots` names a tensor for each slot."""
+def manifest(
+    table: str,
+    dim: int,
+    rows: Rows,
+    tensor: str,
+    slots: Mapping[str, str],
+    row_wise: Collection[str] = (),
+) -> bytes:
+    """Stands for those rows of the tensor with that name.
+
+    `slots` names a tensor for each slot. Those that are `row_wise` have one value a row.
+    """
     lines = [
         "format=mx_rec.table",
-        "version=2",
+        f"version={4 if row_wise else 2}",
         f"name={table}",
         f"dim={dim}",
         "key_type=integer",
-        *(f"slot={_escaped(slot)}" for slot in slots),
+        *(["strings=0", "dtype=float32"] if row_wise else []),
+        *(f"slot={_escaped(slot)}{' row_wise' * (slot in row_wise)}" for slot in slots),
         f"variable={rows.in_tensor} {rows.first} {rows.taken}",
         *(f"tensor={_escaped(name)}" for name in (tensor, *slots.values())),
         "history=0",

@@ -7,6 +7,8 @@ import re
 import secrets
 from dataclasses import dataclass
 
+from mx_rec.config.table import VALUE_DTYPES
+
 KIND = "table"  # TensorFlow knows the object and its saver as `REGISTERED_NAME`.
 REGISTERED_NAME = f"mx_rec.{KIND}"
 ATTRIBUTE = "_mx_rec_table"  # On each read of a table's handle. It holds the table's label.
@@ -27,6 +29,11 @@ class ExportedTable:
     def options_of_a_copy(self) -> str:
         """With a new id, so that the tables that are opened from one export share nothing."""
         return re.sub(r"(?m)^id=\d+$", f"id={1 + secrets.randbits(62)}", self.options)
+
+
+def value_dtype_in(options: str) -> str:
+    found = re.search(r"(?m)^value_dtype=([012])$", options)
+    return VALUE_DTYPES[int(found[1]) if found else 0]
 
 
 def parse(description: str) -> ExportedTable:

@@ -10,6 +10,8 @@ import numpy as np
 from mx_rec.saver import output
 from mx_rec.saver.bundle import DenseVariables
 from mx_rec.saver.checkpoint import Checkpoint, SavedTable
+from mx_rec.saver.reading import widths_of
+from mx_rec.saver.records import slot_labels
 
 
 @dataclass
@@ -58,7 +60,7 @@ def compare(
 
 def _compare_table(old: SavedTable, new: SavedTable, advance: output.Advance) -> TableDifference:
     result, index = TableDifference(), old.index()
-    shared_slots = set(old.slots) & set(new.slots)
+    shared_slots = dict(widths_of(old).items() & widths_of(new).items())
     for chunk in new.chunks():
         before, found = index.lookup(chunk.keys)
         result.added += int((~found).sum())
@@ -78,7 +80,8 @@ def _compare_table(old: SavedTable, new: SavedTable, advance: output.Advance) ->
     result.removed = old.size - (new.size - result.added)
     for what, was, now in (
         ("dim", old.dim, new.dim),
-        ("slots", sorted(old.slots), sorted(new.slots)),
+        ("dtype", old.value_dtype, new.value_dtype),
+        ("slots", *(slot_labels(sorted(one.slots), one.row_wise_slots) for one in (old, new))),
         ("counters", dict(old.counters), dict(new.counters)),
         ("seed", old.seed, new.seed),
         ("key type", old.key_type or new.key_type, new.key_type or old.key_type),

@@ -13,6 +13,9 @@ from mx_rec.saver.changes import TableChanges, write_dense
 from mx_rec.saver.checkpoint import Checkpoint, Chunk, SavedTable
 from mx_rec.saver.layouts import description, versions
 from mx_rec.saver.layouts.base import ColumnWriter, Layout, TableFacts
+from mx_rec.saver.reading import widths_of
+
+_UPDATES = "updates"  # The one state that is not about counts and stamps.
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,7 @@ def export_tables(
         with_state: Adds what training goes on from: slots, counters and history.
 
     Returns:
-        `tables`, with each one's `keys`, `dim` and `slots`; `notes` on what was left out; and the
+        `tables`, with each one's `keys`, `dim`, `value_dtype` and `slots`; `notes` on what was left out; and the
         number of `dense_variables` written.
 
     Example:
@@ -128,8 +131,8 @@ class _TableWriter:
 
     def whole(self, with_state: bool) -> TableFacts:
         table, layout = self.table, self.layout
-        names = table.slots if with_state else ()
-        slots = {name: self._column(layout.slot(name), table.dim) for name in names}
+        widths = widths_of(table) if with_state else {}
+        slots = {name: self._column(layout.slot(name), width) for name, width in widths.items()}
         for chunk in self._chunks(table):
             self._add(chunk)
             for name, column in slots.items():
@@ -141,8 +144,12 @@ class _TableWriter:
                 counts.add(history.counts)
                 stamps.add(history.stamps)
         counters = dict(table.counters) if with_state else {}
-        state = dict(table.state) if with_state and layout.history else {}
-        return self._facts(slots=list(slots), counters=counters, state=state)
+        kept = table.state if layout.history else set(table.state) & {_UPDATES}
+        state = {name: table.state[name] for name in kept} if with_state else {}
+        row_wise = list(table.row_wise_slots) if with_state else []
+        return self._facts(
+            slots=list(slots), counters=counters, state=state, row_wise_slots=row_wise
+        )
 
     def changes(self, old: SavedTable | None) -> tuple[TableFacts, versions.TableStep]:
         changes = TableChanges(old, self.table, self.advance)
@@ -161,5 +168,5 @@ class _TableWriter:
 
     def _facts(self, **more: Any) -> TableFacts:
         table, count = self.table, self._keys.count
-        more["keep_strings"] = self._add_strings is not None
+        more.update(keep_strings=self._add_strings is not None, value_dtype=table.value_dtype)
         return TableFacts(count, table.dim, seed=table.seed, key_type=table.key_type, **more)

@@ -46,6 +46,7 @@ def freeze(
         saved_model: The directory that holds `saved_model.pb` or `saved_model.pbtxt`.
         out: The directory to create. It appears whole or not at all: docs/cli.md#output-directories.
         float16: Stores rows as float16, up to 65504 in magnitude. Lookups still give float32.
+            By default each table keeps its `value_dtype`, and so its exact values.
         int8: Stores each row as int8 with a float32 scale, in place of `float16`.
         updatable: Adds the signatures through which `apply_changes` updates the loaded model.
         overwrite: Replaces earlier output of the same kind at `out`.
@@ -62,7 +63,7 @@ def freeze(
         >>> [(table.name, table.keys) for table in freeze("export", "serving/1", float16=True)]
         [('items', 3)]
     """
-    encoding = _encoding_for(float16, int8)
+    asked = _encoding_for(float16, int8)
     is_updatable = arguments.flag("freeze's updatable", updatable)
     source = _export_in(files.path_of(saved_model))
     if source.resolve() in files.path_of(out).resolve().parents:
@@ -76,10 +77,11 @@ def freeze(
     saved = _rows_of(used, prefix)
     served = {name: rows.Served(name, table.dim, saved.get(name)) for name, table in used.items()}
     counts = {own: t.size for name, t in served.items() for own in (name, strings.name_for(name))}
+    stored = {name: asked or encodings.EXACT[table.value_dtype] for name, table in served.items()}
     names = {}
     for graph in graphs:
         sizes = {name: (counts[name], table.dim) for name, table in graph.tables.items()}
-        shape = scope, graph.suffix, sizes, encoding
+        shape = scope, graph.suffix, sizes, stored
         layout = UpdatableLayout(*shape, saved) if is_updatable else Layout(*shape)
         names.update({name: [part.name for part in layout.saved_parts(name)] for name in sizes})
         graph.take_seeds({name: table.seed for name, table in saved.items()})
@@ -92,7 +94,9 @@ def freeze(
             graphs[0].copy_dense(prefix, writer)
             for name, table in served.items():
                 with output.progress(progress, name, table.size) as advance:
-                    frozen.append(rows.write_table(writer, names[name], table, encoding, advance))
+                    frozen.append(
+                        rows.write_table(writer, names[name], table, stored[name], advance)
+                    )
                 if strings.name_for(name) in names:
                     more = strings.write(writer, names[strings.name_for(name)], table)
                     frozen[-1] = dataclasses.replace(frozen[-1], bytes=frozen[-1].bytes + more)
@@ -102,10 +106,10 @@ def freeze(
     return frozen
 
 
-def _encoding_for(float16: bool, int8: bool) -> encodings.Encoding:
+def _encoding_for(float16: bool, int8: bool) -> encodings.Encoding | None:
     is_half = arguments.flag("freeze's float16", float16)
     if not arguments.flag("freeze's int8", int8):
-        return encodings.FLOAT16 if is_half else encodings.FLOAT32
+        return encodings.FLOAT16 if is_half else None
     if is_half:
         raise ValueError("Rows are stored as float16 or as int8. Ask for only one of them.")
     return encodings.INT8

@@ -12,7 +12,7 @@ import numpy as np
 
 from mx_rec.config.names import TABLE_RULE, fits_table
 from mx_rec.files import AnyPath, path_of
-from mx_rec.saver import bundle, output, reading
+from mx_rec.saver import bundle, output, reading, records
 from mx_rec.saver.checkpoint import CheckpointError, SavedTable, TableWriter, write_checkpoint
 from mx_rec.saver.layouts import description, parquet, rec_sdk
 from mx_rec.saver.layouts.base import Layout, TableFacts, TableSource, entries_of
@@ -205,10 +205,10 @@ def _open_table(folder: AnyPath, layout: Layout, facts: TableFacts | None) -> Ta
     found = source.facts
     if facts is None:
         return source
-    if len({(each.keys, each.dim, *sorted(each.slots)) for each in (facts, found)}) > 1:
+    if (facts.keys, facts.dim, facts.slot_widths) != (found.keys, found.dim, found.slot_widths):
         raise ValueError(
-            f"'{folder}' has {found.keys} keys of dim {found.dim} with the slots {found.slots}, and "
-            f"{description.FILE} says {facts.keys} of dim {facts.dim} with {facts.slots}. If you "
+            f"'{folder}' has {found.keys} keys of dim {found.dim} with the slots {_slots(found)}, and "
+            f"{description.FILE} says {facts.keys} of dim {facts.dim} with {_slots(facts)}. If you "
             "changed the arrays on purpose, remove that file."
         )
     if found.keep_strings and facts.key_type != "integer":
@@ -221,10 +221,22 @@ def _open_table(folder: AnyPath, layout: Layout, facts: TableFacts | None) -> Ta
     return replace(source, facts=facts)
 
 
+def _slots(facts: TableFacts) -> list[str]:
+    return records.slot_labels(facts.slots, facts.row_wise_slots)
+
+
 def _writer_for(prefix: Path, name: str, facts: TableFacts) -> TableWriter:
     kept = {
         each: getattr(facts, each)
-        for each in ("seed", "counters", "key_type", "state", "keep_strings")
+        for each in (
+            "seed",
+            "counters",
+            "key_type",
+            "state",
+            "keep_strings",
+            "value_dtype",
+            "row_wise_slots",
+        )
     }
     return TableWriter(prefix, name, facts.dim, facts.slots, **kept)
 

@@ -11,11 +11,11 @@ import numpy as np
 from mx_rec import files
 from mx_rec.config.names import unused
 from mx_rec.config.strings import are_strings, encoded
-from mx_rec.config.table import RecordLayout
 from mx_rec.native import engine
 from mx_rec.saver import frames
 from mx_rec.saver.errors import CheckpointError, OtherFormatError, reported
 from mx_rec.saver.output import PathLike
+from mx_rec.saver.records import slot_widths
 
 NO_TIME = -(2**63)  # The stamp of a key that has never been seen with a timestamp.
 
@@ -26,6 +26,7 @@ class Chunk:
 
     Attributes:
         keys, rows, slots: int64 `[n]`, float32 `[n, dim]`, and a dict of arrays like `rows`.
+            A row-wise slot is `[n, 1]`. Rows that are stored in 16 bits are widened, which is exact.
         strings: Each key's text, as an array of `bytes`, if the table keeps strings, and else None.
             It is empty where it is not known.
     """
@@ -56,6 +57,8 @@ class SavedTable:
     Attributes:
         prefix, name, dim, size: Its checkpoint, its name, the width of a row, and its number of rows.
         slots, counters: The optimizer's: its slots' names, and counts such as LazyAdam's steps.
+        value_dtype, row_wise_slots: How its rows are stored: "float32", "bfloat16" or "float16"; and
+            those of `slots` that have one value a key.
         has_history, clock: Whether it has counts or stamps, and eviction's time.
         seed, key_type: Of new rows; and "integer", or "string" for fingerprints. Either may be None.
         keep_strings: Whether it has the strings that its keys are fingerprints of.
@@ -84,10 +87,12 @@ class SavedTable:
     state: Mapping[str, int] = field(default_factory=dict)
     keep_strings: bool = False
     rows_id: int = 0
+    value_dtype: str = "float32"
+    row_wise_slots: tuple[str, ...] = ()
 
     def chunks(self) -> Iterator[Chunk]:
-        """Yields every key once, in no particular order, at most a megabyte of records at a time."""
-        yield from chunks_from(self._reader(), RecordLayout.of(self.dim, self.slots))
+        """Yields every key once, in no particular order, at most a megabyte of files at a time."""
+        yield from chunks_from(self._reader(), self.dim, widths_of(self))
 
     def history(self) -> Iterator[History]:
         """Yields the keys that have a count or a stamp."""
@@ -140,17 +145,21 @@ class Increments:
 
     def chunks(self) -> Iterator[Chunk]:
         """Their keys that the later table holds, each once."""
-        return chunks_from(self._reader, RecordLayout.of(self._table.dim, self._table.slots))
+        return chunks_from(self._reader, self._table.dim, widths_of(self._table))
 
     def removed(self) -> np.ndarray:
         """After `chunks`, every key that they remove. Some may have come back."""
         return np.asarray(self._reader.removed())
 
 
-def chunks_from(reader: Any, layout: RecordLayout) -> Iterator[Chunk]:
+def widths_of(table: SavedTable) -> dict[str, int]:
+    return slot_widths(table.dim, table.slots, table.row_wise_slots)
+
+
+def chunks_from(reader: Any, dim: int, widths: Mapping[str, int]) -> Iterator[Chunk]:
     with reported():
         for keys, records, strings in iter(reader.next_records, None):
-            yield _chunk_of(keys, records, layout, strings)
+            yield _chunk_of(keys, records, dim, widths, strings)
 
 
 def history_from(reader: Any) -> Iterator[History]:
@@ -160,11 +169,17 @@ def history_from(reader: Any) -> Iterator[History]:
 
 
 def _chunk_of(
-    keys: np.ndarray, records: np.ndarray, layout: RecordLayout, strings: list[bytes] | None
+    keys: np.ndarray,
+    records: np.ndarray,
+    dim: int,
+    widths: Mapping[str, int],
+    strings: list[bytes] | None,
 ) -> Chunk:
-    rows, *slots = map(np.ascontiguousarray, np.split(records, np.cumsum(layout.widths)[:-1], 1))
-    named = {slot.name: values for slot, values in zip(layout.slots, slots)}
-    return Chunk(keys, rows, named, None if strings is None else np.array(strings, object))
+    ends = np.cumsum([dim, *widths.values()])
+    rows, *slots = map(np.ascontiguousarray, np.split(records, ends[:-1], 1))
+    return Chunk(
+        keys, rows, dict(zip(widths, slots)), None if strings is None else np.array(strings, object)
+    )
 
 
 class TableIndex:
@@ -180,7 +195,7 @@ class TableIndex:
     """
 
     def __init__(self, table: SavedTable) -> None:
-        self._table, self._layout = table, RecordLayout.of(table.dim, table.slots)
+        self._table, self._widths = table, widths_of(table)
         with reported():
             self._rows = engine.CheckpointRows(os.fsencode(table.prefix), table.manifest)
 
@@ -194,7 +209,7 @@ class TableIndex:
         with reported():
             records, found = self._rows.lookup(keys)
             strings = self._rows.strings(keys) if self._table.keep_strings else None
-        return _chunk_of(keys, records, self._layout, strings), found
+        return _chunk_of(keys, records, self._table.dim, self._widths, strings), found
 
 
 @dataclass(frozen=True, eq=False)

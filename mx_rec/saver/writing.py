@@ -9,9 +9,8 @@ import numpy as np
 
 from mx_rec import files
 from mx_rec.config.strings import encoded
-from mx_rec.config.table import RecordLayout
 from mx_rec.native import engine
-from mx_rec.saver import reading
+from mx_rec.saver import reading, records
 from mx_rec.saver.errors import CheckpointError, reported
 from mx_rec.saver.output import PathLike
 from mx_rec.saver.reading import NO_TIME, Checkpoint, SavedTable, integers
@@ -27,6 +26,8 @@ class TableWriter:
 
     Args:
         prefix, name, dim, slots, counters, key_type, state, keep_strings: As in `SavedTable`.
+        value_dtype, row_wise_slots: Likewise. Rows are rounded to nearest, and a value that is too large
+            for the dtype raises `CheckpointError`.
         seed: Of new rows. With None, a table that restores the files keeps its own.
 
     Example:
@@ -48,6 +49,8 @@ class TableWriter:
         key_type: str | None = None,
         state: Mapping[str, int] | None = None,
         keep_strings: bool = False,
+        value_dtype: Any = "float32",
+        row_wise_slots: Sequence[str] = (),
     ) -> None:
         if key_type not in _HAS_STRINGS:
             raise ValueError(f"key_type must be 'integer', 'string' or None, not {key_type!r}.")
@@ -55,7 +58,7 @@ class TableWriter:
             raise ValueError(f"keep_strings needs key_type='string', not {key_type!r}.")
         self._name, self._key_type, self._keeps_strings = name, key_type, keep_strings
         self._prefix, self._slots = reading.local(prefix), tuple(slots)
-        self._widths = RecordLayout.of(dim, self._slots).widths
+        self._widths = [dim, *records.slot_widths(dim, self._slots, row_wise_slots).values()]
         with reported():
             self._writer = engine.CheckpointWriter(
                 os.fsencode(self._prefix),
@@ -67,6 +70,8 @@ class TableWriter:
                 _HAS_STRINGS[key_type],
                 dict(state or {}),
                 keep_strings,
+                records.dtype_name("value_dtype", value_dtype),
+                tuple(row_wise_slots),
             )
 
     def __enter__(self) -> TableWriter:

@@ -25,6 +25,20 @@ auto WithoutGil(Work work) {
   return work();
 }
 
+// In the order of a record.
+std::vector<std::string> RowWiseSlots(const Manifest& manifest) {
+  std::vector<std::string> names;
+  for (const std::string& slot : manifest.slots) {
+    if (manifest.row_wise_slots.count(slot) != 0) names.push_back(slot);
+  }
+  return names;
+}
+
+// Python sees every record as float32.
+RecordConverter Widening(const Manifest& manifest) {
+  return {manifest.Layout(), manifest.Layout(DType::kFloat32), ""};
+}
+
 py::object Describe(const std::string& prefix, const std::string& text) {
   using namespace py::literals;
   const Manifest manifest = ParseManifest(text, prefix);
@@ -54,6 +68,8 @@ py::object Describe(const std::string& prefix, const std::string& text) {
       "key_type"_a = manifest.key_type == KeyType::kUnknown
                          ? std::nullopt
                          : std::optional(kKeyTypeNames[static_cast<int>(manifest.key_type)]),
+      "value_dtype"_a = NameOf(manifest.dtype),
+      "row_wise_slots"_a = py::tuple(py::cast(RowWiseSlots(manifest))),
       "state"_a = manifest.State());
 }
 
@@ -78,7 +94,8 @@ const Block* NextOf(rec_sdk::Reader& reader, BlockKind kind) {
 // (keys, records, strings or None), never empty; or None at the end.
 template <typename Reader>
 py::object NextRecords(Reader& reader) {
-  const size_t bytes = reader.manifest().record_bytes();
+  const RecordConverter widening = Widening(reader.manifest());
+  const size_t bytes = widening.bytes_out();
   while (const Block* block = NextOf(reader, BlockKind::kRecords)) {
     const size_t n =
         block->keys.size() - std::count(block->keys.begin(), block->keys.end(), kNoKey);
@@ -90,8 +107,8 @@ py::object NextRecords(Reader& reader) {
     for (size_t i = 0, kept = 0; kept < n; ++i) {
       if (block->keys[i] == kNoKey) continue;
       if (has_strings) strings.append(py::bytes(block->strings[i]));
-      std::copy_n(&block->records[i * bytes], bytes,
-                  AsBytes(records.mutable_data()) + kept * bytes);
+      widening.Apply(block->keys[i], &block->records[i * widening.bytes_in()],
+                     AsBytes(records.mutable_data()) + kept * bytes);
       keys.mutable_data()[kept++] = block->keys[i];
     }
     return py::make_tuple(keys, records, has_strings ? py::object(strings) : py::none());
@@ -118,34 +135,49 @@ py::object NextHistory(Reader& reader) {
   return py::none();
 }
 
-std::unique_ptr<FileRows> OpenRows(const std::string& prefix, const std::string& manifest) {
+struct IndexedRows {
+  explicit IndexedRows(TableReader& reader)
+      : rows(reader, reader.manifest().dtype, 0), widening(Widening(reader.manifest())) {}
+
+  FileRows rows;
+  RecordConverter widening;
+};
+
+std::unique_ptr<IndexedRows> OpenRows(const std::string& prefix, const std::string& manifest) {
   py::gil_scoped_release released;
   TableReader reader(Folder(prefix, nullptr), ParseManifest(manifest, prefix), Partition(),
                      Caching::kRandom);
-  return std::make_unique<FileRows>(reader, 0);
+  return std::make_unique<IndexedRows>(reader);
 }
 
-py::tuple LookUp(const FileRows& rows, const Array<Key>& keys) {
-  const size_t n = keys.size();
-  Array<float> records({n, rows.record_bytes() / sizeof(float)});
+py::tuple LookUp(const IndexedRows& table, const Array<Key>& keys) {
+  const size_t n = keys.size(), from = table.widening.bytes_in(), to = table.widening.bytes_out();
+  Array<float> records({n, to / sizeof(float)});
   Array<bool> found(n);
   WithoutGil([&] {
-    rows.ReadRecords(keys.data(), n, AsBytes(records.mutable_data()), found.mutable_data());
+    std::vector<std::byte> saved(n * from);
+    table.rows.ReadRecords(keys.data(), n, saved.data(), found.mutable_data());
+    std::byte* const out = AsBytes(records.mutable_data());
+    for (size_t i = 0; i < n; ++i)
+      table.widening.Apply(keys.data()[i], &saved[i * from], out + i * to);
   });
   return py::make_tuple(records, found);
 }
 
-py::list LookUpStrings(FileRows& rows, const Array<Key>& keys) {
-  return ListOf(WithoutGil([&] { return rows.StringsOf(keys.data(), keys.size()); }));
+py::list LookUpStrings(IndexedRows& table, const Array<Key>& keys) {
+  return ListOf(WithoutGil([&] { return table.rows.StringsOf(keys.data(), keys.size()); }));
 }
 
 std::unique_ptr<TableWriter> OpenWriter(const std::string& prefix, const std::string& name, int dim,
                                         const std::vector<std::string>& slots,
                                         std::optional<uint64_t> seed, const SavedCounters& counters,
                                         std::optional<bool> has_strings, const TableState& state,
-                                        bool keep_strings) {
+                                        bool keep_strings, const std::string& dtype,
+                                        const std::vector<std::string>& row_wise_slots) {
   Manifest schema{name, dim, slots, false, counters, 1, {}};
   schema.has_strings = keep_strings;
+  schema.dtype = DTypeCalled(dtype).value();
+  schema.row_wise_slots = {row_wise_slots.begin(), row_wise_slots.end()};
   if (has_strings) schema.key_type = *has_strings ? KeyType::kString : KeyType::kInteger;
   return std::make_unique<TableWriter>(Folder(prefix, nullptr), schema, seed, state);
 }
@@ -217,7 +249,7 @@ void BindReading(py::module_& module) {
            })
       .def("next_records", NextRecords<TableReader>)
       .def("next_history", NextHistory<TableReader>);
-  py::class_<FileRows>(module, "CheckpointRows")
+  py::class_<IndexedRows>(module, "CheckpointRows")
       .def(py::init(&OpenRows))
       .def("lookup", LookUp)
       .def("strings", LookUpStrings);
@@ -233,6 +265,7 @@ py::dict DescribeRecSdk(const rec_sdk::Reader& reader) {
   using namespace py::literals;
   const rec_sdk::SavedTable& table = reader.table();
   return py::dict("dim"_a = table.schema.dim, "slots"_a = BytesList(table.schema.slots),
+                  "row_wise_slots"_a = BytesList(RowWiseSlots(table.schema)),
                   "records"_a = table.Records(), "counters"_a = table.schema.counters,
                   "state"_a = table.State(), "clock"_a = reader.clock(),
                   "has_ssd"_a = table.ssd.has_value(),
@@ -252,10 +285,12 @@ void BindRecSdk(py::module_& module) {
   });
   py::class_<rec_sdk::Reader>(module, "RecSdkReader")
       .def(py::init([](const std::string& folder, const std::string& name,
-                       const Texts& ssd_directories, const Texts& slots) {
+                       const Texts& ssd_directories, const Texts& slots,
+                       const std::set<std::string>& row_wise_slots) {
         return WithoutGil([&] {
           return std::make_unique<rec_sdk::Reader>(
-              rec_sdk::SavedTable(folder, name, {ssd_directories, slots}), Partition(), true);
+              rec_sdk::SavedTable(folder, name, {ssd_directories, slots, row_wise_slots}),
+              Partition(), true);
         });
       }))
       .def("describe", DescribeRecSdk)

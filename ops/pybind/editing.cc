@@ -19,7 +19,8 @@ struct OwningEditor {
 OwningEditor* NewEditor(const Array<Key>& removed, const Array<Key>& assigned,
                         const py::list& strings, const Array<float>& rows, std::optional<int> dim,
                         float stddev, const std::map<std::string, float>& slot_values,
-                        std::optional<int64_t> clock, int64_t least_count) {
+                        std::optional<int64_t> clock, int64_t least_count,
+                        const std::optional<std::string>& dtype) {
   if (rows.ndim() != 2 || rows.shape(0) != assigned.size()) {
     Fail(Code::kInvalidArgument, rows.size(), " values are not ", assigned.size(), " rows.");
   }
@@ -33,6 +34,7 @@ OwningEditor* NewEditor(const Array<Key>& removed, const Array<Key>& assigned,
                              slot_values,
                              clock,
                              least_count};
+  if (dtype) edit.dtype = checkpoint::DTypeCalled(*dtype).value();
   return new OwningEditor{rows, checkpoint::TableEditor(std::move(edit))};
 }
 

@@ -194,8 +194,8 @@ def test_folders_that_are_not_whole_tables(capsys):
     Path("in/items/keys.npy").unlink()
     os.mkfifo("in/items/keys.npy")
     assert "not a plain file" in refused()
-    Path("in/mx-rec-export.json").write_text(json.dumps({"version": 2}))
-    assert "it has version 2" in refused()
+    Path("in/mx-rec-export.json").write_text(json.dumps({"version": 3}))
+    assert "it has version 3" in refused()
 
 
 def as_numpy_reads(layout):

@@ -10,6 +10,7 @@ from mx_rec.cli import edit, reports
 from mx_rec.saver import output, reading
 from mx_rec.saver.checkpoint import CheckpointError, open_checkpoint
 from mx_rec.saver.errors import OtherFormatError
+from mx_rec.saver.records import slot_labels
 
 _CHECKPOINT = (
     "a prefix such as model.ckpt-100, a model directory (its latest), a SavedModel or Keras's file"
@@ -79,11 +80,13 @@ def _info(arguments: argparse.Namespace) -> int:
         name: {
             "keys": table.size,
             "dim": table.dim,
+            "value_dtype": table.value_dtype,
             "bytes": sum(table.files.values()),
             "shards": table.shards,
             "increments": table.increments,
             "has_history": table.has_history,
             "slots": list(table.slots),
+            "row_wise_slots": list(table.row_wise_slots),
             "counters": dict(table.counters),
             "key_type": table.key_type,
             "keep_strings": table.keep_strings,
@@ -97,12 +100,13 @@ def _info(arguments: argparse.Namespace) -> int:
     }
     rows = [
         [
-            *(name, t["keys"], t["dim"], reports.size_of(t["bytes"]), t["shards"], t["increments"]),
-            *("yes" if t["has_history"] else "no", ", ".join(t["slots"]) or "none"),
+            *(name, t["keys"], t["dim"], t["value_dtype"], reports.size_of(t["bytes"])),
+            *(t["shards"], t["increments"], "yes" if t["has_history"] else "no"),
+            _slots(checkpoint.tables[name]),
         ]
         for name, t in tables.items()
     ]
-    header = ["table", "keys", "dim", "size", "shards", "increments", "history", "slots"]
+    header = ["table", "keys", "dim", "dtype", "size", "shards", "increments", "history", "slots"]
     at_step = "" if step is None else f", at step {step:,}"
     title = f"{checkpoint.source}{at_step}. Dense variables: {len(dense.names)}."
     result = {"global_step": step, "dense_variables": dense.names, "tables": tables}
@@ -206,5 +210,9 @@ def _import(arguments: argparse.Namespace) -> int:
 
 
 def _listed(tables: dict[str, Any]) -> list[str]:
-    rows = [[name, t.keys, t.dim, ", ".join(t.slots) or "none"] for name, t in tables.items()]
-    return reports.grid(["table", "keys", "dim", "slots"], rows)
+    rows = [[name, t.keys, t.dim, t.value_dtype, _slots(t)] for name, t in tables.items()]
+    return reports.grid(["table", "keys", "dim", "dtype", "slots"], rows)
+
+
+def _slots(table: Any) -> str:
+    return ", ".join(slot_labels(table.slots, table.row_wise_slots)) or "none"

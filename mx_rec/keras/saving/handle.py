@@ -57,7 +57,7 @@ class HandleVariable(trackables.SelfSavingVariable):
         config = TableConfig(
             exported.name,
             int(exported.label),
-            RecordLayout.of(exported.dim),
+            RecordLayout.of(exported.dim, dtype=exports.value_dtype_in(exported.options)),
             key_dtype=exported.key_dtype,
             is_save=exported.is_save,
         )

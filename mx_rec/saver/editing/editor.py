@@ -12,7 +12,7 @@ import numpy as np
 
 from mx_rec.config.table import MAX_DIM
 from mx_rec.native import engine
-from mx_rec.saver import output
+from mx_rec.saver import output, records
 from mx_rec.saver.editing import options, sources, swap, targets
 from mx_rec.saver.editing.targets import Target
 from mx_rec.saver.errors import CheckpointError, reported
@@ -25,6 +25,7 @@ _EXAMPLES = 5
 class TableChange:
     keys: int
     dim: int
+    value_dtype: str
     clock: int | None
     removed: int
     replaced: int
@@ -47,6 +48,7 @@ def edit_checkpoint(
     assign: Mapping[str, Any] | None = None,
     resize: Mapping[str, int] | None = None,
     clock: Mapping[str, int] | None = None,
+    value_dtype: Mapping[str, Any] | None = None,
     stddev: float = 0.0,
     all_checkpoints: bool = False,
     progress: bool = False,
@@ -59,6 +61,7 @@ def edit_checkpoint(
         assign: For each, a pair of keys and rows, or the path of a file of them.
         resize, stddev: For each, the new dim; and the deviation of the weights in new columns.
         clock: For each, the time that eviction goes by.
+        value_dtype: For each, how to store its rows: float32, bfloat16 or float16. They round to nearest.
         progress: As for `freeze`.
 
     Returns:
@@ -72,7 +75,9 @@ def edit_checkpoint(
         >>> done.checkpoints["run/model-1"]["items"].removed, done.not_found
         (1, {'items': 1})
     """
-    request = _Request(remove or {}, assign or {}, resize or {}, clock or {}, stddev)
+    request = _Request(
+        remove or {}, assign or {}, resize or {}, clock or {}, value_dtype or {}, stddev
+    )
     directory, name = targets.locate(path, all_checkpoints)
     notes: list[str] = []
     with swap.swap_in(directory) as new_files:
@@ -120,15 +125,16 @@ class _Request:
     assign: Mapping[str, Any]
     resize: Mapping[str, int]
     clock: Mapping[str, int]
+    value_dtype: Mapping[str, Any]
     stddev: float
 
     def __post_init__(self) -> None:
-        for name in ("remove", "assign", "resize", "clock"):
+        for name in ("remove", "assign", "resize", "clock", "value_dtype"):
             if not isinstance(getattr(self, name), Mapping):
                 raise TypeError(f"{name} must be a dict by the names of tables.")
         if not self.tables:
             raise ValueError(
-                "There is nothing to edit. Give --remove, --assign, --resize or --clock."
+                "There is nothing to edit. Give --remove, --assign, --resize, --dtype or --clock."
             )
         for table, dim in self.resize.items():
             if not 1 <= operator.index(dim) <= MAX_DIM:
@@ -143,7 +149,11 @@ class _Request:
 
     @property
     def tables(self) -> list[str]:
-        return list(dict.fromkeys([*self.remove, *self.assign, *self.resize, *self.clock]))
+        return list(
+            dict.fromkeys(
+                [*self.remove, *self.assign, *self.resize, *self.clock, *self.value_dtype]
+            )
+        )
 
 
 class _TableEdit:
@@ -153,6 +163,11 @@ class _TableEdit:
         self, name: str, request: _Request, opened: Sequence[Target], notes: list[str]
     ) -> None:
         self.name, self._dim, self._clock = name, request.resize.get(name), request.clock.get(name)
+        self._dtype = None
+        if name in request.value_dtype:
+            self._dtype = records.dtype_name(
+                f"The dtype of table '{name}'", request.value_dtype[name]
+            )
         holders = [one for one in opened if name in one.checkpoint.tables]
         latest = (holders or opened)[0].checkpoint.table(name)
         saved = [one.checkpoint.table(name) for one in holders]
@@ -192,6 +207,7 @@ class _TableEdit:
                 self._slot_values,
                 self._clock,
                 max(map(options.least_count, saved), default=0) if len(assigned.keys) else 0,
+                self._dtype,
             )
 
     def _check(
@@ -214,6 +230,12 @@ class _TableEdit:
                     f"{table.dim}, and would no longer load. Resize a checkpoint, or a file of "
                     "weights alone."
                 )
+            if self._dtype not in (None, table.value_dtype) and holder.has_model():
+                raise ValueError(
+                    f"'{holder.path}' comes with a model whose table '{self.name}' stores "
+                    f"{table.value_dtype}, and would do so again once it is loaded. Change the dtype "
+                    "of a checkpoint, or of a file of weights alone."
+                )
 
     def apply(self, table: SavedTable, advance: output.Advance) -> tuple[bytes, TableChange]:
         with reported():
@@ -224,7 +246,8 @@ class _TableEdit:
         size, dim = table.size - removed + added, self._dim or table.dim
         clock = self._clock if self._clock is not None and table.has_history else table.clock
         changed = manifest != table.manifest
-        return manifest, TableChange(size, dim, clock, removed, replaced, added, changed)
+        dtype = self._dtype or table.value_dtype
+        return manifest, TableChange(size, dim, dtype, clock, removed, replaced, added, changed)
 
     def missing(self) -> np.ndarray:
         return np.flatnonzero(~np.array(self._editor.found(), bool))

@@ -15,12 +15,20 @@ from mx_rec.saver.reading import SavedTable
 # The optimizers' defaults. Keras's Adagrad starts with its epsilon added.
 _OF_GRAPH_MODE = {"Adagrad_accumulator": 0.9, "ftrl_accum": 0.1}
 _OF_KERAS = {"Adagrad_accumulator": 0.1 + 1e-7, "ftrl_accum": 0.1}
-_ALWAYS_ZERO = ("LazyAdam_momentum", "LazyAdam_velocity", "ftrl_linear")
+_ALWAYS_ZERO = (
+    "LazyAdam_momentum",
+    "LazyAdam_velocity",
+    "ftrl_linear",
+    "RowwiseAdam_momentum",
+    "RowwiseAdam_velocity",
+)
 
 
 def slot_values(table: SavedTable, is_keras: bool) -> tuple[dict[str, float], list[str]]:
     """Each slot's value, and the slots for which it is only the usual one."""
-    listed = re.findall(r"(?m)^slot=(\S+) (\S+)$", _in_meta_graph(table) if table.slots else "")
+    listed = re.findall(
+        r"(?m)^(?:row_wise_)?slot=(\S+) (\S+)$", _in_meta_graph(table) if table.slots else ""
+    )
     stated = {unquote(name): float(value) for name, value in listed}
     usual = _OF_KERAS if is_keras else _OF_GRAPH_MODE
     values = {slot: stated.get(slot, usual.get(slot, 0.0)) for slot in table.slots}

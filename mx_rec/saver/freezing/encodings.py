@@ -16,6 +16,7 @@ class Encoding:
     name = "float32"
     dtype = tf.float32
     limit = ""  # Says which values it cannot hold.
+    remedy = "Freeze it as float32."  # For an update with such a value.
 
     def width(self, dim: int) -> int:
         return dim
@@ -107,4 +108,42 @@ class _Int8(Encoding):
         return tf.cast(stored[:, :-4], tf.float32) * tf.expand_dims(scales, 1)
 
 
+class _OwnFloat16(_Float16):
+    """Of a float16 table. It takes no update that it would have to round."""
+
+    limit = "its rows are float16"
+    remedy = "Freeze a new export of a table whose value_dtype has changed."
+
+    def fits(self, rows: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_all(tf.equal(self.decode(self.encode(rows)), rows) | tf.is_nan(rows))
+
+
+class _OwnBfloat16(Encoding):
+    """Of a bfloat16 table, likewise. A value is the upper half of a float32."""
+
+    name = "bfloat16"
+    dtype = tf.int16
+    limit = "its rows are bfloat16"
+    remedy = _OwnFloat16.remedy
+
+    def encode_array(self, rows: np.ndarray) -> np.ndarray:
+        return (rows.view(np.int32) >> 16).astype(np.int16)
+
+    def decode_array(self, stored: np.ndarray) -> np.ndarray:
+        return (stored.astype(np.int32) << 16).view(np.float32)
+
+    def fits(self, rows: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_all(
+            tf.equal(tf.bitwise.bitwise_and(tf.bitcast(rows, tf.int32), 0xFFFF), 0)
+        )
+
+    def encode(self, rows: tf.Tensor) -> tf.Tensor:
+        return tf.cast(tf.bitwise.right_shift(tf.bitcast(rows, tf.int32), 16), tf.int16)
+
+    def decode(self, stored: tf.Tensor) -> tf.Tensor:
+        return tf.cast(tf.bitcast(stored, tf.bfloat16), tf.float32)
+
+
 FLOAT32, FLOAT16, INT8 = Encoding(), _Float16(), _Int8()
+# For each value_dtype, the encoding that changes no value and takes no more room.
+EXACT = {one.name: one for one in (FLOAT32, _OwnBfloat16(), _OwnFloat16())}

@@ -14,6 +14,7 @@ import numpy as np
 
 from mx_rec.compat import tf
 from mx_rec.config.table import Distribution, InitializerConfig, Sample, Sampling
+from mx_rec.embedding.exports import value_dtype_in
 from mx_rec.saver.freezing.body import Body
 
 _GOLDEN = 0x9E3779B97F4A7C15
@@ -36,12 +37,16 @@ class InitialRows:
     table: str
     dim: int
     config: InitializerConfig
+    value_dtype: str
 
     def seeded(self, seed: int | None) -> InitialRows:
         """A restored table has the seed that it was saved with."""
         return self if seed is None else replace(self, config=replace(self.config, seed=seed))
 
     def __call__(self, keys: tf.Tensor) -> tf.Tensor:
+        return _rounded(self._drawn(keys), self.value_dtype)
+
+    def _drawn(self, keys: tf.Tensor) -> tf.Tensor:
         config = self.config
         if config.sample is not None:
             return self._sampled(keys, np.frombuffer(config.sample, "<f4").reshape(-1, self.dim))
@@ -105,7 +110,16 @@ def _parsed(text: str) -> InitialRows:
         sample=Sample(base64.b64decode(values["sample"])) if "sample" in values else None,
         sampling=Sampling(int(values.get("sampling", 0))),
     )
-    return InitialRows(unquote(values["name"]), int(values["dim"]), config)
+    return InitialRows(unquote(values["name"]), int(values["dim"]), config, value_dtype_in(text))
+
+
+def _rounded(rows: tf.Tensor, dtype: str) -> tf.Tensor:
+    """To nearest even. Some releases' cast to bfloat16 only drops the lower bits."""
+    if dtype != "bfloat16":
+        return tf.cast(tf.cast(rows, dtype), tf.float32)
+    bits = tf.bitcast(rows, tf.int32)
+    is_odd = tf.bitwise.bitwise_and(tf.bitwise.right_shift(bits, 16), 1)
+    return tf.bitcast(tf.bitwise.bitwise_and(bits + 0x7FFF + is_odd, -0x10000), tf.float32)
 
 
 def _int64(bits: int | Sequence[int]) -> tf.Tensor:

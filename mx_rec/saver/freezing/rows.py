@@ -46,6 +46,7 @@ class Served:
 
     def __init__(self, name: str, dim: int, table: SavedTable | None) -> None:
         self.name, self.dim, self._table = name, dim, table
+        self.value_dtype = "float32" if table is None else table.value_dtype
         least = 0 if table is None else table.state.get("hidden_below", 0)
         histories = table.history() if table is not None and least else ()
         hidden = [part.keys[(part.counts > 0) & (part.counts < least)] for part in histories]
@@ -105,8 +106,8 @@ class VariablesWriter:
 class _Rounding:
     """Converts rows to what is stored, and measures what that costs."""
 
-    def __init__(self, table: str, encoding: Encoding) -> None:
-        self._table, self._encoding = table, encoding
+    def __init__(self, table: Served, encoding: Encoding) -> None:
+        self._table, self._dtype, self._encoding = table.name, table.value_dtype, encoding
         self.largest_error = self._squared_errors = self._squared_values = 0.0
         self._count = 0
 
@@ -122,7 +123,7 @@ class _Rounding:
             row, column = np.argwhere(unfit)[0]
             raise ValueError(
                 f"Key {chunk.keys[row]} of table '{self._table}' has the value "
-                f"{chunk.rows[row, column]}, and {encoding.limit}. Freeze it as float32."
+                f"{chunk.rows[row, column]}, and {encoding.limit}. Freeze it as {self._dtype}."
             )
         stored = encoding.encode_array(chunk.rows)
         errors = np.abs(encoding.decode_array(stored)[finite] - exact)
@@ -156,7 +157,7 @@ def write_table(
     """As one `Level`. Rows stay in the order that they come in."""
     name, size, dim = table.name, table.size, table.dim
     rows_name = names[2]
-    rounding = _Rounding(name, encoding)
+    rounding = _Rounding(table, encoding)
     dtype, width = np.dtype(encoding.dtype.as_numpy_dtype), encoding.width(dim)
     room = max(2, min(size + 1, SLICE_BYTES // (width * dtype.itemsize)))
     buffer, filled, written = np.zeros((room, width), dtype), 1, 0

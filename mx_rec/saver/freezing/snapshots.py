@@ -58,10 +58,10 @@ class UpdatableLayout(Layout):
         scope: str,
         suffix: str,
         sizes: Mapping[str, tuple[int, int]],
-        encoding: Encoding,
+        encodings: Mapping[str, Encoding],
         saved: Mapping[str, SavedTable],
     ) -> None:
-        super().__init__(scope, suffix, sizes, encoding)
+        super().__init__(scope, suffix, sizes, encodings)
         self.saved = {name: saved[name] for name in sizes if name in saved}
         self.state = Part(f"{scope}/snapshot{suffix}", tf.variant, [])
 
@@ -223,7 +223,7 @@ class Snapshots:
         is_paired = tf.equal(tf.size(keys), tf.shape(rows)[0])
         checks = [_require(is_paired, f"{start} not one row for each key.")]
         if encoding.limit:
-            reason = f"{start} a value that does not fit: {encoding.limit}. Freeze it as float32."
+            reason = f"{start} a value that does not fit: {encoding.limit}. {encoding.remedy}"
             checks.append(_require(encoding.fits(rows), reason))
         level = levels.of_changes(keys, encoding.encode(rows), evicted)
         listed = level.keys[:-1]

@@ -45,13 +45,17 @@ class Layout:
     """Where a graph's tables are. Here each is three variables, which make one `Level`."""
 
     def __init__(
-        self, scope: str, suffix: str, sizes: Mapping[str, tuple[int, int]], encoding: Encoding
+        self,
+        scope: str,
+        suffix: str,
+        sizes: Mapping[str, tuple[int, int]],
+        encodings: Mapping[str, Encoding],
     ) -> None:
         """`sizes` has each table's keys and dim. The variables' names end with `suffix`."""
-        self.scope, self.suffix, self.sizes, self._encoding = scope, suffix, sizes, encoding
+        self.scope, self.suffix, self.sizes, self._encodings = scope, suffix, sizes, encodings
 
     def encoding_of(self, table: str) -> Encoding:
-        return strings.ENCODING if strings.is_strings(table) else self._encoding
+        return strings.ENCODING if strings.is_strings(table) else self._encodings[table]
 
     def has_strings(self, table: str) -> bool:
         return strings.name_for(table) in self.sizes

@@ -11,6 +11,7 @@ from typing import BinaryIO, Callable, ContextManager, Iterator, Sequence
 import numpy as np
 
 from mx_rec.files import AnyPath
+from mx_rec.saver import records
 from mx_rec.saver.checkpoint import NO_TIME, Chunk, History
 
 INTEGER, FLOAT = np.dtype("<i8"), np.dtype("<f4")
@@ -28,6 +29,18 @@ class TableFacts:
     key_type: str | None = None
     state: dict[str, int] = field(default_factory=dict)
     keep_strings: bool = False
+    value_dtype: str = (
+        "float32"  # How a table stores the rows. The columns are float32 all the same.
+    )
+    row_wise_slots: list[str] = field(default_factory=list)
+
+    @property
+    def slot_widths(self) -> dict[str, int]:
+        return records.slot_widths(self.dim, self.slots, self.row_wise_slots)
+
+    @property
+    def chunk_bytes_each(self) -> int:
+        return FLOAT.itemsize * (self.dim + sum(self.slot_widths.values()))
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,17 +7,29 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Mapping
 
+from mx_rec.config.table import VALUE_DTYPES
 from mx_rec.files import AnyPath
 from mx_rec.saver.layouts.base import TableFacts, regular_file
 
 FILE = "mx-rec-export.json"  # No table has a hyphen in its name.
-_VERSION = 1
+_VERSION = 2
+_OF_VERSION_2 = {"value_dtype": "float32", "row_wise_slots": []}  # With what version 1 implies.
 _MAX_BYTES = 64 * 2**20
 
 
 def write(path: Path, layout: str, since: str | None, tables: Mapping[str, TableFacts]) -> None:
+    """In version 1 if that can say it all, so that earlier releases read it."""
     facts = {name: asdict(table) for name, table in tables.items()}
-    document = {"version": _VERSION, "format": layout, "since": since, "tables": facts}
+    is_plain = all(table.items() >= _OF_VERSION_2.items() for table in facts.values())
+    for table in facts.values() if is_plain else ():
+        for name in _OF_VERSION_2:
+            del table[name]
+    document = {
+        "version": 1 if is_plain else _VERSION,
+        "format": layout,
+        "since": since,
+        "tables": facts,
+    }
     path.write_text(json.dumps(document, indent=2) + "\n")
 
 
@@ -30,8 +42,8 @@ def read(directory: AnyPath) -> dict[str, TableFacts]:
         _require(regular_file(path).stat().st_size <= _MAX_BYTES, "it is far too large")
         document = json.loads(path.read_bytes())
         version = document["version"]
-        if version != _VERSION:
-            raise ValueError(f"it has version {version!r}, and this mx_rec reads {_VERSION}")
+        if version not in (1, _VERSION):
+            raise ValueError(f"it has version {version!r}, and this mx_rec reads up to {_VERSION}")
         return {name: _checked(TableFacts(**facts)) for name, facts in document["tables"].items()}
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise ValueError(
@@ -59,4 +71,8 @@ def _checked(facts: TableFacts) -> TableFacts:
     _require(all(is_int64), "a table's state is not whole numbers")
     names = [*facts.slots, *facts.counters, *facts.state]
     _require(all(isinstance(n, str) and n.isprintable() for n in names), "a name is not text")
+    _require(facts.value_dtype in VALUE_DTYPES, "a value_dtype is not known")
+    row_wise = facts.row_wise_slots
+    are_slots = isinstance(row_wise, list) and all(name in facts.slots for name in row_wise)
+    _require(are_slots, "row_wise_slots is not a list of its slots")
     return facts

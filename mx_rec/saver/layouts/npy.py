@@ -11,7 +11,7 @@ from urllib.parse import quote, unquote
 
 import numpy as np
 
-from mx_rec.config.table import MAX_DIM, RecordLayout
+from mx_rec.config.table import MAX_DIM
 from mx_rec.files import AnyPath, local_copy
 from mx_rec.saver.checkpoint import Chunk, History
 from mx_rec.saver.layouts import base
@@ -74,7 +74,9 @@ class NumpyLayout(base.Layout):
         keys, rows = _read(folder / self.keys), _read(folder / self.rows)
         slots = {slot: _read(folder / name) for slot, name in slot_files.items()}
         history = [_read(folder / name) for name in history_files]
-        facts = TableFacts(*_checked_shape(keys, [rows, *slots.values()], history), list(slots))
+        count, dim = _checked_shape(keys, rows, history)
+        row_wise = [slot for slot, column in slots.items() if _is_row_wise(column, rows)]
+        facts = TableFacts(count, dim, list(slots), row_wise_slots=row_wise)
         string_files = self.strings if set(self.strings).intersection(names) else ()
         joined_and_ends = [_read(folder / name) for name in string_files]
         strings = _StringColumns(joined_and_ends, facts.keys) if string_files else None
@@ -83,11 +85,12 @@ class NumpyLayout(base.Layout):
 
         used = (self.keys, self.rows, *slot_files.values(), *history_files, *string_files)
         notes = [f"'{folder / name}' was not imported." for name in names if name not in used]
-        if described is None and "LazyAdam_momentum" in slots:
-            notes.append(
-                f"The files of '{folder.name}' do not say how many steps LazyAdam took. Its bias "
-                "correction starts again from step 1."
-            )
+        notes += [
+            f"The files of '{folder.name}' do not say how many steps {adam} took. Its bias "
+            "correction starts again from step 1."
+            for adam in ("LazyAdam", "RowwiseAdam")
+            if described is None and f"{adam}_momentum" in slots
+        ]
 
         def chunk(part: slice) -> Chunk:
             of_slots = {name: _floats(column, part) for name, column in slots.items()}
@@ -98,7 +101,7 @@ class NumpyLayout(base.Layout):
         def entry(part: slice) -> History:
             return History(_keys(history[0], part)[0], *(_integers(c, part) for c in history[1:]))
 
-        parts = base.chunk_slices(facts.keys, RecordLayout.of(facts.dim, facts.slots).record_bytes)
+        parts = base.chunk_slices(facts.keys, facts.chunk_bytes_each)
         history_parts = base.chunk_slices(len(history[0].array) if history else 0, 24)
         return TableSource(facts, map(chunk, parts), map(entry, history_parts), notes)
 
@@ -171,10 +174,8 @@ def mapped(path: AnyPath) -> np.ndarray:
     return _read(path).array
 
 
-def _checked_shape(
-    keys: _Column, fields: Sequence[_Column], history: Sequence[_Column]
-) -> tuple[int, int]:
-    """The number of keys and the dim, if the columns fit together. The first field is the rows."""
+def _checked_shape(keys: _Column, rows: _Column, history: Sequence[_Column]) -> tuple[int, int]:
+    """The number of keys and the dim, if the columns fit together."""
     for column in (keys, *history):
         may_be_text = any(column is each for each in (keys, *history[:1]))
         is_text = may_be_text and _holds_strings(column)
@@ -185,15 +186,24 @@ def _checked_shape(
     for column in history[1:]:
         count, path = len(history[0].array), history[0].path
         column.expect(len(column.array) == count, f"have {count} entries, as '{path}' has")
-    shape = fields[0].array.shape
+    shape = rows.array.shape
     is_matrix = len(shape) == 2 and 1 <= shape[1] <= MAX_DIM
-    fields[0].expect(is_matrix, f"have the shape [n, dim], with a dim from 1 to {MAX_DIM}")
+    rows.expect(is_matrix, f"have the shape [n, dim], with a dim from 1 to {MAX_DIM}")
     wanted = (len(keys.array), shape[1])
-    for column in fields:
-        column.expect(column.array.dtype.kind == "f", "hold floats")
-        fits = column.array.shape == wanted
-        column.expect(fits, f"have the shape {list(wanted)}, to match '{keys.path}'")
+    rows.expect(rows.array.dtype.kind == "f", "hold floats")
+    rows.expect(shape == wanted, f"have the shape {list(wanted)}, to match '{keys.path}'")
     return wanted
+
+
+def _is_row_wise(slot: _Column, rows: _Column) -> bool:
+    """Checks the slot's column too."""
+    count, dim = rows.array.shape
+    slot.expect(slot.array.dtype.kind == "f", "hold floats")
+    slot.expect(
+        slot.array.shape in ((count, dim), (count, 1), (count,)),
+        f"have the shape {[count, dim]}, to match '{rows.path}', or {[count, 1]} if it is row-wise",
+    )
+    return bool(slot.array.shape != (count, dim))
 
 
 def _integers(column: _Column, part: slice) -> np.ndarray:
@@ -213,4 +223,4 @@ def _floats(column: _Column, part: slice) -> np.ndarray:
         result = values.astype(np.float32)
     if values.dtype.itemsize > 4 and (np.isinf(result) & np.isfinite(values)).any():
         raise ValueError(f"'{column.path}' has a value that is too large for float32.")
-    return result
+    return result if result.ndim == 2 else result[:, None]

@@ -11,7 +11,7 @@ from urllib.parse import unquote
 
 import numpy as np
 
-from mx_rec.config.table import MAX_DIM, RecordLayout
+from mx_rec.config.table import MAX_DIM
 from mx_rec.files import AnyPath
 from mx_rec.saver import reading
 from mx_rec.saver.checkpoint import Chunk, History
@@ -91,6 +91,7 @@ class ParquetLayout(NumpyLayout):
             slots,
             key_type="string" if has_strings else None,
             keep_strings=has_strings,
+            row_wise_slots=[slot for slot in slots if first.is_row_wise(_SLOT + slot)],
         )
         used = {_HISTORY, "_SUCCESS", *(part.path.name for part in parts)}
         others = (
@@ -98,7 +99,7 @@ class ParquetLayout(NumpyLayout):
         )
         notes = [f"'{path}' was not imported." for path in others]
         notes += [f"Column {name!r} of '{first.path}' was not imported." for name in first.others]
-        chunks = itertools.chain.from_iterable(part.chunks(first.dim) for part in parts)
+        chunks = itertools.chain.from_iterable(part.chunks(facts) for part in parts)
         has_history = is_folder and (folder / _HISTORY).exists()
         history = _history(folder / _HISTORY) if has_history else iter(())
         return TableSource(facts, chunks, history, notes)
@@ -282,17 +283,20 @@ class _Rows(_File):
                 self._types.is_floating(self.columns[name]), f"have floats in column '{name}'"
             )
         for name in self.slots:
-            self.expect(self._is_list(name), f"have lists of floats in column '{name}'")
+            holds_floats = self._is_list(name) or self._types.is_floating(self.columns[name])
+            self.expect(holds_floats, f"have lists of floats in column '{name}'")
         self._used = [self._key, *filter(None, [self.strings]), *self._row, *self.slots]
         self.others = [name for name in self.columns if name not in self._used]
-        self.dim = len(self._wide) or self._first_length()
+        self.dim = len(self._wide) or self._first_length(*self._row)
 
     def _is_list(self, name: str) -> bool:
         inner = getattr(self.columns[name], "value_type", None)
         return inner is not None and self._types.is_floating(inner)
 
-    def _first_length(self) -> int:
-        (name,) = self._row
+    def is_row_wise(self, slot: str) -> bool:
+        return not self._is_list(slot) or self._first_length(slot) == 1 < self.dim
+
+    def _first_length(self, name: str) -> int:
         for batch in self.batches([name], _BATCH_BYTES):
             return len(self.whole(batch.column(name), name)[0])
         return getattr(self.columns[name], "list_size", 0)
@@ -300,11 +304,12 @@ class _Rows(_File):
     def kind(self) -> object:
         return self.strings is None, self.is_text(self._key), set(self.slots)
 
-    def chunks(self, dim: int) -> Iterator[Chunk]:
+    def chunks(self, facts: TableFacts) -> Iterator[Chunk]:
+        dim = facts.dim
         self.expect(
             len(self._wide) in (0, dim), f"have rows of {dim} numbers, as the other parts have"
         )
-        for batch in self.batches(self._used, RecordLayout.of(dim, self.slots).record_bytes):
+        for batch in self.batches(self._used, facts.chunk_bytes_each):
             keys = self.keys(batch, self._key)
             strings = None if self.strings is None else self.texts(batch, self.strings)
             if keys.dtype == object:
@@ -314,11 +319,17 @@ class _Rows(_File):
                 rows = np.stack([self._floats(batch.column(name), name) for name in self._wide], 1)
             else:
                 rows = self._lists(batch, self._row[0], dim)
-            slots = {name[len(_SLOT) :]: self._lists(batch, name, dim) for name in self.slots}
+            slots = {
+                slot: self._lists(batch, _SLOT + slot, width)
+                for slot, width in facts.slot_widths.items()
+            }
             yield Chunk(keys, rows, slots, strings)
 
     def _lists(self, batch: Any, name: str, dim: int) -> np.ndarray:
         lists = self.whole(batch.column(name), name)
+        if not self._is_list(name):
+            self.expect(dim == 1, f"have lists of {dim} numbers in column '{name}'")
+            return self._floats(lists, name)[:, None]
         if getattr(lists.type, "list_size", None) != dim:
             lengths = importlib.import_module("pyarrow.compute").list_value_length(lists).to_numpy()
             wrong = lengths[lengths != dim][:1].tolist()

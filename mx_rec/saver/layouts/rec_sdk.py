@@ -10,7 +10,6 @@ from urllib.parse import quote, unquote
 
 import numpy as np
 
-from mx_rec.config.table import RecordLayout
 from mx_rec.files import AnyPath
 from mx_rec.native import engine
 from mx_rec.saver.errors import reported
@@ -52,17 +51,25 @@ class RecSdkLayout(Layout):
     def open(self, folder: AnyPath, described: TableFacts | None) -> TableSource:
         """With the saves that it lies on, and its rows on SSD. See ops/engine/checkpoint/rec_sdk."""
         known = [self.slot(slot) for slot in (described.slots if described else ())]
+        row_wise = {self.slot(slot) for slot in (described.row_wise_slots if described else ())}
         ssd_paths = list(map(os.fsencode, self._ssd_paths))
         with reported():
-            reader = engine.RecSdkReader(os.fsencode(folder.parent), folder.name, ssd_paths, known)
+            reader = engine.RecSdkReader(
+                os.fsencode(folder.parent), folder.name, ssd_paths, known, row_wise
+            )
         found = reader.describe()
-        slots = [unquote(name.decode(errors="replace")) for name in found["slots"]]
+        slots, narrow = (
+            [unquote(name.decode(errors="replace")) for name in found[kind]]
+            for kind in ("slots", "row_wise_slots")
+        )
         counters, state = dict(found["counters"]), dict(found["state"])
-        facts = TableFacts(found["records"], found["dim"], slots, counters, state=state)
+        facts = TableFacts(
+            found["records"], found["dim"], slots, counters, state=state, row_wise_slots=narrow
+        )
         notes = [f"'{os.fsdecode(path)}' was not imported." for path in found["skipped"]]
         if described is None:
             notes += _doubts(folder.name, found)
-        chunks = chunks_from(reader, RecordLayout.of(facts.dim, slots))
+        chunks = chunks_from(reader, facts.dim, facts.slot_widths)
         return TableSource(facts, chunks, history_from(reader), notes, found["clock"])
 
 

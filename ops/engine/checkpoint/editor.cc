@@ -11,16 +11,6 @@
 namespace mxrec::checkpoint {
 namespace {
 
-// With weights of zero.
-std::vector<float> NewRecord(const Manifest& schema, const TableEdit& edit) {
-  std::vector<float> record(schema.dim);
-  for (const std::string& slot : schema.slots) {
-    const auto known = edit.slot_values.find(slot);
-    record.insert(record.end(), schema.dim, known == edit.slot_values.end() ? 0 : known->second);
-  }
-  return record;
-}
-
 template <typename Visit>
 void ForEachBlock(SegmentReader reader, const TableEditor::Progress& progress, Visit visit) {
   Block block;
@@ -39,43 +29,54 @@ Segment Finished(SegmentWriter& writer) {
 
 }  // namespace
 
-// Lays records out for another dim. Each field keeps its first columns.
-class TableEditor::Widener {
+// Lays records out for another dim or dtype. Each field keeps its first columns.
+class TableEditor::Reshaper {
  public:
-  Widener(const Manifest& saved, const Manifest& schema, const TableEdit& edit, uint64_t seed)
-      : saved_(saved), schema_(schema), blank_(NewRecord(schema, edit)), seed_(seed) {
+  Reshaper(const TableEditor& editor, const Manifest& saved, const Manifest& schema,
+           const std::string& prefix, uint64_t seed)
+      : editor_(editor),
+        from_(saved.Layout()),
+        to_(schema.Layout(schema.dtype, editor.edit_.slot_values)),
+        widened_(std::min(saved.dim, schema.dim), saved.dtype, DType::kFloat32, ""),
+        narrowed_(schema.dim, DType::kFloat32, schema.dtype, TableIn(saved.name, prefix)),
+        seed_(seed) {
     config_.name = schema.name;
     config_.layout = RecordLayout(schema.dim);
-    if (edit.stddev > 0) config_.initializer.distribution = Distribution::kNormal;
-    config_.initializer.spread = edit.stddev;
+    if (editor.edit_.stddev > 0) config_.initializer.distribution = Distribution::kNormal;
+    config_.initializer.spread = editor.edit_.stddev;
   }
 
-  // Valid until the next call.
-  std::byte* Apply(const Key* keys, std::byte* records, size_t n) {
-    if (saved_.dim == schema_.dim) return records;
-    const size_t bytes = schema_.record_bytes();
+  // Valid until the next call. The weights of the assigned keys are left for the caller to write.
+  std::byte* Apply(const Key* keys, const std::byte* records, size_t n) {
+    const size_t dim = to_.weights().width, bytes = to_.record_bytes();
+    rows_.resize(n * dim);
     buffer_.resize(n * bytes);
-    {
+    if (dim > from_.weights().width) {
       const Initializer initializer(config_, seed_);
       Initializer::Filler filler(initializer);
-      for (size_t i = 0; i < n; ++i) {
-        std::memcpy(&buffer_[i * bytes], blank_.data(), bytes);
-        filler.Add(keys[i], &buffer_[i * bytes]);
-      }
+      for (size_t i = 0; i < n; ++i) filler.Add(keys[i], AsBytes(&rows_[i * dim]));
     }
-    const size_t from = saved_.field_bytes(), to = schema_.field_bytes();
-    for (size_t f = 0; f < n * (1 + saved_.slots.size()); ++f) {
-      std::memcpy(&buffer_[f * to], records + f * from, std::min(from, to));
+    for (size_t i = 0; i < n; ++i) {
+      const std::byte* record = records + i * from_.record_bytes();
+      std::byte *row = AsBytes(&rows_[i * dim]), *out = &buffer_[i * bytes];
+      std::memcpy(out, to_.initial_record(), bytes);
+      widened_.Apply(keys[i], record, row);
+      if (editor_.numbers_.Find(keys[i]) == kNowhere) narrowed_.Apply(keys[i], row, out);
+      for (size_t f = 1; f < to_.size(); ++f) {
+        std::memcpy(out + to_[f].offset, record + from_[f].offset,
+                    std::min(from_[f].bytes(), to_[f].bytes()));
+      }
     }
     return buffer_.data();
   }
 
  private:
-  const Manifest& saved_;
-  const Manifest& schema_;
-  std::vector<float> blank_;
+  const TableEditor& editor_;
+  RecordLayout from_, to_;
+  RowConverter widened_, narrowed_;
   uint64_t seed_;
   TableConfig config_;
+  std::vector<float> rows_;
   std::vector<std::byte> buffer_;
 };
 
@@ -102,6 +103,16 @@ std::vector<bool> TableEditor::Found() const {
   return {found_.begin(), found_.begin() + edit_.removed.size()};
 }
 
+bool TableEditor::Reshapes(const Manifest& saved) const {
+  return edit_.dim.value_or(saved.dim) != saved.dim ||
+         edit_.dtype.value_or(saved.dtype) != saved.dtype;
+}
+
+RowConverter TableEditor::AssignedRows(const Manifest& schema) const {
+  return {static_cast<size_t>(schema.dim), DType::kFloat32, schema.dtype,
+          "the rows to assign to table '" + schema.name + "'"};
+}
+
 const std::byte* TableEditor::RowOf(Location number) const {
   return AsBytes(edit_.rows + (number - edit_.removed.size()) * edit_.row_dim);
 }
@@ -110,11 +121,13 @@ std::string_view TableEditor::StringOf(Location number) const {
   return edit_.strings[number - edit_.removed.size()];
 }
 
-// Takes the removed keys out. The assigned rows are put in once the records have their new dim.
+// Takes the removed keys out. The assigned rows are put in once the records are reshaped.
 bool TableEditor::EditRecords(const Manifest& saved, Block* block, Survey* survey) {
   const size_t bytes = saved.record_bytes();
-  bool changes = edit_.dim && *edit_.dim != saved.dim;
-  const bool is_resized = changes;
+  const bool is_reshaped = Reshapes(saved);
+  bool changes = is_reshaped;
+  const RowConverter assigned = AssignedRows(saved);
+  std::vector<std::byte> row(assigned.bytes_out());
   Strings strings;
   size_t kept = 0;
   for (size_t i = 0; i < block->keys.size(); ++i) {
@@ -122,8 +135,11 @@ bool TableEditor::EditRecords(const Manifest& saved, Block* block, Survey* surve
     std::string_view text = saved.has_strings ? block->strings[i] : "";
     if (const Location number = numbers_.Find(block->keys[i]); number != kNowhere) {
       found_[number] = true;
-      bool differs = IsRemoved(number) || is_resized ||
-                     std::memcmp(record, RowOf(number), saved.field_bytes()) != 0;
+      bool differs = IsRemoved(number) || is_reshaped;
+      if (!differs) {
+        assigned.Apply(block->keys[i], RowOf(number), row.data());
+        differs = std::memcmp(record, row.data(), row.size()) != 0;
+      }
       if (saved.has_strings && text.empty() && !IsRemoved(number)) {
         text = StringOf(number);
         differs |= !text.empty();
@@ -202,7 +218,7 @@ TableEditor::Survey& TableEditor::SurveyOf(const Folder& folder, const Manifest&
     return known->second;
   }
   Survey survey;
-  survey.changes = edit_.dim && *edit_.dim != saved.dim;  // Even a file with no record has a width.
+  survey.changes = Reshapes(saved);  // Even a file with no record has a width.
   ForEachBlock({folder, saved, segment, Caching::kDirect}, progress,
                [&](Block* block) { survey.changes |= Edit(saved, block, &survey); });
   return surveys_[name] = std::move(survey);
@@ -211,16 +227,18 @@ TableEditor::Survey& TableEditor::SurveyOf(const Folder& folder, const Manifest&
 Segment TableEditor::Rewrite(const Folder& folder, const Manifest& saved, const Manifest& schema,
                              const Shard& shard, const Segment& segment, const Progress& progress) {
   SegmentWriter writer(folder, schema);
-  Widener widener(saved, schema, edit_, shard.seed.value_or(0));
+  Reshaper reshaper(*this, saved, schema, folder.prefix(), shard.seed.value_or(0));
+  const RowConverter assigned = AssignedRows(schema);
   const size_t bytes = schema.record_bytes(), most = std::max<size_t>(1, (1 << 20) / bytes);
   const auto add_records = [&](Block* block, size_t first, size_t n) {
     const Key* keys = &block->keys[first];
-    std::byte* records = widener.Apply(keys, &block->records[first * saved.record_bytes()], n);
+    std::byte* records = &block->records[first * saved.record_bytes()];
+    if (Reshapes(saved)) records = reshaper.Apply(keys, records, n);
     Strings strings;
     for (size_t i = 0; i < n && saved.has_strings; ++i) strings.Add(block->strings[first + i]);
     for (size_t i = 0; i < n && !edit_.assigned.empty(); ++i) {
       const Location number = numbers_.Find(keys[i]);
-      if (number != kNowhere) std::memcpy(records + i * bytes, RowOf(number), schema.field_bytes());
+      if (number != kNowhere) assigned.Apply(keys[i], RowOf(number), records + i * bytes);
     }
     writer.AddRecords(keys, records, n, saved.has_strings ? &strings : nullptr);
   };
@@ -247,7 +265,8 @@ Segment TableEditor::Rewrite(const Folder& folder, const Manifest& saved, const 
 Segment TableEditor::WriteNewKeys(const Folder& folder, const Manifest& schema,
                                   const std::vector<Location>& numbers) const {
   SegmentWriter writer(folder, schema);
-  const std::vector<float> blank = NewRecord(schema, edit_);
+  const RecordLayout layout = schema.Layout(schema.dtype, edit_.slot_values);
+  const RowConverter assigned = AssignedRows(schema);
   const size_t bytes = schema.record_bytes(), most = std::max<size_t>(1, (1 << 20) / bytes);
   for (size_t first = 0; first < numbers.size(); first += most) {
     const size_t n = std::min(most, numbers.size() - first);
@@ -257,8 +276,8 @@ Segment TableEditor::WriteNewKeys(const Folder& folder, const Manifest& schema,
     for (size_t i = 0; i < n; ++i) {
       strings.Add(StringOf(numbers[first + i]));
       keys[i] = edit_.assigned[numbers[first + i] - edit_.removed.size()];
-      std::memcpy(&records[i * bytes], blank.data(), bytes);
-      std::memcpy(&records[i * bytes], RowOf(numbers[first + i]), schema.field_bytes());
+      std::memcpy(&records[i * bytes], layout.initial_record(), bytes);
+      assigned.Apply(keys[i], RowOf(numbers[first + i]), &records[i * bytes]);
     }
     writer.AddRecords(keys.data(), records.data(), n, schema.has_strings ? &strings : nullptr);
   }
@@ -311,6 +330,7 @@ EditedTable TableEditor::Apply(const Folder& folder, const std::string& manifest
   const Manifest saved = ParseManifest(manifest, folder.prefix());
   Manifest edited = saved;
   edited.dim = edit_.dim.value_or(saved.dim);
+  edited.dtype = edit_.dtype.value_or(saved.dtype);
   if (!edit_.assigned.empty() && edit_.row_dim != edited.dim) {
     Fail(Code::kInvalidArgument, "Table '", saved.name, "' has dim ", edited.dim, " in '",
          folder.prefix(), "', and the rows to assign have dim ", edit_.row_dim,
@@ -319,6 +339,7 @@ EditedTable TableEditor::Apply(const Folder& folder, const std::string& manifest
   EditedTable result;
   for (Shard& shard : edited.shards) EditShard(folder, saved, edited, &shard, &result, progress);
   result.serves_other_rows |= result.added != 0 || edited.dim != saved.dim;
+  result.serves_other_rows |= !IsExact(saved.dtype, edited.dtype);
   const bool hides_rows = ValueIn(saved.State(), "hidden_below", 0) > 0;
   result.serves_other_rows |= hides_rows && !edit_.assigned.empty();
   // So a server that has these rows still takes the changes since this checkpoint.

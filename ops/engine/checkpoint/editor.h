@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "engine/checkpoint/segment.h"
+#include "engine/checkpoint/conversion.h"
 #include "engine/table/key_index.h"
 
 namespace mxrec::checkpoint {
@@ -24,6 +24,7 @@ struct TableEdit {
   std::map<std::string, float> slot_values;  // In new columns and new keys. Other slots get 0.
   std::optional<int64_t> clock;
   int64_t least_count = 0;  // Where a lower count hides a row, the assigned keys' are raised to it.
+  std::optional<DType> dtype{};
 };
 
 struct EditedTable {
@@ -52,7 +53,7 @@ class TableEditor {
   std::vector<bool> Found() const;
 
  private:
-  class Widener;
+  class Reshaper;
 
   // What one file says of the edit's keys, by their numbers, and what has become of it.
   struct Survey {
@@ -63,7 +64,9 @@ class TableEditor {
   };
 
   bool IsRemoved(Location number) const { return number < edit_.removed.size(); }
+  bool Reshapes(const Manifest& saved) const;
   const std::byte* RowOf(Location number) const;
+  RowConverter AssignedRows(const Manifest& schema) const;
   std::string_view StringOf(Location number) const;
   bool EditRecords(const Manifest& saved, Block* block, Survey* survey);
   bool EditHistory(Block* block);

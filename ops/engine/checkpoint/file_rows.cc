@@ -30,14 +30,16 @@ uint32_t ChecksumOf(const Strings& strings) {
 
 }  // namespace
 
-FileRows::FileRows(TableReader& reader, uint64_t seed, int64_t hidden_below)
+FileRows::FileRows(TableReader& reader, DType dtype, uint64_t seed, int64_t hidden_below)
     : has_strings_(reader.manifest().has_strings),
-      weight_bytes_(reader.manifest().field_bytes()),
+      converter_(reader.manifest().dim, reader.manifest().dtype, dtype,
+                 TableIn(reader.manifest().name, reader.prefix())),
       record_bytes_(reader.manifest().record_bytes()),
       seed_(seed) {
   std::vector<Key> hidden;
   while (const Block* block = reader.Next()) {
     if (block->kind == BlockKind::kRecords) {
+      converter_.Check(*block);
       Index(reader, *block);
       continue;
     }
@@ -100,7 +102,11 @@ void FileRows::Copy(const Key* keys, size_t n, size_t bytes, std::byte* out, boo
 }
 
 void FileRows::Read(const Key* keys, size_t n, std::byte* weights, bool* found) {
-  Copy(keys, n, weight_bytes_, weights, found);
+  const size_t from = converter_.bytes_in(), to = converter_.bytes_out();
+  if (converter_.is_identity()) return Copy(keys, n, to, weights, found);
+  std::vector<std::byte> saved(n * from);
+  Copy(keys, n, from, saved.data(), found);
+  for (size_t i = 0; i < n; ++i) converter_.Apply(keys[i], &saved[i * from], weights + i * to);
 }
 
 void FileRows::ReadRecords(const Key* keys, size_t n, std::byte* records, bool* found) const {
@@ -159,7 +165,8 @@ void FileRows::ScanRecords(Selection selection, const RecordSink& sink) {
   if (selection == Selection::kChanged) return;
   std::vector<Key> keys;
   std::vector<Location> locations;
-  std::vector<std::byte> records;
+  std::vector<std::byte> records, rows;
+  const size_t row_bytes = converter_.bytes_out();
   for (const Extent& extent : extents_) {
     keys.resize(extent.count);
     locations.resize(extent.count);
@@ -167,16 +174,17 @@ void FileRows::ScanRecords(Selection selection, const RecordSink& sink) {
     const size_t key_bytes = keys.size() * sizeof(Key);
     extent.file->Read(extent.offset - key_bytes, keys.data(), key_bytes);
     extent.file->Read(extent.offset, records.data(), records.size());
-    const bool is_whole = ChecksumOf(records) == extent.checksum;
+    if (ChecksumOf(records) != extent.checksum) RejectLateDamage(*extent.file);
+    rows.resize(extent.count * row_bytes);
     index_.Find(keys.data(), keys.size(), locations.data());
     size_t kept = 0;
     for (size_t i = 0; i < keys.size(); ++i) {
       if (locations[i] != extent.first + i) continue;
       keys[kept] = keys[i];
-      std::memmove(&records[kept++ * weight_bytes_], &records[i * record_bytes_], weight_bytes_);
+      converter_.Apply(keys[i], &records[i * record_bytes_], &rows[kept++ * row_bytes]);
     }
-    if (!is_whole || kept != extent.live) RejectLateDamage(*extent.file);
-    if (kept != 0) sink(keys.data(), records.data(), kept);
+    if (kept != extent.live) RejectLateDamage(*extent.file);
+    if (kept != 0) sink(keys.data(), rows.data(), kept);
   }
 }
 

@@ -3,6 +3,7 @@
 #include <memory>
 #include <vector>
 
+#include "engine/checkpoint/conversion.h"
 #include "engine/checkpoint/reader.h"
 
 namespace mxrec::checkpoint {
@@ -16,14 +17,14 @@ inline bool IsHidden(const KeyHistory& entry, int64_t hidden_below) {
 // files, so it outlives their deletion. Its scans give rows with no slots, and no history.
 class FileRows final : public Rows {
  public:
-  FileRows(TableReader& reader, uint64_t seed, int64_t hidden_below = 0);
+  // Read and the scans give weights of type `dtype`, which must be able to hold them all.
+  FileRows(TableReader& reader, DType dtype, uint64_t seed, int64_t hidden_below = 0);
 
-  size_t record_bytes() const { return record_bytes_; }
   size_t size() const override { return index_.size(); }
   uint64_t seed() const override { return seed_; }
 
   void Read(const Key* keys, size_t n, std::byte* weights, bool* found) override;
-  // As Read, with each row followed by its saved slots. May run on several threads at once.
+  // As Read, with each record as it was saved. May run on several threads at once.
   void ReadRecords(const Key* keys, size_t n, std::byte* records, bool* found) const;
   // May run on several threads at once too.
   Strings StringsOf(const Key* keys, size_t n) override;
@@ -50,7 +51,7 @@ class FileRows final : public Rows {
   std::string ReadString(const Extent& extent, size_t index) const;
 
   bool has_strings_;
-  size_t weight_bytes_;
+  RowConverter converter_;
   size_t record_bytes_;
   uint64_t seed_;
   KeyIndex index_;

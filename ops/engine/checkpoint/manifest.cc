@@ -15,6 +15,7 @@ constexpr std::string_view kFirstLine = "format=mx_rec.table";
 constexpr std::string_view kExtension = ".rows";
 constexpr std::string_view kHexDigits = "0123456789abcdef";
 constexpr char kIdOffset[] = "id_offset";  // It is written as a state, which any release can read.
+constexpr std::string_view kRowWise = " row_wise";
 constexpr size_t kIdDigits = 16;
 constexpr uint32_t kMaxShards = 1 << 20;
 constexpr uint64_t kMaxCount = uint64_t{1} << 40;
@@ -54,9 +55,9 @@ class Parser {
   Manifest ReadManifest() {
     if (Cut(&rest_, '\n') != kFirstLine) Reject("it does not start with ", kFirstLine);
     const auto version = Number<int>(Expect("version"));
-    if (version < 1 || version > kManifestVersionWithStrings) {
+    if (version < 1 || version > kManifestVersionWithSmallRecords) {
       Fail(Code::kFailedPrecondition, "A table in checkpoint '", prefix_, "' has format version ",
-           version, ", and this release of mx_rec reads up to ", kManifestVersionWithStrings,
+           version, ", and this release of mx_rec reads up to ", kManifestVersionWithSmallRecords,
            ". Upgrade mx_rec.");
     }
     Manifest manifest;
@@ -67,19 +68,28 @@ class Parser {
     if (version >= 2) {
       manifest.key_type = KeyTypeNamed(Expect("key_type"));
       if (version >= 3) manifest.has_strings = Within(Expect("strings"), 0, 1);
+      if (version >= 4) manifest.dtype = ReadDType(Expect("dtype"));
       if (const auto layout = Accept("layout")) {
         if (*layout != "rec_sdk") Reject("'", Shown(*layout), "' is not a layout");
         manifest.is_of_rec_sdk = true;
       }
     }
     std::set<std::string> slots;
-    while (const auto slot = Accept("slot")) {
-      if (!slots.insert(manifest.slots.emplace_back(Unescape(*slot))).second) {
-        Reject("two slots are named ", Shown(*slot));
+    while (const auto line = Accept("slot")) {
+      const std::string_view slot = line->substr(0, line->find(' '));
+      if (!slots.insert(manifest.slots.emplace_back(Unescape(slot))).second) {
+        Reject("two slots are named ", Shown(slot));
+      }
+      if (slot != *line) {
+        if (version < 4 || line->substr(slot.size()) != kRowWise) {
+          Reject("'", Shown(*line), "' is not a slot");
+        }
+        manifest.row_wise_slots.insert(manifest.slots.back());
       }
       if (manifest.record_bytes() > kMaxRecordBytes) Reject("it has too many slots");
     }
     if (const auto line = Accept("variable")) {
+      if (manifest.dtype != DType::kFloat32) Reject("only a float32 variable can be read");
       manifest.variable = ReadVariable(*line, manifest.slots.size());
     }
     manifest.has_history = Within(Expect("history"), 0, 1);
@@ -113,6 +123,12 @@ class Parser {
     const auto* found = std::find(std::begin(kKeyTypeNames), std::end(kKeyTypeNames), name);
     if (found == std::end(kKeyTypeNames)) Reject("'", Shown(name), "' is not a type of key");
     return static_cast<KeyType>(found - kKeyTypeNames);
+  }
+
+  DType ReadDType(std::string_view name) const {
+    const std::optional<DType> dtype = DTypeCalled(name);
+    if (!dtype) Reject("'", Shown(name), "' is not a type of weight");
+    return *dtype;
   }
 
   SavedVariable ReadVariable(std::string_view line, size_t slots) {
@@ -207,10 +223,21 @@ class Parser {
 
 }  // namespace
 
+RecordLayout Manifest::Layout(DType weights,
+                              const std::map<std::string, float>& initial_values) const {
+  RecordLayout layout(dim, weights);
+  for (const std::string& slot : slots) {
+    const auto known = initial_values.find(slot);
+    layout.AddSlot(slot, known == initial_values.end() ? 0 : known->second,
+                   row_wise_slots.count(slot) != 0);
+  }
+  return layout;
+}
+
 bool Manifest::HasSchemaOf(const Manifest& other) const {
-  return name == other.name && dim == other.dim && slots == other.slots &&
-         has_history == other.has_history && has_strings == other.has_strings &&
-         shard_count == other.shard_count;
+  return name == other.name && dim == other.dim && slots == other.slots && dtype == other.dtype &&
+         row_wise_slots == other.row_wise_slots && has_history == other.has_history &&
+         has_strings == other.has_strings && shard_count == other.shard_count;
 }
 
 std::string Manifest::FileName(const Segment& segment) const {
@@ -220,13 +247,18 @@ std::string Manifest::FileName(const Segment& segment) const {
 std::string Manifest::Text() const {
   std::ostringstream text;
   text.imbue(std::locale::classic());
-  text << kFirstLine
-       << "\nversion=" << (has_strings ? kManifestVersionWithStrings : kManifestVersion);
+  const int written = has_small_records() ? kManifestVersionWithSmallRecords
+                      : has_strings       ? kManifestVersionWithStrings
+                                          : kManifestVersion;
+  text << kFirstLine << "\nversion=" << written;
   text << "\nname=" << name << "\ndim=" << dim;
   text << "\nkey_type=" << kKeyTypeNames[static_cast<int>(key_type)];
-  if (has_strings) text << "\nstrings=1";
+  if (written >= 3) text << "\nstrings=" << has_strings;
+  if (written >= 4) text << "\ndtype=" << NameOf(dtype);
   if (is_of_rec_sdk) text << "\nlayout=rec_sdk";
-  for (const std::string& slot : slots) text << "\nslot=" << Escape(slot);
+  for (const std::string& slot : slots) {
+    text << "\nslot=" << Escape(slot) << (row_wise_slots.count(slot) != 0 ? kRowWise : "");
+  }
   if (variable) {
     text << "\nvariable=" << variable->total_rows << ' ' << variable->first_row << ' '
          << variable->rows;
@@ -312,6 +344,13 @@ std::string WithKeyType(std::string_view text, const std::string& prefix, const 
   }
   manifest.key_type = type;
   return manifest.Text();
+}
+
+std::optional<DType> DTypeCalled(std::string_view name) {
+  for (const DType dtype : {DType::kFloat32, DType::kBfloat16, DType::kFloat16}) {
+    if (name == NameOf(dtype)) return dtype;
+  }
+  return std::nullopt;
 }
 
 bool IsTableName(std::string_view name) {

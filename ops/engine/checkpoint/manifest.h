@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -17,6 +18,10 @@ constexpr int kRowFileVersion = 1;
 // Only a table that keeps strings is written in these, so earlier releases open all the others.
 constexpr int kManifestVersionWithStrings = 3;
 constexpr int kRowFileVersionWithStrings = 2;
+// Likewise for a table with 16-bit weights or a row-wise slot.
+constexpr int kManifestVersionWithSmallRecords = 4;
+constexpr int kRowFileVersionWithSmallRecords = 3;
+constexpr int kRowFileVersionWithSmallRecordsAndStrings = 4;
 constexpr size_t kMaxRecordBytes = size_t{16} << 20;
 
 // What one file holds.
@@ -73,10 +78,19 @@ struct Manifest {
   // With this too it has no shard. Only graphs hold such a manifest.
   std::optional<SavedVariable> variable{};
   bool has_strings = false;  // Each record comes with the string that its key is a fingerprint of.
+  DType dtype = DType::kFloat32;           // Of the weights.
+  std::set<std::string> row_wise_slots{};  // Those of `slots` that have one value, and not `dim`.
 
-  // In this format every field is `dim` float32.
-  size_t field_bytes() const { return dim * SizeOf(DType::kFloat32); }
-  size_t record_bytes() const { return (1 + slots.size()) * field_bytes(); }
+  bool has_small_records() const { return dtype != DType::kFloat32 || !row_wise_slots.empty(); }
+  size_t weight_bytes() const { return RowBytes(dtype, dim); }
+  size_t record_bytes() const {
+    const size_t narrow = row_wise_slots.size();
+    return weight_bytes() + ((slots.size() - narrow) * dim + narrow) * sizeof(float);
+  }
+  // Of its records, or of the same with weights of another type. A slot starts at 0 in it, unless
+  // `initial_values` has its name.
+  RecordLayout Layout() const { return Layout(dtype); }
+  RecordLayout Layout(DType weights, const std::map<std::string, float>& initial_values = {}) const;
   bool HasSchemaOf(const Manifest& other) const;
   std::string FileName(const Segment& segment) const;
   std::string Text() const;
@@ -97,6 +111,9 @@ SavedCounters ParseCounters(std::string_view text, const std::string& prefix);
 // `manifest`, saying that it is for `table`, whose keys are of `type`. Throws if it says otherwise.
 std::string WithKeyType(std::string_view manifest, const std::string& prefix,
                         const std::string& table, KeyType type);
+
+// Of "float32", "bfloat16" and "float16".
+std::optional<DType> DTypeCalled(std::string_view name);
 
 bool IsTableName(std::string_view name);
 // The table that a file of ours belongs to; nothing for any other file's name.

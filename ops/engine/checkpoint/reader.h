@@ -27,6 +27,7 @@ class TableReader {
  public:
   TableReader(Folder folder, Manifest manifest, Partition partition, Caching caching);
 
+  const std::string& prefix() const { return folder_.prefix(); }
   const Manifest& manifest() const { return manifest_; }
   // Of the shards that it reads.
   std::optional<uint64_t> seed() const { return shards_.empty() ? std::nullopt : shards_[0].seed; }

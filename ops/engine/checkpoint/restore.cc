@@ -4,6 +4,7 @@
 
 #include "engine/base/error.h"
 #include "engine/base/warning.h"
+#include "engine/checkpoint/conversion.h"
 #include "engine/checkpoint/file_rows.h"
 #include "engine/checkpoint/rec_sdk/rows_in_place.h"
 #include "engine/checkpoint/save.h"
@@ -12,44 +13,6 @@
 
 namespace mxrec::checkpoint {
 namespace {
-
-// Lays saved records out for a table that may have other slots.
-class SlotMap {
- public:
-  SlotMap(const Manifest& saved, const RecordLayout& layout, Contents contents)
-      : saved_(saved), layout_(layout), is_identity_(1 + saved.slots.size() == layout.size()) {
-    for (size_t f = 1; f < layout.size(); ++f) {
-      const auto match = std::find(saved.slots.begin(), saved.slots.end(), layout[f].name);
-      const bool is_taken = match != saved.slots.end() && contents != Contents::kRowsAndHistory;
-      sources_.push_back(is_taken ? 1 + (match - saved.slots.begin()) : kFresh);
-      is_identity_ &= sources_.back() == f;
-    }
-  }
-
-  // Valid until the next call.
-  const std::byte* Apply(const std::byte* records, size_t n) {
-    if (is_identity_) return records;
-    buffer_.resize(n * layout_.record_bytes());
-    std::byte* out = buffer_.data();
-    for (const std::byte* record = records; n-- > 0; record += saved_.record_bytes()) {
-      for (size_t f = 0; f < layout_.size(); ++f) {
-        const std::byte* from = sources_[f] == kFresh ? layout_.initial_record() + layout_[f].offset
-                                                      : record + sources_[f] * saved_.field_bytes();
-        out = std::copy_n(from, layout_[f].bytes(), out);
-      }
-    }
-    return buffer_.data();
-  }
-
- private:
-  static constexpr size_t kFresh = SIZE_MAX;
-
-  const Manifest& saved_;
-  const RecordLayout& layout_;
-  bool is_identity_;
-  std::vector<size_t> sources_ = {0};  // Each field's index in a saved record.
-  std::vector<std::byte> buffer_;
-};
 
 void CheckDim(const TableConfig& config, const Manifest& saved, const std::string& prefix) {
   if (saved.dim == config.dim()) return;
@@ -89,25 +52,34 @@ uint64_t KeysIn(const std::vector<Shard>& shards) {
   return keys;
 }
 
-// Those of `names` that `others` lacks.
-std::string ListMissing(const std::vector<std::string>& names,
-                        const std::vector<std::string>& others) {
+// The slots of `layout` that `other` lacks, or has in another shape.
+std::string ListMissing(const RecordLayout& layout, const RecordLayout& other) {
   std::string list;
-  for (const std::string& name : names) {
-    if (std::count(others.begin(), others.end(), name) != 0) continue;
-    list += (list.empty() ? "" : ", ") + name;
+  for (size_t f = 1; f < layout.size(); ++f) {
+    if (FindSlot(other, layout[f]) != 0) continue;
+    list += (list.empty() ? "" : ", ") + layout[f].name;
+    if (layout.slots()[f - 1].row_wise) list += " (row-wise)";
   }
   return list;
 }
 
 std::string SlotWarning(const Manifest& saved, const Manifest& schema, const std::string& prefix) {
-  const std::string fresh = ListMissing(schema.slots, saved.slots);
-  const std::string dropped = ListMissing(saved.slots, schema.slots);
+  const std::string fresh = ListMissing(schema.Layout(), saved.Layout());
+  const std::string dropped = ListMissing(saved.Layout(), schema.Layout());
   if (fresh.empty() && dropped.empty()) return "";
   return "Table '" + schema.name + "' has another optimizer than in checkpoint '" + prefix +
          "'. Its rows are restored." +
          (fresh.empty() ? "" : " These slots start afresh: " + fresh + ".") +
          (dropped.empty() ? "" : " These saved slots are left out: " + dropped + ".");
+}
+
+std::string RoundingWarning(const TableConfig& config, const Manifest& saved,
+                            const std::string& prefix) {
+  const DType dtype = config.layout.weights().dtype;
+  if (IsExact(saved.dtype, dtype)) return "";
+  return "Table '" + config.name + "' stores " + std::string(NameOf(dtype)) + ", so the " +
+         std::string(NameOf(saved.dtype)) + " rows of checkpoint '" + prefix +
+         "' are rounded to nearest.";
 }
 
 std::string StringsWarning(const TableConfig& config, const std::string& prefix) {
@@ -127,11 +99,12 @@ const TableConfig& ConfigFor(Table& table, const Manifest& saved, Contents conte
   if (contents == Contents::kRowsAndHistory) return table.ConfigWith({});
   std::vector<Slot> slots;
   for (const std::string& name : saved.slots) {
+    const bool row_wise = saved.row_wise_slots.count(name) != 0;
     float value = name == "Adagrad_accumulator" ? 0.1 + 1e-7 : name == "ftrl_accum" ? 0.1 : 0;
     for (const Slot& own : config.layout.slots()) {
-      if (own.name == name) value = own.initial_value;
+      if (own.name == name && own.row_wise == row_wise) value = own.initial_value;
     }
-    slots.push_back({name, value});
+    slots.push_back({name, value, row_wise});
   }
   return table.ConfigWith(slots);
 }
@@ -139,9 +112,12 @@ const TableConfig& ConfigFor(Table& table, const Manifest& saved, Contents conte
 // `states` are for a restore. A warm start has none.
 template <typename Reader>
 std::unique_ptr<RowStore> Load(const TableConfig& config, uint64_t seed, Reader& reader,
-                               Contents contents, std::vector<TableState> states) {
+                               const std::string& prefix, Contents contents,
+                               std::vector<TableState> states) {
   auto store = std::make_unique<RowStore>(config, seed);
-  SlotMap slots(reader.manifest(), config.layout, contents);
+  RecordConverter converter(reader.manifest().Layout(), config.layout,
+                            TableIn(reader.manifest().name, prefix),
+                            contents != Contents::kRowsAndHistory);
   const int64_t clock = reader.clock();
   store->LoadHistory(nullptr, 0, clock);
   while (const Block* block = reader.Next()) {
@@ -151,7 +127,7 @@ std::unique_ptr<RowStore> Load(const TableConfig& config, uint64_t seed, Reader&
     }
     const std::vector<Key>& keys = block->keys;
     const size_t wanted = keys.size() - std::count(keys.begin(), keys.end(), kNoKey);
-    const std::byte* records = slots.Apply(block->records.data(), keys.size());
+    const std::byte* records = converter.Apply(keys.data(), block->records.data(), keys.size());
     if (store->Load(keys.data(), records, keys.size()) != wanted) reader.RejectRepeatedKey();
     store->KeepStrings(keys.data(), block->strings);
   }
@@ -248,16 +224,19 @@ void StagedRestore::Read(const std::string& prefix, const Manifest& manifest, Co
   TableReader reader(folder, manifest, partition, stays_in_files ? Caching::kRandom : streamed);
   const bool takes_seed = contents == Contents::kEverything && reader.seed();
   const uint64_t seed = takes_seed ? *reader.seed() : config.initializer.seed;
-  if (contents == Contents::kEverything && (stays_in_files || hidden_below == 0)) {
+  const DType dtype = config.layout.weights().dtype;
+  if (contents == Contents::kEverything && (stays_in_files || hidden_below == 0) &&
+      IsExact(manifest.dtype, dtype)) {
     lineage_->rows_id = partition.rank == 0 ? manifest.RowsId() : 0;
   }
+  if (keys != 0) warnings_.push_back(RoundingWarning(config, manifest, prefix));
   if (stays_in_files) {
-    rows_ = std::make_unique<FileRows>(reader, seed, hidden_below);
+    rows_ = std::make_unique<FileRows>(reader, dtype, seed, hidden_below);
     return;
   }
   std::vector<TableState> states;
   for (const Shard& shard : shards) states.push_back(shard.state);
-  rows_ = Load(config, seed, reader, contents, std::move(states));
+  rows_ = Load(config, seed, reader, prefix, contents, std::move(states));
 
   const Manifest schema = SchemaOf(config);
   if (contents == Contents::kEverything && manifest.HasSchemaOf(schema)) {
@@ -265,7 +244,7 @@ void StagedRestore::Read(const std::string& prefix, const Manifest& manifest, Co
     lineage_->segments = shards[0].segments;
   }
   if (contents != Contents::kRowsAndHistory && !config.read_only && keys != 0) {
-    warnings_ = {SlotWarning(manifest, schema, prefix)};
+    warnings_.push_back(SlotWarning(manifest, schema, prefix));
   }
   if (!config.read_only && keys != 0 && manifest.has_strings != config.keep_strings) {
     warnings_.push_back(StringsWarning(config, prefix));
@@ -286,10 +265,12 @@ void StagedRestore::ReadRecSdk(const std::string& prefix, const Manifest& entry,
          "' has lost its folder of tables. Bring "
          "it back, or use another checkpoint.");
   }
-  const rec_sdk::SavedTable saved(*folder, entry.name,
-                                  {config.ssd_directories, schema.slots, config.dim()});
+  const rec_sdk::SavedTable saved(
+      *folder, entry.name,
+      {config.ssd_directories, schema.slots, schema.row_wise_slots, config.dim()});
   CheckDim(config, saved.schema, prefix);
   warnings_ = {CheckSsd(config, saved)};
+  if (saved.Records() != 0) warnings_.push_back(RoundingWarning(config, saved.schema, prefix));
   if (entry.key_type == KeyType::kString) {
     CheckFingerprints(config, rec_sdk::Reader(saved, {}, false), prefix);
   }
@@ -298,16 +279,18 @@ void StagedRestore::ReadRecSdk(const std::string& prefix, const Manifest& entry,
       config.rec_sdk_admission ? ValueIn(saved.State(), "hidden_below", 0) : 0;
   if (StaysInFiles(config, saved.Records(), hidden_below)) {
     rec_sdk::Reader reader(saved, Partition::Of(config), hidden_below > 0);
-    rows_ = std::make_unique<rec_sdk::RowsInPlace>(reader, seed, hidden_below);
+    rows_ = std::make_unique<rec_sdk::RowsInPlace>(reader, schema.dtype, seed, hidden_below);
     return;
   }
   rec_sdk::Reader reader(saved, Partition::Of(config), config.keeps_history());
-  rows_ = Load(config, seed, reader, contents, {saved.State()});
+  rows_ = Load(config, seed, reader, prefix, contents, {saved.State()});
   if (config.read_only) return;
   if (contents == Contents::kEverything) warnings_.push_back(ThresholdWarning(config, saved));
   if (contents != Contents::kRowsAndHistory && saved.Records() != 0) {
     warnings_.push_back(SlotWarning(saved.schema, schema, prefix));
-    if (ListMissing({"LazyAdam_momentum"}, schema.slots).empty()) warnings_.push_back(saved.doubt);
+    if (std::count(schema.slots.begin(), schema.slots.end(), "LazyAdam_momentum") != 0) {
+      warnings_.push_back(saved.doubt);
+    }
   }
 }
 
@@ -316,9 +299,10 @@ void StagedRestore::ReadVariable(const std::string& prefix, const Manifest& entr
   const TableConfig& config = ConfigFor(*table_, entry, contents);
   CheckDim(config, entry, prefix);
   VariableReader reader(prefix, entry, config);
-  rows_ = Load(config, config.initializer.seed, reader, contents, {});
+  rows_ = Load(config, config.initializer.seed, reader, prefix, contents, {});
+  warnings_ = {RoundingWarning(config, entry, prefix)};
   if (contents != Contents::kRowsAndHistory) {
-    warnings_ = {SlotWarning(reader.manifest(), entry, prefix)};
+    warnings_.push_back(SlotWarning(reader.manifest(), entry, prefix));
   }
 }
 

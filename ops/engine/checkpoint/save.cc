@@ -50,7 +50,11 @@ Manifest SchemaOf(const TableConfig& config) {
   Manifest schema;
   schema.name = config.name;
   schema.dim = config.dim();
-  for (size_t f = 1; f < config.layout.size(); ++f) schema.slots.push_back(config.layout[f].name);
+  schema.dtype = config.layout.weights().dtype;
+  for (const Slot& slot : config.layout.slots()) {
+    schema.slots.push_back(slot.name);
+    if (slot.row_wise) schema.row_wise_slots.insert(slot.name);
+  }
   schema.has_history = config.keeps_history();
   schema.has_strings = config.keep_strings;
   schema.shard_count = Partition::Of(config).ranks;
@@ -71,6 +75,7 @@ std::string WriteShard(Table& table, const std::string& prefix, bool in_full) {
   RowStore* store = locked.store_if_writable();
   if (store == nullptr) {
     part.slots.clear();
+    part.row_wise_slots.clear();
     part.has_history = false;
   }
   Lineage& lineage = MadeIfNull(locked.layers().lineage);
@@ -120,8 +125,8 @@ std::string CommitShards(const std::string& prefix, std::string_view shards,
   for (const Manifest& part : parts) {
     if (!part.HasSchemaOf(manifest)) {
       Fail(Code::kFailedPrecondition,
-           "The ranks disagree on the name, dim, slots, strings or thresholds of ", "table '",
-           manifest.name, "', so '", prefix, "' is not saved. Build one model on all.");
+           "The ranks disagree on the name, dim, dtype, slots, strings or thresholds of ",
+           "table '", manifest.name, "', so '", prefix, "' is not saved. Build one model on all.");
     }
     manifest.shards.insert(manifest.shards.end(), part.shards.begin(), part.shards.end());
   }

@@ -32,6 +32,10 @@ struct BlockHeader {
 FileHeader HeaderOf(const Manifest& manifest, uint64_t id) {
   FileHeader header;
   if (manifest.has_strings) header.version = kRowFileVersionWithStrings;
+  if (manifest.has_small_records()) {
+    header.version = manifest.has_strings ? kRowFileVersionWithSmallRecordsAndStrings
+                                          : kRowFileVersionWithSmallRecords;
+  }
   header.record_words = static_cast<uint32_t>(manifest.record_bytes() / 4);
   header.id = id;
   return header;

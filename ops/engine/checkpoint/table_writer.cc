@@ -18,10 +18,17 @@ TableWriter::TableWriter(const Folder& folder, Manifest schema, std::optional<ui
          manifest_.dim, ". A name is 1 to 100 letters, digits, dots and underscores, dim is 1 to ",
          kMaxDim, ", and slots have different names.");
   }
+  for (const std::string& slot : manifest_.row_wise_slots) {
+    if (slots.count(slot) != 0) continue;
+    Fail(Code::kInvalidArgument, "Table '", manifest_.name, "' has no slot '", slot,
+         "' to be row-wise. List it among the slots too.");
+  }
   manifest_.shard_count = 1;
   shard_.seed = seed;
   shard_.state = std::move(state);
   writer_ = std::make_unique<SegmentWriter>(folder, manifest_);
+  converter_.emplace(manifest_.Layout(DType::kFloat32), manifest_.Layout(),
+                     "table '" + manifest_.name + "'");
 }
 
 std::unique_ptr<SegmentWriter> TableWriter::TakeWriter() {
@@ -44,7 +51,7 @@ void TableWriter::AddRecords(const Key* keys, const std::byte* records, size_t n
                              const Strings* strings) {
   std::unique_ptr<SegmentWriter> writer = TakeWriter();
   for (size_t i = 0; i < n; ++i) Claim(with_record_, keys[i]);
-  writer->AddRecords(keys, records, n, strings);
+  writer->AddRecords(keys, converter_->Apply(keys, records, n), n, strings);
   writer_ = std::move(writer);
 }
 

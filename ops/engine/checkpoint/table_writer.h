@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-#include "engine/checkpoint/segment.h"
+#include "engine/checkpoint/conversion.h"
 #include "engine/table/key_index.h"
 
 namespace mxrec::checkpoint {
@@ -13,12 +13,14 @@ namespace mxrec::checkpoint {
 // Writes a table of one shard from data that is in no live table. Keeps an index of the keys.
 class TableWriter {
  public:
-  // `schema` gives the name, dim, key type, slots and counters.
+  // `schema` gives the name, dim, dtype, key type, slots and counters.
   TableWriter(const Folder& folder, Manifest schema, std::optional<uint64_t> seed,
               TableState state = {});
 
-  size_t record_bytes() const { return manifest_.record_bytes(); }
-  // kNoKey and a repeated key are errors. After any error the writer refuses every call.
+  // Of a record as AddRecords takes it, which is with float32 weights.
+  size_t record_bytes() const { return converter_->bytes_in(); }
+  // kNoKey, a repeated key and a value that the dtype cannot hold are errors. After any error the
+  // writer refuses every call.
   void AddRecords(const Key* keys, const std::byte* records, size_t n,
                   const Strings* strings = nullptr);
   void AddHistory(const KeyHistory* entries, size_t n);
@@ -34,6 +36,7 @@ class TableWriter {
   void Claim(KeyIndex& seen, Key key) const;
 
   Manifest manifest_;
+  std::optional<RecordConverter> converter_;
   Shard shard_;
   KeyIndex with_record_;
   KeyIndex with_history_;

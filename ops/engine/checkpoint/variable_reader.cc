@@ -6,6 +6,7 @@
 
 #include "engine/base/crc32c.h"
 #include "engine/base/error.h"
+#include "engine/checkpoint/conversion.h"
 
 namespace mxrec::checkpoint {
 namespace {
@@ -98,21 +99,26 @@ VariableReader::VariableReader(const std::string& prefix, const Manifest& entry,
          "' that it replaces. Use a checkpoint of this model, converted with the same options.");
   }
   manifest_.slots.clear();
+  manifest_.row_wise_slots.clear();
   std::vector<float> initial = config.initializer.constant_row;
   initial.resize(config.dim(), config.initializer.center);
   initial_record_.assign(AsBytes(initial.data()), AsBytes(initial.data() + initial.size()));
+  const RecordLayout saved = entry.Layout();
   for (size_t f = 0; f < variable.tensors.size(); ++f) {
     const std::string& name = variable.tensors[f];
-    size_t own = 0;
     if (f != 0) {
-      while (++own < config.layout.size() && config.layout[own].name != entry.slots[f - 1]) {
-      }
-      if (own == config.layout.size() || tensors.entries.count(name) == 0) continue;
-      manifest_.slots.push_back(entry.slots[f - 1]);
+      const size_t own = FindSlot(config.layout, saved[f]);
+      if (own == 0 || tensors.entries.count(name) == 0) continue;
+      const bool is_row_wise = entry.row_wise_slots.count(saved[f].name) != 0;
+      const uint64_t other_width = is_row_wise ? entry.dim : 1;
+      const std::vector<uint64_t> other_shape = {variable.total_rows, other_width};
+      if (entry.dim > 1 && tensors.entries.at(name).shape == other_shape) continue;
+      manifest_.slots.push_back(saved[f].name);
+      if (is_row_wise) manifest_.row_wise_slots.insert(saved[f].name);
       const std::byte* value = config.layout.initial_record() + config.layout[own].offset;
       initial_record_.insert(initial_record_.end(), value, value + config.layout[own].bytes());
     }
-    fields_.emplace_back(folder.system(), tensors, name, variable.total_rows, entry.field_bytes(),
+    fields_.emplace_back(folder.system(), tensors, name, variable.total_rows, saved[f].bytes(),
                          variable.first_row);
   }
   const bool is_constant = config.initializer.distribution == Distribution::kConstant &&
@@ -123,7 +129,8 @@ VariableReader::VariableReader(const std::string& prefix, const Manifest& entry,
 VariableReader::~VariableReader() = default;
 
 const Block* VariableReader::Next() {
-  const size_t field_bytes = manifest_.field_bytes(), record_bytes = manifest_.record_bytes();
+  const RecordLayout layout = manifest_.Layout();
+  const size_t record_bytes = layout.record_bytes();
   const size_t n =
       std::min<uint64_t>(manifest_.variable->rows - done_, 1 + kVariableBlockBytes / record_bytes);
   if (n == 0) {
@@ -132,13 +139,13 @@ const Block* VariableReader::Next() {
   }
   block_.keys.resize(n);
   block_.records.resize(n * record_bytes);
-  values_.resize(n * field_bytes);
   std::byte* records = block_.records.data();
   for (size_t f = 0; f < fields_.size(); ++f) {
+    const size_t bytes = layout[f].bytes();
+    values_.resize(n * bytes);
     fields_[f].Read(values_.data(), values_.size());
     for (size_t i = 0; i < n; ++i) {
-      std::memcpy(records + i * record_bytes + f * field_bytes, &values_[i * field_bytes],
-                  field_bytes);
+      std::memcpy(records + i * record_bytes + layout[f].offset, &values_[i * bytes], bytes);
     }
   }
   for (size_t i = 0; i < n; ++i) {

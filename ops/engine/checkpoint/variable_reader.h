@@ -14,7 +14,8 @@ namespace mxrec::checkpoint {
 // checks TensorFlow's checksums.
 class VariableReader {
  public:
-  // `entry` has `variable`. A slot that the checkpoint lacks is left out of `manifest()`.
+  // `entry` has `variable`. A slot that the checkpoint lacks, or has in the other shape, is left
+  // out of `manifest()`.
   VariableReader(const std::string& prefix, const Manifest& entry, const TableConfig& config);
   ~VariableReader();
 

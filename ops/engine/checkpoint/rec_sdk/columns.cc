@@ -38,7 +38,8 @@ int CheckAttribute(const std::string& column, bool is_keys) {
 }
 
 // Adds a column of floats to each part of `table`, whose keys are there already.
-void AddField(Columns& table, const std::string& column) {
+// Gives whether it is row-wise.
+bool AddField(Columns& table, const std::string& column, bool may_be_row_wise = false) {
   const std::vector<std::string> slices = SlicesIn(column);
   const bool is_merged = slices[0] == column + kMerged;
   if (slices.size() != table.parts.size() ||
@@ -48,9 +49,13 @@ void AddField(Columns& table, const std::string& column) {
          "another checkpoint.");
   }
   int dim = table.dim;
+  bool is_row_wise = false;
   if (is_merged) {
     const int stated = CheckAttribute(column, false);
-    if (dim != 0 && dim != stated) Damaged(column + kAttribute, "has another dim than the rows");
+    is_row_wise = may_be_row_wise && dim > 1 && stated == 1;
+    if (dim != 0 && dim != stated && !is_row_wise) {
+      Damaged(column + kAttribute, "has another dim than the rows");
+    }
     dim = stated;
   }
   for (size_t i = 0; i < slices.size(); ++i) {
@@ -61,8 +66,9 @@ void AddField(Columns& table, const std::string& column) {
               count, " keys of '", table.parts[i].keys, "'");
     }
   }
-  table.dim = dim;
+  if (!is_row_wise) table.dim = dim;
   for (size_t i = 0; i < slices.size(); ++i) table.parts[i].field_files.push_back(slices[i]);
+  return is_row_wise;
 }
 
 // What file managers and archivers leave behind, and what `export()` writes.
@@ -102,7 +108,8 @@ std::vector<std::string> SlicesIn(const std::string& column) {
   return slices;
 }
 
-Columns OpenColumns(const std::string& folder, const std::vector<std::string>& slots) {
+Columns OpenColumns(const std::string& folder, const std::vector<std::string>& slots,
+                    const std::set<std::string>& row_wise_slots) {
   if (Exists(folder + "/evicted_key")) {
     Fail(Code::kFailedPrecondition, "'", folder,
          "' holds only the changes since an earlier checkpoint. Use a whole export.");
@@ -134,7 +141,8 @@ Columns OpenColumns(const std::string& folder, const std::vector<std::string>& s
       continue;
     }
     try {
-      AddField(table, folder + "/" + name);
+      const bool may_be_row_wise = IsBuiltInSlot(name) ? row_wise_slots.count(name) != 0 : is_slot;
+      if (AddField(table, folder + "/" + name, may_be_row_wise)) table.row_wise_slots.insert(name);
       table.slots.push_back(name);
     } catch (const Error&) {
       if (is_slot) throw;

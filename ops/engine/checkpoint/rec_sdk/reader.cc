@@ -54,13 +54,16 @@ const Block* Reader::NextRecords() {
 }
 
 void Reader::ReadColumns(const Part& part, size_t n) {
-  const size_t bytes = manifest().field_bytes(), record_bytes = manifest().record_bytes();
+  const RecordLayout layout = manifest().Layout();
   OpenFile(part.keys)->Read(done_ * sizeof(Key), block_.keys.data(), n * sizeof(Key));
-  std::vector<std::byte> field(n * bytes);
+  std::vector<std::byte> field;
   for (size_t f = 0; f < part.field_files.size(); ++f) {
+    const size_t bytes = layout[f].bytes();
+    field.resize(n * bytes);
     OpenFile(part.field_files[f])->Read(done_ * bytes, field.data(), field.size());
     for (size_t i = 0; i < n; ++i) {
-      std::copy_n(&field[i * bytes], bytes, &block_.records[i * record_bytes + f * bytes]);
+      std::copy_n(&field[i * bytes], bytes,
+                  &block_.records[i * layout.record_bytes() + layout[f].offset]);
     }
   }
   const uint64_t ranks = table_.ssd ? table_.ssd->ranks_implied() : 0;

@@ -6,13 +6,15 @@
 
 namespace mxrec::checkpoint::rec_sdk {
 
-RowsInPlace::RowsInPlace(Reader& reader, uint64_t seed, int64_t hidden_below)
-    : weight_bytes_(reader.manifest().field_bytes()), seed_(seed) {
+RowsInPlace::RowsInPlace(Reader& reader, DType dtype, uint64_t seed, int64_t hidden_below)
+    : converter_(reader.manifest().dim, DType::kFloat32, dtype,
+                 TableIn(reader.manifest().name, reader.table().folder)),
+      seed_(seed) {
   const uint64_t ssd_stride = SsdRecordBytes(reader.manifest().record_bytes());
   uint64_t records = 0;
   for (const Part& part : reader.table().parts) {
     extents_.push_back({records, part.field_files[0], part.is_on_ssd ? SsdRecordBytes(0) : 0,
-                        part.is_on_ssd ? ssd_stride : weight_bytes_});
+                        part.is_on_ssd ? ssd_stride : converter_.bytes_in()});
     records += part.stored;
   }
   if (records >= kNowhere) {
@@ -28,6 +30,7 @@ RowsInPlace::RowsInPlace(Reader& reader, uint64_t seed, int64_t hidden_below)
       }
       continue;
     }
+    converter_.Check(*block);
     for (size_t i = 0; i < block->keys.size(); ++i) {
       const Key key = block->keys[i];
       if (key == kNoKey) continue;
@@ -50,7 +53,7 @@ void RowsInPlace::ReadRow(Location location, std::byte* row) {
     open_.emplace(&extent, OpenFile(extent.path, Caching::kRandom));
   }
   open_[&extent]->Read(extent.start + (location - extent.first) * extent.stride, row,
-                       weight_bytes_);
+                       converter_.bytes_in());
 }
 
 void RowsInPlace::Read(const Key* keys, size_t n, std::byte* weights, bool* found) {
@@ -60,16 +63,21 @@ void RowsInPlace::Read(const Key* keys, size_t n, std::byte* weights, bool* foun
     found[i] = location != kNowhere;
     if (found[i]) wanted.emplace_back(location, i);
   }
-  std::fill_n(weights, n * weight_bytes_, std::byte{0});
+  const size_t bytes = converter_.bytes_out();
+  std::fill_n(weights, n * bytes, std::byte{0});
   std::sort(wanted.begin(), wanted.end());
-  for (const auto& [location, i] : wanted) ReadRow(location, weights + i * weight_bytes_);
+  std::vector<std::byte> row(converter_.bytes_in());
+  for (const auto& [location, i] : wanted) {
+    ReadRow(location, row.data());
+    converter_.Apply(keys[i], row.data(), weights + i * bytes);
+  }
 }
 
 void RowsInPlace::ScanRecords(Selection selection, const RecordSink& sink) {
   if (selection == Selection::kChanged) return;
-  const size_t batch = 1 + (4 << 20) / (sizeof(Key) + weight_bytes_);
+  const size_t batch = 1 + (4 << 20) / (sizeof(Key) + converter_.bytes_out());
   std::vector<Key> keys;
-  std::vector<std::byte> rows(batch * weight_bytes_);
+  std::vector<std::byte> rows(batch * converter_.bytes_out());
   const auto found = std::make_unique<bool[]>(batch);
   const auto flush = [&] {
     Read(keys.data(), keys.size(), rows.data(), found.get());

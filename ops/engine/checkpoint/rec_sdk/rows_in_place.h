@@ -1,5 +1,6 @@
 #pragma once
 
+#include "engine/checkpoint/conversion.h"
 #include "engine/checkpoint/rec_sdk/reader.h"
 
 namespace mxrec::checkpoint::rec_sdk {
@@ -7,7 +8,7 @@ namespace mxrec::checkpoint::rec_sdk {
 // As FileRows. Rows on SSD may be in thousands of files, so it keeps only some of them open.
 class RowsInPlace final : public Rows {
  public:
-  RowsInPlace(Reader& reader, uint64_t seed, int64_t hidden_below);
+  RowsInPlace(Reader& reader, DType dtype, uint64_t seed, int64_t hidden_below);
 
   size_t size() const override { return index_.size(); }
   uint64_t seed() const override { return seed_; }
@@ -26,7 +27,7 @@ class RowsInPlace final : public Rows {
 
   void ReadRow(Location location, std::byte* row);
 
-  size_t weight_bytes_;
+  RowConverter converter_;
   uint64_t seed_;
   KeyIndex index_;
   std::vector<Extent> extents_;

@@ -84,7 +84,9 @@ SavedTable::SavedTable(const std::string& given, const std::string& name, const 
   for (const Save& save : saves) {
     const std::string path = save.folder + "/" + name;
     if (!HoldsTable(save.folder, name)) Damaged(path, "is missing, and '", folder, "' needs it");
-    if (!OrderSlots(all.emplace_back(OpenColumns(path, hints.slots)), hints.slots) && ssd) {
+    if (!OrderSlots(all.emplace_back(OpenColumns(path, hints.slots, hints.row_wise_slots)),
+                    hints.slots) &&
+        ssd) {
       Fail(Code::kFailedPrecondition, "'", path,
            "' has slots of an optimizer of your own, whose "
            "order in the rows on SSD the files do not say. Restore it with the Saver of a model "
@@ -110,13 +112,15 @@ SavedTable::SavedTable(const std::string& given, const std::string& name, const 
          "give their dim. Leave that table out.");
   }
   for (const std::string& slot : model.slots) schema.slots.push_back(SlotName(slot));
+  for (const std::string& slot : model.row_wise_slots) schema.row_wise_slots.insert(SlotName(slot));
   if (schema.record_bytes() > kMaxRecordBytes) Damaged(model.folder, "has too many slots");
   schema.has_history = !folders_with_history.empty();
   doubt = CountSteps(saves, schema);
 
   for (size_t i = 0; i < saves.size(); ++i) {
     if (has_keys(all[i])) {
-      if (all[i].dim != model.dim || all[i].slots != model.slots) {
+      if (all[i].dim != model.dim || all[i].slots != model.slots ||
+          all[i].row_wise_slots != model.row_wise_slots) {
         Damaged(all[i].folder, "has another dim or other slots than '", model.folder, "'");
       }
       all[i].parts[0].is_copy = true;

@@ -11,7 +11,8 @@ namespace mxrec::checkpoint::rec_sdk {
 struct Hints {
   std::vector<std::string> ssd_directories;  // Searched before the usual places.
   std::vector<std::string> slots;            // In the order of a record.
-  int dim = 0;                               // For a table whose files do not tell.
+  std::set<std::string> row_wise_slots{};
+  int dim = 0;  // For a table whose files do not tell.
 };
 
 // All the files of one table. Opening it checks that they are there, and fit together.
