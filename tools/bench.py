@@ -117,13 +117,28 @@ def plot(rows: Sequence[dict[str, Any]], path: str) -> None:
     axes.invert_yaxis()
     axes.set_xlabel("milliseconds a step (lower is better)")
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="upper right")
+    figure.legend(frameon=False, loc="outside upper center", ncols=len(COLOURS))
     figure.savefig(path, metadata={"Date": None} if path.endswith(".svg") else None)
+
+
+def _start_fbgemm(environment: Path) -> fbgemm_contender.Worker | None:
+    if any(environment.glob("lib/*/site-packages/fbgemm_gpu")):
+        return fbgemm_contender.Worker(environment / "bin" / "python")
+    print(
+        f"FBGEMM is left out, since {environment} does not have it. `make bench` installs it where "
+        "pip finds a build for the machine, and --fbgemm names another environment."
+    )
+    return None
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
+    subject = parser.add_mutually_exclusive_group()
+    subject.add_argument(
+        "--device",
+        help="GPU:0, ascend or CPU:1: compare staged and in-step swaps with a dense variable there",
+    )
+    subject.add_argument(
         "--cases",
         nargs="+",
         choices=(*CASES, "fbgemm"),
@@ -148,21 +163,25 @@ def main() -> None:
     if arguments.rounds < 1 or arguments.batches < 5:
         parser.error("--rounds must be at least 1, and --batches at least 5")
     contenders.quieten()
+    try:
+        device = None if arguments.device is None else contenders.Device(arguments.device)
+    except (ValueError, ImportError) as error:
+        parser.error(str(error))
+    if device is None:
+        # Or TensorFlow would put the peers and the loss on a GPU, and leave our table on the CPU.
+        tf.config.experimental.set_visible_devices([], "GPU")
 
     print(f"{workload.hardware()}; TensorFlow {tf.VERSION}; {arguments.rounds} rounds")
     peers = set(PEERS) - {WITHOUT[name] for name in arguments.without}
     with contextlib.ExitStack() as stack:
-        worker = None
-        if FBGEMM in peers and any(arguments.fbgemm.glob("lib/*/site-packages/fbgemm_gpu")):
-            worker = fbgemm_contender.Worker(arguments.fbgemm / "bin" / "python")
+        worker = _start_fbgemm(arguments.fbgemm) if FBGEMM in peers and device is None else None
+        if worker is not None:
             stack.callback(worker.close)
-        elif FBGEMM in peers:
-            print(
-                f"FBGEMM is left out, since {arguments.fbgemm} does not have it. `make bench` installs "
-                "it where pip finds a build for the machine, and --fbgemm names another environment."
-            )
         cases = Cases(workload.batches(arguments.batches), arguments.rounds, peers, worker)
-        rows = report(result for name in arguments.cases for result in getattr(cases, name)())
+        if device is not None:
+            rows = report(cases.on_device(device))
+        else:
+            rows = report(result for name in arguments.cases for result in getattr(cases, name)())
     if arguments.json:
         Path(arguments.json).write_text(json.dumps(rows, indent=1))
     if arguments.plot:

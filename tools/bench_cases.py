@@ -17,18 +17,17 @@ import numpy as np
 from examples.dlrm.model import dlrm
 from mx_rec.compat import tf
 from mx_rec.config.table import TableConfig
-from mx_rec.core.embedding import sparse_lookup
 from mx_rec.native import engine
 from tools import (
     bench_memory,
     bench_reference,
+    bench_staged,
     contenders,
     fbgemm_contender,
-    keras_contenders,
     workload,
 )
 from tools.bench_reference import direction
-from tools.contenders import Dense, Embedding, Model, Ours, Tfra, Trainer
+from tools.contenders import Dense, Device, Embedding, Model, Ours, Tfra, Trainer
 
 ROOT = Path(__file__).resolve().parents[1]
 TFRA, DENSE, FBGEMM = PEERS = ("TFRA", "dense variable", "FBGEMM")
@@ -145,6 +144,20 @@ class Cases:
             own = times.pop("ours")
             yield from (Comparison(case, name, own, other) for name, other in times.items())
 
+    def on_device(self, device: Device) -> Iterator[Comparison]:
+        """The first case's step, with the cache and the dense variable on that device."""
+        model, shape = _weighted_sum(16), self._keys.shape[1:]
+        cases = bench_staged.makers(device, self._keys, 16, model)
+        makers = {f"ours, {swap}, {tier}": make for (swap, tier), make in cases.items()}
+        makers[DENSE] = lambda: Trainer(lambda: Dense(16), model, "adagrad", shape, device)
+        times = self._warm(makers, self._keys, check="adagrad")
+        for swap, tier in cases:
+            case = f"{device.name}, {tier}, {bench_staged.SWAPS[swap]}"
+            yield from _against_peers(case, times, f"ours, {swap}, {tier}")
+        for tier in (tier for swap, tier in cases if swap == "staged"):
+            staged, in_step = times[f"ours, staged, {tier}"], times[f"ours, in_step, {tier}"]
+            yield Comparison(f"{device.name}, {tier}, staged", "in the step", staged, in_step)
+
     def memory(self) -> Iterator[bench_memory.Footprint]:
         return bench_memory.footprints(self._distinct)
 
@@ -230,6 +243,8 @@ class Cases:
         yield from self._fit("the same, 20 steps an execution", 20)
 
     def _fit(self, case: str, steps: int) -> Iterator[Comparison]:
+        from tools import keras_contenders  # The releases of Ascend's plug-in cannot import it.
+
         size, constant = self._distinct + 1, direction(16)
         ours, layer = keras_contenders.ours(size, constant)
         makers: dict[str, Callable[[], Any]] = {
@@ -356,13 +371,8 @@ def _by_column(dim: int) -> Model:
 
 def _check_rows(trainer: Trainer, keys: np.ndarray, passes: int, optimizer: str) -> None:
     assert isinstance(trainer.embedding, Ours)
-    table = trainer.embedding.tables[0]
-
-    def read(sample: np.ndarray) -> np.ndarray:
-        with trainer.graph.as_default():
-            return trainer.session.run(sparse_lookup(table, sample, is_train=False))
-
-    _check(table.config, read, keys, passes, optimizer, trainer.embedding.dtype)
+    ours = trainer.embedding
+    _check(ours.tables[0].config, trainer.read, keys, passes, optimizer, ours.dtype)
 
 
 def _check(

@@ -2,65 +2,61 @@
 
 The keys are the standard benchmark's. A second CPU device plays the accelerator, and a fixed wait
 between the lookup and its gradient plays the dense model, which leaves the CPU to the planner.
+`make bench ARGS="--device ..."` has these tables on any device, with no wait, beside a dense variable.
 """
 
 from __future__ import annotations
 
 import argparse
-import logging
+import functools
 import statistics
 import tempfile
 import time
+from typing import Any, Callable
 
 import numpy as np
 
 from mx_rec.compat import tf
-from mx_rec.core.embedding import create_table, sparse_lookup
-from mx_rec.graph.modifier import modify_graph_and_start_emb_cache
-from mx_rec.log import logger
-from mx_rec.optimizers import adagrad
-from mx_rec.util.initialize import init
-from tools import workload
+from tools import contenders, workload
+from tools.contenders import Device, Embedding, Model, Ours, Trainer
 
 DIM = 16
+SWAPS = {"staged": "staged", "in_step": "in the step"}
 
 
-class Trainer:
-    def __init__(self, keys: np.ndarray, swap: str, sizes: dict, wait_seconds: float) -> None:
-        def wait(number: np.ndarray) -> np.float32:
-            time.sleep(wait_seconds)
-            return np.float32(1)
+def makers(
+    device: Device, keys: np.ndarray, dim: int, model: Model, ssd_path: str | None = None
+) -> dict[tuple[str, str], Callable[[], Trainer]]:
+    """By the kind of swap and the tier. Those with a tier have a tenth of the keys cached."""
+    total = len(np.unique(keys)) + 1  # The warm-up has a key of its own.
+    tenth = max(total // 10, max(len(np.unique(k)) for k in keys))
+    tiers: dict[str, dict[str, Any]] = {
+        "all cached": {"cached": total},
+        "DDR": {"cached": tenth, "host": total},
+    }
+    if ssd_path is not None:
+        on_disk = {"ssd_vocabulary_size": total, "ssd_data_path": ssd_path}
+        tiers["SSD"] = {"cached": tenth, "host": total // 10, **on_disk}
 
-        init(backend="gpu", device="CPU:1", swap=swap)
-        self._keys = keys
-        with tf.Graph().as_default():
-            self._fed = tf.placeholder(tf.int64, keys.shape)
-            dataset = tf.data.Dataset.from_tensor_slices(self._fed)
-            self._iterator = tf.data.make_initializable_iterator(dataset)
-            start = tf.random_normal_initializer(stddev=0.01, seed=0)
-            self.table = create_table(tf.int64, DIM, "t", start, **sizes)
-            rows = sparse_lookup(self.table, self._iterator.get_next())
-            scale = tf.numpy_function(wait, [tf.stop_gradient(rows[0, 0, 0])], tf.float32)
-            loss = tf.reduce_sum(rows) * tf.stop_gradient(tf.reshape(scale, []))
-            train = adagrad.create_hash_optimizer(0.01).minimize(loss)
-            self._sample = sparse_lookup(self.table, keys[0, :64], is_train=False)
-            modify_graph_and_start_emb_cache()
-            self._session = tf.Session(config=tf.ConfigProto(device_count={"CPU": 2}))
-            self._session.run(tf.global_variables_initializer())
-            self._step = self._session.make_callable(train)
+    def trainer(swap: str, tier: str) -> Trainer:
+        settings = {**device.settings, "swap": swap}
+        make = functools.partial(Ours, dim, settings=settings, **tiers[tier])
+        return Trainer(make, model, "adagrad", keys.shape[1:], device)
 
-    def milliseconds(self) -> float:
-        """The mean step of one pass, which starts with an empty pipeline."""
-        self._session.run(self._iterator.initializer, {self._fed: self._keys})
-        start = time.perf_counter()
-        for _ in self._keys:
-            self._step()
-        return 1000 * (time.perf_counter() - start) / len(self._keys)
+    return {(s, tier): functools.partial(trainer, s, tier) for s in SWAPS for tier in tiers}
 
-    def finish(self) -> bytes:
-        """Closes the session, and gives the bits of some rows."""
-        with self._session:
-            return self._session.run(self._sample).tobytes()
+
+def _waiting(seconds: float) -> Model:
+    def wait(number: np.ndarray) -> np.float32:
+        time.sleep(seconds)
+        return np.float32(1)
+
+    def model(embedding: Embedding, keys: tf.Tensor) -> tf.Tensor:
+        rows = embedding.lookup(keys)
+        scale = tf.numpy_function(wait, [tf.stop_gradient(rows[0, 0, 0])], tf.float32)
+        return tf.reduce_sum(rows) * tf.stop_gradient(tf.reshape(scale, []))
+
+    return model
 
 
 def main() -> None:
@@ -71,40 +67,31 @@ def main() -> None:
     parser.add_argument("--directory", help="where to put the SSD tier")
     options = parser.parse_args()
     tf.disable_eager_execution()
-    logger.setLevel(logging.WARNING)
-    keys = workload.batches(options.batches)
-    total = len(np.unique(keys))
-    tenth = {"device_vocabulary_size": max(total // 10, max(len(np.unique(k)) for k in keys))}
+    contenders.quieten()
+    keys, model = workload.batches(options.batches), _waiting(options.wait_ms / 1000)
     with tempfile.TemporaryDirectory(dir=options.directory) as directory:
-        tiers = {
-            "all cached": {"device_vocabulary_size": total},
-            "DDR": {**tenth, "host_vocabulary_size": total},
-            "SSD": {
-                **tenth,
-                "host_vocabulary_size": total // 10,
-                "ssd_vocabulary_size": total,
-                "ssd_data_path": directory,
-            },
-        }
-        trainers = {
-            (swap, tier): Trainer(keys, swap, sizes, options.wait_ms / 1000)
-            for swap in ("staged", "in_step")
-            for tier, sizes in tiers.items()
-        }
+        cases = makers(Device("CPU:1"), keys, DIM, model, directory)
+        trainers = {case: make() for case, make in cases.items()}
         rounds = [
-            {case: trainer.milliseconds() for case, trainer in trainers.items()}
+            {case: 1000 * trainer.run(keys).mean() for case, trainer in trainers.items()}
             for _ in range(1 + options.rounds)
         ][1:]
-        print(f"{total} keys, a wait of {options.wait_ms:g} ms, {workload.hardware()}")
+        print(
+            f"{len(np.unique(keys))} keys, a wait of {options.wait_ms:g} ms, {workload.hardware()}"
+        )
+        bits = set()
         for (swap, tier), trainer in trainers.items():
+            assert isinstance(trainer.embedding, Ours)
             own, cached = ([each[swap, name] for each in rounds] for name in (tier, "all cached"))
-            ratio, stats = workload.ratio(own, cached), trainer.table.stats()
+            ratio, stats = workload.ratio(own, cached), trainer.embedding.tables[0].stats()
             misses = [stats[name] // stats["steps"] for name in ("ddr_hits", "ssd_hits")]
             print(
                 f"{swap:8} {tier:10} {statistics.median(own):6.1f} ms  {ratio['median']:.2f}x "
                 f"({ratio['low']:.2f} to {ratio['high']:.2f})  from DDR and SSD a step: {misses}"
             )
-        if len({trainer.finish() for trainer in trainers.values()}) != 1:
+            bits.add(trainer.read(keys[0, :64]).tobytes())
+            trainer.close()
+        if len(bits) != 1:
             raise SystemExit("The cases did not train to the same bits.")
 
 

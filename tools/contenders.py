@@ -5,11 +5,14 @@ from __future__ import annotations
 import importlib
 import logging
 import time
-from typing import Any, Callable
+from typing import Any, Callable, Mapping
 
 import numpy as np
 
-from mx_rec.compat import tf
+from mx_rec import mode
+from mx_rec.backends import ascend
+from mx_rec.compat import devices, tf
+from mx_rec.config import arguments
 from mx_rec.core.embedding import create_table, sparse_lookup
 from mx_rec.graph.modifier import modify_graph_and_start_emb_cache
 from mx_rec.log import logger
@@ -34,6 +37,36 @@ def our_optimizer(name: str) -> Any:
 
 def _initializer() -> Any:
     return tf.random_normal_initializer(stddev=0.01, seed=1)
+
+
+class Device:
+    """An accelerator, or a second CPU device that plays one. ValueError says that it is not there."""
+
+    def __init__(self, name: str) -> None:
+        if name.lower() == "ascend":
+            if not ascend.is_available():
+                raise ValueError(
+                    "There is no Ascend card here: this Python has neither npu_bridge nor npu_device. "
+                    "Run tools/bench.py with the Python that has Huawei's plug-in."
+                )
+            self.name = "the emulated card" if mode.is_emulated() else "Ascend"
+            self.placement, self.settings = "", {"backend": "ascend"}
+            self.config = ascend.session_config()
+            return
+        self.placement = arguments.device("--device", name)
+        self.settings = {"backend": "gpu", "device": self.placement}
+        spec, gpus = tf.DeviceSpec.from_string(self.placement), devices.visible_gpus()
+        self.name = f"{spec.device_type}:{spec.device_index}"
+        known = [*(f"GPU:{i}" for i in range(gpus)), "CPU:1"]
+        if self.name not in known:
+            raise ValueError(
+                f"There is no accelerator {self.name}: TensorFlow sees {gpus or 'no'} GPU(s). Name "
+                f"{', '.join(known)} or ascend. For a GPU, check CUDA_VISIBLE_DEVICES and that the "
+                "CUDA libraries are installed."
+            )
+        # The sessions of one run share the GPU, and a few of its integer ops exist only for the host.
+        self.config = tf.ConfigProto(device_count={"CPU": 2}, allow_soft_placement=True)
+        self.config.gpu_options.allow_growth = True
 
 
 class Embedding:
@@ -64,7 +97,7 @@ class Embedding:
 
 
 class Ours(Embedding):
-    """With several tables, each lookup takes the next."""
+    """With several tables, each lookup takes the next. `settings` go to `init`."""
 
     def __init__(
         self,
@@ -74,10 +107,12 @@ class Ours(Embedding):
         tables: int = 1,
         preallocate: bool = False,
         dtype: str = "float32",
+        settings: Mapping[str, Any] | None = None,
+        **options: Any,
     ) -> None:
-        init(backend="cpu", preallocate=preallocate)
+        init(preallocate=preallocate, **settings or {"backend": "cpu"})
         self.dtype = dtype
-        options = {"enable_merge": tables > 1, "value_dtype": tf.as_dtype(dtype)}
+        options.update(enable_merge=tables > 1, value_dtype=tf.as_dtype(dtype))
         self.tables = [
             create_table(tf.int64, dim, f"t{i}", _initializer(), cached, host, **options)
             for i in range(tables)
@@ -228,7 +263,10 @@ Model = Callable[[Embedding, tf.Tensor], tf.Tensor]
 def without_autotune(dataset: tf.data.Dataset) -> tf.data.Dataset:
     """Nothing here is autotuned, and the tuner's thread can take a minute to stop."""
     options = tf.data.Options()
-    options.autotune.enabled = False
+    if hasattr(options, "autotune"):
+        options.autotune.enabled = False
+    else:  # The releases that Ascend's plug-in is for.
+        options.experimental_optimization.autotune = False
     return dataset.with_options(options)
 
 
@@ -236,24 +274,30 @@ class Trainer:
     """One contender in a graph and session of its own. `model` makes a loss from a batch of keys."""
 
     def __init__(
-        self, make: Callable[[], Embedding], model: Model, optimizer: str, shape: Any
+        self,
+        make: Callable[[], Embedding],
+        model: Model,
+        optimizer: str,
+        shape: Any,
+        device: Device | None = None,
     ) -> None:
-        self.graph = tf.Graph()
+        self.graph, placement = tf.Graph(), device.placement if device else ""
         with self.graph.as_default():
             self._source = tf.placeholder(tf.int64, [None, *shape])
             dataset = tf.data.Dataset.from_tensor_slices(self._source)
-            self.embedding = make()
+            with tf.device(placement):
+                self.embedding = make()
             # The rewrite adds a prefetch of its own.
             if not isinstance(self.embedding, Ours):
                 dataset = dataset.prefetch(10)
             self._iterator = tf.data.make_initializable_iterator(without_autotune(dataset))
-            loss = model(self.embedding, self._iterator.get_next())
-            step = [
-                self.embedding.update(loss, optimizer),
-                *tf.get_collection(tf.GraphKeys.UPDATE_OPS),
-            ]
+            keys = self._iterator.get_next()
+            with tf.device(placement):
+                loss = model(self.embedding, keys)
+                step = [self.embedding.update(loss, optimizer)]
+            step += tf.get_collection(tf.GraphKeys.UPDATE_OPS)
             self.embedding.finish()
-            self.session = tf.Session()
+            self.session = tf.Session(config=device.config if device else None)
             self.session.run(tf.global_variables_initializer())
         self._step = self.session.make_callable([loss, step])
 
@@ -269,6 +313,12 @@ class Trainer:
             self._step()
             times.append(time.perf_counter())
         return np.diff(times)
+
+    def read(self, keys: np.ndarray) -> np.ndarray:
+        """Our first table's rows."""
+        assert isinstance(self.embedding, Ours)
+        with self.graph.as_default():
+            return self.session.run(sparse_lookup(self.embedding.tables[0], keys, is_train=False))
 
     def close(self) -> None:
         self.session.close()
