@@ -6,6 +6,7 @@ from typing import Any, Sequence
 
 from mx_rec.config import arguments
 from mx_rec.config.conversion import ConversionOptions
+from mx_rec.embedding.tables import parse_value_dtype
 
 
 def convert(
@@ -19,6 +20,7 @@ def convert(
     host_vocabulary_size: int | None = None,
     ssd_vocabulary_size: int | None = None,
     ssd_data_path: str | Sequence[str] = (".",),
+    value_dtype: Any = "float32",
     model_dir: str | None = None,
     dump_graph: bool = False,
 ) -> Any:
@@ -36,6 +38,7 @@ def convert(
         exclude: Regular expressions. A variable stays if one is found in its name, or its layer's.
         device_vocabulary_size, host_vocabulary_size, ssd_vocabulary_size, ssd_data_path: As for
             `create_table`, for each table. A size of None is chosen, to make room for every row.
+        value_dtype: As for `create_table`, for each table. With 16 bits the numbers change, by rounding.
         model_dir: For an Estimator's checkpoints. The default is that of `x`, or if that holds a
             checkpoint of the unconverted model, its folder `converted`.
         dump_graph: Whether an Estimator writes `./export_graph`, which `mx-rec graph` shows.
@@ -64,6 +67,7 @@ def convert(
         host_vocabulary_size,
         ssd_vocabulary_size,
         ssd_data_path,
+        parse_value_dtype("value_dtype", value_dtype),
     )
     dump_graph = arguments.flag("dump_graph", dump_graph)
     if _is_a(x, "Estimator", "tensorflow_estimator"):

@@ -22,7 +22,7 @@ from mx_rec.constants.constants import ASCEND_TIMESTAMP
 from mx_rec.core.embedding import create_table, sparse_lookup
 from mx_rec.core.feature_process import EvictHook
 from mx_rec.graph.modifier import GraphModifierHook
-from mx_rec.optimizers.adagrad import create_hash_optimizer
+from mx_rec.optimizers import adagrad, rowwise_adagrad
 from mx_rec.util.communication.hccl_ops import get_rank_id, get_rank_size
 from mx_rec.util.initialize import init
 from mx_rec.util.variable import get_dense_and_sparse_variable
@@ -30,6 +30,10 @@ from mx_rec.util.variable import get_dense_and_sparse_variable
 FACTORS = 8
 FEATURES = {"user": tf.string, "movie": tf.string, "genres": tf.string, "time": tf.int64}
 DAY = 86400
+OPTIMIZERS = {
+    "adagrad": lambda: adagrad.create_hash_optimizer(learning_rate=0.3),
+    "rowwise_adagrad": lambda: rowwise_adagrad.create_hash_optimizer(0.15, 0.1),
+}
 
 
 def parse_flags() -> argparse.Namespace:
@@ -41,6 +45,9 @@ def parse_flags() -> argparse.Namespace:
     add("--export", metavar="DIR", help="write a SavedModel here")
     modes = ("sync", "half_async", "async", "geo")
     add("--sync-mode", choices=modes, default="sync", help="under mpiexec (default: %(default)s)")
+    dtypes = ("float32", "bfloat16", "float16")
+    add("--value-dtype", choices=dtypes, default="float32", help="of rows (default: %(default)s)")
+    add("--optimizer", choices=OPTIMIZERS, default="adagrad", help="default: %(default)s")
     flags = parser.parse_args()
     if get_rank_size() > 1 and not flags.model_dir:
         parser.error("under mpiexec, give a --model-dir that every rank can reach")
@@ -69,13 +76,14 @@ def model_fn(features: dict, labels: tf.Tensor, mode: str, params: dict) -> obje
 
     # A row is a bias and then the factors. Few of the users and movies fit on the device.
     start = tf.random_normal_initializer(stddev=0.01)
-    sizes = {
+    storage = {
+        "value_dtype": flags.value_dtype,
         "device_vocabulary_size": flags.cache_rows,
         "host_vocabulary_size": max(flags.cache_rows, 10_000_000),
     }
-    users = create_table(tf.int64, 1 + FACTORS, "users", start, **sizes)
-    movies = create_table(tf.int64, 1 + FACTORS, "movies", start, **sizes)
-    genres = create_table(tf.string, 1 + FACTORS, "genres", start, **sizes)
+    users = create_table(tf.int64, 1 + FACTORS, "users", start, **storage)
+    movies = create_table(tf.int64, 1 + FACTORS, "movies", start, **storage)
+    genres = create_table(tf.string, 1 + FACTORS, "genres", start, **storage)
 
     # The rewrite finds these ops, and moves them into the dataset.
     with tf.name_scope("parsing"):
@@ -103,7 +111,7 @@ def model_fn(features: dict, labels: tf.Tensor, mode: str, params: dict) -> obje
         return tf.estimator.EstimatorSpec(mode, loss=mean, eval_metric_ops={"auc": auc})
 
     _, variables = get_dense_and_sparse_variable()
-    optimizer = create_hash_optimizer(learning_rate=0.3)
+    optimizer = OPTIMIZERS[flags.optimizer]()
     train_op = optimizer.minimize(total, tf.train.get_global_step(), variables)
     progress = Progress(params["steps"], mean, [users, movies, genres])
     return tf.estimator.EstimatorSpec(mode, loss=mean, train_op=train_op, training_hooks=[progress])

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Callable
 
 from mx_rec.compat import tf
+from mx_rec.compat.variables import StandIn, beside
 
 Method = Callable[..., Any]
 
@@ -59,17 +60,19 @@ class SlotInterceptor:
 
     `slot(optimizer, variable, name, first_value)` gives a slot. `first_value()` builds what the
     optimizer would fill it with. `update(variable, gradient, apply)` gives the op of a sparse update,
-    where `apply(gradient)` builds the optimizer's own, for a gradient that names each row once.
+    where `apply(gradient, weights)` builds the optimizer's own, for a gradient that names each row
+    once. `weights` is the variable or a `StandIn` for it, whose slots are then stand-ins too.
     """
 
     variables: type
     slot: Callable[[Any, Any, str, Callable[[], Any]], tf.Variable]
-    update: Callable[[Any, Any, Callable[[tf.IndexedSlices], Any]], tf.Operation]
+    update: Callable[[Any, Any, Callable[[tf.IndexedSlices, Any], Any]], tf.Operation]
     dense_gradient_error: Callable[[Any], Exception]
 
     def install(self, cls: type) -> None:
         """Wraps the methods that `cls` has, wherever among its bases they come from."""
         for name, wrap in (
+            ("get_slot", self._get_slot),
             ("_zeros_slot", self._zeros_slot),
             ("_get_or_make_slot", self._slot_from_value),
             ("_get_or_make_slot_with_initializer", self._slot_from_initializer),
@@ -79,6 +82,14 @@ class SlotInterceptor:
             method = getattr(cls, name, None)
             if method is not None:
                 setattr(cls, name, functools.wraps(method)(wrap(method)))
+
+    def _get_slot(self, method: Method) -> Method:
+        def get(optimizer: Any, var: Any, name: str) -> Any:
+            if not isinstance(var, StandIn):
+                return method(optimizer, var, name)
+            return beside(var, method(optimizer, var.original, name))
+
+        return get
 
     def _zeros_slot(self, method: Method) -> Method:
         def make(optimizer: Any, var: Any, slot_name: str, op_name: str) -> Any:
@@ -127,7 +138,7 @@ class SlotInterceptor:
             apply = type(optimizer)._apply_sparse if is_stock else method
             setattr(optimizer, _IS_INTERCEPTING, True)
             try:
-                return self.update(var, grad, lambda rows: apply(optimizer, rows, var))
+                return self.update(var, grad, functools.partial(apply, optimizer))
             finally:
                 setattr(optimizer, _IS_INTERCEPTING, False)
 

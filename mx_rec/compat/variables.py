@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from typing import Sequence
+
+from tensorflow.core.framework.variable_pb2 import VariableDef
 from tensorflow.python.training.optimizer import _var_key
 
 from mx_rec.compat import tf
@@ -14,6 +17,47 @@ except ImportError:
 
 _VARIABLES = ("VariableV2", "VarHandleOp")
 _READS = ("ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape")
+
+
+class StandIn(RefVariable):
+    """A variable that lasts for one run, and that an optimizer updates in the place of `original`."""
+
+    original: tf.Variable
+    _peers: Sequence[StandIn]
+
+    @classmethod
+    def for_each(
+        cls, originals: Sequence[tf.Variable], values: Sequence[tf.Tensor]
+    ) -> list[StandIn]:
+        """They start with these matrices, of any number of rows."""
+        made: list[StandIn] = []
+        for original, value in zip(originals, values):
+            shape = [0, value.shape.as_list()[1]]
+            temporary = tf.raw_ops.TemporaryVariable(shape=shape, dtype=value.dtype)
+            filled = tf.raw_ops.Assign(ref=temporary, value=value, validate_shape=False)
+            definition = VariableDef(
+                variable_name=filled.name,
+                initializer_name=filled.op.name,
+                snapshot_name=tf.identity(filled).name,
+            )
+            made.append(cls(variable_def=definition))
+            made[-1].original, made[-1]._peers = original, made
+        return made
+
+    @property
+    def name(self) -> str:
+        return self.original.name  # Optimizers choose by name, as for weight decay.
+
+    def take(self) -> tf.Tensor:
+        """Its last value. Nothing may use it after this op."""
+        temporary = self.op.inputs[0].op
+        return tf.raw_ops.DestroyTemporaryVariable(ref=self._ref(), var_name=temporary.name)
+
+
+def beside(weights: tf.Variable, slot: tf.Variable | None) -> tf.Variable | None:
+    """What to update for `slot`: itself, or its stand-in if `weights` is one."""
+    peers = weights._peers if isinstance(weights, StandIn) else ()
+    return next((peer for peer in peers if peer.original is slot), slot)
 
 
 def buffer_of(variable: RefVariable) -> tf.Tensor:

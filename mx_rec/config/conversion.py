@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import Any, Collection, NamedTuple, Optional, Sequence, Tuple
 
 from mx_rec.config import arguments, names
-from mx_rec.config.table import MAX_RAM_ROWS
+from mx_rec.config.table import MAX_RAM_ROWS, RecordLayout
 
 _CACHE_ROWS = 2**20
 _CACHE_BYTES = 256 * 2**20
 _MOST_SSD_ROWS = 2**31 - 1
 _INDEX_BYTES = 32  # For each key, with room to spare.
-_MOST_FIELDS = 3  # Sizes allow for two slots, so that they are the same with any optimizer or none.
+# Sizes allow for two slots, so that they are the same with any optimizer or none.
+_MOST_SLOTS = ("first", "second")
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class ConversionOptions:
     host_vocabulary_size: int | None = None
     ssd_vocabulary_size: int | None = None
     ssd_data_path: Any = (".",)
+    value_dtype: str = "float32"  # The caller checks this one, which takes TensorFlow.
 
     def __post_init__(self) -> None:
         def keep(name: str, value: object) -> None:
@@ -82,7 +84,10 @@ def choose_sizes(
 
     A tier takes memory only as keys come, so room costs nothing until it is used.
     """
-    record_bytes = [_MOST_FIELDS * 4 * table.dim for table in tables]
+    record_bytes = [
+        RecordLayout.of(table.dim, _MOST_SLOTS, options.value_dtype).record_bytes
+        for table in tables
+    ]
     # Keys are spread over ranks by a hash, and so not quite evenly.
     wanted = [
         MAX_RAM_ROWS * ranks if rows is None else rows if ranks == 1 else 2 * rows + 64 * ranks

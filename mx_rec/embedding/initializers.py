@@ -35,6 +35,13 @@ _KINDS = (
 # The deviation of a standard normal that is cut at two deviations.
 _TRUNCATED_DEVIATION = 0.87962566103423978
 _MOST_MATRIX_VALUES = 2**24
+# How many spreads from its center the engine may draw a value.
+_REACH = {
+    Distribution.CONSTANT: 0.0,
+    Distribution.UNIFORM: 1.0,
+    Distribution.NORMAL: 5.5,
+    Distribution.TRUNCATED_NORMAL: 2.0,
+}
 
 # What was drawn from initializers that keep a generator of their own, and so never repeat a draw.
 _first_draws: weakref.WeakKeyDictionary[Any, dict[object, np.ndarray]] = weakref.WeakKeyDictionary()
@@ -101,6 +108,20 @@ def describe(initializer: Any, use: Use) -> InitializerConfig:
         spread=arguments.number(f"The spread of {use.what}", spread * use.scale),
         seed=seed % 2**64,
     )
+
+
+def check_range(start: InitializerConfig, use: Use) -> None:
+    """Refuses new rows that the table's type would round to infinity."""
+    if use.table.value_dtype != "float16":
+        return
+    listed = start.constant_row if start.sample is None else np.frombuffer(start.sample, "<f4")
+    drawn = abs(start.center) + _REACH[start.distribution] * abs(start.spread)
+    largest, limit = np.abs(listed).max(initial=drawn), float(np.finfo(np.float16).max)
+    if largest > limit:
+        raise ValueError(
+            f"{use.what} gives values up to {largest:g}, and float16 ends at {limit:g}. Scale them "
+            "down, or pass value_dtype=tf.bfloat16, which has the range of float32."
+        )
 
 
 def _is_stock(cls: type) -> bool:

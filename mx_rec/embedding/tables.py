@@ -53,7 +53,7 @@ def parse(
 ) -> TableConfig:
     """The whole table, over all ranks, with no slots. `create_table` documents the arguments."""
     of = f"of table '{name}'"
-    _dtype(f"value_dtype {of}", value_dtype, [tf.float32])
+    stored_as = parse_value_dtype(f"value_dtype {of}", value_dtype)
     reduction = arguments.choice(
         f"all2all_gradients_op {of}",
         getattr(all2all_gradients_op, "value", all2all_gradients_op),
@@ -64,7 +64,7 @@ def parse(
     config = TableConfig(
         name=name,
         id=new_table_id(),
-        layout=RecordLayout.of(_dim(f"dim {of}", dim)),
+        layout=RecordLayout.of(_dim(f"dim {of}", dim), dtype=stored_as),
         key_dtype=key_dtype.name,
         padding_keys=_padding_keys(f"padding_keys {of}", padding_keys, key_dtype),
         keep_strings=_keep_strings(f"keep_strings {of}", keep_strings, key_dtype),
@@ -92,8 +92,14 @@ def parse(
             f"when_full {of} is 'evict', and the table has no capacity, so it is never full. Give it "
             "a host_vocabulary_size, and leave use_dynamic_expansion off."
         )
-    start = initializers.describe(initializer, initializers.Use(config, scale, seed))
+    use = initializers.Use(config, scale, seed)
+    start = initializers.describe(initializer, use)
+    initializers.check_range(start, use)
     return dataclasses.replace(config, initializer=start)
+
+
+def parse_value_dtype(what: str, value: Any) -> str:
+    return _dtype(what, value, [tf.float32, tf.bfloat16, tf.float16]).name
 
 
 def _dtype(what: str, value: Any, choices: Sequence[tf.DType]) -> tf.DType:

@@ -41,6 +41,8 @@ class Embedding(SavesTable, keras.layers.Layer):
         combiner: `"sum"`, `"mean"` or `"sqrtn"` pools the last axis, with a call's `weights`.
         mask_zero: Key 0, or `""`, is padding: a combiner leaves it out, and else it is masked.
         key_dtype: `"int64"`, `"int32"` or `"string"`.
+        value_dtype: `"bfloat16"` or `"float16"` stores the rows in 16 bits. The result's type is still
+            that of the layer's policy. See docs/storage.md#smaller-records.
         device_vocabulary_size: Rows in the cache, which is in host RAM. It needs room for one call's
             distinct keys. If left out it has up to 2²⁰ rows, and with no other size the table grows
             without limit. `"auto"` is as in `create_table`.
@@ -82,6 +84,7 @@ class Embedding(SavesTable, keras.layers.Layer):
         combiner: str | None = None,
         mask_zero: bool = False,
         key_dtype: Any = "int64",
+        value_dtype: Any = "float32",
         device_vocabulary_size: int | str | None = None,
         host_vocabulary_size: int = 0,
         ssd_vocabulary_size: int = 0,
@@ -112,6 +115,7 @@ class Embedding(SavesTable, keras.layers.Layer):
         self.mask_zero = arguments.flag(f"mask_zero {of}", mask_zero)
         storage = {
             "key_dtype": key_dtype,
+            "value_dtype": value_dtype,
             "host_vocabulary_size": host_vocabulary_size,
             "ssd_vocabulary_size": ssd_vocabulary_size,
             "ssd_data_path": ssd_data_path,
@@ -152,6 +156,7 @@ class Embedding(SavesTable, keras.layers.Layer):
             "device_vocabulary_size": device_vocabulary_size,
             "serving_default_value": serving_default_value,
             "key_dtype": config.key_dtype,
+            "value_dtype": config.value_dtype,
         }
         self._given = types.MappingProxyType(given)  # Keras would track a dict.
         self.table = KerasTable(_with_history(config, history))

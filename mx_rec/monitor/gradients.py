@@ -45,7 +45,7 @@ class Gradient:
 def find(graph: tf.Graph) -> tuple[list[Gradient], list[list[Gradient]]]:
     """The tables' gradients, and those of each dense variable in the order of their updates."""
     tables = graph_model.of(graph).tables.values()
-    caches = {field.op.name for table in tables for field in table.fields}
+    caches = {field.op.name for table in tables for field in table.fields + table.stand_ins}
     trainable = {v.op.name for v in graph.get_collection(tf.GraphKeys.TRAINABLE_VARIABLES)}
     of_tables, by_variable = [], collections.defaultdict(list)
     for gradient in _in_graph(graph):

@@ -72,7 +72,8 @@ def create_table(
         enable_merge: Such tables share their ops when they have one dim, optimizer and input. They keep
             separate keys. A step that runs a lookup of one admits the keys of all.
         padding_keys: Integer keys whose first row is never updated. Pad string keys with `""`.
-        value_dtype: The type of the rows, which must be `tf.float32`.
+        value_dtype: `tf.bfloat16` or `tf.float16` stores the rows in 16 bits, and rounds their updates
+            stochastically. Lookups give float32 all the same. See docs/storage.md#smaller-records.
         max_ram_bytes: A cap on each rank's host RAM for this table. Beyond it the table spills to SSD,
             or gives an error.
         keep_strings: Keeps each string key's text, which exports and searches then give back. See

@@ -16,7 +16,7 @@ from mx_rec.v1.saving import restoring, saving
 
 
 class FieldVariable(consumers.WatchedVariable):
-    """[cache rows, width]: the table's next field. It means something only with the host's state.
+    """[cache rows, words]: the table's next field. It means something only with the host's state.
 
     `misuse` stops the ops that would take it for a matrix of rows.
     """
@@ -99,14 +99,26 @@ class CacheVariable(FieldVariable, savers.SaverOnly):
         state = self.table.checkpoint
         return savers.proxy_proto(state.proxy, state.proxy_read, self.initializer, export_scope)
 
+    def sparse_read(self, indices: Any, name: str | None = None) -> tf.Tensor:
+        """What `tf.gather` calls."""
+        if not self.table.is_packed:
+            return super().sparse_read(indices, name)
+        with self._guard.unpacking():
+            words = super().sparse_read(indices, name)
+        with self._guard.trusted():
+            return updates.widened(self.table, words)
+
     def scatter_sub(
         self, sparse_delta: tf.IndexedSlices, use_locking: bool = False, name: str | None = None
     ) -> tf.Tensor:
         """What the stock GradientDescentOptimizer calls. It has no slots, so it can train a table."""
+        if self.table.is_packed:
+            with tf.control_dependencies([updates.subtract(self.table, sparse_delta)]):
+                return tf.identity(self)
         results = []
 
-        def subtract(delta: tf.IndexedSlices) -> tf.Tensor:
-            results.append(tf.scatter_sub(self, delta.indices, delta.values, use_locking, name))
+        def subtract(delta: tf.IndexedSlices, weights: tf.Variable) -> tf.Tensor:
+            results.append(tf.scatter_sub(weights, delta.indices, delta.values, use_locking, name))
             return results[0]
 
         with tf.control_dependencies([updates.with_stock_ops(self.table, sparse_delta, subtract)]):

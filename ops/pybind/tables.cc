@@ -16,11 +16,14 @@ Array<float> InitialRows(const std::string& text, const Array<Key>& keys) {
   const TableConfig config = ParseConfig(text);
   const Initializer initializer(config, config.initializer.seed);
   Array<float> rows({keys.size(), py::ssize_t{config.dim()}});
+  const Field& weights = config.layout.weights();
+  std::vector<std::byte> stored(keys.size() * weights.bytes());
   {
     Initializer::Filler filler(initializer);
     for (py::ssize_t i = 0; i < keys.size(); ++i)
-      filler.Add(keys.data()[i], AsBytes(rows.mutable_data(i)));
+      filler.Add(keys.data()[i], &stored[i * weights.bytes()]);
   }
+  Widen(weights.dtype, stored.data(), keys.size(), weights.width, rows.mutable_data());
   return rows;
 }
 

@@ -19,7 +19,7 @@ from tests.support.models import Model, initialized_session, loss_of, make_table
     ("given", "message"),
     [
         ({"key_dtype": tf.float32}, "key_dtype of table 'items'"),
-        ({"value_dtype": tf.float16}, "value_dtype of table 'items'"),
+        ({"value_dtype": tf.float64}, "value_dtype of table 'items'"),
         ({"dim": 0}, "from 1 to 8192"),
         ({"dim": 4.0}, "dim of table 'items' must be an integer"),
         ({"dim": tf.TensorShape([2, 2])}, "one known dimension"),

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
 
 from mx_rec.backends.base import OptimizerSpec
-from mx_rec.compat import built_models, graphs, tf, walks
+from mx_rec.compat import built_models, graphs, tf, variables, walks
 from mx_rec.config import conversion
 from mx_rec.config.conversion import ConversionOptions
 from mx_rec.graph.converting import buckets, checkpoints, rules
@@ -71,6 +72,7 @@ class _Editor:
             candidate.initializer,
             *planned.sizes,
             ssd_data_path=options.ssd_data_path,
+            value_dtype=tf.as_dtype(options.value_dtype),
         )
         graph_model.of(table.graph).configure(table, "convert to", reads_initial_rows=True)
         self._slots = {
@@ -166,7 +168,8 @@ class _Editor:
     def _update(self, rule: Rule, gradient: tf.IndexedSlices) -> Op:
         table, slots = self.table, [self._slots[op] for op in rule.slots.values()]
         if rule.algorithm is None:
-            return updates.with_stock_ops(table, gradient, lambda g: _again(rule, table, slots, g))
+            again = functools.partial(_again, rule, table, slots)
+            return updates.with_stock_ops(table, gradient, again)
         request = updates.request(table, gradient, slots)
         with table.backend.host_scope():
             parameters = [tf.reshape(self._current(value), []) for value in rule.parameters]
@@ -208,11 +211,18 @@ def _of_any_length(rows: tf.Tensor) -> tf.Tensor:
     return tf.placeholder_with_default(rows, [None, *rows.shape.as_list()[1:]])
 
 
-def _again(rule: Rule, table: Table, slots: list[tf.Variable], gradient: tf.IndexedSlices) -> Any:
+def _again(
+    rule: Rule,
+    table: Table,
+    slots: list[tf.Variable],
+    gradient: tf.IndexedSlices,
+    weights: tf.Variable,
+) -> Any:
     """The optimizer's own op, on the cache."""
     op = rule.ops[0]
+    slots = [variables.beside(weights, slot) for slot in slots]
     given = {**rules.inputs_of(op), **dict(zip(rules.slot_inputs(op), slots))}
-    given.update(var=table.variable, grad=gradient.values, indices=gradient.indices)
+    given.update(var=weights, grad=gradient.values, indices=gradient.indices)
     flags = {each.name: op.get_attr(each.name) for each in op.op_def.attr if each.type == "bool"}
     with table.backend.device_scope():
         return getattr(tf.raw_ops, rule.kind)(**given, **flags).op

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import weakref
-from typing import Sequence
+from typing import Any, Sequence
 
 from mx_rec.compat import built_models, tf
 from mx_rec.config.conversion import ConversionOptions
+from mx_rec.embedding.tables import parse_value_dtype
 from mx_rec.graph import passes, rewrite
 from mx_rec.graph.converting import checkpoints, editing, planning
 from mx_rec.graph.converting.planning import Circumstances, Conversion
@@ -38,7 +39,7 @@ class ConvertHook(GraphModifierHook):
     the model is built. See docs/convert.md.
 
     Args:
-        min_rows, collision_free, lazy_adam, exclude, dump_graph: As for `mx_rec.convert`.
+        min_rows, collision_free, lazy_adam, exclude, value_dtype, dump_graph: As for `mx_rec.convert`.
         device_vocabulary_size, host_vocabulary_size, ssd_vocabulary_size, ssd_data_path: The same.
 
     Attributes:
@@ -71,6 +72,7 @@ class ConvertHook(GraphModifierHook):
         host_vocabulary_size: int | None = None,
         ssd_vocabulary_size: int | None = None,
         ssd_data_path: str | Sequence[str] = (".",),
+        value_dtype: Any = "float32",
         dump_graph: bool = False,
     ) -> None:
         super().__init__(dump_graph)
@@ -83,6 +85,7 @@ class ConvertHook(GraphModifierHook):
             host_vocabulary_size,
             ssd_vocabulary_size,
             ssd_data_path,
+            parse_value_dtype("value_dtype", value_dtype),
         )
 
     def begin(self) -> None:

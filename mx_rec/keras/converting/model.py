@@ -225,6 +225,7 @@ def _table_for(plan: _Plan, options: ConversionOptions) -> Embedding:
         name=old.name,
         dtype=old.dtype_policy,
         ssd_data_path=options.ssd_data_path,
+        value_dtype=options.value_dtype,
         **TierSizes(*plan.sizes)._asdict(),
         **keras_models.input_arguments(old),
     )

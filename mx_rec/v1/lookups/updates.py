@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from dataclasses import replace
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Callable, ContextManager, Iterator, Sequence
 
-from mx_rec.backends.base import UpdateRequest
+from mx_rec.backends import packing
+from mx_rec.backends.base import Algorithm, OptimizerSpec, UpdateRequest
 from mx_rec.compat import inspection, tf
+from mx_rec.compat.variables import StandIn, buffer_of
 from mx_rec.compat.walks import reach
 from mx_rec.native import ops
+from mx_rec.native.library import shaped
 from mx_rec.native.ops import RowGradient
 from mx_rec.v1.lookups import gradients
 from mx_rec.v1.model import cache_rows, graph_model, misuse
 from mx_rec.v1.model.table import Table
+
+# Builds an optimizer's own ops, from a gradient with each row once and the variable to apply it to.
+StockUpdate = Callable[[tf.IndexedSlices, tf.Variable], Any]
 
 
 def request(
@@ -64,44 +71,115 @@ def _refused(table: Table, indices: tf.Tensor) -> tf.Tensor:
             return tf.identity(indices)
 
 
-def with_stock_ops(
-    table: Table, gradient: Any, update: Callable[[tf.IndexedSlices], Any]
-) -> tf.Operation:
+def with_stock_ops(table: Table, gradient: Any, update: StockUpdate) -> tf.Operation:
     """Builds `update` so that the rows keep their keys while it runs, or it does not run."""
     model, wanted = graph_model.of(table.graph), request(table, gradient)
-    before = _writers(table)
-    with tf.get_default_graph().colocate_with(None, ignore_existing=True), by_backend([table]):
+    with _uncolocated(), by_backend([table]):
         lease, rows = table.backend.swapper.lease(wanted)
-    with model.guard.updating(table):
-        done = update(cache_rows.distinct_slices(table, RowGradient(rows, wanted.gradients)))
-    added = _writers(table) - before
-    for op in added:
+    leased = replace(wanted, rows=rows)
+    slices = cache_rows.distinct_slices(table, RowGradient(rows, wanted.gradients))
+    before = _writers(table.fields)
+    if table.is_packed:
+        done, change = _on_stand_ins(table, slices, update)
+    else:
+        done, change = _guarded(table, table.fields, slices, update), None
+    table.known_writers |= _writers(table.fields) - before
+
+    def release() -> tf.Operation:
+        return table.backend.swapper.release(leased, lease)
+
+    stages = [release]
+    if change is not None:
+        rounded = functools.partial(_subtract, table, replace(wanted, gradients=change))
+        # A device's update takes a lease of its own.
+        stages = [rounded, release] if table.backend.cache_on_host else [release, rounded]
+    with _uncolocated():
+        for stage in stages:
+            with tf.control_dependencies([done]), by_backend([table]):
+                done = stage()
+        model.after_update()
+    return done
+
+
+def _uncolocated() -> ContextManager[object]:
+    return tf.get_default_graph().colocate_with(None, ignore_existing=True)
+
+
+def _guarded(
+    table: Table, fields: Sequence[tf.Variable], gradient: tf.IndexedSlices, update: StockUpdate
+) -> Any:
+    """What `update` gives for these weights and slots."""
+    before = _writers(fields)
+    with graph_model.of(table.graph).guard.updating(table):
+        done = update(gradient, fields[0])
+    for op in _writers(fields) - before:
         if op.type.startswith(misuse.WRITES_ALL):
             raise ValueError(
                 f"The optimizer of table '{table.table_name}' writes every cached row, with "
                 f"'{op.name}' ({op.type}), so its result would depend on the cache. Scatter into "
                 "grad.indices only. For Adam, use mx_rec.optimizers.lazy_adam."
             )
-    table.known_writers |= added
-    with tf.get_default_graph().colocate_with(None, ignore_existing=True):
-        with tf.control_dependencies([done]), by_backend([table]):
-            released = table.backend.swapper.release(replace(wanted, rows=rows), lease)
-        model.after_update()
-    return released
+    return done
+
+
+def _on_stand_ins(
+    table: Table, gradient: tf.IndexedSlices, update: StockUpdate
+) -> tuple[tf.Operation, tf.Tensor]:
+    """Stock ops cannot compute on 16-bit rows, so they get float32 copies of the step's records.
+
+    Gives the op that copies the slots back, and what is yet to be subtracted from the weights.
+    """
+    guard, rows = graph_model.of(table.graph).guard, gradient.indices
+    with _uncolocated(), table.backend.device_scope(), by_backend([table]):
+        words, *slots = (tf.gather(buffer_of(field), rows) for field in table.fields)
+        old = widened(table, words)
+        stand_ins = StandIn.for_each(table.fields, [old, *slots])
+        places = RowGradient(tf.range(tf.size(rows)), gradient.values)
+    table.stand_ins += stand_ins
+    with guard.standing_in(table, stand_ins):
+        done = _guarded(table, stand_ins, cache_rows.distinct_slices(table, places), update)
+    with _uncolocated(), table.backend.device_scope(), by_backend([table]):
+        with tf.control_dependencies([done]):
+            new, *slots = (stand_in.take() for stand_in in stand_ins)
+        written = [tf.scatter_update(f, rows, slot) for f, slot in zip(table.fields[1:], slots)]
+        return tf.group(new, written), old - new
+
+
+def widened(table: Table, words: tf.Tensor) -> tf.Tensor:
+    """float32 [..., dim], from rows of the table's variable."""
+    field = table.config.layout.fields[0]
+    rows = packing.widen(tf.reshape(words, [-1, field.words]), field)
+    rows = tf.reshape(rows, tf.concat([tf.shape(words)[:-1], [table.dim]], 0))
+    return shaped(rows, words.shape[:-1].concatenate([table.dim]))
+
+
+def subtract(table: Table, gradient: Any) -> tf.Operation:
+    """As `scatter_sub`, but by the backend, which can round."""
+    wanted = request(table, gradient, [])
+    with _uncolocated(), by_backend([table]):
+        done = _subtract(table, wanted)
+        graph_model.of(table.graph).after_update()
+    return done
+
+
+def _subtract(table: Table, wanted: UpdateRequest) -> tf.Operation:
+    with table.backend.host_scope():
+        descent = OptimizerSpec(Algorithm.SGD, [tf.constant(1.0), tf.constant(0.0)])
+    return table.sharding.update(descent, [replace(wanted, field_indices=[0])])
 
 
 @contextlib.contextmanager
 def by_backend(tables: Sequence[Table]) -> Iterator[None]:
     """For building a backend's ops, which may write to these caches as they like."""
-    before = [_writers(table) for table in tables]
+    before = [_writers(table.fields) for table in tables]
     with graph_model.of(tables[0].graph).guard.trusted():
         yield
     for table, writers in zip(tables, before):
-        table.known_writers |= _writers(table) - writers
+        table.known_writers |= _writers(table.fields) - writers
 
 
 def check_writers(table: Table) -> None:
-    for op in sorted(_writers(table) - table.known_writers, key=lambda op: op.name):
+    for op in sorted(_writers(table.fields) - table.known_writers, key=lambda op: op.name):
         if op.type == "Assign":
             continue  # Allocation, by the initializer or a restore. `misuse` stops any other.
         if op.type.startswith("Apply"):
@@ -114,8 +192,8 @@ def check_writers(table: Table) -> None:
         )
 
 
-def _writers(table: Table) -> set[tf.Operation]:
-    fields = {field.op for field in table.fields}
+def _writers(variables: Sequence[tf.Variable]) -> set[tf.Operation]:
+    fields = {field.op for field in variables}
 
     def users(op: tf.Operation) -> list[tf.Operation]:
         is_field = op in fields or op.type in ("RefSwitch", "RefEnter", "RefIdentity")

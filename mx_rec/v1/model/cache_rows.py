@@ -17,7 +17,8 @@ def distinct_slices(table: Table, gradient: RowGradient) -> tf.IndexedSlices:
     """A table's gradient, noted as naming no row twice."""
     rows = table.backend.swapper.as_indices(table.shard(), gradient.rows)
     table.distinct_rows.add((rows.op, rows.value_index))
-    return tf.IndexedSlices(gradient.values, rows, tf.constant(table.variable.shape.as_list()))
+    shape = [table.variable.shape.as_list()[0], table.dim]
+    return tf.IndexedSlices(gradient.values, rows, tf.constant(shape))
 
 
 def are_distinct(table: Table, gradient: tf.IndexedSlices) -> bool:

@@ -5,13 +5,15 @@ store a wrong number gets a control input that fails, with the remedy. It does n
 run. A statistic cannot be told from a mistake until its use is known: it is stopped too, and set
 free once a summary or a print is built on it. In a program that lists its global variables, as one
 does to log them all, it is also set free once it comes down to one number.
+
+The variable of a 16-bit table holds no numbers at all, so even a statistic of it stays stopped.
 """
 
 from __future__ import annotations
 
 import contextlib
 from dataclasses import dataclass, replace
-from typing import Iterator, Sequence
+from typing import Callable, Iterator, Sequence
 
 from mx_rec.compat import callers, consumers, functions, graphs, tf
 from mx_rec.compat.walks import reach
@@ -65,6 +67,8 @@ class MisuseGuard:
         self.is_trusted = False
         self.updated: Table | None = None
         self.is_listed = False
+        self._is_unpacking = False
+        self._stand_ins: Sequence[tf.Variable] = ()  # Of the update that is being built.
         self._reported: set[str] = set()
 
     def watch(self, table: Table, field: tf.Variable) -> None:
@@ -74,6 +78,27 @@ class MisuseGuard:
         for tensor in (field.op.outputs[0], field.value(), field.initial_value):
             self.note(tensor, _Source(table, field, is_whole=True))
             table.graph.prevent_feeding(tensor)
+
+    @contextlib.contextmanager
+    def standing_in(self, table: Table, stand_ins: Sequence[tf.Variable]) -> Iterator[None]:
+        """For building an update of these in the place of the table's fields, under the same rules."""
+        for field in stand_ins:
+            for tensor in (field.op.outputs[0], field.value()):
+                self.note(tensor, _Source(table, field, is_whole=True))
+        before, self._stand_ins = self._stand_ins, stand_ins
+        try:
+            yield
+        finally:
+            self._stand_ins = before
+
+    @contextlib.contextmanager
+    def unpacking(self) -> Iterator[None]:
+        """For building a gather of a 16-bit table's words, whose caller widens them."""
+        self._is_unpacking = True
+        try:
+            yield
+        finally:
+            self._is_unpacking = False
 
     @contextlib.contextmanager
     def trusted(self) -> Iterator[None]:
@@ -106,7 +131,9 @@ class MisuseGuard:
     def judge(self, op: tf.Operation) -> None:
         sources = [self.source_of(tensor) for tensor in op.inputs]
         source = next(filter(None, sources), None)
-        if source is None or self.is_trusted or op.type in _BLIND + _BLIND_CHECKS:
+        if source is None or self.is_trusted or op.type in _BLIND:
+            return
+        if self._stops_words(op, sources) or op.type in _BLIND_CHECKS:
             return
         if _only_shows(op):
             # A Print hands its first input on, and shows only the others.
@@ -114,7 +141,8 @@ class MisuseGuard:
         if op.type.replace("Ref", "", 1) in _PASSING + _CONTROL_FLOW:
             self._pass_on(op, sources)
         elif not _only_shows(op) and not self._is_part_of_update(op, source):
-            refusal = self._stop(op, source, sources[0] is not None and op.type.startswith(_WRITES))
+            writes = sources[0] is not None and op.type.startswith(_WRITES)
+            refusal = self._stop(op, source, writing_message if writes else _reading_message)
             if self._may_be_statistic(op, source):
                 self.statistics[op] = refusal
                 for output in op.outputs:
@@ -123,9 +151,25 @@ class MisuseGuard:
                     self._free(op.outputs)
                     self._report(op, source.table)
 
-    def _stop(self, op: tf.Operation, source: _Source, writes: bool) -> tf.Operation:
-        table, field, what = source.table, source.field, f"'{op.name}' ({op.type})"
-        message = writing_message(table, what) if writes else _reading_message(table, what)
+    def _stops_words(self, op: tf.Operation, sources: Sequence[_Source | None]) -> bool:
+        """Stops `op` if it takes packed words for numbers, or a field in the place of its stand-in."""
+        is_passing = op.type.replace("Ref", "", 1) in _PASSING + _CONTROL_FLOW
+        is_judged_later = (is_passing and op.type != "Print") or op.type.startswith(_WRITES)
+        if is_judged_later and not self._stand_ins:
+            return False
+        for source in filter(None, sources):
+            table = source.table
+            is_words = table.is_packed and source.field is table.variable and not self._is_unpacking
+            if is_words or any(each.original is source.field for each in self._stand_ins):
+                self._stop(op, source, _packed_message)
+                return True
+        return False
+
+    def _stop(
+        self, op: tf.Operation, source: _Source, explain: Callable[[Table, str], str]
+    ) -> tf.Operation:
+        table, field = source.table, source.field
+        message = explain(table, f"'{op.name}' ({op.type})")
         with op.graph.as_default():
             with op.graph.colocate_with(None, ignore_existing=True), table.backend.host_scope():
                 with tf.name_scope(f"{op.name}/refused/"):
@@ -270,8 +314,20 @@ def _reading_message(table: Table, what: str) -> str:
     )
 
 
-def fetching_message(table: Table, field: tf.Variable) -> str:
+def _packed_message(table: Table, what: str) -> str:
     return (
-        f"'{field.op.name}' of table '{table.table_name}' was fetched, and {_NOT_A_MATRIX}. "
+        f"{what} cannot use the cache of table '{table.table_name}', which holds its "
+        f"{table.value_dtype.name} rows packed two values to a word. Leave table.variable out of "
+        "summaries, regularizers and moving averages, and take rows from sparse_lookup or "
+        "table.export. An optimizer's update must use the `var` that it is given, and "
+        "get_slot(var, name)."
+    )
+
+
+def fetching_message(table: Table, field: tf.Variable) -> str:
+    is_words = table.is_packed and field is table.variable
+    words = f"Each of its elements is two {table.value_dtype.name} values. " if is_words else ""
+    return (
+        f"'{field.op.name}' of table '{table.table_name}' was fetched, and {_NOT_A_MATRIX}. {words}"
         "For the keys' rows, use sparse_lookup with is_train=False, or read a checkpoint."
     )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from typing import Any, Iterator
 
+from mx_rec.backends import packing
 from mx_rec.backends.base import TableShard
 from mx_rec.compat import graphs, savers, tf
 from mx_rec.config import arguments
@@ -21,7 +22,7 @@ class Table(savers.NotTracked):
     """What `create_table` returns. It holds no rows: each session that runs its graph has its own.
 
     Attributes:
-        table_name, dim, key_dtype, is_save, is_dp: What it was given.
+        table_name, dim, key_dtype, value_dtype, is_save, is_dp: What it was given.
         emb_size, embedding_size: `dim`, and the same as a `TensorShape`.
         variable: The cache. It is not trainable, and its gradient is an `IndexedSlices` that names each
             row once. Use it only to take and apply gradients, since it is no matrix of rows:
@@ -62,6 +63,7 @@ class Table(savers.NotTracked):
         self.addresses: set[tf.Operation] = set()  # Its groups' cache rows.
         self.applied_gradients: list[tf.Tensor] = []  # Empty while nothing updates it.
         self.known_writers: set[tf.Operation] = set()
+        self.stand_ins: list[tf.Variable] = []  # What stock ops update in place of `fields`.
         self.is_accumulated = False
 
     def __repr__(self) -> str:
@@ -94,6 +96,15 @@ class Table(savers.NotTracked):
     @property
     def key_dtype(self) -> tf.DType:
         return tf.as_dtype(self.config.key_dtype)
+
+    @property
+    def value_dtype(self) -> tf.DType:
+        return tf.as_dtype(self.config.value_dtype)
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether its variable holds 32-bit words of two values each, and not numbers."""
+        return packing.is_packed(self.config.layout.fields[0])
 
     @property
     def is_save(self) -> bool:

@@ -119,11 +119,31 @@ void FillFromSample(const InitializerConfig& config, uint64_t salt, Key key, flo
 }  // namespace
 
 Initializer::Initializer(const TableConfig& config, uint64_t seed)
-    : config_(config.initializer), dim_(config.dim()), salt_(Mix64(seed + 0x9e3779b97f4a7c15ULL)) {
+    : config_(config.initializer),
+      dtype_(config.layout.weights().dtype),
+      dim_(config.dim()),
+      salt_(Mix64(seed + 0x9e3779b97f4a7c15ULL)) {
   for (unsigned char letter : config.name) salt_ = Mix64(salt_ + letter);
 }
 
-void Initializer::Fill(const Key* keys, float* const* rows, size_t n) const {
+// A 16-bit row is the float32 one, rounded to the nearest.
+void Initializer::Fill(const Key* keys, std::byte* const* rows, size_t n) const {
+  float* drawn[kRows];
+  if (dtype_ == DType::kFloat32) {
+    std::transform(rows, rows + n, drawn, [](std::byte* row) { return AsFloats(row); });
+    return Draw(keys, drawn, n);
+  }
+  float values[kMaxDim];  // On the stack, since a swap that has begun must not fail.
+  const size_t most = kMaxDim / dim_;
+  for (size_t begin = 0; begin < n; begin += most) {
+    const size_t count = std::min(most, n - begin);
+    for (size_t i = 0; i < count; ++i) drawn[i] = values + i * dim_;
+    Draw(keys + begin, drawn, count);
+    for (size_t i = 0; i < count; ++i) Narrow(dtype_, drawn[i], 1, dim_, rows[begin + i]);
+  }
+}
+
+void Initializer::Draw(const Key* keys, float* const* rows, size_t n) const {
   if (!config_.sample.empty()) {
     for (size_t i = 0; i < n; ++i) FillFromSample(config_, salt_, keys[i], rows[i], dim_);
     return;

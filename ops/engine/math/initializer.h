@@ -9,11 +9,14 @@ namespace mxrec {
 
 // Makes new rows. A row depends on nothing but the seed, the table's name and the key.
 class Initializer {
+  static constexpr size_t kRows = 32;
+
  public:
   // `config` outlives it. `seed` stands in for the seed in `config`.
   Initializer(const TableConfig& config, uint64_t seed);
 
-  // Fills rows several at a time, and the last when it is destroyed. Each thread makes its own.
+  // Fills stored rows several at a time, and the last when it is destroyed. Each thread makes its
+  // own.
   class Filler {
    public:
     explicit Filler(const Initializer& initializer) : initializer_(initializer) {}
@@ -23,22 +26,23 @@ class Initializer {
 
     void Add(Key key, std::byte* row) {
       keys_[size_] = key;
-      rows_[size_] = AsFloats(row);
+      rows_[size_] = row;
       if (++size_ == kRows) initializer_.Fill(keys_, rows_, std::exchange(size_, 0));
     }
 
    private:
-    static constexpr size_t kRows = 32;
     const Initializer& initializer_;
     Key keys_[kRows];
-    float* rows_[kRows];
+    std::byte* rows_[kRows];
     size_t size_ = 0;
   };
 
  private:
-  void Fill(const Key* keys, float* const* rows, size_t n) const;
+  void Fill(const Key* keys, std::byte* const* rows, size_t n) const;
+  void Draw(const Key* keys, float* const* rows, size_t n) const;
 
   const InitializerConfig& config_;
+  DType dtype_;
   size_t dim_;
   uint64_t salt_;
 };

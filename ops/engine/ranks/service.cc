@@ -73,9 +73,12 @@ void Push(Table& table, const OptimizerSpec& optimizer, const std::vector<size_t
   const size_t dim = table.config().dim();
   std::vector<std::byte*> buffers;
   for (size_t field : fields) {
-    if (field < store.buffers().fields.size()) buffers.push_back(store.buffers().fields[field]);
+    if (field >= store.buffers().fields.size() || (field == 0) != buffers.empty()) break;
+    if (store.config().layout[field].width != (optimizer.IsRowWise(buffers.size()) ? 1 : dim))
+      break;
+    buffers.push_back(store.buffers().fields[field]);
   }
-  if (buffers.size() != 1 + optimizer.slots()) {
+  if (buffers.size() != fields.size() || buffers.size() != 1 + optimizer.slots()) {
     Fail(Code::kInvalidArgument, "Table '", table.config().name,
          "' lacks the slots of another rank's optimizer. Give every rank the same one.");
   }

@@ -41,12 +41,11 @@ void CheckDistinct(const TableConfig& config, const Key* keys, size_t n) {
 void ConvertRecord(const RecordLayout& from, const std::byte* record, const RecordLayout& to,
                    bool keeps_values, std::byte* out) {
   std::memcpy(out, to.initial_record(), to.record_bytes());
-  const size_t bytes = to.weights().bytes();
-  std::memcpy(out, record, bytes);
+  std::memcpy(out, record, to.weights().bytes());
   for (size_t t = 1; keeps_values && t < to.size(); ++t) {
     for (size_t f = 1; f < from.size(); ++f) {
-      const size_t offset = from[f].offset;
-      if (from[f].name != to[t].name) continue;
+      const size_t offset = from[f].offset, bytes = from[f].bytes();
+      if (from[f].name != to[t].name || bytes != to[t].bytes()) continue;
       if (std::memcmp(record + offset, from.initial_record() + offset, bytes) == 0) continue;
       // A variable's accumulator can be 0, where a table's starts with Adagrad's epsilon.
       const auto* saved = reinterpret_cast<const float*>(record + offset);
@@ -205,6 +204,12 @@ void KeyedTable::Update(const OptimizerSpec& optimizer, float decay, const Key* 
          " slots, and its update needs ", optimizer.slots(), ".");
   }
   fields.resize(1 + optimizer.slots());
+  for (size_t f = 1; f < fields.size(); ++f) {
+    const size_t width = optimizer.IsRowWise(f) ? 1 : dim;
+    if (config.layout[f].width == width) continue;
+    Fail(Code::kInvalidArgument, "Slot '", config.layout[f].name, "' of table '", config.name,
+         "' has ", config.layout[f].width, " values for a key, and its update needs ", width, ".");
+  }
   OptimizerSpec decaying = optimizer;
   if (decay != 0) decaying.decay = decay;
   const Rounding rounding = store.NextRounding();

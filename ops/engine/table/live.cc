@@ -25,6 +25,18 @@ std::string ShapeText(const std::vector<int64_t>& shape) {
   return "[" + text + "]";
 }
 
+void CheckRange(const TableConfig& config, const Assignment& given, size_t n) {
+  const DType dtype = config.layout.weights().dtype;
+  const size_t dim = config.dim();
+  for (size_t i = 0; dtype != DType::kFloat32 && i < n; ++i) {
+    const float* value = FirstOverflow(dtype, given.rows + i * dim, dim);
+    if (value == nullptr || given.keys[i] == kNoKey) continue;
+    Fail(Code::kInvalidArgument, "Table '", config.name, "' was given the value ", *value,
+         " for key ", given.keys[i], ", which is beyond the range of its ", NameOf(dtype),
+         " rows. Scale the rows down, or give the table a value_dtype that holds them.");
+  }
+}
+
 // The keys, with kNoKey for those of other ranks.
 std::vector<Key> CheckedOwnKeys(const TableConfig& config, const Assignment& given) {
   const size_t n = ElementsOf(given.keys_shape);
@@ -35,6 +47,7 @@ std::vector<Key> CheckedOwnKeys(const TableConfig& config, const Assignment& giv
          ", and was given keys of shape ", ShapeText(given.keys_shape), " with rows of shape ",
          ShapeText(given.rows_shape), ". Give each key one row.");
   }
+  CheckRange(config, given, n);
   std::vector<Key> keys(given.keys, given.keys + n);
   std::sort(keys.begin(), keys.end());
   const auto repeated = std::adjacent_find(keys.begin(), keys.end(),
@@ -78,10 +91,10 @@ void DropAccumulated(Table::Locked& locked, const Key* keys, size_t n) {
 }
 
 void ScanWeights(const Table& table, Table::Locked& locked, size_t workers, WeightScan::Sink sink) {
-  WeightScan scan(workers, std::move(sink));
+  const Field& weights = table.config().layout.weights();
+  WeightScan scan(weights, workers, std::move(sink));
   if (RowStore* store = locked.store_if_writable()) return store->ScanWeights(scan);
-  const size_t bytes = table.config().layout.weights().bytes();
-  locked.rows().ScanRecords(Selection::kAll, scan.OfRecords(bytes));
+  locked.rows().ScanRecords(Selection::kAll, scan.OfRecords(weights.bytes()));
 }
 
 // In place, a cycle of the permutation at a time.
@@ -114,15 +127,23 @@ void CheckAssignment(Table& table, const Assignment& assignment) {
 size_t AssignRows(Table& table, const Assignment& assignment) {
   const std::vector<Key> keys = CheckedOwnKeys(table.config(), assignment);
   const size_t n = keys.size();
+  const Field& weights = table.config().layout.weights();
+  const std::byte* rows = AsBytes(assignment.rows);
+  std::vector<std::byte> narrowed;
+  if (weights.dtype != DType::kFloat32) {
+    narrowed.resize(n * weights.bytes());
+    Narrow(weights.dtype, assignment.rows, n, weights.width, narrowed.data());
+    rows = narrowed.data();
+  }
   Table::Locked locked(table);
   RowStore& store = CheckedStore(table, locked, keys, assignment);
   locked.batches().End();
   store.MakeRoomFor(keys.data(), n);
   const size_t before = store.size();
-  const std::vector<Key> held = store.AddAbsent(keys.data(), AsBytes(assignment.rows), n);
+  const std::vector<Key> held = store.AddAbsent(keys.data(), rows, n);
   store.KeepStrings(assignment.strings.data(), assignment.strings.size());
   DropAccumulated(locked, held.data(), n);
-  store.Overwrite(held.data(), AsBytes(assignment.rows), n, assignment.cache_on_host);
+  store.Overwrite(held.data(), rows, n, assignment.cache_on_host);
   store.Unhide(keys.data(), n);
   return store.size() - before;
 }

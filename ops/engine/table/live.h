@@ -24,6 +24,7 @@ struct Assignment {
 };
 
 // Gives the keys these rows, whatever their counts. Slots stay, or start afresh for a new key.
+// 16-bit rows are rounded to the nearest.
 // Bad arguments and a lack of room change nothing. Returns how many keys are new.
 size_t AssignRows(Table& table, const Assignment& assignment);
 // Throws if AssignRows would refuse it.

@@ -97,10 +97,15 @@ std::shared_ptr<void> Table::LeaseRows(BatchId batch) {
 }
 
 void Table::Read(const Key* keys, size_t n, float* values, bool* found) {
+  const Field& weights = config_.layout.weights();
+  const bool is_packed = weights.dtype != DType::kFloat32;
+  std::vector<std::byte> packed(is_packed ? n * weights.bytes() : 0);
+  std::byte* const stored = is_packed ? packed.data() : AsBytes(values);
   Locked locked(*this, Access::kKeepsRows);
   StageTimer timer(Stage::kRead);
-  locked.rows().Read(keys, n, AsBytes(values), found);
-  locked.FillNotFound(keys, n, AsBytes(values), found);
+  locked.rows().Read(keys, n, stored, found);
+  locked.FillNotFound(keys, n, stored, found);
+  if (is_packed) Widen(weights.dtype, stored, n, weights.width, values);
 }
 
 void Table::ReadAhead(const Key* keys, size_t n) {

@@ -8,10 +8,13 @@
 
 #include "engine/base/keys.h"
 #include "engine/base/parallel.h"
+#include "engine/math/vector.h"
+#include "engine/table/record_layout.h"
 
 namespace mxrec {
 
-// Shows rows to a sink where they lie, on several threads at once and in no particular order.
+// Shows rows to a sink, on several threads at once and in no particular order: float32 ones where
+// they lie, and others as widened copies.
 class WeightScan {
  public:
   // No two calls at a time have the same `worker`. The pointers last for the call only.
@@ -32,11 +35,13 @@ class WeightScan {
     std::vector<Key> keys_ = std::vector<Key>(kMostInPiece + 1);
     std::vector<const float*> rows_ = std::vector<const float*>(kMostInPiece + 1);
     size_t size_ = 0;
+    std::vector<float> widened_;
   };
 
   static constexpr size_t kMostInPiece = 8192;
 
-  WeightScan(size_t workers, Sink sink) : blocks_(workers), sink_(std::move(sink)) {}
+  WeightScan(const Field& weights, size_t workers, Sink sink)
+      : weights_(weights), blocks_(workers), sink_(std::move(sink)) {}
 
   // From now on it leaves out the keys for which this is false.
   void Filter(std::function<bool(Key)> is_shown) { is_shown_ = std::move(is_shown); }
@@ -87,9 +92,29 @@ class WeightScan {
       }
       n = std::exchange(block.size_, 0);
     }
+    if (weights_.dtype != DType::kFloat32) return ShowWidened(worker, block, n);
     if (n != 0) sink_(worker, block.keys_.data(), block.rows_.data(), n);
   }
 
+  void ShowWidened(size_t worker, Block& block, size_t n) const {
+    constexpr size_t kRowsAtOnce = 256, kAhead = 8;
+    const auto stored = [&](size_t i) { return AsBytes(block.rows_[i]); };
+    const RowCodec codec = RowCodec::Of(weights_.dtype);
+    const size_t dim = weights_.width;
+    block.widened_.resize(kRowsAtOnce * dim);
+    for (size_t begin = 0; begin < n; begin += kRowsAtOnce) {
+      const size_t end = std::min(n, begin + kRowsAtOnce);
+      for (size_t i = begin; i < end; ++i) {
+        if (i + kAhead < n) PrefetchRow(stored(i + kAhead), weights_.bytes());
+        float* const row = &block.widened_[(i - begin) * dim];
+        codec.widen(stored(i), dim, row);
+        block.rows_[i] = row;
+      }
+      sink_(worker, &block.keys_[begin], &block.rows_[begin], end - begin);
+    }
+  }
+
+  const Field weights_;
   std::vector<Block> blocks_;
   Sink sink_;
   std::function<bool(Key)> is_shown_;
