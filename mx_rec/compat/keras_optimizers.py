@@ -143,6 +143,60 @@ class Delegating:
             return pairs
 
 
+class Portable(keras.optimizers.Optimizer):
+    """A base for optimizers of ours, which are then written once for Keras 2 and 3."""
+
+    def __init__(self, learning_rate: Any, **options: Any) -> None:
+        if IS_KERAS_3:
+            super().__init__(learning_rate=learning_rate, **options)
+        else:
+            super().__init__(**options)
+            self._learning_rate = self._build_learning_rate(learning_rate)
+
+    def get_config(self) -> dict[str, Any]:
+        config = super().get_config()
+        if not IS_KERAS_3:
+            config["learning_rate"] = self._serialize_hyperparameter(self._learning_rate)
+        return config
+
+    def build(self, variables: Sequence[Any]) -> None:
+        if getattr(self, "built" if IS_KERAS_3 else "_built", False):
+            return
+        super().build(variables)
+        if not IS_KERAS_3:
+            self._built = True
+        self._build_slots(variables)
+
+    def _build_slots(self, variables: Sequence[Any]) -> None:
+        raise NotImplementedError
+
+    def _new_slot(self, variable: Any, name: str, shape: Sequence[int], value: float = 0.0) -> Any:
+        if IS_KERAS_3:
+            name = f"{getattr(variable, 'path', variable.name)}_{name}".replace("/", "_")
+            start = keras.initializers.Constant(value)
+            return self.add_variable(tuple(shape), start, variable.dtype, name=name)
+        start = tf.fill(tf.constant(shape, tf.int64), tf.constant(value, variable.dtype))
+        return self.add_variable_from_reference(variable, name, initial_value=start)
+
+    def _slot(self, slots: Sequence[Any], variable: Any) -> tf.Variable:
+        """That of `variable`, among one for each that the optimizer was built with."""
+        if IS_KERAS_3:
+            return slots[self._get_variable_index(variable)].value
+        return slots[self._index_dict[self._var_key(variable)]]
+
+    def _rate(self, given: Any, dtype: tf.DType) -> tf.Tensor:
+        """Only Keras 3 gives `update_step` the learning rate."""
+        return tf.cast(given if IS_KERAS_3 else self.learning_rate, dtype)
+
+
+def with_distinct_rows(gradient: tf.IndexedSlices) -> tf.IndexedSlices:
+    """For `update_step`. Keras 2 has summed repeated rows by then."""
+    if not IS_KERAS_3:
+        return gradient
+    rows, places = tf.unique(gradient.indices)
+    return tf.IndexedSlices(tf.unsorted_segment_sum(gradient.values, places, tf.size(rows)), rows)
+
+
 class _Scaling:
     """Keras 3's LossScaleOptimizer would make dense tensors of `IndexedSlices`."""
 

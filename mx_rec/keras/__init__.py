@@ -5,6 +5,7 @@ from mx_rec.keras.converting import layer as _converted  # noqa: F401  For `load
 from mx_rec.keras.layers import Embedding, EmbeddingCollection
 from mx_rec.keras.optimizers import for_tables
 from mx_rec.keras.ranks_callback import SyncRanksCallback
+from mx_rec.keras.rowwise import RowwiseAdagrad, RowwiseAdam
 from mx_rec.keras.table import KerasTable
 
 __all__ = [
@@ -12,6 +13,8 @@ __all__ = [
     "EmbeddingCollection",
     "EvictCallback",
     "KerasTable",
+    "RowwiseAdagrad",
+    "RowwiseAdam",
     "SilentFaultCallback",
     "StatisticsCallback",
     "SyncRanksCallback",

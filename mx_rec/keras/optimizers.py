@@ -70,9 +70,9 @@ def _revived(name: str, config: dict[str, Any], custom_objects: Any) -> Any:
 def for_tables(optimizer: Any, tables: Any = None) -> Any:
     """Lets a Keras optimizer update the tables of `Embedding` layers, as well as other weights.
 
-    SGD, Adagrad, Ftrl, Adam and AdamW have fused rules. Only the rows that a step uses change, so
-    Adam, Ftrl and any weight decay become lazy. Schedules, clipping, loss scaling and gradient
-    accumulation apply to the tables too. See docs/keras.md#optimizers.
+    SGD, Adagrad, Ftrl, Adam, AdamW, `RowwiseAdagrad` and `RowwiseAdam` have fused rules. Only the rows
+    that a step uses change, so the Adams, Ftrl and any weight decay become lazy. Schedules, clipping,
+    loss scaling and gradient accumulation apply to the tables too. See docs/keras.md#optimizers.
 
     Args:
         optimizer: An optimizer or its name, or a `LossScaleOptimizer` around one.
@@ -147,8 +147,10 @@ def _check_rule(rule: Any, driver: Any) -> None:
 def check_adapted(table: str, optimizers: Sequence[Any]) -> None:
     """For the optimizers that are applying a gradient to this table, from the innermost outwards."""
     if not any(isinstance(keras_optimizers.inner(each), _ForTables) for each in optimizers):
-        name = type(keras_optimizers.inner(optimizers[0])).__name__
+        kind = type(keras_optimizers.inner(optimizers[0]))
+        is_ours = issubclass(kind, keras_optimizers.Portable)
+        name, module = kind.__name__, "mx_rec.keras" if is_ours else "keras.optimizers"
         raise TypeError(
             f"{name} cannot update table '{table}' as it is. Pass it through for_tables: "
-            f"model.compile(mx_rec.keras.for_tables(keras.optimizers.{name}()), ...)."
+            f"model.compile(mx_rec.keras.for_tables({module}.{name}()), ...)."
         )

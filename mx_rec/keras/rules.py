@@ -4,20 +4,26 @@ from __future__ import annotations
 
 from typing import Any
 
+from mx_rec.backends import formulas
 from mx_rec.backends.base import Algorithm
 from mx_rec.compat import keras_optimizers, tf
 from mx_rec.compat.keras import keras
 from mx_rec.config.table import Field
+from mx_rec.keras.rowwise import RowwiseAdagrad, RowwiseAdam
 
 _ALGORITHMS = {
-    "SGD": Algorithm.SGD,
-    "Adagrad": Algorithm.ADAGRAD,
-    "Ftrl": Algorithm.FTRL,
-    "Adam": Algorithm.ADAM,
-    "AdamW": Algorithm.ADAM,
+    keras.optimizers.SGD: Algorithm.SGD,
+    keras.optimizers.Adagrad: Algorithm.ADAGRAD,
+    keras.optimizers.Ftrl: Algorithm.FTRL,
+    keras.optimizers.Adam: Algorithm.ADAM,
+    keras.optimizers.AdamW: Algorithm.ADAM,
+    RowwiseAdagrad: Algorithm.ROWWISE_ADAGRAD,
+    RowwiseAdam: Algorithm.ROWWISE_ADAM,
 }
+_ADAMS = (Algorithm.ADAM, Algorithm.ROWWISE_ADAM)
 _REMEDY = (
-    "The tables' rules are SGD without momentum, Adagrad, Ftrl, and Adam and AdamW without amsgrad. "
+    "The tables' rules are SGD without momentum, Adagrad, Ftrl, Adam and AdamW without amsgrad, and "
+    "mx_rec.keras.RowwiseAdagrad and RowwiseAdam. "
     "Name one for them: for_tables(optimizer, tables=keras.optimizers.Adagrad(0.05))."
 )
 
@@ -25,20 +31,24 @@ _REMEDY = (
 def algorithm_of(optimizer: Any) -> Algorithm:
     """Refuses an optimizer whose formula no fused rule has."""
     stock = keras_optimizers.stock_class(optimizer)
-    for name, algorithm in _ALGORITHMS.items():
-        known = getattr(keras.optimizers, name)
+    for known, algorithm in _ALGORITHMS.items():
         if issubclass(stock, known) and stock.update_step is known.update_step:
             for option in ("momentum", "amsgrad"):
                 if getattr(optimizer, option, False):
-                    raise ValueError(f"{name} with {option} cannot update a table. {_REMEDY}")
+                    raise ValueError(
+                        f"{known.__name__} with {option} cannot update a table. {_REMEDY}"
+                    )
             return algorithm
     raise ValueError(f"{stock.__name__} cannot update a table. {_REMEDY}")
 
 
+def moves_every_row(optimizer: Any) -> bool:
+    """Whether on a matrix its formula also changes the rows that a step does not use."""
+    return algorithm_of(optimizer) in (*_ADAMS, Algorithm.FTRL)
+
+
 def is_lazy(optimizer: Any) -> bool:
-    """Whether Keras's own formula also changes the rows that a step does not use."""
-    moves_every_row = algorithm_of(optimizer) in (Algorithm.ADAM, Algorithm.FTRL)
-    return moves_every_row or keras_optimizers.has_decay(optimizer)
+    return moves_every_row(optimizer) or keras_optimizers.has_decay(optimizer)
 
 
 def slots(optimizer: Any, dim: int = 0) -> list[Field]:
@@ -53,6 +63,11 @@ def slots(optimizer: Any, dim: int = 0) -> list[Field]:
     if algorithm == Algorithm.FTRL:
         start = optimizer.initial_accumulator_value
         return [Field("ftrl_accum", dim, start), Field("ftrl_linear", dim)]
+    if algorithm == Algorithm.ROWWISE_ADAGRAD:
+        start = optimizer.initial_accumulator_value
+        return [Field("RowwiseAdagrad_accumulator", 1, start, row_wise=True)]
+    if algorithm == Algorithm.ROWWISE_ADAM:
+        return [Field("RowwiseAdam_momentum", dim), Field("RowwiseAdam_velocity", 1, row_wise=True)]
     return []
 
 
@@ -62,12 +77,11 @@ def parameters(optimizer: Any, rate: tf.Tensor, updates: tf.Tensor) -> list[tf.T
     values: list[Any] = [rate]
     if algorithm == Algorithm.SGD:
         values.append(0.0)
-    elif algorithm == Algorithm.ADAM:
-        # In float64, since 1 - beta2**t cancels nearly all of a float32's digits at first.
-        t = tf.cast(updates + 1, tf.float64)
-        beta1, beta2 = (_number(beta, tf.float64) for beta in (optimizer.beta_1, optimizer.beta_2))
-        correction = tf.cast(tf.sqrt(1 - beta2**t) / (1 - beta1**t), tf.float32)
-        values = [rate * correction, beta1, beta2, optimizer.epsilon]
+    elif algorithm == Algorithm.ROWWISE_ADAGRAD:
+        values.append(optimizer.epsilon)
+    elif algorithm in _ADAMS:
+        betas = optimizer.beta_1, optimizer.beta_2
+        values = [rate * formulas.bias_correction(*betas, updates + 1), *betas, optimizer.epsilon]
     elif algorithm == Algorithm.FTRL:
         values += [
             optimizer.learning_rate_power,
@@ -75,8 +89,4 @@ def parameters(optimizer: Any, rate: tf.Tensor, updates: tf.Tensor) -> list[tf.T
             optimizer.l2_regularization_strength + optimizer.beta / (2 * rate),
             optimizer.l2_shrinkage_regularization_strength,
         ]
-    return [_number(value, tf.float32) for value in values]
-
-
-def _number(value: Any, dtype: tf.DType) -> tf.Tensor:
-    return tf.cast(tf.convert_to_tensor(value, dtype_hint=dtype), dtype)
+    return [tf.cast(tf.convert_to_tensor(x, dtype_hint=tf.float32), tf.float32) for x in values]

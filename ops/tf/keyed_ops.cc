@@ -37,13 +37,15 @@ void LookUp(Context& context) {
   RunAll(lookups);
 }
 
-std::vector<Slot> SlotsOf(const Tensor& names, const Tensor& initial_values) {
+std::vector<Slot> SlotsOf(const OptimizerSpec& optimizer, const Tensor& names,
+                          const Tensor& initial_values) {
   std::vector<Slot> slots;
   std::istringstream words(names.text());
   for (std::string name; words >> name;) slots.push_back({name, 0});
   initial_values.ExpectSize(slots.size(), "the slots' initial values");
   for (size_t i = 0; i < slots.size(); ++i) {
     slots[i].initial_value = initial_values.data<float>()[i];
+    slots[i].row_wise = optimizer.IsRowWise(1 + i);
   }
   return slots;
 }
@@ -56,7 +58,7 @@ void UpdateByKey(Context& context) {
   const OptimizerSpec optimizer = OptimizerSpec::From(static_cast<int>(settings.data<int64_t>()[0]),
                                                       parameters.data<float>(), parameters.size());
   const SlotClaim claim{settings.data<int64_t>()[1], context.input(1).scalar<bool>(),
-                        SlotsOf(context.input(4), context.input(5))};
+                        SlotsOf(optimizer, context.input(4), context.input(5))};
   const int tables = (context.inputs() - kLists) / 3;
   decays.ExpectSize(tables, "the tables' weight decays");
   std::vector<std::function<void()>> updates;
