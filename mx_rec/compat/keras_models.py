@@ -12,7 +12,8 @@ from mx_rec.compat.keras_copies import is_a, is_keras_own
 
 _MATRIX = "_embeddings" if IS_KERAS_3 else "embeddings"
 # An optimizer's lists of slots, in the order of a fused rule's.
-_SLOT_LISTS = ("_accumulators", "_linears", "_momentums", "_velocities")
+_ROW_WISE_SLOT_LISTS = ("_row_accumulators", "_row_velocities")  # Of `mx_rec.keras.rowwise`.
+_SLOT_LISTS = ("_accumulators", "_linears", "_momentums", "_velocities", *_ROW_WISE_SLOT_LISTS)
 _UNUSED_SLOT_LISTS = ("momentums", "_accumulated_gradients")
 
 
@@ -148,9 +149,10 @@ class SavedMatrix:
         for lists in map(self._children, range(len(self._nodes))):
             trained = self._children(lists.get("_trainable_variables"))
             for kind in (*_SLOT_LISTS, *_UNUSED_SLOT_LISTS):
+                shape = (self.shape[0], 1) if kind in _ROW_WISE_SLOT_LISTS else self.shape
                 for place, slot in self._children(lists.get(kind)).items():
                     saved = self._nodes[slot].attributes
-                    if not saved or tuple(self._shapes[self._key(slot)]) != self.shape:
+                    if not saved or tuple(self._shapes[self._key(slot)]) != shape:
                         continue
                     if IS_KERAS_3:
                         is_its = trained.get(place) == self._number

@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 import mx_rec
-from mx_rec.keras import Embedding, for_tables
+from mx_rec.keras import Embedding, RowwiseAdagrad, RowwiseAdam, for_tables
 from tests.keras.reference import IS_KERAS_3, keras
 
 pytestmark = pytest.mark.releases
@@ -172,8 +172,9 @@ def test_takes_ids_as_keras_does():
         new(tf.constant([ROWS]))
 
 
-def test_lazy_adam_takes_over_the_moments():
-    original = compiled(sequential(), optimizers.Adam(0.05))
+@pytest.mark.parametrize("kind", [optimizers.Adam, RowwiseAdam])
+def test_lazy_adam_takes_over_the_moments(kind):
+    original = compiled(sequential(), kind(0.05))
     same_rows = [(BATCHES[0][0], labels) for _, labels in BATCHES]  # Lazy or not, it is the same.
     losses(original, same_rows)
     assert "lazy_adam=True" in only(convert(original)).stays_because
@@ -338,11 +339,12 @@ def test_an_accumulator_of_zero_in_an_old_checkpoint_gets_epsilon():
     close(items(unused), original.layers[1].get_layer("items")(unused))
 
 
-def test_takes_rows_and_slots_from_an_old_checkpoint():
-    original = compiled(subclassed())
+@pytest.mark.parametrize("kind", [optimizers.Adagrad, RowwiseAdagrad])
+def test_takes_rows_and_slots_from_an_old_checkpoint(kind):
+    original = compiled(subclassed(), kind(0.1))
     losses(original, BATCHES[:2])
     path = tf.train.Checkpoint(model=original).save("old")
-    model = convert(compiled(Subclassed(embedding())))
+    model = convert(compiled(Subclassed(embedding()), kind(0.1)))
     if IS_KERAS_3:  # It restores only the variables that exist.
         model(EVERY_ID)
         model.optimizer.build(model.trainable_variables)

@@ -11,8 +11,10 @@ import numpy as np
 from mx_rec.compat import keras_models, tf
 from mx_rec.compat.keras import IS_KERAS_3, keras, value_of
 from mx_rec.config.conversion import ram_bytes
+from mx_rec.config.table import Field
 from mx_rec.embedding import checkpoint, dense_variables
 from mx_rec.keras import layers, rules
+from mx_rec.keras.rowwise import RowwiseAdagrad, RowwiseAdam
 from mx_rec.native import checkpoint_ops
 
 _PIECE_VALUES = 2**20
@@ -104,7 +106,8 @@ class Embedding(layers.Embedding):
     def take_rows_and_slots(self, matrix: Any, optimizer: Any) -> None:
         """Only a restore gives a table slots, so they go through a temporary checkpoint."""
         slots, _ = keras_models.slots_of(optimizer, matrix)
-        names = [slot.name for slot in rules.slots(optimizer)]
+        fields = rules.slots(optimizer)
+        names = [field.name for field in fields]
         values = [value_of(each) for each in (matrix, *slots)]
         if isinstance(optimizer, keras.optimizers.Adagrad):
             values[1] += optimizer.epsilon  # See `rules.slots`.
@@ -113,22 +116,23 @@ class Embedding(layers.Embedding):
             tf.raw_ops.SaveV2(
                 prefix=prefix, tensor_names=keys, shape_and_slices=[""] * len(keys), tensors=values
             )
-            self._restore(prefix, "rows", dict(zip(names, names)))
+            self._restore(prefix, "rows", dict(zip(fields, names)))
 
     def _restore_matrix(self, saved: keras_models.SavedMatrix) -> None:
         self._checked(saved.shape)
         keys = saved.take()
         for kind, stock_names in _SLOTS.items():
             if set(keys) == set(stock_names):
-                names = [slot.name for slot in rules.slots(getattr(keras.optimizers, kind)())]
-                slots = {name: keys[stock] for name, stock in zip(names, stock_names)}
+                slots = {field: keys[name] for field, name in zip(rules.slots(kind()), stock_names)}
                 return self._restore(saved.prefix, saved.key, slots)
         return self._restore(saved.prefix, saved.key, {})
 
-    def _restore(self, prefix: str, key: str, slots: Mapping[str, str]) -> None:
+    def _restore(self, prefix: str, key: str, slots: Mapping[Field, str]) -> None:
         assert self.input_dim is not None
         config, rows = self.table.config, dense_variables.Rows(self.input_dim, 0, self.input_dim)
-        text = dense_variables.manifest(config.name, config.dim, rows, key, slots)
+        tensors = {field.name: tensor for field, tensor in slots.items()}
+        row_wise = [field.name for field in slots if field.row_wise]
+        text = dense_variables.manifest(config.name, config.dim, rows, key, tensors, row_wise)
         with tf.init_scope(), tf.device("CPU:0"):
             source = checkpoint.Source(
                 tf.constant(os.fsencode(prefix)),
@@ -152,7 +156,9 @@ class Embedding(layers.Embedding):
 
 
 _SLOTS = {
-    "Adagrad": ["accumulators"],
-    "Ftrl": ["accumulators", "linears"],
-    "Adam": ["momentums", "velocities"],
+    keras.optimizers.Adagrad: ["accumulators"],
+    keras.optimizers.Ftrl: ["accumulators", "linears"],
+    keras.optimizers.Adam: ["momentums", "velocities"],
+    RowwiseAdagrad: ["row_accumulators"],
+    RowwiseAdam: ["momentums", "row_velocities"],
 }

@@ -88,8 +88,7 @@ def check_optimizer(optimizer: Any, matrix: Any, lazy_adam: bool) -> list[str]:
     if steps and int(keras_optimizers.steps_applied(optimizer)) % steps:
         raise Stays("has a gradient that is partly accumulated. Convert it after an update")
     notes = []
-    is_dense = isinstance(optimizer, (keras.optimizers.Adam, keras.optimizers.AdamW))
-    is_dense = is_dense or isinstance(optimizer, keras.optimizers.Ftrl)
+    is_dense = rules.moves_every_row(optimizer)
     if is_dense or decays(optimizer, matrix):
         what = name if is_dense else f"{name} with weight_decay"
         if not lazy_adam:
@@ -98,7 +97,7 @@ def check_optimizer(optimizer: Any, matrix: Any, lazy_adam: bool) -> list[str]:
                 "move only the rows of each batch"
             )
         notes.append(f"{what} now moves only the rows of each batch.")
-    if IS_KERAS_3 and not isinstance(optimizer, keras.optimizers.SGD):
+    if IS_KERAS_3 and not isinstance(optimizer, (keras.optimizers.SGD, keras_optimizers.Portable)):
         notes.append("The gradients of an id that repeats in a batch are now summed first.")
     return notes
 
