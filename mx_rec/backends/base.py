@@ -33,6 +33,7 @@ class FetchRequest:
     counts: tf.Tensor  # [unique], or empty if the table keeps no history.
     times: tf.Tensor  # int64. The largest counts. May be empty.
     most_keys: int | None = None  # What static shapes pad `keys` to, if that is known.
+    in_place: bool = False  # Only `Kernels` will take the values, so they may be lazy.
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,6 +96,14 @@ class Kernels(abc.ABC):
         self, rows: tf.Tensor, gradients: Sequence[LookupGradient], dim: int
     ) -> ops.RowGradient:
         """See `native.ops.sum_gradients`. With static shapes, what it leaves out is -1 and zeros."""
+
+    def written_out(self, values: tf.Tensor) -> tf.Tensor:
+        """Rows that any op can take, from those that may be lazy."""
+        return values
+
+    def unsummed(self, gradient: ops.RowGradient) -> ops.RowGradient:
+        """For an update alone: perhaps a twin of a `sum_gradients` result, with lazy sums."""
+        return gradient
 
     @abc.abstractmethod
     def merge_rows(self, rows: tf.Tensor, gradients: tf.Tensor, dim: int) -> ops.RowGradient:

@@ -43,6 +43,14 @@ class HostKernels(base.Kernels):
         with self._on.host_scope():
             return ops.sum_gradients(rows, gradients, dim)
 
+    def written_out(self, values: tf.Tensor) -> tf.Tensor:
+        with self._on.host_scope():
+            return ops.written_out(values)
+
+    def unsummed(self, gradient: ops.RowGradient) -> ops.RowGradient:
+        with self._on.host_scope():
+            return ops.unsummed(gradient)
+
     def merge_rows(self, rows: tf.Tensor, gradients: tf.Tensor, dim: int) -> ops.RowGradient:
         with self._on.host_scope():
             distinct, inverse_indices = ops.unique(tf.cast(rows, tf.int64))
@@ -74,6 +82,7 @@ class HostSwapper(base.Swapper):
                 [(each.batch, each.keys, each.counts, each.times) for each in requests],
                 [buffer_of(field) for each in requests for field in each.shard.fields],
                 [each.shard.config.dim for each in requests],
+                in_place=all(each.in_place for each in requests),
             )
 
     def read(self, shard: TableShard, keys: tf.Tensor, most_keys: int | None) -> Fetched:

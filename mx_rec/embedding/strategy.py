@@ -92,14 +92,14 @@ class ShardingStrategy:
 
     def input_dist(self, batches: Sequence[Batch]) -> list[FetchRequest]:
         """Sends the keys to their owners, and gives what this rank must fetch for each batch."""
-        requests = []
+        requests, is_alone = [], get_rank_size() == 1
         for b in batches:
             keys = b.keys.unique
             if b.packed_strings is not None:
                 with self.backend.host_scope():
                     keys = string_ops.offer(b.shard.handle, b.packed_strings.words, keys)
             requests.append(
-                FetchRequest(b.shard, b.handle, keys, b.keys.counts, b.times, b.most_keys)
+                FetchRequest(b.shard, b.handle, keys, b.keys.counts, b.times, b.most_keys, is_alone)
             )
         return requests
 

@@ -21,6 +21,7 @@ _KEEPS_A_FAULT = _FORWARDS | {
     *("Cast", "Neg", "Mul", "RealDiv", "Add", "AddV2", "Sub", "Select", "SelectV2"),
     *("Minimum", "Maximum", "ClipByValue", "Reshape", "ConcatV2", "UnsortedSegmentSum"),
     *("ReadVariableOp", "AssignVariableOp", "MxRecAccumulate", "MxRecSumGradients"),
+    "MxRecSortGradients",
 }
 
 

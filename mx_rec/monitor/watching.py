@@ -79,6 +79,8 @@ class Watcher:
                 is_applied = tf.logical_and(is_applied, is_met)
             with self.backend.device_scope():
                 values = tf.cast(gradient.values, tf.float32)
+                if gradient.kind == gradients.Kind.TABLE:
+                    values = self.backend.kernels.written_out(values)
                 if not self.backend.cache_on_host:
                     values = monitor_ops.largest_magnitude(values)
             with self.backend.host_scope():

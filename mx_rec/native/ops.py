@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple, Sequence
+from typing import Any, NamedTuple, Sequence
 
 import numpy as np
 
@@ -12,8 +12,8 @@ from mx_rec.native.library import as_bytes, library, shaped
 
 NO_KEY = -1
 
-for _op_type in ("MxRecRefuse", "MxRecFetch", "MxRecRead", "MxRecExpand"):
-    tf.no_gradient(_op_type)
+for _op_type in ("Refuse", "Fetch", "FetchInPlace", "Read", "Expand", "WriteOut"):
+    tf.no_gradient(f"MxRec{_op_type}")
 
 
 @dataclass(frozen=True, eq=False)
@@ -157,10 +157,17 @@ def unique(keys: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
 
 
 def fetch(
-    groups: Sequence[Sequence[tf.Tensor]], fields: Sequence[tf.Tensor], dims: Sequence[int]
+    groups: Sequence[Sequence[tf.Tensor]],
+    fields: Sequence[tf.Tensor],
+    dims: Sequence[int],
+    in_place: bool = False,
 ) -> list[Fetched]:
-    """A group is a batch, keys, counts and times. `fields` has each group's whole cache in turn."""
-    outputs = library.mx_rec_fetch(*map(list, zip(*groups)), list(fields))
+    """A group is a batch, keys, counts and times. `fields` has each group's whole cache in turn.
+
+    `in_place`, the values are lazy: only `expand`, `pool` and `written_out` can take them.
+    """
+    op = library.mx_rec_fetch_in_place if in_place else library.mx_rec_fetch
+    outputs = op(*map(list, zip(*groups)), list(fields))
     return [
         Fetched(shaped(values, [None, dim]), shaped(found, [None]), shaped(rows, [None]))
         for dim, values, rows, found in zip(dims, *outputs)
@@ -186,6 +193,11 @@ def read(handle: tf.Tensor, keys: tf.Tensor, dim: int) -> tuple[tf.Tensor, tf.Te
     return shaped(values, [None, dim]), shaped(found, [None])
 
 
+def written_out(values: tf.Tensor) -> tf.Tensor:
+    """Rows that any op can take, from those that may be lazy. Real ones are not copied."""
+    return shaped(library.mx_rec_write_out(values), values.shape)
+
+
 def expand(values: tf.Tensor, inverse_indices: tf.Tensor) -> tf.Tensor:
     shape = inverse_indices.shape.concatenate(values.shape[1:])
     return shaped(library.mx_rec_expand(values, inverse_indices), shape)
@@ -203,6 +215,7 @@ def _pool_gradient(op: tf.Operation, gradient: tf.Tensor) -> list[tf.Tensor | No
     values, inverse_indices, bags, weights, _ = op.inputs
     if _is_absent(weights):
         return [None] * 5
+    values = written_out(values)
     result = library.mx_rec_pool_weight_gradient(values, inverse_indices, bags, weights, gradient)
     return [None, None, None, shaped(result, weights.shape), None]
 
@@ -231,15 +244,28 @@ def sum_gradients(rows: tf.Tensor, gradients: Sequence[LookupGradient], dim: int
     return RowGradient.shaped(summed_rows, sums, dim)
 
 
+def unsummed(gradient: RowGradient) -> RowGradient:
+    """If it comes straight from `sum_gradients`, a twin whose sums are lazy, for `update` to make."""
+    op = gradient.values.op
+    if op.type != "MxRecSumGradients" or gradient.rows is not op.outputs[0]:
+        return gradient
+    with tf.control_dependencies(op.control_inputs):
+        rows, sums = library.mx_rec_sort_gradients(*_arguments_of_sum(op))
+    return RowGradient.shaped(rows, sums, gradient.values.shape.as_list()[1])
+
+
+def _arguments_of_sum(op: tf.Operation) -> list[Any]:
+    (rows, dim, *lists), count = op.inputs, op.get_attr("N")
+    return [rows, dim, *(lists[i : i + count] for i in range(0, len(lists), count))]
+
+
 @tf.RegisterGradient("MxRecSumGradients")
 def _sum_gradients_gradient(
     op: tf.Operation, _: object, of_sums: tf.Tensor
 ) -> list[tf.Tensor | None]:
     """For a loss that has a table's gradient in it."""
-    (rows, dim, *lists), count = op.inputs, op.get_attr("N")
-    inverse_indices, gradients, bags, weights = (
-        lists[i : i + count] for i in range(0, len(lists), count)
-    )
+    rows, dim, inverse_indices, gradients, bags, weights = _arguments_of_sum(op)
+    count = len(gradients)
     every = tf.concat(inverse_indices, 0)
     uses = tf.unsorted_segment_sum(tf.ones_like(every), every, tf.size(rows))
     kept = tf.cast(tf.where_v2((uses > 0) & (rows >= 0)), tf.int32)

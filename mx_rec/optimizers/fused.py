@@ -59,6 +59,7 @@ class FusedOptimizer(tf.train.Optimizer, metaclass=abc.ABCMeta):
     # As checkpoints know the count of its updates. It is kept if the formula or a schedule reads it.
     _counter_name = "Schedule_steps"
     _counts_steps = False
+    _is_minimizing = False
     skip_non_finite = False
 
     def __init__(
@@ -90,6 +91,14 @@ class FusedOptimizer(tf.train.Optimizer, metaclass=abc.ABCMeta):
     @abc.abstractmethod
     def _parameters(self, rate: tf.Tensor, step: tf.Tensor | None) -> Sequence[Any]:
         """`rate`, then what `Algorithm` lists. With `_counts_steps`, `step` counts updates from 1."""
+
+    def minimize(self, *args: Any, **kwargs: Any) -> tf.Operation:
+        """As in TensorFlow. Its gradients reach no program, so an update may sum them as it goes."""
+        self._is_minimizing = True
+        try:
+            return super().minimize(*args, **kwargs)
+        finally:
+            self._is_minimizing = False
 
     def compute_gradients(self, loss: Any, var_list: Any = None, *args: Any, **kwargs: Any) -> Any:
         """As in TensorFlow, except that `var_list` defaults to the graph's tables."""
@@ -129,11 +138,11 @@ class FusedOptimizer(tf.train.Optimizer, metaclass=abc.ABCMeta):
     def _update(
         self, by_table: dict[Table, tf.IndexedSlices], slots: dict[Table, list[tf.Variable]]
     ) -> tf.Operation:
+        skips = arguments.flag("skip_non_finite", self.skip_non_finite)
         requests = {
-            table: updates.request(table, gradient, slots[table])
+            table: updates.request(table, gradient, slots[table], self._is_minimizing and not skips)
             for table, gradient in by_table.items()
         }
-        skips = arguments.flag("skip_non_finite", self.skip_non_finite)
         counts = self._counts_steps or takes_a_step(self._learning_rate)
         # A table skips its updates by itself, and must then count them by itself.
         shares = (

@@ -4,11 +4,13 @@
 
 #include "engine/base/parallel.h"
 #include "tf/kernel.h"
+#include "tf/lazy_rows.h"
 
 namespace mxrec::tf {
 namespace {
 
 // Every group is counted before any is admitted, so their order does not matter.
+template <bool kInPlace>
 void Fetch(Context& context) {
   const int groups = context.outputs() / 3;
   for (int group = 0; group < groups; ++group) {
@@ -23,20 +25,24 @@ void Fetch(Context& context) {
   }
   int next_field = 4 * groups;
   std::vector<std::function<void()>> fetches;
+  std::vector<std::shared_ptr<FetchedRows>> in_place(groups);
   for (int group = 0; group < groups; ++group) {
     const auto table = context.table(group);
     const TableConfig& config = table->config();
     const Tensor keys = context.input(groups + group);
     const auto n = static_cast<int64_t>(keys.size());
-    float* values = context.output_rows(group, n, config.dim());
+    float* values = kInPlace ? nullptr : context.output_rows(group, n, config.dim());
     int32_t* rows = context.output<int32_t>(groups + group, {n});
     bool* found = context.output<bool>(2 * groups + group, {n});
     const CacheBuffers buffers = context.cache_buffers(config, &next_field);
-    fetches.emplace_back([=, batch = context.batch(group)] {
-      table->Fetch(batch, buffers, keys.data<Key>(), n, values, rows, found);
+    fetches.emplace_back([=, &in_place, batch = context.batch(group)] {
+      if (!kInPlace) return table->Fetch(batch, buffers, keys.data<Key>(), n, values, rows, found);
+      in_place[group] = table->FetchInPlace(batch, buffers, keys.data<Key>(), n, rows, found);
     });
   }
   RunAll(fetches);
+  for (int group = 0; kInPlace && group < groups; ++group)
+    OutputLazy(context, group, {in_place[group], {}, {}});
 }
 
 void Read(Context& context) {
@@ -61,11 +67,20 @@ void Update(Context& context) {
     const auto table = context.table(2 + i);
     const Tensor rows = context.input(2 + tables + i),
                  gradients = context.input(2 + 2 * tables + i);
-    gradients.ExpectSize(rows.size() * table->config().dim(), "a table's gradient");
+    const size_t dim = table->config().dim();
+    const auto lazy = LazyIn(gradients);
+    if (lazy == nullptr) {
+      gradients.ExpectSize(rows.size() * dim, "a table's gradient");
+    } else if (!lazy->sums || lazy->sums->size() != rows.size() || lazy->sums->dim() != dim ||
+               optimizer.skip_non_finite) {
+      Fail(Code::kInvalidArgument, "Table '", table->config().name,
+           "' got the gradients of another update.");
+    }
     const CacheBuffers buffers = context.cache_buffers(table->config(), &next_field, &optimizer);
     updates.emplace_back([=, batch = context.batch(2 + i)] {
-      table->Update(batch, optimizer, buffers.fields, rows.data<int32_t>(), gradients.data<float>(),
-                    rows.size());
+      const int32_t* places = rows.data<int32_t>();
+      if (lazy) return table->Update(batch, optimizer, buffers.fields, places, *lazy->sums);
+      table->Update(batch, optimizer, buffers.fields, places, gradients.data<float>(), rows.size());
     });
   }
   if (next_field != context.inputs()) {
@@ -95,11 +110,14 @@ void Lease(Context& context) {
 
 void Release(Context&) {}
 
+const Specs kFetchInputs = {"handles: G * int64", "keys: G * int64", "counts: G * int32",
+                            "times: G * int64", "planes: P * float"};
+const Specs kFetchOutputs = {"values: G * float", "rows: G * int32", "found: G * bool"};
+
 const bool kCacheOpsRegistered[] = {
-    StatefulOp<Fetch>("MxRecFetch",
-                      {"handles: G * int64", "keys: G * int64", "counts: G * int32",
-                       "times: G * int64", "planes: P * float"},
-                      {"values: G * float", "rows: G * int32", "found: G * bool"}),
+    StatefulOp<Fetch<false>>("MxRecFetch", kFetchInputs, kFetchOutputs),
+    // Its `values` are lazy: see lazy_rows.h.
+    StatefulOp<Fetch<true>>("MxRecFetchInPlace", kFetchInputs, kFetchOutputs),
     StatefulOp<Read>("MxRecRead", {"handle: int64", "keys: int64"},
                      {"values: float", "found: bool"}),
     // `settings` is the algorithm, whether to skip what is not finite, and the number of tables.

@@ -8,6 +8,7 @@
 #include "engine/math/gradient_sum.h"
 #include "engine/staged/hints.h"
 #include "tf/kernel.h"
+#include "tf/lazy_rows.h"
 
 namespace mxrec::tf {
 namespace {
@@ -78,25 +79,50 @@ Occurrences InBags(Occurrences keys, const Tensor& bags, const Tensor& weights, 
   return keys;
 }
 
+// Calls `use(matrix)` on a group's unique rows, which may be lazy.
+template <typename Use>
+void WithUniqueRows(const Tensor& values, const Use& use) {
+  const std::shared_ptr<LazyRows> lazy = LazyIn(values);
+  if (lazy != nullptr && lazy->fetched) return lazy->fetched->Read(use);
+  use(values.matrix());
+}
+
+void WriteOut(Context& context) {
+  const Tensor values = context.input(0);
+  const std::shared_ptr<LazyRows> lazy = LazyIn(values);
+  if (lazy == nullptr) return context.forward(0, values);
+  StageTimer timer(lazy->fetched ? Stage::kGather : Stage::kSum);
+  if (const auto& sums = lazy->sums) {
+    return sums->SumAll(context.output_rows(0, sums->size(), sums->dim()));
+  }
+  lazy->fetched->Read([&](Matrix rows) {
+    float* out = context.output_rows(0, rows.rows, rows.dim);
+    if (rows.order != nullptr) return CopyAllRows(rows, out);
+    std::copy_n(rows.data, rows.rows * rows.dim, out);
+  });
+}
+
 void Expand(Context& context) {
   StageTimer timer(Stage::kExpand);
-  const Matrix values = context.input(0).matrix();
-  const Tensor inverse_indices = context.input(1);
-  const Occurrences keys = OccurrencesOf(inverse_indices, values.rows);
-  Shape shape = inverse_indices.shape();
-  shape.push_back(values.dim);
-  // Not for every output: that gains nothing when pooled, and slows wide rows by a fifth.
-  ExpectHeapBlocks(keys.n * values.dim * sizeof(float));
-  GatherRows(values, keys.inverse_indices, keys.n, context.output<float>(0, shape));
+  WithUniqueRows(context.input(0), [&](Matrix values) {
+    const Tensor inverse_indices = context.input(1);
+    const Occurrences keys = OccurrencesOf(inverse_indices, values.rows);
+    Shape shape = inverse_indices.shape();
+    shape.push_back(values.dim);
+    // Not for every output: that gains nothing when pooled, and slows wide rows by a fifth.
+    ExpectHeapBlocks(keys.n * values.dim * sizeof(float));
+    GatherRows(values, keys.inverse_indices, keys.n, context.output<float>(0, shape));
+  });
 }
 
 void Pool(Context& context) {
   StageTimer timer(Stage::kExpand);
-  const Matrix values = context.input(0).matrix();
-  const int64_t bags = context.input(4).scalar<int32_t>();
-  float* out = context.output<float>(0, {bags, static_cast<int64_t>(values.dim)});
-  const Occurrences keys = OccurrencesOf(context.input(1), values.rows);
-  PoolRows(values, InBags(keys, context.input(2), context.input(3), bags), bags, out);
+  WithUniqueRows(context.input(0), [&](Matrix values) {
+    const int64_t bags = context.input(4).scalar<int32_t>();
+    float* out = context.output<float>(0, {bags, static_cast<int64_t>(values.dim)});
+    const Occurrences keys = OccurrencesOf(context.input(1), values.rows);
+    PoolRows(values, InBags(keys, context.input(2), context.input(3), bags), bags, out);
+  });
 }
 
 void WeightGradient(Context& context) {
@@ -109,6 +135,7 @@ void WeightGradient(Context& context) {
 }
 
 // A lookup with no bags has a gradient row for each key. One with no keys adds nothing.
+template <bool kIsLazy>
 void SumGradients(Context& context) {
   StageTimer timer(Stage::kSum);
   const Tensor rows = context.input(0);
@@ -116,6 +143,7 @@ void SumGradients(Context& context) {
   if (dim < 1) Fail(Code::kInvalidArgument, "A gradient cannot have dim ", dim, ".");
   const int count = (context.inputs() - 2) / 4;
   std::vector<LookupGradient> lookups;
+  std::vector<Tensor> gradients;
   for (int i = 0; i < count; ++i) {
     Occurrences keys = OccurrencesOf(context.input(2 + i), rows.size());
     if (keys.n == 0) continue;
@@ -126,9 +154,17 @@ void SumGradients(Context& context) {
       keys = InBags(keys, bags, context.input(2 + 3 * count + i), gradient.size() / dim);
     }
     lookups.push_back({keys, gradient.data<float>()});
+    gradients.push_back(gradient);
   }
-  context.output_sums(0, GradientSum(rows.data<int32_t>(), rows.size(), lookups), dim);
+  const GradientSum sum(rows.data<int32_t>(), rows.size(), lookups);
+  if (!kIsLazy) return context.output_sums(0, sum, dim);
+  int32_t* summed_rows = context.output<int32_t>(0, {static_cast<int64_t>(sum.size())});
+  OutputLazy(context, 1, {nullptr, sum.Arrange(dim, summed_rows), std::move(gradients)});
 }
+
+const Specs kSumInputs = {"rows: int32",          "dim: int32",      "positions: N * int32",
+                          "gradients: N * float", "bags: N * int32", "weights: N * float"};
+const Specs kSumOutputs = {"summed_rows: int32", "sums: float"};
 
 const bool kLookupOpsRegistered[] = {
     PureOp<Prepare>("MxRecPrepare", {"settings: int64", "keys: N * int64"},
@@ -142,10 +178,10 @@ const bool kLookupOpsRegistered[] = {
         "MxRecPoolWeightGradient",
         {"values: float", "positions: int32", "bags: int32", "weights: float", "gradient: float"},
         {"weight_gradient: float"}),
-    PureOp<SumGradients>("MxRecSumGradients",
-                         {"rows: int32", "dim: int32", "positions: N * int32",
-                          "gradients: N * float", "bags: N * int32", "weights: N * float"},
-                         {"summed_rows: int32", "sums: float"}),
+    PureOp<SumGradients<false>>("MxRecSumGradients", kSumInputs, kSumOutputs),
+    // Its `sums` are lazy, so it cannot be folded into a constant: see lazy_rows.h.
+    StatefulOp<SumGradients<true>>("MxRecSortGradients", kSumInputs, kSumOutputs),
+    PureOp<WriteOut>("MxRecWriteOut", {"values: float"}, {"rows: float"}),
 };
 
 }  // namespace

@@ -204,7 +204,11 @@ def test_merged_tables_share_ops_and_keep_their_own_keys(enable_merge, graph):
             assert_allclose(values, reference.read(ALL_KEYS), atol=1e-4)
     if tables[0].backend.name == "cpu":
         types = [op.type for op in graph.get_operations()]
-        assert types.count("MxRecFetch") == types.count("MxRecUpdate") == (2 if enable_merge else 3)
+        assert (
+            types.count("MxRecFetchInPlace")
+            == types.count("MxRecUpdate")
+            == (2 if enable_merge else 3)
+        )
 
 
 def test_gradients_by_address_add_up_and_leave_out_no_key():

@@ -392,7 +392,7 @@ def test_an_op_that_was_replaced_selects_its_replacement(many):
     for pane, old, new in [
         (0, "IteratorGetNext", "mx_rec/pipeline/IteratorGetNext"),
         (1, "IteratorV2", "mx_rec/pipeline/iterator"),
-        (0, "field_3/MxRecRefuse", "mx_rec/table_3/MxRecFetch"),
+        (0, "field_3/MxRecRefuse", "mx_rec/table_3/MxRecFetchInPlace"),
     ]:
         many.all("#search")[0].clear()
         many.search(f"{(old, new)[pane]}\n")

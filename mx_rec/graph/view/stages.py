@@ -66,6 +66,7 @@ _SWAP_TYPES = frozenset(
         "MxRecBatch",
         "MxRecPrepare",
         "MxRecFetch",
+        "MxRecFetchInPlace",
         "MxRecMirrorFetch",
         "MxRecRead",
         "MxRecRefuse",

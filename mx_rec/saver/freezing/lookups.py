@@ -16,6 +16,7 @@ from mx_rec.saver.freezing.body import Body, data_inputs, set_data_inputs, tag_o
 from mx_rec.saver.freezing.initial_rows import InitialRows
 
 _REPLACEMENTS: dict[str, tuple[Callable[..., list[tf.Tensor]], str, Sequence[tf.DType]]] = {
+    "MxRecWriteOut": (lambda values: [tf.identity(values)], "rows", [tf.float32]),
     "MxRecExpand": (stock.expand, "rows", [tf.float32, tf.int32]),
     "MxRecPool": (stock.pool, "sums", [tf.float32, tf.int32, tf.int32, tf.float32, tf.int32]),
 }

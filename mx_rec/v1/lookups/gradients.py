@@ -167,7 +167,7 @@ def _token_of(group: Group) -> tf.Tensor:
     if group.gradient_token is None:
         table, fetched = group.table, group.lookups[0].fetched
         with graphs.top_level(table.graph), table.backend.device_scope():
-            inputs = [fetched.values, table.gradient_token]
+            inputs = [table.backend.kernels.written_out(fetched.values), table.gradient_token]
             rows, _ = _hook(inputs, "MxRecUniqueRows", (_next_order(table), group))
             group.gradient_token = _hook([rows, tf.constant(0.0)], "MxRecGroup", group)[1]
         graph_model.of(table.graph).groups_by_address[fetched.rows.op] = group
@@ -276,7 +276,9 @@ def _lookup_gradient(op: tf.Operation, gradient: Any, visits: tf.Tensor) -> list
     hooked: _HookedLookup = _owner_of(op)
     gradient, table, bags = tf.convert_to_tensor(gradient), hooked.group.table, hooked.bags
     with table.backend.device_scope():
-        inverse_indices = tf.reshape(hooked.lookup.inverse_indices, [-1])
+        # An update that came before the lookup would have to copy the unique rows for it.
+        with tf.control_dependencies([op.inputs[0]] if table.backend.cache_on_host else []):
+            inverse_indices = tf.reshape(hooked.lookup.inverse_indices, [-1])
         if bags is None:
             own = LookupGradient(inverse_indices, tf.reshape(gradient, [-1, table.dim]))
         else:

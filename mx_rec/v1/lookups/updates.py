@@ -12,6 +12,7 @@ from mx_rec.backends.base import Algorithm, OptimizerSpec, UpdateRequest
 from mx_rec.compat import inspection, tf
 from mx_rec.compat.variables import StandIn, buffer_of
 from mx_rec.compat.walks import reach
+from mx_rec.distributed.ranks import get_rank_size
 from mx_rec.native import ops
 from mx_rec.native.library import shaped
 from mx_rec.native.ops import RowGradient
@@ -24,17 +25,23 @@ StockUpdate = Callable[[tf.IndexedSlices, tf.Variable], Any]
 
 
 def request(
-    table: Table, gradient: Any, slots: Sequence[tf.Variable] | None = None
+    table: Table,
+    gradient: Any,
+    slots: Sequence[tf.Variable] | None = None,
+    is_private: bool = False,
 ) -> UpdateRequest:
-    """To apply `gradient` to the weights and these slots, or else to all."""
+    """To apply `gradient` to the weights and these slots, or else to all.
+
+    If it `is_private`, no program can feed it and only the backend's update will read it.
+    """
     order = [id(field) for field in table.fields]
     written = table.fields if slots is None else [table.variable, *slots]
     indices = [order.index(id(field)) for field in written]
-    rows, values = distinct(table, gradient)
+    rows, values = distinct(table, gradient, is_private)
     return UpdateRequest(table.shard(), table.batch_handle, rows, values, indices)
 
 
-def distinct(table: Table, gradient: Any) -> RowGradient:
+def distinct(table: Table, gradient: Any, is_private: bool = False) -> RowGradient:
     """A gradient with each row once."""
     if not isinstance(gradient, tf.IndexedSlices):
         raise gradients.dense_gradient_error(table)
@@ -48,10 +55,13 @@ def distinct(table: Table, gradient: Any) -> RowGradient:
     values = gradient.values
     values.set_shape([None, table.dim])
     table.applied_gradients.append(values)
+    rows, are_distinct = gradient.indices, cache_rows.are_distinct(table, gradient)
+    if is_private and are_distinct and get_rank_size() == 1:
+        rows, values = table.backend.kernels.unsummed(RowGradient(rows, values))
     with table.backend.device_scope():
         values = inspection.labelled(values, inspection.GRADIENT_OF, table.table_name)
-    if cache_rows.are_distinct(table, gradient):
-        return RowGradient(gradient.indices, values)
+    if are_distinct:
+        return RowGradient(rows, values)
     rows = tf.cast(gradient.indices, tf.int32)
     if not cache_rows.are_named_by(table, gradient.indices):
         rows = _refused(table, rows)

@@ -1,9 +1,11 @@
 #include "engine/math/expand.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "engine/base/error.h"
 #include "engine/base/parallel.h"
+#include "engine/math/segments.h"
 #include "engine/math/simd.h"
 
 namespace mxrec {
@@ -15,32 +17,61 @@ MXREC_VECTORIZED uint32_t Largest(const int32_t* indices, size_t n) {
   return largest;
 }
 
+MXREC_VECTORIZED bool IsSorted(const int32_t* values, size_t n) {
+  uint32_t falls = 0;
+  for (size_t i = 1; i < n; ++i) falls |= values[i] < values[i - 1];
+  return falls == 0;
+}
+
+// Where the chosen rows are. `zeros` stands in for one that is negative.
+void Locate(const Matrix from, const int32_t* indices, size_t n, const float* zeros,
+            const float** rows) {
+  const size_t words = from.words();
+  for (size_t i = 0; i < n; ++i) {
+    const int32_t row = from.order != nullptr ? from.order[indices[i]] : indices[i];
+    const float* const choices[] = {zeros, from.data + std::max(row, 0) * words};
+    rows[i] = choices[row >= 0];
+  }
+}
+
 template <DType kDType>
-struct GatherRange {
+struct CopyRows {
   template <typename Set>
-  MXREC_INLINE static void Run(const Matrix from, const int32_t* indices, size_t n, float* out) {
-    const size_t dim = from.dim, words = RowWords(kDType, dim), ahead = RowsAhead(words);
+  MXREC_INLINE static void Run(const float* const* rows, size_t n, size_t dim, size_t ahead,
+                               float* out) {
+    const size_t words = RowWords(kDType, dim);
+    for (size_t i = 0; i < std::min(ahead, n); ++i) PrefetchRow(rows[i], words);
     for (size_t i = 0; i < n; ++i, out += dim) {
-      if (i + ahead < n) PrefetchRow(from.data + std::max(indices[i + ahead], 0) * words, words);
-      if (indices[i] >= 0) {
-        simd::WidenRow<Set, kDType>(AsBytes(from.data + indices[i] * words), dim, out);
-      } else {
-        std::fill_n(out, dim, 0.0f);
-      }
+      if (i + ahead < n) PrefetchRow(rows[i + ahead], words);
+      simd::WidenRow<Set, kDType>(AsBytes(rows[i]), dim, out);
     }
   }
 };
 
-MXREC_VECTORIZED void PoolRange(Matrix from, Occurrences keys, size_t begin, size_t end,
-                                float* out) {
-  const size_t dim = from.dim, ahead = RowsAhead(dim);
-  for (size_t i = begin; i < end; ++i) {
-    if (i + ahead < end) PrefetchRow(from.row(keys.inverse_indices[i + ahead]), dim);
-    const float* row = from.row(keys.inverse_indices[i]);
-    const float weight = keys.weights != nullptr ? keys.weights[i] : 1.0f;
-    float* sum = out + keys.bags[i] * dim;
-    ForEachColumn(dim, [&](size_t c) MXREC_INLINE { sum[c] += weight * row[c]; });
+// For sorted bags.
+std::vector<uint32_t> StartsOfBags(Occurrences keys, size_t bags) {
+  std::vector<uint32_t> starts(bags + 1);
+  uint32_t* const ends = starts.data() + 1;
+#pragma GCC unroll 4
+  for (size_t i = 0; i < keys.n; ++i) ends[keys.bags[i]] = static_cast<uint32_t>(i + 1);
+  for (size_t bag = 1; bag < bags; ++bag) ends[bag] = std::max(ends[bag], ends[bag - 1]);
+  return starts;
+}
+
+void PoolUnsorted(Matrix from, Occurrences keys, size_t bags, float* out) {
+  std::vector<uint32_t> next(bags + 1);
+  for (size_t i = 0; i < keys.n; ++i) ++next[keys.bags[i] + 1];
+  std::partial_sum(next.begin(), next.end(), next.begin());
+  std::vector<int32_t> indices(keys.n), sorted_bags(keys.n);
+  std::vector<float> weights(keys.weights != nullptr ? keys.n : 0);
+  for (size_t i = 0; i < keys.n; ++i) {
+    const uint32_t place = next[keys.bags[i]]++;
+    indices[place] = keys.inverse_indices[i];
+    sorted_bags[place] = keys.bags[i];
+    if (keys.weights != nullptr) weights[place] = keys.weights[i];
   }
+  const float* sorted_weights = keys.weights != nullptr ? weights.data() : nullptr;
+  PoolRows(from, {keys.n, indices.data(), sorted_bags.data(), sorted_weights}, bags, out);
 }
 
 }  // namespace
@@ -54,25 +85,31 @@ void CheckIndices(const int32_t* indices, size_t n, size_t end, const char* what
 }
 
 void GatherRows(Matrix from, const int32_t* indices, size_t n, float* out, bool* found) {
-  const auto gather = simd::CompiledFor<GatherRange>(from.dtype);
-  ParallelFor(n, GrainOfRows(from.dim), [&](size_t begin, size_t end) {
-    gather(from, indices + begin, end - begin, out + begin * from.dim);
-    if (found != nullptr)
-      std::transform(indices + begin, indices + end, found + begin,
-                     [](int32_t i) { return i >= 0; });
+  constexpr size_t kBlock = 2048;
+  const auto copy = simd::CompiledFor<CopyRows>(from.dtype);
+  const std::vector<float> zeros(from.words());
+  // With an order, most indices are repeats, and few of the rows in flight come from memory.
+  const size_t ahead = RowsAhead(from.words()) * (from.order != nullptr ? 2 : 1);
+  ParallelFor(n, std::min(kBlock, 2 * GrainOfRows(from.dim)), [&](size_t begin, size_t end) {
+    const float* rows[kBlock];
+    Locate(from, indices + begin, end - begin, zeros.data(), rows);
+    copy(rows, end - begin, from.dim, ahead, out + begin * from.dim);
+    for (size_t i = begin; found != nullptr && i < end; ++i) {
+      found[i] = rows[i - begin] != zeros.data();
+    }
   });
 }
 
 void PoolRows(Matrix from, Occurrences keys, size_t bags, float* out) {
-  std::fill_n(out, bags * from.dim, 0.0f);
-  const int32_t* last = keys.bags + keys.n;
-  if (!std::is_sorted(keys.bags, last)) return PoolRange(from, keys, 0, keys.n, out);
-  // A bag belongs to the piece that holds its last key.
-  const auto bag_start = [&](size_t i) -> size_t {
-    return i == keys.n ? i : std::lower_bound(keys.bags, last, keys.bags[i]) - keys.bags;
-  };
-  ParallelFor(keys.n, 4 * GrainOfRows(from.dim), [&](size_t begin, size_t end) {
-    PoolRange(from, keys, bag_start(begin), bag_start(end), out);
+  if (!IsSorted(keys.bags, keys.n)) return PoolUnsorted(from, keys, bags, out);
+  const Segments segments(StartsOfBags(keys, bags), keys.n, keys.weights != nullptr, from.dtype,
+                          from.dim);
+  const std::vector<float> zeros(from.words());
+  segments.ForEachPiece(1, [&](size_t begin, size_t end) {
+    const size_t first = segments.start(begin), n = segments.start(end) - first;
+    Locate(from, keys.inverse_indices + first, n, zeros.data(), segments.rows() + first);
+    if (keys.weights != nullptr) std::copy_n(keys.weights + first, n, segments.weights() + first);
+    segments.Sum(begin, end, end, out + begin * from.dim);
   });
 }
 

@@ -13,8 +13,11 @@ struct Matrix {
   size_t rows;
   size_t dim;
   DType dtype = DType::kFloat32;  // If it is another, `data` are the rows' words.
+  // If not null, row i is row `order[i]` of `data`, or zeros where that is negative.
+  const int32_t* order = nullptr;
 
   size_t words() const { return RowWords(dtype, dim); }
+  // Of `data`.
   const float* row(size_t index) const { return data + index * words(); }
 };
 
@@ -29,13 +32,20 @@ struct Occurrences {
 // Throws unless each index is in [0, end). The functions below trust theirs.
 void CheckIndices(const int32_t* indices, size_t n, size_t end, const char* what);
 
-// Fills `out` [n, dim] with the chosen rows. A negative index gives zeros, and false in `found`.
+// Fills `out` [n, dim] with the chosen rows. If `from` has no order, an index may be negative: it
+// gives zeros, and false in `found`.
 void GatherRows(Matrix from, const int32_t* indices, size_t n, float* out, bool* found = nullptr);
+
+// Fills `out` [rows, dim] from a matrix that has an order.
+inline void CopyAllRows(Matrix from, float* out) {
+  GatherRows({from.data, 0, from.dim, from.dtype}, from.order, from.rows, out);
+}
 
 // Fills `out` [bags, dim] with each bag's weighted sum, added in the order of its keys.
 void PoolRows(Matrix from, Occurrences keys, size_t bags, float* out);
 
-// The gradient of PoolRows with respect to the weights: fills `out` [keys.n].
+// The gradient of PoolRows with respect to the weights: fills `out` [keys.n]. Both matrices are
+// float32, with no order.
 void PoolWeightGradient(Matrix from, Occurrences keys, Matrix gradient, float* out);
 
 }  // namespace mxrec

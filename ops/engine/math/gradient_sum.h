@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "engine/math/expand.h"
+#include "engine/math/segments.h"
 
 namespace mxrec {
 
@@ -23,12 +24,14 @@ class GradientSum {
   size_t size() const { return size_; }
   // Fills `rows` [size] and `sums` [size, dim].
   void Write(size_t dim, int32_t* rows, float* sums) const;
+  // Fills `rows`, and gives a segment of gradients for each. It needs only the gradients to live.
+  Segments Arrange(size_t dim, int32_t* rows) const;
 
  private:
   const int32_t* rows_;
   const std::vector<LookupGradient>& lookups_;
-  size_t unique_;
-  std::vector<int32_t> targets_;  // Each unique key's row in the result, or -1. Empty if its own.
+  std::vector<uint32_t> counts_;  // Of each unique key's gradients.
+  size_t terms_ = 0;
   size_t size_ = 0;
 };
 

@@ -5,6 +5,7 @@
 
 #include "engine/base/error.h"
 #include "engine/base/parallel.h"
+#include "engine/math/segments.h"
 #include "engine/math/simd.h"
 #include "engine/table/config.h"
 
@@ -12,6 +13,8 @@ namespace mxrec {
 namespace {
 
 using Spec = OptimizerSpec;
+
+constexpr size_t kSummedFloats = 256;
 
 // One key's weights, slots and gradient.
 struct Row {
@@ -138,8 +141,9 @@ struct Operands {
   size_t dim;
   Rounding rounding;
   const int32_t* rows;
-  const float* gradients;
-  size_t n;
+  const float* gradients;  // If null, they are the sums of `segments`.
+  const Segments* segments;
+  size_t begin, end;
 };
 
 template <typename Formula>
@@ -162,11 +166,20 @@ struct UpdateRows {
       if (is_narrow) __builtin_prefetch(of.rounding.complemented_keys + of.rows[i]);
     };
     const size_t ahead = RowsAhead(record_words);
-    alignas(kLineBytes) float widened[kMaxDim];
-    for (size_t i = 0; i < of.n; ++i) {
-      if (i + ahead < of.n) prefetch(i + ahead);
+    // So few sums at a time that memory never runs out of rows to prefetch.
+    const size_t block = std::max<size_t>(1, kSummedFloats / dim);
+    alignas(kLineBytes) float widened[kMaxDim], sums[kMaxDim];
+    for (size_t i = of.begin; i < std::min(of.end, of.begin + ahead); ++i) prefetch(i);
+    const float* gradient = of.segments != nullptr ? sums : of.gradients + of.begin * dim;
+    for (size_t i = of.begin, summed = of.begin; i < of.end; ++i, gradient += dim) {
+      if (i == summed && of.segments != nullptr) {
+        summed = std::min(of.end, i + block);
+        of.segments->Sum(i, summed, of.end, sums);
+        gradient = sums;
+      }
+      if (i + ahead < of.end) prefetch(i + ahead);
       float* const stored = of.fields[0] + of.rows[i] * words[0];
-      Row row{is_narrow ? widened : stored, {}, of.gradients + i * dim, dim};
+      Row row{is_narrow ? widened : stored, {}, gradient, dim};
       for (size_t f = 1; f < kFields; ++f) row.slots[f - 1] = of.fields[f] + of.rows[i] * words[f];
       if (is_narrow) codec.widen(AsBytes(stored), dim, widened);
       if (spec.decay != 0) {
@@ -205,6 +218,11 @@ constexpr Entry kFormulas[] = {
 
 const Entry& EntryFor(const Spec& spec) { return kFormulas[static_cast<int>(spec.algorithm)]; }
 
+void ApplyToPiece(const Spec& spec, const std::vector<std::byte*>& fields, Operands operands) {
+  std::transform(fields.begin(), fields.begin() + 1 + spec.slots(), operands.fields, AsFloats);
+  EntryFor(spec).compiled()(spec, operands);
+}
+
 }  // namespace
 
 OptimizerSpec OptimizerSpec::From(int algorithm, const float* parameters, size_t n) {
@@ -234,11 +252,16 @@ bool OptimizerSpec::IsRowWise(size_t field) const {
 
 void ApplyUpdate(const OptimizerSpec& spec, const std::vector<std::byte*>& fields, size_t dim,
                  const Rounding& rounding, const int32_t* rows, const float* gradients, size_t n) {
-  const auto update = EntryFor(spec).compiled();
   ParallelFor(n, GrainOfRows(fields.size() * dim), [&](size_t begin, size_t end) {
-    Operands operands{{}, dim, rounding, rows + begin, gradients + begin * dim, end - begin};
-    std::transform(fields.begin(), fields.begin() + 1 + spec.slots(), operands.fields, AsFloats);
-    update(spec, operands);
+    ApplyToPiece(spec, fields, {{}, dim, rounding, rows, gradients, nullptr, begin, end});
+  });
+}
+
+void ApplyUpdate(const OptimizerSpec& spec, const std::vector<std::byte*>& fields,
+                 const Rounding& rounding, const int32_t* rows, const Segments& gradients) {
+  gradients.ForEachPiece(2 * fields.size(), [&](size_t begin, size_t end) {
+    ApplyToPiece(spec, fields,
+                 {{}, gradients.dim(), rounding, rows, nullptr, &gradients, begin, end});
   });
 }
 

@@ -8,7 +8,7 @@
 
 namespace mxrec {
 
-class GradientSum;
+class Segments;
 
 // Graphs store these numbers.
 enum class Algorithm {
@@ -41,5 +41,8 @@ struct OptimizerSpec {
 // Applies `gradients` [n, dim] to distinct `rows` of `fields`: the weights, then the spec's slots.
 void ApplyUpdate(const OptimizerSpec& spec, const std::vector<std::byte*>& fields, size_t dim,
                  const Rounding& rounding, const int32_t* rows, const float* gradients, size_t n);
+// The same, with a segment to add up for each row. Each sum is used while it is in the CPU's cache.
+void ApplyUpdate(const OptimizerSpec& spec, const std::vector<std::byte*>& fields,
+                 const Rounding& rounding, const int32_t* rows, const Segments& gradients);
 
 }  // namespace mxrec

@@ -8,6 +8,8 @@
 #include "engine/math/expand.h"
 #include "engine/math/initializer.h"
 #include "engine/math/magnitude.h"
+#include "engine/math/segments.h"
+#include "engine/table/fetched_rows.h"
 
 namespace mxrec {
 
@@ -42,19 +44,44 @@ void Table::Fetch(BatchId batch, CacheBuffers buffers, const Key* keys, size_t n
   Locked(*this).Fetch(batch, std::move(buffers), keys, n, values, update_rows, found);
 }
 
-void Table::Locked::Fetch(BatchId batch, CacheBuffers buffers, const Key* keys, size_t n,
-                          float* values, int32_t* update_rows, bool* found) {
+std::shared_ptr<FetchedRows> Table::FetchInPlace(BatchId batch, CacheBuffers buffers,
+                                                 const Key* keys, size_t n, int32_t* update_rows,
+                                                 bool* found) {
+  Locked locked(*this);
+  const RowStore& store = locked.Acquire(batch, std::move(buffers), keys, n, update_rows);
+  std::transform(update_rows, update_rows + n, found, [](int32_t row) { return row >= 0; });
+  const auto fetched =
+      std::make_shared<FetchedRows>(store.cached_weights(), store.buffers().owner, update_rows, n);
+  fetched_ = fetched;
+  locked.MaskPadding(keys, n, update_rows);
+  return fetched;
+}
+
+void Table::DetachFetched() {
+  if (const auto fetched = fetched_.lock()) {
+    StageTimer timer(Stage::kGather);
+    fetched->Detach();
+  }
+  fetched_.reset();
+}
+
+RowStore& Table::Locked::Acquire(BatchId batch, CacheBuffers buffers, const Key* keys, size_t n,
+                                 int32_t* rows) {
   RowStore& store = EnterBatch(batch, keys, n);
   store.Bind(std::move(buffers));
   SwapPlan plan;
   {
     StageTimer timer(Stage::kAcquire);
-    plan = store.Plan(keys, n, update_rows);
+    plan = store.Plan(keys, n, rows);
   }
-  {
-    StageTimer timer(Stage::kSwap);
-    store.Swap(plan);
-  }
+  StageTimer timer(Stage::kSwap);
+  store.Swap(plan);
+  return store;
+}
+
+void Table::Locked::Fetch(BatchId batch, CacheBuffers buffers, const Key* keys, size_t n,
+                          float* values, int32_t* update_rows, bool* found) {
+  const RowStore& store = Acquire(batch, std::move(buffers), keys, n, update_rows);
   StageTimer timer(Stage::kGather);
   GatherRows(store.cached_weights(), update_rows, n, values, found);
   MaskPadding(keys, n, update_rows);
@@ -72,6 +99,16 @@ void Table::Update(BatchId batch, const OptimizerSpec& optimizer,
     return;
   }
   ApplyUpdate(optimizer, fields, config_.dim(), locked.store().NextRounding(), rows, gradients, n);
+}
+
+void Table::Update(BatchId batch, const OptimizerSpec& optimizer,
+                   const std::vector<std::byte*>& fields, const int32_t* rows,
+                   const Segments& gradients) {
+  CheckIndices(rows, gradients.size(), config_.cache_rows, "A gradient's cache row");
+  Locked locked(*this);
+  StageTimer timer(Stage::kUpdate);
+  locked.BeforeUpdate(batch);
+  ApplyUpdate(optimizer, fields, locked.store().NextRounding(), rows, gradients);
 }
 
 RowSums Table::Accumulate(BatchId batch, const int32_t* rows, const float* gradients, size_t n,

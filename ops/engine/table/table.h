@@ -14,6 +14,7 @@ namespace mxrec {
 namespace checkpoint {
 struct Lineage;
 }
+class FetchedRows;
 struct DeviceState;
 struct KeyedState;
 struct MirrorState;
@@ -69,10 +70,18 @@ class Table {
   void Fetch(BatchId batch, CacheBuffers buffers, const Key* keys, size_t n, float* values,
              int32_t* update_rows, bool* found);
 
+  // The same with no copy. The result gives what `values` would have, whatever happens later.
+  std::shared_ptr<FetchedRows> FetchInPlace(BatchId batch, CacheBuffers buffers, const Key* keys,
+                                            size_t n, int32_t* update_rows, bool* found);
+
   // Applies `gradients` [n, dim] to distinct cache rows. `fields` are the cache's buffers for the
   // weights, and then for the optimizer's own slots.
   void Update(BatchId batch, const OptimizerSpec& optimizer, const std::vector<std::byte*>& fields,
               const int32_t* rows, const float* gradients, size_t n);
+
+  // The same with a segment of gradients for each row. It cannot skip what is not finite.
+  void Update(BatchId batch, const OptimizerSpec& optimizer, const std::vector<std::byte*>& fields,
+              const int32_t* rows, const Segments& gradients);
 
   // Gradient accumulation. Adds `gradients` [n, dim] to the sums kept for these rows, which then
   // stay pinned through later batches. This is micro-batch `index` of `batches`. The last returns
@@ -120,6 +129,7 @@ class Table {
     explicit Locked(Table& table, Access access = Access::kAny, const Lookahead* holder = nullptr)
         : table_(table), lock_(table.mutex_) {
       if (lookahead() != nullptr && lookahead() != holder) lookahead()->Yield(*this, access);
+      if (access == Access::kAny) table.DetachFetched();
     }
 
     Rows& rows();       // Throws until the first Reset or Replace.
@@ -147,11 +157,18 @@ class Table {
     void Replace(std::unique_ptr<Rows> rows);
 
    private:
+    friend class Table;
+
+    RowStore& Acquire(BatchId batch, CacheBuffers buffers, const Key* keys, size_t n,
+                      int32_t* rows);
+
     Table& table_;
     std::lock_guard<ForkSafeMutex> lock_;
   };
 
  private:
+  void DetachFetched();
+
   const TableConfig config_;
   ForkSafeMutex variants_mutex_;
   std::list<TableConfig> variants_;  // What ConfigWith has made.
@@ -165,6 +182,7 @@ class Table {
   std::shared_ptr<SharedCounts> shared_counts_;
   LayerStates layers_;
   Lookahead* lookahead_ = nullptr;
+  std::weak_ptr<FetchedRows> fetched_;  // Those that still read the cache.
 };
 
 }  // namespace mxrec
