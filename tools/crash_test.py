@@ -1,7 +1,8 @@
 """Kills a training job with SIGKILL at random moments, and checks its latest checkpoint each time.
 
 Each round resumes from the last round's checkpoint. A checkpoint is whole if the next job restores
-it, with exactly the rows, optimizer slots and dense weights that its step number implies.
+it, with exactly the rows, optimizer slots and dense weights that its step number implies: those of a
+formula, and bit for bit those of a job that is never killed, which runs at the end.
 """
 
 from __future__ import annotations
@@ -9,6 +10,8 @@ from __future__ import annotations
 import argparse
 import functools
 import glob
+import hashlib
+import itertools
 import logging
 import os
 import random
@@ -17,6 +20,7 @@ import sys
 import tempfile
 import time
 import traceback
+from pathlib import Path
 from typing import Any, Callable
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -26,10 +30,11 @@ import numpy as np
 from mx_rec import mode, runner
 from mx_rec.backends import ascend
 from mx_rec.compat import tf
+from mx_rec.config.table import VALUE_DTYPES
 from mx_rec.core.embedding import create_table, sparse_lookup
 from mx_rec.graph.modifier import modify_graph_and_start_emb_cache
 from mx_rec.log import logger
-from mx_rec.optimizers import adagrad
+from mx_rec.optimizers import adagrad, rowwise_adagrad, rowwise_adam
 from mx_rec.saver.checkpoint import open_checkpoint
 from mx_rec.util.initialize import init
 
@@ -44,6 +49,21 @@ SWAPS: dict[str, dict[str, Any]] = {
     "shared-memory": {"device": "CPU:1", "swap": "staged", "use_shm_swap": True},
     "card": {"backend": "ascend", "swap": "staged"},
 }
+OPTIMIZERS: dict[str, Callable[[], Any]] = {
+    "adagrad": lambda: adagrad.create_hash_optimizer(1.0, initial_accumulator_value=1.0),
+    "rowwise_adagrad": lambda: rowwise_adagrad.create_hash_optimizer(1.0, 1.0),
+    "rowwise_adam": lambda: rowwise_adam.create_hash_optimizer(0.01),
+}
+RECORDS = [f"{dtype}-{optimizer}" for dtype in VALUE_DTYPES for optimizer in OPTIMIZERS]
+USUAL_RECORDS = [
+    "float32-adagrad",
+    "bfloat16-rowwise_adagrad",
+    "float16-rowwise_adam",
+    "bfloat16-adagrad",
+    "float32-rowwise_adagrad",
+]
+# A tier, the increments between full saves, and whether the Saver is sharded.
+PLACEMENTS = [("ddr", 3, False), ("ssd", 3, True), ("ddr", 0, True)]
 SAVING, TRAINING, CHECKED = b"s", b"t", b"c"
 
 
@@ -51,9 +71,10 @@ class Job:
     """Step s gives a gradient of 1 to the next BATCH keys, round and round."""
 
     def __init__(
-        self, directory: str, swap: str, tier: str, increments: int, sharded: bool
+        self, directory: str, records: str, swap: str, tier: str, increments: int, sharded: bool
     ) -> None:
-        self.directory = directory
+        self.directory, self.log = directory, Path(directory, "restored.txt")
+        self.dtype, self.optimizer = records.split("-")
         if swap == "card":
             os.environ[mode.EMULATE_VARIABLE] = "1"
             runner.activate()
@@ -62,6 +83,7 @@ class Job:
         if swap == "card":
             self.config = ascend.session_config()
         with tf.Graph().as_default() as self.graph:
+            tf.set_random_seed(1)  # Rounding derives from it.
             self.step = tf.train.get_or_create_global_step()
             self.keys, self.first = tf.placeholder(tf.int64, [None]), tf.placeholder(tf.int64, [])
             steps = tf.data.Dataset.range(self.first, 2**40)
@@ -75,10 +97,11 @@ class Job:
                 tf.zeros_initializer(),
                 BATCH,
                 ssd_data_path=scratch,
+                value_dtype=tf.as_dtype(self.dtype),
                 **TIERS[tier],
             )
             loss = tf.reduce_sum(sparse_lookup(table, self.iterator.get_next()))
-            optimizer = adagrad.create_hash_optimizer(1.0, initial_accumulator_value=1.0)
+            optimizer = OPTIMIZERS[self.optimizer]()
             self.train_op = optimizer.minimize(loss, self.step, [table.variable])
             self.rows = sparse_lookup(table, self.keys, is_train=False)
             modify_graph_and_start_emb_cache()
@@ -93,21 +116,44 @@ class Job:
             return session
         self.saver.recover_last_checkpoints(state.all_model_checkpoint_paths)
         self.saver.restore(session, state.model_checkpoint_path)
-        self.check(session, state.model_checkpoint_path)
+        line = self.check(session, state.model_checkpoint_path)
+        with self.log.open("a") as log:
+            log.write(line + "\n")
         return session
 
-    def check(self, session: tf.Session, prefix: str) -> None:
-        steps = session.run(self.step)
-        np.testing.assert_equal(steps, int(prefix.rpartition("-")[2]))
+    def check(self, session: tf.Session, prefix: str) -> str:
+        """Gives the step, and a digest of all that the table has saved."""
         keys = np.arange(KEYS)
+        steps, rows = session.run([self.step, self.rows], {self.keys: keys})
+        np.testing.assert_equal(steps, int(prefix.rpartition("-")[2]))
         updates = (steps * BATCH - keys + KEYS - 1) // KEYS
-        after = np.append(0, -np.cumsum((2.0 + np.arange(updates.max())) ** -0.5))
-        rows = session.run(self.rows, {self.keys: keys})
-        np.testing.assert_allclose(rows, np.tile(after[updates, None], DIM), rtol=1e-4)
-        saved, found = open_checkpoint(prefix).table("t").index().lookup(keys)
-        np.testing.assert_array_equal(found, updates > 0)
-        sums = saved.slots["Adagrad_accumulator"]
-        np.testing.assert_array_equal(sums, np.tile(((1 + updates) * found)[:, None], DIM))
+        table = open_checkpoint(prefix).table("t")
+        saved, found = table.index().lookup(keys)
+        assert table.value_dtype == self.dtype and np.array_equal(found, updates > 0)
+        assert np.array_equal(saved.rows, rows)
+        if self.optimizer.endswith("adagrad"):
+            (sums,) = saved.slots.values()
+            assert (sums == ((1 + updates) * found)[:, None]).all()
+            after = np.append(0, -np.cumsum((2.0 + np.arange(updates.max())) ** -0.5))
+            assert self.dtype != "float32" or np.allclose(rows, after[updates, None], 1e-4, 0)
+        digest = hashlib.sha256(repr((table.seed, table.counters, table.state)).encode())
+        for values in (rows, *saved.slots.values()):
+            digest.update(values.tobytes())
+        return f"{steps} {digest.hexdigest()}"
+
+    def replay(self) -> None:
+        """Checks what the last kill left, and then every restore against one unbroken run."""
+        self.resume().close()
+        session, step = tf.Session(graph=self.graph, config=self.config), 0
+        session.run(self.initializer)
+        session.run(self.iterator.initializer, {self.first: 0})
+        for line in self.log.read_text().splitlines():
+            for _ in range(int(line.split()[0]) - step):
+                session.run(self.train_op)
+                step += 1
+            prefix = os.path.join(self.directory, "unbroken", "model")
+            prefix = self.saver.save(session, prefix, step, write_meta_graph=False)
+            assert self.check(session, prefix) == line, f"Other bits were restored at step {step}."
 
     def run_forever(self, report: int) -> None:
         session = self.resume()
@@ -124,24 +170,33 @@ class Job:
             self.saver.save(session, prefix, int(step), write_meta_graph=False)
 
 
+def fork(work: Callable[[], None], seconds: int) -> int:
+    """Gives the child's id. One that hangs ends after `seconds`.
+
+    Forking spares each round the import of TensorFlow. The child builds the graph too: that can start
+    TensorFlow's thread pools, as a sharded Saver does, and a child would wait for ever on the threads
+    of its parent.
+    """
+    child = os.fork()
+    if child != 0:
+        return child
+    try:
+        signal.alarm(seconds)
+        work()
+        os._exit(0)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
 def run_and_kill(make_job: Callable[[], Job], phases: int, fraction: float) -> bytes | None:
     """Kills the job about `fraction` of a cycle after `phases` phases, which are at least 4.
 
-    Gives the phase that it was in, or None if it failed by itself. Forking spares each round the
-    import of TensorFlow. The child builds the graph too: that can start TensorFlow's thread pools, as
-    a sharded Saver does, and a child would wait for ever on the threads of its parent.
+    Gives the phase that it was in, or None if it failed by itself.
     """
     reader, writer = os.pipe()
-    child = os.fork()
-    if child == 0:
-        try:
-            os.close(reader)
-            signal.alarm(300)  # A job that hangs fails its round.
-            make_job().run_forever(writer)
-        except BaseException:
-            traceback.print_exc()
-        finally:
-            os._exit(1)
+    child = fork(lambda: make_job().run_forever(writer), 300)
     os.close(writer)
     with os.fdopen(reader, "rb", buffering=0) as reports:
         try:
@@ -164,6 +219,9 @@ def main() -> int:
     parser.add_argument(
         "--swaps", nargs="+", choices=SWAPS, default=["host"], help="all but host are staged"
     )
+    parser.add_argument(
+        "--records", nargs="+", choices=RECORDS, default=USUAL_RECORDS, help="they take turns"
+    )
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--directory", help="where to make a temporary directory")
     arguments = parser.parse_args()
@@ -172,27 +230,35 @@ def main() -> int:
     logger.setLevel(logging.WARNING)
     chance = random.Random(arguments.seed)
     with tempfile.TemporaryDirectory(dir=arguments.directory) as made:
-        directory = os.path.abspath(made)
-        jobs = [
-            functools.partial(Job, directory, swap, *kind)
-            for swap in arguments.swaps
-            for kind in [("ddr", 3, False), ("ssd", 3, True), ("ddr", 0, True)]
+        # Another backend may round otherwise, so each has checkpoints of its own.
+        series = [
+            (os.path.join(os.path.abspath(made), f"{records}-{swap}"), records, swap)
+            for records, swap in itertools.product(arguments.records, arguments.swaps)
         ]
-        while_saving = 0
-        # The last job is there to check what the one before it left.
-        for number in range(arguments.rounds + 1):
-            phase = run_and_kill(chance.choice(jobs), chance.randint(4, 9), chance.random())
+        series = list(dict.fromkeys(series))[: arguments.rounds]
+        while_saving = orphans = 0
+        for number, one in zip(range(arguments.rounds), itertools.cycle(series)):
+            job = functools.partial(Job, *one, *chance.choice(PLACEMENTS))
+            phase = run_and_kill(job, chance.randint(4, 9), chance.random())
             if phase is None:
-                print(f"FAILED after {number} kills, with --seed {arguments.seed}.")
+                print(f"FAILED after {number} kills, on {one[1]}, with --seed {arguments.seed}.")
                 return 1
-            while_saving += phase == SAVING and number < arguments.rounds
+            while_saving += phase == SAVING
             if number % 20 == 19:
                 print(f"{number + 1} kills", flush=True)
-        folders = glob.glob(os.path.join(glob.escape(directory), "*.sparse"))
-        orphans = sum(not os.path.exists(path[: -len("sparse")] + "index") for path in folders)
+        for one in series:
+            folders = glob.glob(os.path.join(glob.escape(one[0]), "*.sparse"))
+            left = sum(not os.path.exists(path[: -len("sparse")] + "index") for path in folders)
+            orphans = max(orphans, left)
+            child = fork(lambda: Job(*one, "ddr", 0, False).replay(), 300 + arguments.rounds)  # noqa: B023
+            if os.waitpid(child, 0)[1] != 0:
+                print(
+                    f"FAILED against the unbroken run, on {one[1]}, with --seed {arguments.seed}."
+                )
+                return 1
     print(
         f"The latest checkpoint was whole after {arguments.rounds} of {arguments.rounds} rounds. "
-        f"{while_saving} kills came during a save. Folders with no checkpoint at the end: {orphans}."
+        f"{while_saving} kills came during a save. Folders with no checkpoint, at most: {orphans}."
     )
     return int(orphans > 2)
 

@@ -196,6 +196,7 @@ def test_saving_and_evaluating_take_fixed_buffers():
 
 def test_kill_9_leaves_the_latest_checkpoint_whole():
     command = [*forks.python(), ROOT / "tools/crash_test.py", "--rounds", "4", "--directory", "."]
+    command += ["--records", "float32-adagrad", "bfloat16-rowwise_adagrad"]
     result = subprocess.run(
         command, env={**os.environ, "PYTHONPATH": str(ROOT)}, capture_output=True, text=True
     )

@@ -16,19 +16,22 @@ SAMPLE = np.random.RandomState(0).randn(37, 3)
 
 
 @pytest.mark.parametrize(
-    ("initializer", "sampling"),
+    ("initializer", "sampling", "dtype"),
     [
         pytest.param(
-            tf.truncated_normal_initializer(1, 2), Sampling.ROWS, marks=pytest.mark.releases
+            tf.truncated_normal_initializer(1, 2),
+            Sampling.ROWS,
+            tf.float32,
+            marks=pytest.mark.releases,
         ),
-        (tf.random_normal_initializer(), Sampling.ROWS),
-        (tf.random_uniform_initializer(-1, 2), Sampling.ROWS),
-        ([1, 2, 3], Sampling.ROWS),
-        *((SAMPLE, sampling) for sampling in Sampling),
+        (tf.random_normal_initializer(), Sampling.ROWS, tf.float32),
+        (tf.random_uniform_initializer(-1, 2), Sampling.ROWS, tf.float32),
+        ([1, 2, 3.3], Sampling.ROWS, tf.float16),
+        *zip([SAMPLE] * 3, Sampling, [tf.float32, tf.bfloat16, tf.float32]),
     ],
 )
-def test_freezing_computes_each_kind_of_row(initializer, sampling):
-    table = create_table(tf.int64, 3, "t", initializer)
+def test_freezing_computes_each_kind_of_row(initializer, sampling, dtype):
+    table = create_table(tf.int64, 3, "t", initializer, value_dtype=dtype)
     start = dataclasses.replace(table.config.initializer, sampling=sampling)
     graph_model.of().configure(table, "test", initializer=start, reads_initial_rows=True)
     ids = tf.placeholder(tf.int64, [None])

@@ -21,14 +21,6 @@ def rows_for(keys, dim=4, seed=0):
     return np.random.RandomState(seed).normal(size=(len(keys), dim)).astype(np.float32)
 
 
-def nearest(rows, dtype):
-    """The finite or infinite values of that type that are nearest, as float32. A tie goes to the even one."""
-    if dtype != "bfloat16":
-        return rows.astype(dtype).astype(np.float32)
-    fractions, exponents = np.frexp(rows)
-    return np.ldexp(np.rint(fractions * 256), exponents - 8)
-
-
 def make_checkpoint(prefix, dense=None, **tables):
     """Each table is its keys, its rows, and optionally its slots by name."""
     Path(prefix).parent.mkdir(parents=True, exist_ok=True)

@@ -4,6 +4,7 @@
 
 #include "engine/base/crc32c.h"
 #include "engine/checkpoint/reader.h"
+#include "engine/checkpoint/table_writer.h"
 #include "engine/checkpoint/tensor_index.h"
 #include "engine/tests/saved_table.h"
 
@@ -33,7 +34,13 @@ std::string Mutated(std::string bytes, std::mt19937& random) {
                                  "18446744073709551615",
                                  "-9223372036854775808",
                                  "%",
-                                 "../x"};
+                                 "../x",
+                                 "4",
+                                 "float32",
+                                 "bfloat16",
+                                 "float16",
+                                 "row_wise",
+                                 "slot row_wise"};
   const uint32_t words[] = {0, 1, 2, 3, 1 << 15, 1 << 20, 1u << 31, ~0u};
   for (int edits = 1 + random() % 3; edits > 0 && !bytes.empty(); --edits) {
     const size_t place = random() % bytes.size(), length = 1 + random() % 40;
@@ -55,7 +62,8 @@ std::string Mutated(std::string bytes, std::mt19937& random) {
         break;
       default:
         const size_t start = std::min(bytes.find_first_of("= ", place), bytes.size() - 1) + 1;
-        bytes.replace(start, bytes.find_first_of(" \n", start) - start, numbers[random() % 11]);
+        bytes.replace(start, bytes.find_first_of(" \n", start) - start,
+                      numbers[random() % std::size(numbers)]);
     }
   }
   return bytes;
@@ -109,6 +117,39 @@ TEST_F(CheckpointFuzz, Manifests) {
     ReadEveryWay(text);
   }
   EXPECT_GT(parsed, 50);
+}
+
+TEST_F(CheckpointFuzz, ManifestsOfSmallRecords) {
+  Manifest schema{"items", 2, {"slot", "sum"}, false, {}, 1, {}};
+  schema.dtype = DType::kBfloat16;
+  schema.row_wise_slots = {"sum"};
+  TableWriter writer(folder_, schema, 1, {{"updates", 9}});
+  const Key keys[] = {3, 4};
+  const float records[] = {1, 2, 3, 4, 5, 6, 7, 8, 9, 10};
+  writer.AddRecords(keys, AsBytes(records), 2);
+  const std::string whole = writer.Close();
+  ASSERT_EQ(ReadEveryWay(whole), 3);
+  EXPECT_EQ(writable_.held().records.at(4), (std::vector<float>{6, 7, 8, 9}));
+  const std::pair<std::string, std::string> mistakes[] = {
+      {"version=4", "version=3"}, {"dtype=bfloat16\n", ""},
+      {"bfloat16", "float32"},    {"bfloat16", "float64"},
+      {" row_wise", ""},          {" row_wise", " "},
+      {"slot=slot", "slot=sum"},  {"slot=slot", "slot=slot row_wise"}};
+  for (const auto& [right, wrong] : mistakes) {
+    EXPECT_EQ(ReadEveryWay(std::string(whole).replace(whole.find(right), right.size(), wrong)), 0)
+        << wrong;
+  }
+  int parsed = 0;
+  for (int round = 0; round < Rounds(1000); ++round) {
+    const std::string text = Mutated(whole, random_);
+    if (ErrorOf([&] { ParseManifest(text, prefix_); })) continue;
+    ++parsed;
+    const Manifest manifest = ParseManifest(text, prefix_);
+    ASSERT_TRUE(ParseManifest(manifest.Text(), prefix_).HasSchemaOf(manifest));
+    ASSERT_EQ(manifest.record_bytes(), manifest.Layout().record_bytes());
+    ReadEveryWay(text);
+  }
+  EXPECT_GT(parsed, 20);
 }
 
 TEST_F(CheckpointFuzz, AnyDamageToAFileIsFound) {
