@@ -26,13 +26,15 @@ from tools import workload
 
 MODES = ("sync", "half_async", "async", "geo")
 PASSES = ("first", "warm")
-HEADER_BYTES = 200  # Of one message, roughly.
+HEADER_BYTES = 70  # Of one message, roughly.
 STANDARD_UNIQUE_KEYS = 39_500
 
 
-def modelled_bytes(unique_keys: float, dim: int, ranks: int) -> float:
-    """What one rank sends in a "sync" step: keys; rows and flags; gradients and their indices."""
-    for_each_key = 8 + (4 * dim + 1) + (4 * dim + 4)
+def modelled_bytes(
+    unique_keys: float, dim: int, ranks: int, row_size: int = 4, gradient_size: int = 4
+) -> float:
+    """What one rank sends in a "sync" step: keys, rows and gradients. The sizes are of one value."""
+    for_each_key = 8 + dim * (row_size + gradient_size)
     return unique_keys * (ranks - 1) / ranks * for_each_key + 3 * (ranks - 1) * HEADER_BYTES
 
 

@@ -44,6 +44,7 @@ class Settings:
     sync_every_steps: int = 8
     gradient_queue_size: int = 8
     gradient_merge: str = "sum"
+    exchange_dtype: str = "float32"
     peer_timeout_seconds: float = 300.0
 
     def __post_init__(self) -> None:
@@ -62,6 +63,16 @@ def _cpus(what: str, cpus: Iterable[int]) -> tuple[int, ...]:
             f"and is {cpus!r}."
         )
     return tuple(sorted({int(cpu) for cpu in listed}))
+
+
+def _exchange_dtype(what: str, dtype: Any) -> str:
+    name = getattr(dtype, "__name__", None) or getattr(dtype, "name", dtype)
+    if isinstance(name, str) and name == "float16":
+        raise ValueError(
+            f"{what} cannot be float16, in which small gradients vanish and large ones overflow. "
+            "Use tf.bfloat16, which is as small and has the range of float32."
+        )
+    return arguments.choice(what, name, ("float32", "bfloat16"))
 
 
 _CHECKS: dict[str, tuple[Any, ...]] = {  # Each setting's check, and what else that takes.
@@ -89,6 +100,7 @@ _CHECKS: dict[str, tuple[Any, ...]] = {  # Each setting's check, and what else t
     "sync_every_steps": (arguments.integer, 1),
     "gradient_queue_size": (arguments.integer, 1, 2**20),
     "gradient_merge": (arguments.choice, ("sum", "mean")),
+    "exchange_dtype": (_exchange_dtype,),
     "peer_timeout_seconds": (arguments.positive,),
 }
 

@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 import time
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Collection, Sequence
 
 import numpy as np
 
@@ -26,6 +26,7 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0001, 0.002
 _QUIET_FOR_PAUSE = 50
 _CHECK_SECONDS = 0.05
 _GRACE_SECONDS = 2.0  # For the other ranks to report a failure, before the launcher kills them.
+_LEAST_FINALIZE_SECONDS = 10.0  # The ranks' interpreters do not all shut down at one speed.
 
 
 class Communicator:
@@ -90,6 +91,9 @@ class Communicator:
         for peer in self.peers:
             self.send(peer, kind, body, arrays)
 
+    def named(self, ranks: Collection[int]) -> str:
+        return named(ranks, self._wire.hosts)
+
     def fail(self, cause: str) -> PeerError:
         """Makes every wait on every rank raise, now and from now on."""
         with self.lock:
@@ -133,12 +137,26 @@ class Communicator:
         # A rank that evaluates, saves or trains at its own speed is not stuck.
         active = min(self.last_request[rank] for rank in missing)
         if time.monotonic() - max(since, active) > self.timeout_seconds:
+            # A rank that is missing may itself wait for one that is cut off. Each that lives and
+            # is reachable has sent two heartbeats in this time.
+            cause = self._silence(self.timeout_seconds / 2) or wait.hint()
             raise self.fail(
-                f"Rank {self.rank} waited {self.timeout_seconds:g} s for {named(missing)} in "
-                f"{wait.what}. {wait.hint() or 'It is stuck, or does not run the same steps.'} If "
-                "it is only slow, raise init's peer_timeout_seconds."
+                f"Rank {self.rank} waited {self.timeout_seconds:g} s for {self.named(missing)} in "
+                f"{wait.what}. {cause or 'It is stuck, or does not run the same steps.'} If it is "
+                "only slow, raise init's peer_timeout_seconds."
             )
         return False
+
+    def _silence(self, seconds: float) -> str:
+        """Names the ranks that have sent no message for so long, if there are any."""
+        oldest = time.monotonic() - seconds
+        silent = [peer for peer in self.peers if self._last_heard[peer] < oldest]
+        if not silent:
+            return ""
+        return (
+            f"Rank {self.rank} has heard nothing from {self.named(silent)} for {seconds:g} s. It "
+            "is dead, stopped or cut off."
+        )
 
     def _set_failure(self, cause: str) -> None:
         if self.failure is None:
@@ -217,18 +235,24 @@ class Communicator:
             for stream in (sys.stdout, sys.stderr):
                 with contextlib.suppress(OSError, ValueError):
                     stream.flush()
+            if len(self.finished) < self.size:
+                # MPICH's launcher would wait for ever to hear how a host that is cut off has ended.
+                self._wire.abort(_GRACE_SECONDS)
             # A rank that exits before MPI_Finalize makes the launcher end the others.
             os._exit(1)
         self._thread.join()
         engine.close_wire()
+        seconds = max(self.timeout_seconds, _LEAST_FINALIZE_SECONDS)
+        engine.limit_finalize(
+            seconds,
+            f"mx_rec: rank {self.rank} has finished, and waited {seconds:g} s in MPI_Finalize for "
+            f"{self.named(self.peers)}. One is dead, stopped or cut off; if it is only slow to exit, "
+            "raise init's peer_timeout_seconds.",
+        )
 
     def _await_all(self, done: set[int]) -> None:
         while self.failure is None and not done.issuperset(self.peers):
-            oldest = time.monotonic() - self.timeout_seconds
-            dead = [peer for peer in self.peers if self._last_heard[peer] < oldest]
-            if dead:
-                self.fail(
-                    f"Rank {self.rank} has heard nothing from {named(dead)} for "
-                    f"{self.timeout_seconds:g} s. It is dead, stopped or cut off."
-                )
+            silence = self._silence(self.timeout_seconds)
+            if silence:
+                self.fail(silence)
             self.lock.wait(_CHECK_SECONDS)

@@ -14,7 +14,7 @@ from mx_rec.distributed.rpc import Payload, Replies, Replying, Rpc
 from mx_rec.distributed.shards import Address, Replaced, ShardDirectory, split_by_owner
 from mx_rec.distributed.step_clock import StepClock
 from mx_rec.distributed.waits import PeerError, Until, Work
-from mx_rec.distributed.wire import Message
+from mx_rec.distributed.wire import Message, RowFormat
 from mx_rec.native import engine
 
 if TYPE_CHECKING:
@@ -30,6 +30,7 @@ class PullRequest(NamedTuple):
     counts: np.ndarray  # Empty if the table keeps no history.
     sizes: np.ndarray
     time: int
+    row_format: RowFormat
     strings: np.ndarray | None = None  # Packed. Each request of a pull has them, or none has.
     string_sizes: np.ndarray | None = None
 
@@ -42,6 +43,7 @@ class Gradient:
     keys: np.ndarray
     values: np.ndarray
     merges_by_mean: bool
+    row_format: RowFormat
 
 
 class GradientQueue:
@@ -76,7 +78,7 @@ class GradientQueue:
         for each in requests:
             if each.strings is not None and each.string_sizes is not None:
                 columns.append(np.split(each.strings, np.cumsum(each.string_sizes)[:-1]))
-        body = [(each.address, each.time) for each in requests]
+        body = [(each.address, each.time, each.row_format) for each in requests]
         payloads = {rank: Payload(body, own) for rank, own in enumerate(zip(*columns))}
         replies = self._rpc.call("pull", "a training lookup", payloads)
 
@@ -86,7 +88,9 @@ class GradientQueue:
             return replies.missing()
 
         yield Until(replies.what, missing, needs_trainers=False, hint=replies.hint)
-        return [np.concatenate(column) for column in zip(*(a.arrays for a in replies.result()))]
+        joined = [np.concatenate(column) for column in zip(*(a.arrays for a in replies.result()))]
+        rows = [each.row_format.unpack(packed) for each, packed in zip(requests, joined)]
+        return rows + joined[len(rows) :]
 
     def put(self, gradient: Gradient, queue_size: int) -> Work:
         yield self._until(
@@ -133,7 +137,8 @@ class GradientQueue:
             is_bad = optimizer.skip_non_finite and not np.isfinite(gradient.values).all()
             kind = gradient.address, gradient.fields, optimizer.algorithm, optimizer.skip_non_finite
             alike.setdefault(gradient if is_bad else kind, []).append(gradient)
-        body = [(each[-1].address, each[-1].optimizer, each[-1].fields) for each in alike.values()]
+        newest = (each[-1] for each in alike.values())
+        body = [(each.address, each.optimizer, each.fields, each.row_format) for each in newest]
         columns = [column for each in alike.values() for column in _merged(each, comm.size)]
         payloads = {rank: Payload(body, own) for rank, own in enumerate(zip(*columns))}
         self._in_flight = self._rpc.call("push", "applying gradients", payloads)
@@ -157,24 +162,24 @@ class GradientQueue:
     def _serve_pull(self, request: Message) -> Replying:
         values, found, arrays = [], [], request.arrays
         strings = arrays[2 * len(request.body) :]
-        for i, (address, time) in enumerate(request.body):
+        for i, (address, time, row_format) in enumerate(request.body):
             handle = yield from self._bound(address)
             rows, flags = engine.pull_rows(handle, arrays[2 * i], arrays[2 * i + 1], time)
             if strings:  # This thread also serves saves, so none comes in between.
                 engine.keep_strings(handle, strings[i])
-            values.append(rows)
+            values.append(row_format.pack(rows))
             found.append(flags)
         return Payload(None, values + found)
 
     def _serve_push(self, request: Message) -> Replying:
         pushed = zip(request.body, request.arrays[0::2], request.arrays[1::2])
-        for (address, optimizer, fields), keys, sums in pushed:
+        for (address, optimizer, fields, row_format), keys, sums in pushed:
             try:
                 handle = yield from self._bound(address)
             except Replaced:
                 continue  # The rows that it was computed for are gone too.
             spec = optimizer.algorithm, optimizer.parameters, optimizer.skip_non_finite
-            engine.push_gradients(handle, *spec, fields, keys, sums)
+            engine.push_gradients(handle, *spec, fields, keys, row_format.unpack(sums))
         return Payload()
 
 
@@ -187,4 +192,5 @@ def _merged(gradients: Sequence[Gradient], ranks: int) -> list[list[np.ndarray]]
     sums = engine.sum_at(inverse, keys.size, parts, parts[0].shape[1])
     if gradients[0].merges_by_mean and len(gradients) > 1:
         sums /= np.bincount(inverse, minlength=keys.size).astype(np.float32)[:, None]
+    sums = gradients[-1].row_format.pack(sums)
     return [by_owner, np.split(sums, np.cumsum([own.size for own in by_owner[:-1]], dtype=int))]

@@ -25,6 +25,8 @@ class AllToAllSplits:
     inverse_indices: tf.Tensor  # Of each received key, among the distinct ones fetched here.
     rows: tf.Tensor  # The cache rows of those.
     dim: int
+    row_dtype: str  # What they travel as through MPI.
+    gradient_dtype: str
     is_replicated: bool  # Every rank got all of this rank's keys.
     most_asked: int | None  # What static shapes pad this rank's keys to,
     most_owned: int | None  # and the keys that it fetches.
@@ -62,6 +64,7 @@ class MpiTransport(Transport):
             sent = rank_ops.send_rows(
                 key.name,
                 rank_ops.sentinel(listener.id),
+                [split.row_dtype for split in splits],
                 [fetched.values for fetched in owned],
                 [fetched.found for fetched in owned],
                 [split.inverse_indices for split in splits],
@@ -84,6 +87,7 @@ class MpiTransport(Transport):
             sent = rank_ops.send_gradients(
                 key.name,
                 rank_ops.sentinel(listener.id),
+                [split.gradient_dtype for split in splits],
                 [sums.rows for sums in own],
                 [sums.values for sums in own],
                 [None if split.is_replicated else split.sent for split in splits],

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from typing import Any, Callable, Collection, Generator
+from typing import Any, Callable, Collection, Generator, Sequence
 
 
 class PeerError(RuntimeError):
@@ -52,6 +52,9 @@ class Until(Wait):
         return self._hint()
 
 
-def named(ranks: Collection[int]) -> str:
-    listed = ", ".join(map(str, sorted(ranks)[:8])) + (" and more" if len(ranks) > 8 else "")
+def named(ranks: Collection[int], hosts: Sequence[str] = ()) -> str:
+    """With each one's host, if the job's `hosts` are not all the same."""
+    has_several = len(set(hosts)) > 1
+    names = (f"{rank} ({hosts[rank]})" if has_several else str(rank) for rank in sorted(ranks)[:8])
+    listed = ", ".join(names) + (" and more" if len(ranks) > 8 else "")
     return f"rank {listed}" if len(ranks) == 1 else f"ranks {listed}"

@@ -10,6 +10,7 @@ from mx_rec import mode
 from mx_rec.config import arguments, settings
 from mx_rec.config.settings import NO_CAP, Settings
 from mx_rec.distributed import cards, job
+from mx_rec.distributed.ranks import get_rank_size
 from mx_rec.log import info_once, logger
 from mx_rec.native import engine
 
@@ -51,6 +52,7 @@ def init(
     sync_every_steps: int = Settings.sync_every_steps,
     gradient_queue_size: int = Settings.gradient_queue_size,
     gradient_merge: str = Settings.gradient_merge,
+    exchange_dtype: Any = Settings.exchange_dtype,
     peer_timeout_seconds: float = Settings.peer_timeout_seconds,
     use_mpi: bool | None = None,
     use_hot: bool | None = None,
@@ -90,6 +92,8 @@ def init(
         sync_every_steps: Steps between two barriers of `"half_async"`, or two exchanges of `"geo"`.
         gradient_queue_size: How many steps' gradients a rank may queue in the two async modes.
         gradient_merge: `"sum"` or `"mean"`, of a key's queued gradients or the ranks' `"geo"` changes.
+        exchange_dtype: `tf.bfloat16` rounds the rows and gradients that ranks exchange, which halves
+            their bytes. See docs/distributed.md#16-bit-exchanges.
         peer_timeout_seconds: How long a rank waits for another before it ends the job.
         if_load: Only sets `ConfigInitializer`'s attribute.
         is_incremental_checkpoint: Rec SDK's switch for docs/checkpoints.md#incremental-saves.
@@ -125,6 +129,8 @@ def init(
             "bind_cpu": bind_cpu is not None and arguments.flag("init's bind_cpu", bind_cpu),
         },
     )
+    if chosen.exchange_dtype != "float32" and get_rank_size() == 1:
+        info_once("One process exchanges nothing, so init's exchange_dtype rounds nothing.")
     _warn_of_deltas(chosen, recent_key_count_threshold)
     for name, instead in _UNREAD_VARIABLES.items():
         if os.environ.get(name):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple, Sequence
 
 from mx_rec.compat import tf
+from mx_rec.config.table import VALUE_DTYPES
 from mx_rec.native.library import as_bytes, library, shaped
 from mx_rec.native.ops import Deduplicated, empty
 
@@ -50,6 +51,15 @@ def _send(op: Any, name: str, sentinel: tf.Tensor, *inputs: Any) -> Request:
     return Request(shaped(request, [2]), shaped(is_pending, []))
 
 
+def _send_as(
+    plain: Any, typed: Any, name: str, sentinel: tf.Tensor, dtypes: Sequence[str], *inputs: Any
+) -> Request:
+    """`dtypes` has what each group's values travel as."""
+    if set(dtypes) == {"float32"}:
+        return _send(plain, name, sentinel, *inputs)
+    return _send(typed, name, sentinel, list(map(VALUE_DTYPES.index, dtypes)), *inputs)
+
+
 def _or_empty(tensors: Sequence[tf.Tensor | None]) -> list[tf.Tensor]:
     return [empty(tf.int32) if tensor is None else tensor for tensor in tensors]
 
@@ -72,18 +82,21 @@ def send_keys(
 def send_rows(
     name: str,
     sentinel: tf.Tensor,
+    dtypes: Sequence[str],
     values: Sequence[tf.Tensor],
     found: Sequence[tf.Tensor],
     inverse: Sequence[tf.Tensor],
     received: Sequence[tf.Tensor],
 ) -> Request:
     """Each group receives the rows of the keys that this rank sent, and which were found."""
-    return _send(library.mx_rec_send_rows, name, sentinel, values, found, inverse, received)
+    forms = library.mx_rec_send_rows, library.mx_rec_send_rows_as
+    return _send_as(*forms, name, sentinel, dtypes, values, found, inverse, received)
 
 
 def send_gradients(
     name: str,
     sentinel: tf.Tensor,
+    dtypes: Sequence[str],
     indices: Sequence[tf.Tensor],
     sums: Sequence[tf.Tensor],
     sent: Sequence[tf.Tensor | None],
@@ -93,7 +106,8 @@ def send_gradients(
 ) -> Request:
     """`indices` are among the sent keys. Each group receives cache rows, and all ranks' sums."""
     lists = indices, sums, _or_empty(sent), inverse, received, rows
-    return _send(library.mx_rec_send_gradients, name, sentinel, *lists)
+    forms = library.mx_rec_send_gradients, library.mx_rec_send_gradients_as
+    return _send_as(*forms, name, sentinel, dtypes, *lists)
 
 
 def receive(request: Request, dtypes: Sequence[tf.DType]) -> list[tf.Tensor]:

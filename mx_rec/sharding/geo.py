@@ -6,8 +6,9 @@ from typing import Sequence
 
 import numpy as np
 
-from mx_rec.backends.base import TableShard
+from mx_rec.backends.base import Backend, TableShard
 from mx_rec.compat import tf
+from mx_rec.config.settings import Settings
 from mx_rec.config.table import TableConfig
 from mx_rec.distributed.geo import Touched
 from mx_rec.distributed.shards import Address
@@ -19,6 +20,10 @@ from mx_rec.sharding.relaxed import RelaxedSharding
 
 
 class GeoSharding(RelaxedSharding):
+    def __init__(self, backend: Backend, settings: Settings) -> None:
+        super().__init__(backend, settings)
+        self.refuse_exchange_dtype("the copies of sync_mode='geo' stay alike with differences in")
+
     def is_split(self, config: TableConfig) -> bool:
         return False
 

@@ -15,9 +15,11 @@ from mx_rec.distributed import waiting
 from mx_rec.distributed.gradient_queue import Gradient, PullRequest
 from mx_rec.distributed.shards import Address
 from mx_rec.distributed.waits import Work
+from mx_rec.distributed.wire import RowFormat
 from mx_rec.embedding.batch import Batch
 from mx_rec.native import engine, ops
 from mx_rec.native.library import shaped
+from mx_rec.sharding import shares
 from mx_rec.sharding.relaxed import RelaxedSharding
 
 
@@ -37,11 +39,14 @@ class AsyncSharding(RelaxedSharding):
 
     def fetch_relaxed(self, batches: Sequence[Batch]) -> None:
         configs, count = [batch.shard.config for batch in batches], len(batches)
+        formats = [RowFormat(shares.row_dtype(self.settings, each), each.dim) for each in configs]
 
         def work(addresses: list[Address], arrays: Sequence[Sequence[np.ndarray]]) -> Work:
             wanted = [
-                PullRequest(address, keys, counts, sizes, engine.time_of(times), *strings)
-                for address, (keys, counts, sizes, times, *strings) in zip(addresses, arrays)
+                PullRequest(address, keys, counts, sizes, engine.time_of(times), form, *strings)
+                for address, form, (keys, counts, sizes, times, *strings) in zip(
+                    addresses, formats, arrays
+                )
             ]
             pulled = yield from self._queue.pull(wanted)
             rows = map(self._enter, configs, (each.keys for each in wanted), pulled[count:])
@@ -78,6 +83,7 @@ class AsyncSharding(RelaxedSharding):
 
     def _put(self, spec: OptimizerSpec, request: UpdateRequest) -> tf.Tensor:
         name, fields = request.shard.config.name, tuple(request.field_indices)
+        row_format = RowFormat(self.settings.exchange_dtype, request.shard.config.dim)
 
         def work(handle: np.ndarray, *arrays: np.ndarray) -> Work:
             parameters, rows, values = arrays
@@ -89,7 +95,7 @@ class AsyncSharding(RelaxedSharding):
                 )
             sent = dataclasses.replace(spec, parameters=parameters.tolist())
             address = self.address(name, handle)
-            gradient = Gradient(address, sent, fields, keys[rows], values, self.by_mean)
+            gradient = Gradient(address, sent, fields, keys[rows], values, self.by_mean, row_format)
             yield from self._queue.put(gradient, self.settings.gradient_queue_size)
             return [np.bool_(True)]
 

@@ -13,9 +13,10 @@ from typing import Any, Sequence
 from mx_rec.config.settings import Settings
 from mx_rec.config.table import MAX_RAM_ROWS, TableConfig
 
-_SETTINGS = ("sync_mode", "sync_every_steps", "gradient_merge", "use_dynamic")
+_SETTINGS = ("sync_mode", "sync_every_steps", "gradient_merge", "exchange_dtype", "use_dynamic")
 _AGREED = [
     "dim",
+    "value_dtype",
     "initializer",
     "key_dtype",
     "keep_strings",
@@ -50,6 +51,11 @@ def of_rank(config: TableConfig, rank: int, ranks: int) -> TableConfig:
         ddr_rows = min(ddr_rows, total - 1)
         ssd_rows = total - ddr_rows
     return dataclasses.replace(config, ddr_rows=ddr_rows, ssd_rows=ssd_rows)
+
+
+def row_dtype(settings: Settings, config: TableConfig) -> str:
+    """What a table's rows travel as. Those of a 16-bit table lose nothing in its own dtype."""
+    return settings.exchange_dtype if config.value_dtype == "float32" else config.value_dtype
 
 
 def description(settings: Settings, tables: Sequence[TableConfig]) -> dict[str, Any]:

@@ -39,9 +39,17 @@ class SyncSharding(ShardingStrategy):
         self._for_shards: Transport = self._over_mpi
         collectives = backend.collectives()
         if collectives is not None:
+            self.refuse_exchange_dtype("HCCL, which carries them between Ascend cards, is given")
             self._for_shards = HcclTransport(collectives, self.job.size, backend)
         self._pads = collectives is not None and not settings.use_dynamic
         self._save_locks: dict[tf.Operation, SaveLock] = {}  # By the op of a Saver's prefix.
+
+    def refuse_exchange_dtype(self, because: str) -> None:
+        if self.settings.exchange_dtype != "float32":
+            raise ValueError(
+                f"init's exchange_dtype={self.settings.exchange_dtype!r} cannot apply to these "
+                f"tables' rows: {because} float32 alone. Leave exchange_dtype out."
+            )
 
     def is_split(self, config: TableConfig) -> bool:
         """Whether each rank holds only the keys that it owns."""
@@ -136,6 +144,8 @@ class SyncSharding(ShardingStrategy):
             inverse_indices,
             rows,
             dim=config.dim,
+            row_dtype=shares.row_dtype(self.settings, config),
+            gradient_dtype=self.settings.exchange_dtype,
             is_replicated=config.replicated,
             most_asked=most_owned if batch.has_send_count or self._padding(batch) else most,
             most_owned=most_owned,
@@ -226,7 +236,12 @@ class SyncSharding(ShardingStrategy):
             arrived = self._for_shards.rows(key, [b.splits for b in split], list(split.values()))
             with self.backend.device_scope():
                 for batch, (values, found, _) in zip(split, arrived):
-                    batch.fetched = Fetched(values, found, tf.range(tf.size(found)))
+                    places = tf.range(tf.size(found))
+                    if (
+                        batch.shard.config.access_threshold > 1
+                    ):  # The owner would drop the gradient.
+                        places = tf.where_v2(found, places, -1)
+                    batch.fetched = Fetched(values, found, places)
 
     def _own_part(self, splits: AllToAllSplits, fetched: Fetched) -> Fetched:
         """A replica has fetched the keys of all ranks."""

@@ -10,6 +10,7 @@
 #include "engine/base/error.h"
 #include "engine/math/dedup.h"
 #include "engine/math/gradient_sum.h"
+#include "engine/ranks/encoding.h"
 #include "engine/ranks/owners.h"
 #include "engine/ranks/sentinels.h"
 #include "engine/ranks/service.h"
@@ -126,6 +127,24 @@ py::tuple OrderByOwner(const Array<Key>& keys, uint32_t ranks) {
                         Array<int32_t>(ranks, order.sizes.data()));
 }
 
+// Rows [n, dim] as they travel in a 16-bit dtype, and back.
+Array<uint8_t> NarrowedRows(int32_t dtype, const Array<float>& values) {
+  const size_t n = values.shape(0), dim = values.shape(1);
+  Array<uint8_t> rows({n, RowBytes(DTypeOf(dtype), dim)});
+  NarrowFinite(DTypeOf(dtype), values.data(), n, dim,
+               reinterpret_cast<std::byte*>(rows.mutable_data()));
+  return rows;
+}
+
+Array<float> WidenedRows(int32_t dtype, const Array<uint8_t>& rows, size_t dim) {
+  const size_t n = rows.shape(0);
+  ExpectSize(rows, n * RowBytes(DTypeOf(dtype), dim));
+  Array<float> values({n, dim});
+  Widen(DTypeOf(dtype), reinterpret_cast<const std::byte*>(rows.data()), n, dim,
+        values.mutable_data());
+  return values;
+}
+
 // Ends the process unless it is cancelled in time. MPI's start-up can be left in no other way.
 class Watchdog {
  public:
@@ -149,6 +168,14 @@ class Watchdog {
   std::thread thread_;
 };
 
+// MPI_Finalize waits for every rank, with no limit. mpi4py calls it once Python has shut down, just
+// after any function that was registered later.
+void LimitFinalize(double seconds, const std::string& message) {
+  static auto* const limit = new std::pair<double, std::string>;
+  *limit = {seconds, message};
+  Py_AtExit([] { new Watchdog(limit->first, limit->second); });
+}
+
 const bool kRanksBound = AddBindings([](py::module_& module) {
   const py::call_guard<py::gil_scoped_release> without_gil;
   module.def("replacements", [](int64_t handle) { return TableOf(handle)->replacements(); });
@@ -161,6 +188,9 @@ const bool kRanksBound = AddBindings([](py::module_& module) {
   module.def("distinct", Distinct);
   module.def("sum_at", SumAt);
   module.def("order_by_owner", OrderByOwner);
+  module.def("narrowed_rows", NarrowedRows);
+  module.def("widened_rows", WidenedRows);
+  module.def("limit_finalize", LimitFinalize);
   module.def("consume_sentinel", ConsumeSentinel);
   module.def("settle_sentinel_events", SettleSentinelEvents);
   module.def("take_sentinel_events", [] {

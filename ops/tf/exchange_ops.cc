@@ -5,6 +5,7 @@
 
 #include "engine/base/stages.h"
 #include "engine/ranks/all_to_all.h"
+#include "engine/ranks/encoding.h"
 #include "engine/ranks/pending_exchange.h"
 #include "tf/kernel.h"
 
@@ -51,6 +52,23 @@ RequestedKeys RequestedKeysOf(const Tensor& inverse, const Tensor& received, siz
   return {inverse.data<int32_t>(), inverse.size(), SizesIn(received, false), fetched};
 }
 
+// An op that is `typed` has one more input after the sentinel: the dtype that each group sends.
+std::vector<DType> DTypesIn(Context& context, bool is_typed, int groups) {
+  std::vector<DType> dtypes(groups, DType::kFloat32);
+  if (!is_typed) return dtypes;
+  const Tensor numbers = context.input(2);
+  numbers.ExpectSize(groups, "the groups' dtypes");
+  std::transform(numbers.data<int32_t>(), numbers.data<int32_t>() + groups, dtypes.begin(),
+                 DTypeOf);
+  return dtypes;
+}
+
+std::string InSignature(size_t dim, DType dtype) {
+  if (dim == 0) Fail(Code::kInvalidArgument, "Rows of dim 0 cannot be exchanged.");
+  const std::string text = " " + std::to_string(dim);
+  return dtype == DType::kFloat32 ? text : text + " as " + NameOf(dtype);
+}
+
 template <typename T>
 void Output(Context& context, int index, const Bytes& bytes, Shape shape) {
   context.adopt(index, shape, bytes.as<T>(), bytes.data);
@@ -85,16 +103,22 @@ void SendKeys(Context& context) {
   enum { kKeys, kCounts, kSizes, kTimes, kLists };
   const Groups groups(context, 3, kLists);
   const Tensor votes = context.input(2);
+  const size_t rank = TheExchanges().rank();
   const size_t ranks = TheExchanges().ranks(), scalar_count = groups.size() + votes.size();
   // Every rank gets each group's time, and then the votes.
   const Bytes scalars = Bytes::Allocate(scalar_count * sizeof(int64_t));
   std::copy_n(votes.data<bool>(), votes.size(), scalars.as<int64_t>() + groups.size());
   std::vector<Column> columns;
+  std::vector<Bytes> own;
   for (int g = 0; g < groups.size(); ++g) {
     const Tensor &counts = groups.at(kCounts, g), &times = groups.at(kTimes, g);
     const std::vector<int32_t> sizes = SizesIn(groups.at(kSizes, g), true);
-    columns.push_back(ColumnOf<Key>(groups.at(kKeys, g), sizes));
-    columns.push_back(ColumnOf<int32_t>(counts, counts.size() ? sizes : std::vector<int32_t>()));
+    const Column of_keys = ColumnOf<Key>(groups.at(kKeys, g), sizes);
+    const Column of_counts =
+        ColumnOf<int32_t>(counts, counts.size() ? sizes : std::vector<int32_t>());
+    columns.insert(columns.end(),
+                   {Compacted<Key>(of_keys, rank), Compacted<int32_t>(of_counts, rank)});
+    own.insert(own.end(), {of_keys.piece(rank), of_counts.piece(rank)});
     scalars.as<int64_t>()[g] = TimeOf(times.data<int64_t>(), times.size());
   }
   columns.push_back(Column::ToAll(scalars, scalars.size, 1, ranks));
@@ -107,9 +131,10 @@ void SendKeys(Context& context) {
       for (size_t r = 0; r < ranks; ++r) values[r] = all_scalars[r * scalar_count + scalar];
     };
     for (int g = 0; g < count; ++g) {
-      const Gathered &keys = got[2 * g], &counts = got[2 * g + 1];
-      Output<Key>(out, 4 * g, keys.Join(), {static_cast<int64_t>(keys.rows())});
-      Output<int32_t>(out, 4 * g + 1, counts.Join(), {static_cast<int64_t>(counts.rows())});
+      const Column keys = Restored<Key>(got[2 * g], own[2 * g]);
+      const Column counts = Restored<int32_t>(got[2 * g + 1], own[2 * g + 1]);
+      Output<Key>(out, 4 * g, keys.bytes, {static_cast<int64_t>(keys.rows())});
+      Output<int32_t>(out, 4 * g + 1, counts.bytes, {static_cast<int64_t>(counts.rows())});
       of_each_rank(g, out.output<int64_t>(4 * g + 2, {static_cast<int64_t>(ranks)}));
       int32_t* sizes = out.output<int32_t>(4 * g + 3, {static_cast<int64_t>(ranks)});
       for (size_t r = 0; r < ranks; ++r) sizes[r] = static_cast<int32_t>(keys.pieces[r].rows);
@@ -124,39 +149,41 @@ void SendKeys(Context& context) {
 }
 
 // For each group it receives the rows of the keys that this rank sent, and which were found.
+template <bool kIsTyped>
 void SendRows(Context& context) {
   enum { kValues, kFound, kInverse, kReceived, kLists };
-  const Groups groups(context, 2, kLists);
+  const Groups groups(context, 2 + kIsTyped, kLists);
+  const std::vector<DType> dtypes = DTypesIn(context, kIsTyped, groups.size());
   std::string signature = "rows of dim";
   std::vector<Column> columns;
-  std::vector<RequestedKeys> requested;
+  std::vector<OwnedRows> owned;
   for (int g = 0; g < groups.size(); ++g) {
     const Matrix values = groups.at(kValues, g).matrix();
     const Tensor& found = groups.at(kFound, g);
     found.ExpectSize(values.rows, "the flags of fetched rows");
-    requested.push_back(
-        RequestedKeysOf(groups.at(kInverse, g), groups.at(kReceived, g), values.rows));
-    for (Column& column :
-         RowColumns(requested[g], values, found.data<bool>(), TheExchanges().rank())) {
+    signature += InSignature(values.dim, dtypes[g]);
+    owned.push_back({RequestedKeysOf(groups.at(kInverse, g), groups.at(kReceived, g), values.rows),
+                     values, found.data<bool>(), dtypes[g]});
+    for (Column& column : RowColumns(owned[g], TheExchanges().rank())) {
       columns.push_back(std::move(column));
     }
-    signature += " " + std::to_string(values.dim);
   }
   Send(context, signature, std::move(columns), [=](Context& out, const std::vector<Gathered>& got) {
     for (int g = 0; g < groups.size(); ++g) {
-      const Matrix values = groups.at(kValues, g).matrix();
-      FillOwnRows(requested[g], values, groups.at(kFound, g).data<bool>(), &got[2 * g]);
-      const auto n = static_cast<int64_t>(got[2 * g].rows());
-      Output<float>(out, 2 * g, got[2 * g].bytes, {n, static_cast<int64_t>(values.dim)});
-      Output<bool>(out, 2 * g + 1, got[2 * g + 1].bytes, {n});
+      const ReceivedRows rows = ReceiveRows(owned[g], &got[2 * g]);
+      const auto n = static_cast<int64_t>(rows.found.size);
+      Output<float>(out, 2 * g, rows.values, {n, static_cast<int64_t>(owned[g].values.dim)});
+      Output<bool>(out, 2 * g + 1, rows.found, {n});
     }
   });
 }
 
 // For each group it receives cache rows and their sums over the ranks, as from MxRecSumGradients.
+template <bool kIsTyped>
 void SendGradients(Context& context) {
   enum { kIndices, kSums, kSent, kInverse, kReceived, kRows, kLists };
-  const Groups groups(context, 2, kLists);
+  const Groups groups(context, 2 + kIsTyped, kLists);
+  const std::vector<DType> dtypes = DTypesIn(context, kIsTyped, groups.size());
   std::string signature = "gradients of dim";
   std::vector<Column> columns;
   std::vector<RequestedKeys> requested;
@@ -164,24 +191,23 @@ void SendGradients(Context& context) {
     const Tensor &indices = groups.at(kIndices, g), &sums = groups.at(kSums, g);
     const size_t dim = sums.matrix().dim;
     indices.ExpectSize(sums.matrix().rows, "a gradient's indices");
+    signature += InSignature(dim, dtypes[g]);
     requested.push_back(RequestedKeysOf(groups.at(kInverse, g), groups.at(kReceived, g),
                                         groups.at(kRows, g).size()));
     for (Column& column :
          GradientColumns(indices.data<int32_t>(), indices.size(), BytesIn<float>(sums), dim,
-                         SizesIn(groups.at(kSent, g), true), TheExchanges().ranks())) {
+                         dtypes[g], SizesIn(groups.at(kSent, g), true), TheExchanges().ranks())) {
       columns.push_back(std::move(column));
     }
-    signature += " " + std::to_string(dim);
   }
   Send(context, signature, std::move(columns), [=](Context& out, const std::vector<Gathered>& got) {
     StageTimer timer(Stage::kSum);
     for (int g = 0; g < groups.size(); ++g) {
-      std::vector<int32_t> inverse;
-      const std::vector<LookupGradient> gradients =
-          GradientsByRank(requested[g], &got[2 * g], &inverse);
+      const size_t dim = groups.at(kSums, g).matrix().dim;
+      const ReceivedGradients gradients(requested[g], &got[2 * g], dim, dtypes[g]);
       const Tensor& rows = groups.at(kRows, g);
-      const GradientSum sum(rows.data<int32_t>(), rows.size(), gradients);
-      out.output_sums(2 * g, sum, groups.at(kSums, g).matrix().dim);
+      out.output_sums(2 * g, GradientSum(rows.data<int32_t>(), rows.size(), gradients.by_rank()),
+                      dim);
     }
   });
 }
@@ -201,13 +227,23 @@ const bool kExchangeOpsRegistered[] = {
                          {"purpose: uint8", "token: int64", "wishes: bool", "keys: G * int64",
                           "counts: G * int32", "sizes: G * int32", "times: G * int64"},
                          {"ticket: int64", "pending: bool"}),
-    StatefulOp<SendRows>("MxRecSendRows",
-                         {"purpose: uint8", "token: int64", "values: G * float", "found: G * bool",
-                          "positions: G * int32", "received: G * int32"},
-                         {"ticket: int64", "pending: bool"}),
-    StatefulOp<SendGradients>(
+    StatefulOp<SendRows<false>>("MxRecSendRows",
+                                {"purpose: uint8", "token: int64", "values: G * float",
+                                 "found: G * bool", "positions: G * int32", "received: G * int32"},
+                                {"ticket: int64", "pending: bool"}),
+    StatefulOp<SendGradients<false>>(
         "MxRecSendGradients",
         {"purpose: uint8", "token: int64", "places: G * int32", "sums: G * float",
+         "sent: G * int32", "positions: G * int32", "received: G * int32", "rows: G * int32"},
+        {"ticket: int64", "pending: bool"}),
+    StatefulOp<SendRows<true>>(
+        "MxRecSendRowsAs",
+        {"purpose: uint8", "token: int64", "dtypes: int32", "values: G * float", "found: G * bool",
+         "positions: G * int32", "received: G * int32"},
+        {"ticket: int64", "pending: bool"}),
+    StatefulOp<SendGradients<true>>(
+        "MxRecSendGradientsAs",
+        {"purpose: uint8", "token: int64", "dtypes: int32", "places: G * int32", "sums: G * float",
          "sent: G * int32", "positions: G * int32", "received: G * int32", "rows: G * int32"},
         {"ticket: int64", "pending: bool"}),
     StatefulOp<Receive>("MxRecReceive", {"ticket: int64"}, {"results: T"}),

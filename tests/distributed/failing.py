@@ -58,6 +58,8 @@ def train(fault):
 
     tf.disable_eager_execution()
     is_faulty = RANK == 1
+    if fault == "rounds_alone" and is_faulty:
+        init(exchange_dtype=tf.bfloat16)
     model = Model(make_table(dim=8 if fault == "differs" and is_faulty else 4))
     with tf.control_dependencies([model.loss]):
         death = tf.numpy_function(die, [], [])

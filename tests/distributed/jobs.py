@@ -52,6 +52,7 @@ def scenarios():
         staged,
         strings,
         tables,
+        wire,
     )
 
     return SCENARIOS

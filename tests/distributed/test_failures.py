@@ -14,6 +14,7 @@ CAUSES = {
     "never_starts": r"rank 0 waited 1 s for the other ranks to start",
     "stopped_while_the_other_exits": r"heard nothing from rank 1 for 1 s",
     "stuck_while_staged": r"Rank 0 waited 1 s for rank 1 in a training lookup of table 'items'",
+    "rounds_alone": r"init's exchange_dtype is 'b?float\d+' on rank \d, and 'b?float\d+' on rank",
     "differs": r"the dim of table 'items' is '\d' on rank \d, and '\d' on rank \d",
     "killed_in_a_step": KILLED,
     "killed_in_a_save": KILLED,

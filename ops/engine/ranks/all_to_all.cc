@@ -1,18 +1,93 @@
 #include "engine/ranks/all_to_all.h"
 
+#include <cstring>
 #include <numeric>
 #include <utility>
 
 #include "engine/base/error.h"
+#include "engine/math/vector.h"
+#include "engine/ranks/encoding.h"
 
 namespace mxrec {
 namespace {
 
-void GatherPiece(const int32_t* inverse, size_t n, Matrix values, const bool* found,
-                 const Bytes& rows, const Bytes& flags) {
-  GatherRows(values, inverse, n, rows.as<float>());
-  bool* out = flags.as<bool>();
-  for (size_t i = 0; i < n; ++i) out[i] = found[inverse[i]];
+// So many floats pass through the first-level cache on their way to 16 bits.
+constexpr size_t kNarrowedAtOnce = 4096;
+
+void GatherAs(DType dtype, Matrix from, const int32_t* indices, size_t n, std::byte* out) {
+  if (dtype == DType::kFloat32) return GatherRows(from, indices, n, AsFloats(out));
+  const size_t most = kNarrowedAtOnce / from.dim + 1;
+  std::vector<float> rows(std::min(n, most) * from.dim);
+  for (size_t done = 0; done < n; done += most) {
+    const size_t count = std::min(most, n - done);
+    GatherRows(from, indices + done, count, rows.data());
+    NarrowFinite(dtype, rows.data(), count, from.dim, out + done * RowBytes(dtype, from.dim));
+  }
+}
+
+void GatherOwnRows(const OwnedRows& owned, size_t rank, float* values, bool* found) {
+  const std::vector<int32_t>& sizes = owned.requested.sizes;
+  const int32_t* inverse =
+      owned.requested.inverse + std::accumulate(sizes.begin(), sizes.begin() + rank, size_t{0});
+  const size_t n = sizes[rank], dim = owned.values.dim;
+  for (size_t i = 0; i < n; ++i) found[i] = owned.found[inverse[i]];
+  if (owned.dtype == DType::kFloat32) return GatherRows(owned.values, inverse, n, values);
+  const Bytes narrow = Bytes::Allocate(n * RowBytes(owned.dtype, dim));
+  GatherAs(owned.dtype, owned.values, inverse, n, narrow.as<std::byte>());
+  Widen(owned.dtype, narrow.as<std::byte>(), n, dim, values);
+}
+
+// Moves the selected rows from the front of `values` to their places, with zeros between.
+void SpreadRows(const KeyMask& selection, size_t dim, float* values, bool* found) {
+  std::fill_n(found, selection.n, selection.is_whole());
+  if (selection.is_whole()) return;
+  size_t end = selection.n;
+  for (size_t i = selection.selected; i-- > 0;) {
+    const size_t place = selection.indices[i];
+    if (place != i) std::copy_n(values + i * dim, dim, values + place * dim);
+    std::fill(values + (place + 1) * dim, values + end * dim, 0.0f);
+    found[place] = true;
+    end = place;
+  }
+  std::fill_n(values, end * dim, 0.0f);
+}
+
+MXREC_VECTORIZED bool CountsFromZero(const int32_t* indices, size_t n) {
+  int32_t differing = 0;
+  for (size_t i = 0; i < n; ++i) differing |= indices[i] ^ static_cast<int32_t>(i);
+  return differing == 0;
+}
+
+// Drops the padding, and puts the rest of `sums` in the order of their indices, which it gives.
+std::vector<int32_t> Ordered(const int32_t* indices, size_t n, size_t dim, Bytes& sums) {
+  if (n == 0 || (indices[0] >= 0 && std::is_sorted(indices, indices + n))) {
+    return {indices, indices + n};
+  }
+  std::vector<int32_t> order;
+  for (size_t i = 0; i < n; ++i) {
+    if (indices[i] >= 0) order.push_back(static_cast<int32_t>(i));
+  }
+  std::sort(order.begin(), order.end(), [&](int a, int b) { return indices[a] < indices[b]; });
+  const Bytes given = std::exchange(sums, Bytes::Allocate(order.size() * dim * sizeof(float)));
+  GatherRows({given.as<float>(), n, dim}, order.data(), order.size(), sums.as<float>());
+  for (int32_t& each : order) each = indices[each];
+  return order;
+}
+
+// The masks of the ranks' keys that are among the ascending `indices`, and how many each selects.
+std::vector<std::string> MasksByRank(std::vector<int32_t> indices, const std::vector<int32_t>& sent,
+                                     std::vector<size_t>& sizes) {
+  std::vector<std::string> masks;
+  int32_t *next = indices.data(), *const last = next + indices.size();
+  for (int64_t rank = 0, start = 0; masks.size() < sent.size(); start += sent[rank++]) {
+    int32_t* const end = std::lower_bound(next, last, start + sent[rank]);
+    for (int32_t* index = next; index != end; ++index) *index -= static_cast<int32_t>(start);
+    sizes[rank] = end - next;
+    masks.push_back(KeyMask::Encode(next, end - next, sent[rank]));
+    next = end;
+  }
+  if (next != last) Fail(Code::kInvalidArgument, "A gradient names a key that was not sent.");
+  return masks;
 }
 
 }  // namespace
@@ -31,80 +106,109 @@ RequestedKeys::RequestedKeys(const int32_t* inverse, size_t n, std::vector<int32
   CheckIndices(inverse, n, fetched, "A key's inverse index");
 }
 
-std::vector<Column> RowColumns(const RequestedKeys& requested, Matrix values, const bool* found,
-                               size_t rank) {
-  std::vector<Column> columns;
-  for (const size_t row_bytes : {values.dim * sizeof(float), sizeof(bool)}) {
-    columns.push_back(Column::Split(Bytes::Allocate(requested.n * row_bytes), row_bytes,
-                                    requested.sizes.data(), requested.sizes.size()));
+std::vector<Column> RowColumns(const OwnedRows& owned, size_t rank) {
+  const std::vector<int32_t>& sizes = owned.requested.sizes;
+  const size_t row_bytes = RowBytes(owned.dtype, owned.values.dim);
+  const bool all_found =
+      owned.values.rows == 0 || std::memchr(owned.found, 0, owned.values.rows) == nullptr;
+  Column rows{Bytes::Allocate(owned.requested.n * row_bytes), row_bytes, {}};
+  std::vector<std::string> masks(sizes.size());
+  std::vector<int32_t> places, sources;
+  for (size_t peer = 0, first = 0; peer < sizes.size(); first += sizes[peer++]) {
+    const int32_t* inverse = owned.requested.inverse + first;
+    size_t n = sizes[peer];
+    if (!all_found && peer != rank) {
+      places.resize(n);
+      sources.resize(n);
+      size_t count = 0;
+      for (size_t i = 0; i < n; ++i) {
+        places[count] = static_cast<int32_t>(i);
+        sources[count] = inverse[i];
+        count += owned.found[inverse[i]];
+      }
+      masks[peer] = KeyMask::Encode(places.data(), count, n);
+      inverse = sources.data();
+      n = count;
+    }
+    rows.pieces.push_back({first, n});
+    if (peer == rank) continue;
+    GatherAs(owned.dtype, owned.values, inverse, n, rows.piece(peer).as<std::byte>());
   }
-  const Column::Piece own = columns[0].pieces[rank];
-  const size_t after = own.first + own.rows;
-  for (const Column::Piece others : {Column::Piece{0, own.first}, {after, requested.n - after}}) {
-    GatherPiece(requested.inverse + others.first, others.rows, values, found,
-                columns[0].bytes_of(others), columns[1].bytes_of(others));
-  }
-  return columns;
+  return {std::move(rows), ColumnOfPieces(masks)};
 }
 
-void FillOwnRows(const RequestedKeys& requested, Matrix values, const bool* found,
-                 const Gathered* columns) {
-  const size_t rank = columns[0].own_rank;
-  const size_t first =
-      std::accumulate(requested.sizes.begin(), requested.sizes.begin() + rank, size_t{0});
-  GatherPiece(requested.inverse + first, requested.sizes[rank], values, found,
-              columns[0].piece(rank), columns[1].piece(rank));
+ReceivedRows ReceiveRows(const OwnedRows& owned, const Gathered* columns) {
+  const Gathered& rows = columns[0];
+  const size_t dim = owned.values.dim;
+  std::vector<KeyMask> selections;
+  size_t n = 0;
+  for (size_t rank = 0; rank < rows.pieces.size(); ++rank) {
+    n += selections.emplace_back(columns[1].from(rank), rows.pieces[rank].rows).n;
+  }
+  const bool is_in_place = owned.dtype == DType::kFloat32 && n == rows.rows();
+  const ReceivedRows out{is_in_place ? rows.bytes : Bytes::Allocate(n * dim * sizeof(float)),
+                         Bytes::Allocate(n)};
+  for (size_t rank = 0, first = 0; rank < selections.size(); first += selections[rank++].n) {
+    float* values = out.values.as<float>() + first * dim;
+    bool* found = out.found.as<bool>() + first;
+    if (rank == rows.own_rank) {
+      GatherOwnRows(owned, rank, values, found);
+      continue;
+    }
+    const size_t arrived = rows.pieces[rank].rows;
+    if (!is_in_place) Widen(owned.dtype, rows.piece(rank).as<std::byte>(), arrived, dim, values);
+    SpreadRows(selections[rank], dim, values, found);
+  }
+  return out;
 }
 
 std::vector<Column> GradientColumns(const int32_t* indices, size_t n, Bytes sums, size_t dim,
-                                    const std::vector<int32_t>& sent, size_t ranks) {
-  const size_t row_bytes = dim * sizeof(float);
-  const Bytes ordered = Bytes::Allocate(n * sizeof(int32_t));
-  int32_t* const first = ordered.as<int32_t>();
-  if (n == 0 || (indices[0] >= 0 && std::is_sorted(indices, indices + n))) {
-    std::copy_n(indices, n, first);
-  } else {
-    std::vector<int32_t> order;
-    for (size_t i = 0; i < n; ++i) {
-      if (indices[i] >= 0) order.push_back(static_cast<int32_t>(i));
+                                    DType dtype, const std::vector<int32_t>& sent, size_t ranks) {
+  std::vector<size_t> sizes(sent.begin(), sent.end());
+  std::vector<std::string> masks(ranks);
+  const size_t keys = std::accumulate(sizes.begin(), sizes.end(), size_t{0});
+  if ((!sent.empty() && n != keys) || !CountsFromZero(indices, n)) {
+    std::vector<int32_t> ordered = Ordered(indices, n, dim, sums);
+    n = ordered.size();
+    if (!sent.empty()) {
+      masks = MasksByRank(std::move(ordered), sent, sizes);
+    } else if (n != 0) {
+      masks.assign(ranks, KeyMask::Encode(ordered.data(), n, size_t{1} + ordered.back()));
     }
-    std::sort(order.begin(), order.end(), [&](int a, int b) { return indices[a] < indices[b]; });
-    const Bytes given = std::exchange(sums, Bytes::Allocate(order.size() * row_bytes));
-    GatherRows({given.as<float>(), n, dim}, order.data(), order.size(), sums.as<float>());
-    n = order.size();
-    for (size_t i = 0; i < n; ++i) first[i] = indices[order[i]];
   }
-  if (sent.empty()) {
-    return {Column::ToAll(ordered, sizeof(int32_t), n, ranks),
-            Column::ToAll(sums, row_bytes, n, ranks)};
+  const size_t row_bytes = RowBytes(dtype, dim);
+  if (dtype != DType::kFloat32) {
+    const Bytes given = std::exchange(sums, Bytes::Allocate(n * row_bytes));
+    NarrowFinite(dtype, given.as<float>(), n, dim, sums.as<std::byte>());
   }
-  std::vector<size_t> sizes;
-  int32_t* next = first;
-  for (int64_t rank = 0, start = 0; sizes.size() < ranks; start += sent[rank++]) {
-    int32_t* const end = std::lower_bound(next, first + n, start + sent[rank]);
-    sizes.push_back(end - next);
-    for (; next != end; ++next) *next -= static_cast<int32_t>(start);
-  }
-  if (next != first + n) Fail(Code::kInvalidArgument, "A gradient names a key that was not sent.");
-  return {Column::Split(ordered, sizeof(int32_t), sizes.data(), ranks),
-          Column::Split(sums, row_bytes, sizes.data(), ranks)};
+  return {sent.empty() ? Column::ToAll(sums, row_bytes, n, ranks)
+                       : Column::Split(sums, row_bytes, sizes.data(), ranks),
+          ColumnOfPieces(masks)};
 }
 
-std::vector<LookupGradient> GradientsByRank(const RequestedKeys& requested, const Gathered* columns,
-                                            std::vector<int32_t>* inverse) {
-  std::vector<LookupGradient> gradients;
-  inverse->resize(columns[0].rows());
-  for (size_t rank = 0, start = 0; rank < requested.sizes.size();
-       start += requested.sizes[rank++]) {
-    const Column::Piece piece = columns[0].pieces[rank];
-    const int32_t* indices = columns[0].from(rank).as<int32_t>();
-    CheckIndices(indices, piece.rows, requested.sizes[rank],
-                 "Among another rank's keys, the index");
-    int32_t* out = inverse->data() + piece.first;
-    for (size_t i = 0; i < piece.rows; ++i) out[i] = requested.inverse[start + indices[i]];
-    gradients.push_back({{piece.rows, out}, columns[1].from(rank).as<float>()});
+ReceivedGradients::ReceivedGradients(const RequestedKeys& requested, const Gathered* columns,
+                                     size_t dim, DType dtype) {
+  const Gathered& sums = columns[0];
+  if (dtype != DType::kFloat32) widened_ = Bytes::Allocate(sums.rows() * dim * sizeof(float));
+  const std::vector<int32_t>& sizes = requested.sizes;
+  for (size_t rank = 0, start = 0; rank < sizes.size(); start += sizes[rank++]) {
+    const Column::Piece piece = sums.pieces[rank];
+    KeyMask selection(columns[1].from(rank), piece.rows);
+    if (selection.n > static_cast<size_t>(sizes[rank])) {
+      Fail(Code::kInvalidArgument, "Rank ", rank, " sent gradients for keys that it never sent.");
+    }
+    const int32_t* inverse = requested.inverse + start;
+    if (!selection.is_whole()) {
+      for (int32_t& index : selection.indices) index = inverse[index];
+      inverse = inverse_.emplace_back(std::move(selection.indices)).data();
+    }
+    float* values = sums.from(rank).as<float>();
+    if (dtype != DType::kFloat32) {
+      values = widened_.as<float>() + piece.first * dim;
+      Widen(dtype, sums.from(rank).as<std::byte>(), piece.rows, dim, values);
+    }
+    gradients_.push_back({{piece.rows, inverse}, values});
   }
-  return gradients;
 }
 
 }  // namespace mxrec

@@ -33,6 +33,7 @@ struct Column {
     return {std::move(bytes), row_bytes, std::vector<Piece>(ranks, {0, rows})};
   }
 
+  // Of a column whose last piece ends it.
   size_t rows() const { return pieces.back().first + pieces.back().rows; }
   Bytes piece(size_t rank) const { return bytes_of(pieces[rank]); }
   Bytes bytes_of(Piece range) const {

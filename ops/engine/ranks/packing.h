@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <cstring>
 #include <string>
 #include <string_view>
 
@@ -9,9 +8,11 @@
 
 namespace mxrec {
 
-// Numbers and texts in a message. Both ends are the same build on the same kind of machine.
+// Numbers and texts in a message. A number takes a byte for each seven of its bits.
 inline void Pack(std::string& out, int64_t number) {
-  out.append(reinterpret_cast<const char*>(&number), sizeof(number));
+  auto rest = static_cast<uint64_t>(number);
+  for (; rest >= 0x80; rest >>= 7) out.push_back(static_cast<char>(rest | 0x80));
+  out.push_back(static_cast<char>(rest));
 }
 
 inline void Pack(std::string& out, std::string_view text) {
@@ -32,9 +33,13 @@ class Unpacker {
     return taken;
   }
   int64_t Number() {
-    int64_t number;
-    std::memcpy(&number, Take(sizeof(number)).data(), sizeof(number));
-    return number;
+    uint64_t number = 0;
+    for (int shift = 0; shift < 64; shift += 7) {
+      const auto byte = static_cast<uint8_t>(Take(1)[0]);
+      number |= uint64_t{byte & 0x7fu} << shift;
+      if (byte < 0x80) break;
+    }
+    return static_cast<int64_t>(number);
   }
   std::string Text() { return std::string(Take(Number())); }
   bool is_empty() const { return rest_.empty(); }

@@ -20,13 +20,14 @@ Bytes CopyOf(std::string_view text) {
 }  // namespace
 
 Wire::Wire(std::unique_ptr<Network> network, int rank, int ranks)
-    : network_(std::move(network)), rank_(rank), last_tags_(ranks) {}
+    : network_(std::move(network)), rank_(rank), peers_(ranks) {}
 
 void Wire::Send(int peer, bool on_demand, const std::string& body, const std::vector<Bytes>& pieces,
                 const Network::Hold& hold, bool at_once) {
   std::string header;
   std::vector<Message::Piece> payloads;
   Pack(header, 4 * rank_ + 2 * at_once + on_demand);
+  Pack(header, peers_.at(peer).headers_sent++);
   Pack(header, body);
   for (const Bytes& piece : pieces) {
     Pack(header, piece.size);
@@ -34,7 +35,7 @@ void Wire::Send(int peer, bool on_demand, const std::string& body, const std::ve
       header.append(piece.as<char>(), piece.size);
       continue;
     }
-    int& tag = last_tags_.at(peer);
+    int& tag = peers_[peer].last_tag;
     payloads.push_back({piece, tag = tag % kPayloadTags + 1});
     Pack(header, tag);
   }
@@ -64,10 +65,15 @@ std::vector<Message> Wire::Poll() {
     headers_.push_back({*header, hold});
   }
   network_->Progress();
-  while (!headers_.empty() && headers_.front().transfers.expired()) {
-    const Bytes header = headers_.front().content;
-    headers_.pop_front();
-    Open(header);
+  // One that is cut off halfway must not hold up those of other ranks.
+  for (auto header = headers_.begin(); header != headers_.end();) {
+    if (!header->transfers.expired()) {
+      ++header;
+      continue;
+    }
+    const Bytes whole = header->content;
+    header = headers_.erase(header);
+    OpenInOrder(whole);
   }
   std::vector<Message> arrived;
   for (auto entry = messages_.begin(); entry != messages_.end();) {
@@ -80,10 +86,21 @@ std::vector<Message> Wire::Poll() {
   return arrived;
 }
 
+void Wire::OpenInOrder(const Bytes& header) {
+  Unpacker fields({header.as<char>(), header.size});
+  Peer& sender = peers_.at(fields.Number() / 4);
+  sender.early_headers[fields.Number()] = header;
+  while (const auto next = sender.early_headers.extract(sender.headers_opened)) {
+    ++sender.headers_opened;
+    Open(next.mapped());
+  }
+}
+
 void Wire::Open(const Bytes& header) {
   bytes_received_ += header.size;
   Unpacker fields({header.as<char>(), header.size});
   const int64_t origin = fields.Number();
+  fields.Number();  // Its place in the sender's order.
   Message message{static_cast<int>(origin / 4), origin % 2 != 0, fields.Text(), {}};
   const Network::Hold hold = std::make_shared<char>();
   while (!fields.is_empty()) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <list>
 #include <map>
 #include <string>
 #include <vector>
@@ -49,12 +50,19 @@ class Wire {
     std::weak_ptr<void> transfers;
   };
 
+  struct Peer {
+    int last_tag = 0;  // Of the rendezvous payloads to it.
+    int64_t headers_sent = 0, headers_opened = 0;
+    std::map<int64_t, Bytes> early_headers;  // Whole before one that it sent earlier.
+  };
+
+  void OpenInOrder(const Bytes& header);
   void Open(const Bytes& header);
 
   std::unique_ptr<Network> network_;
   int rank_;
-  std::vector<int> last_tags_;  // Of the rendezvous payloads to each rank.
-  std::deque<Arriving<Bytes>> headers_;
+  std::vector<Peer> peers_;
+  std::list<Arriving<Bytes>> headers_;
   std::map<int, std::deque<Arriving<Message>>> messages_;  // By sender.
   int64_t bytes_sent_ = 0, bytes_received_ = 0;
 };

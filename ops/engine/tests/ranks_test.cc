@@ -1,11 +1,13 @@
 #include <gtest/gtest.h>
 
+#include <cmath>
 #include <numeric>
 #include <random>
 #include <thread>
 
 #include "engine/base/error.h"
 #include "engine/ranks/all_to_all.h"
+#include "engine/ranks/encoding.h"
 #include "engine/ranks/exchanges.h"
 #include "engine/tests/lazy_network.h"
 
@@ -164,14 +166,84 @@ TEST_F(ExchangesTest, AnErrorOfTheNetworkIsReportedAndEndsTheWait) {
 TEST(AllToAllTest, PaddedAndUnorderedGradientsGoToTheirOwners) {
   const int32_t indices[] = {4, -1, 0, 2, -1};
   const Bytes sums = BytesWith<float>({4, 9, 0, 2, 9});
-  const std::vector<Column> columns = GradientColumns(indices, 5, sums, 1, {2, 0, 3}, 3);
+  const std::vector<Column> columns =
+      GradientColumns(indices, 5, sums, 1, DType::kFloat32, {2, 0, 3}, 3);
   const std::vector<int32_t> expected_places[] = {{0}, {}, {0, 2}};
   const std::vector<float> expected_sums[] = {{0}, {}, {2, 4}};
   for (size_t rank = 0; rank < 3; ++rank) {
-    EXPECT_EQ(ValuesIn<int32_t>(columns[0].piece(rank)), expected_places[rank]);
-    EXPECT_EQ(ValuesIn<float>(columns[1].piece(rank)), expected_sums[rank]);
+    const KeyMask selection(columns[1].piece(rank), columns[0].pieces[rank].rows);
+    EXPECT_EQ(selection.indices, expected_places[rank]);
+    EXPECT_EQ(ValuesIn<float>(columns[0].piece(rank)), expected_sums[rank]);
   }
-  EXPECT_THROW(GradientColumns(indices, 5, sums, 1, {2, 0, 2}, 3), Error);
+  EXPECT_THROW(GradientColumns(indices, 5, sums, 1, DType::kFloat32, {2, 0, 2}, 3), Error);
+}
+
+TEST_F(ExchangesTest, RowsThatWereNotFoundAreNotSentAndArriveAsZeros) {
+  constexpr size_t kDim = 3, kFetched = 20;
+  std::mt19937 random(1);
+  for (const DType dtype : {DType::kFloat32, DType::kBfloat16, DType::kFloat16}) {
+    for (const unsigned missing_of_4 : {0, 1, 4}) {
+      std::vector<float> values(kFetched * kDim);
+      bool found[kFetched];
+      for (size_t row = 0; row < kFetched; ++row) {
+        found[row] = random() % 4 >= missing_of_4;
+        for (size_t c = 0; c < kDim; ++c) values[row * kDim + c] = found[row] * (row + 50.0f * c);
+      }
+      const std::vector<int32_t> sizes = {11, 0, 17}, starts = {0, 11, 11};
+      std::vector<int32_t> inverse(28);
+      for (int32_t& index : inverse) index = random() % kFetched;
+      const OwnedRows owned{{inverse.data(), inverse.size(), sizes, kFetched},
+                            {values.data(), kFetched, kDim},
+                            found,
+                            dtype};
+      std::vector<std::shared_ptr<Exchange>> started;
+      for (int rank = 0; rank < kRanks; ++rank) {
+        std::vector<Column> columns = RowColumns(owned, rank);
+        if (missing_of_4 == 4 && rank != 0) {
+          EXPECT_EQ(columns[0].piece(0).size, 0u);
+        }
+        started.push_back(ranks_[rank]->Start("rows", "", std::move(columns)));
+      }
+      Settle();
+      for (int rank = 0; rank < kRanks; ++rank) {
+        const ReceivedRows got =
+            ReceiveRows(owned, ranks_[rank]->TakeResult(*started[rank]).data());
+        ASSERT_EQ(got.found.size, static_cast<size_t>(kRanks * sizes[rank]));
+        for (size_t i = 0; i < got.found.size; ++i) {
+          const int32_t row = inverse[starts[rank] + i % sizes[rank]];
+          EXPECT_EQ(got.found.as<bool>()[i], found[row]);
+          EXPECT_TRUE(std::equal(&values[row * kDim], &values[row * kDim] + kDim,
+                                 got.values.as<float>() + i * kDim));
+        }
+      }
+    }
+  }
+}
+
+TEST(EncodingTest, IntegersTakeTheFewestBytesThatHoldThemAll) {
+  const std::pair<int64_t, size_t> cases[] = {{127, 1},       {-128, 1},      {128, 2},
+                                              {-129, 2},      {32767, 2},     {32768, 4},
+                                              {INT32_MAX, 4}, {INT32_MIN, 4}, {INT32_MAX + 1LL, 8},
+                                              {INT64_MIN, 8}};
+  for (const auto& [value, width] : cases) {
+    for (const std::vector<int64_t>& keys : {std::vector<int64_t>{-1, value}, {value, -1}}) {
+      const Column sent = Compacted<int64_t>(Column::ToAll(BytesWith(keys), 8, 2, 3), 1);
+      EXPECT_EQ(sent.piece(2).size, 2 * width + 1);
+      const Column joined = Restored<int64_t>({sent, 1, {}}, BytesWith<int64_t>({5}));
+      EXPECT_EQ(ValuesIn<int64_t>(joined.bytes),
+                (std::vector<int64_t>{keys[0], keys[1], 5, keys[0], keys[1]}));
+    }
+  }
+}
+
+TEST(EncodingTest, AFiniteValueStaysFinite) {
+  constexpr float kMost = std::numeric_limits<float>::max();
+  std::vector<float> values = {kMost, -kMost, INFINITY, 1};
+  std::byte narrow[8];
+  NarrowFinite(DType::kBfloat16, values.data(), 1, 4, narrow);
+  EXPECT_THROW(NarrowFinite(DType::kFloat16, values.data(), 1, 4, narrow), Error);
+  Widen(DType::kBfloat16, narrow, 1, 4, values.data());
+  EXPECT_EQ(values, (std::vector<float>{0x1.fep127f, -0x1.fep127f, INFINITY, 1}));
 }
 
 }  // namespace

@@ -301,17 +301,3 @@ def rows_and_gradients_go_through_hccl_on_two_cards(use_dynamic):
         if not use_dynamic:
             with pytest.raises(tf.errors.InvalidArgumentError, match="Raise send_count"):
                 session.run(step, {ids: np.arange(100)})
-
-
-@scenario(ranks=(2, 3, 4))
-def the_bytes_of_a_step_are_as_the_model_says():
-    from tools.bench_ranks import modelled_bytes
-
-    model = Model(make_table(dim=16, device_vocabulary_size=100_000))
-    keys = np.arange(8000) * RANKS + RANK
-    with started_session() as session:
-        model.train(session, [keys])
-        before = distributed.traffic()["bytes_sent"]
-        model.train(session, [keys] * 3)
-        measured = (distributed.traffic()["bytes_sent"] - before) / 3
-    assert measured == pytest.approx(modelled_bytes(keys.size, 16, RANKS), rel=0.03)
