@@ -1,8 +1,8 @@
 """Runs Python programs in forks of a server that has imported TensorFlow, and nothing of mx_rec.
 
 `python()` is a command to use in place of the interpreter, under mpiexec too. It lends the fork its
-arguments, environment, directory and streams, and ends as the fork does. If it is killed, so is the
-fork. A test of how a process starts must use the interpreter itself.
+arguments, environment, directory, streams and namespaces, and ends as the fork does. If it is killed,
+so is the fork. A test of how a process starts must use the interpreter itself.
 """
 
 import atexit
@@ -64,7 +64,8 @@ def _ask_for_fork(folder, *words):
     with socket.socket(socket.AF_UNIX) as server:
         server.connect(f"{folder}/{rank % SERVERS}")
         sendfds(server, files)
-        server.sendall(json.dumps([files, os.getcwd(), dict(os.environ), words]).encode() + b"\n")
+        request = [files, os.getpid(), os.getcwd(), dict(os.environ), words]
+        server.sendall(json.dumps(request).encode() + b"\n")
         status = int(server.recv(16))
     if os.WIFSIGNALED(status):
         if os.WTERMSIG(status) != signal.SIGKILL:
@@ -114,7 +115,18 @@ def _import_tensorflow():
     gc.enable()
 
 
-def _become(files, numbers, directory, environment, words):
+def _join_namespaces(client):
+    """Those that tools/hosts.py makes for a rank."""
+    import ctypes
+
+    for kind in ("net", "uts", "mnt"):
+        theirs = f"/proc/{client}/ns/{kind}"
+        if os.path.exists(theirs) and os.readlink(theirs) != os.readlink(f"/proc/self/ns/{kind}"):
+            with open(theirs) as namespace:
+                assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0, theirs
+
+
+def _become(files, numbers, client, directory, environment, words):
     for file, number in zip(files, numbers):
         if file != number:
             os.dup2(file, number)
@@ -122,6 +134,7 @@ def _become(files, numbers, directory, environment, words):
     # The old objects know the server's files, which may be of another kind.
     sys.stdout = sys.__stdout__ = os.fdopen(1, "w", 1, closefd=False)
     sys.stderr = sys.__stderr__ = os.fdopen(2, "w", 1, errors="backslashreplace", closefd=False)
+    _join_namespaces(client)
     os.chdir(directory)
     os.environ.clear()
     os.environ.update(environment)
