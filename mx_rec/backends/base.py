@@ -138,7 +138,10 @@ class Swapper(abc.ABC):
 
     @abc.abstractmethod
     def lease(self, request: UpdateRequest) -> tuple[tf.Tensor, tf.Tensor]:
-        """For an update made of stock ops: a lease, and the rows, which keep their keys under it."""
+        """For an update made of stock ops: a lease, and the rows, which keep their keys under it.
+
+        An `update` of just those rows may come before the release, to round 16-bit weights.
+        """
 
     @abc.abstractmethod
     def release(self, request: UpdateRequest, lease: tf.Tensor) -> tf.Operation:

@@ -37,7 +37,7 @@ class MirroredSwapper(DeviceSwapper):
         self.updated_variables: set[tf.Operation] = set()
         self.on_update: Callable[[MirroredUpdate], None] = lambda update: None
         self.packed_tables: set[str] = set()  # Those of 16 bits that the card updates.
-        self._leased: dict[tf.Operation, MirroredUpdate] = {}
+        self._leased: dict[tf.Operation, MirroredUpdate] = {}  # By the op of its rows.
 
     def _fetch_table(self, requests: Sequence[FetchRequest], sizes: Sequence[int]) -> list[Fetched]:
         shard, fetched = requests[0].shard, []
@@ -61,7 +61,17 @@ class MirroredSwapper(DeviceSwapper):
         return self._on.rows_to_device(values, found, most_keys)
 
     def _update_table(self, spec: OptimizerSpec, request: UpdateRequest) -> tf.Operation:
-        update, weights = self._begin(request, spec), request.shard.config.layout.fields[0]
+        weights = request.shard.config.layout.fields[0]
+        leased = self._leased.get(request.rows.op)
+        if leased is not None:
+            # It rounds a stock optimizer's result. The host would take it for the lease's rival.
+            after = [request.rows, request.gradients]
+            fields = [self.in_place(field, after) for field in request.fields]
+            old = self._kernels.gather(fields, request.rows)
+            new, _ = self._kernels.update(spec, request.gradients, old, weights, leased.noise)
+            with self._on.device_scope():
+                return tf.group(self._kernels.scatter(request.fields, request.rows, new))
+        update = self._begin(request, spec)
         old = self._kernels.gather(update.refreshed, update.rows)
         new, update.skipped = self._kernels.update(
             spec, request.gradients, old, weights, update.noise
@@ -72,13 +82,14 @@ class MirroredSwapper(DeviceSwapper):
 
     def lease(self, request: UpdateRequest) -> tuple[tf.Tensor, tf.Tensor]:
         update = self._begin(request, None)
-        self._leased[update.lease.op] = update
         with self._on.device_scope(), tf.control_dependencies([f.op for f in update.refreshed]):
-            return update.lease, tf.identity(update.rows)
+            rows = tf.identity(update.rows)
+        self._leased[rows.op] = update
+        return update.lease, rows
 
     def release(self, request: UpdateRequest, lease: tf.Tensor) -> tf.Operation:
         """Whatever has read a field since `lease` is made to read it in place."""
-        fields, rows, update = request.fields, request.rows, self._leased.pop(lease.op)
+        fields, rows, update = request.fields, request.rows, self._leased.pop(request.rows.op)
         with self._on.device_scope():
             update.written = [tf.no_op()]  # It waits for what the caller's ops do.
             for field in fields:
@@ -124,7 +135,7 @@ class MirroredSwapper(DeviceSwapper):
         with self._on.device_scope(), tf.control_dependencies([rows]):
             parts = tf.split(records, list(widths.values()), 1)
             refreshed = self._kernels.scatter(fields, outdated, parts)
-        noise = None if spec is None else self._noise(request.shard, rows)
+        noise = self._noise(request.shard, rows)
         with self._on.device_scope():
             noise = None if noise is None else tf.identity(noise)
             return MirroredUpdate(request, lease, tf.identity(rows), refreshed, noise)

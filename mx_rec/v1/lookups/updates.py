@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from dataclasses import replace
 from typing import Any, Callable, ContextManager, Iterator, Sequence
 
@@ -94,21 +93,14 @@ def with_stock_ops(table: Table, gradient: Any, update: StockUpdate) -> tf.Opera
     else:
         done, change = _guarded(table, table.fields, slices, update), None
     table.known_writers |= _writers(table.fields) - before
-
-    def release() -> tf.Operation:
-        return table.backend.swapper.release(leased, lease)
-
-    stages = [release]
-    if change is not None:
-        rounded = functools.partial(_subtract, table, replace(wanted, gradients=change))
-        # A device's update takes a lease of its own.
-        stages = [rounded, release] if table.backend.cache_on_host else [release, rounded]
     with _uncolocated():
-        for stage in stages:
+        if change is not None:
             with tf.control_dependencies([done]), by_backend([table]):
-                done = stage()
+                done = _subtract(table, replace(leased, gradients=change))
+        with tf.control_dependencies([done]), by_backend([table]):
+            released = table.backend.swapper.release(leased, lease)
         model.after_update()
-    return done
+    return released
 
 
 def _uncolocated() -> ContextManager[object]:

@@ -52,6 +52,13 @@ MirrorState& BoundMirror(Table::Locked& locked) {
   return state;
 }
 
+// A card has no branches, so it also updates, with no rows, while gradients accumulate.
+Rounding CountUpdate(Table::Locked& locked) {
+  RowStore& store = locked.store();
+  const bool is_in_round = locked.batches().back().accumulated.batches() > 0;
+  return is_in_round ? store.rounding() : store.NextRounding();
+}
+
 }  // namespace
 
 Mirror::Mirror(Table::Locked& locked)
@@ -181,7 +188,7 @@ void MirroredCache::Finish(Ticket ticket, bool skipped, const std::byte* records
   locked_.store().counters().skipped_updates += skipped;
   running.is_on_device = false;
   if (std::exchange(running.is_done, true)) return;
-  if (update.optimizer && !skipped) locked_.store().NextRounding();
+  if (!skipped) CountUpdate(locked_);
   for (int32_t row : update.rows) {
     if (IsCached(row)) state_.mirror.Store(update.fields, row, records);
     records += row_bytes;
@@ -208,7 +215,7 @@ void MirroredCache::ApplyOnHost(Running& running) {
   const float* gradients = update.gradients.get();
   const size_t dim = config_.dim();
   if (update.optimizer->skip_non_finite && !AllFinite(gradients, update.rows.size() * dim)) return;
-  const Rounding rounding = locked_.store().NextRounding();
+  const Rounding rounding = CountUpdate(locked_);
   std::vector<std::byte*> buffers;
   for (int32_t field : update.fields) buffers.push_back(state_.mirror.At(field, 0));
   for (size_t i = 0; i < update.rows.size(); ++i) {
