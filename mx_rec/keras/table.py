@@ -45,6 +45,7 @@ class KerasTable:
     Attributes:
         name: The layer's, with an underscore for each character that a table's name cannot have.
         dim: A row's width.
+        value_dtype: The type that its rows are stored in.
 
     Example:
         >>> table = Embedding(2, name="items", device_vocabulary_size=100).table
@@ -55,6 +56,7 @@ class KerasTable:
 
     def __init__(self, whole: TableConfig) -> None:
         self.name, self.dim = whole.name, whole.dim
+        self.value_dtype = tf.as_dtype(whole.value_dtype)
         self.sharding = sharding.choose_keyed(settings.current())
         self.backend = self.sharding.backend
         trained = dataclasses.replace(whole, read_only=False, takes_saved_slots=True)

@@ -67,6 +67,17 @@ def test_each_optimizer_gives_the_same_losses(resource, optimizer):
     assert all(len(shape) < 2 for _, shape in tf.train.list_variables("new/model"))
 
 
+@pytest.mark.parametrize("optimizer", ["adagrad", "momentum"])
+def test_16_bit_rows_change_the_losses_only_by_rounding(optimizer):
+    def build():
+        return simple(True, OPTIMIZERS[optimizer]())
+
+    run(build, save="old/model", steps=2)
+    hook = ConvertHook(**SMALL_CACHE, value_dtype=tf.float16)
+    losses, expected = run(build, hook, restore="old/model"), run(build, restore="old/model")
+    assert 1e-4 < np.abs(losses - expected).max() < 0.05
+
+
 def several_lookups_clipped(resource):
     v, ids = embedding(resource=resource), batches()
     chained = tf.cast(tf.abs(lookup(v, ids[0])[:, 0]) > 0.3, tf.int32)

@@ -7,6 +7,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from mx_rec.compat import tf
 from mx_rec.core.embedding import sparse_lookup
 from mx_rec.core.feature_column import embedding_column
+from mx_rec.graph import GraphModifierHook
+from mx_rec.monitor import SilentFaultHook
 from mx_rec.optimizers import AccumulatingOptimizer, for_tables
 from mx_rec.optimizers.base import CustomizedOptimizer
 from mx_rec.optimizers.gradient_descent import create_hash_optimizer as descent
@@ -138,6 +140,14 @@ def test_an_optimizer_of_stock_ops_follows_float32_in_any_tier(name):
     assert_array_equal(rows, rounding.nearest(rows, "float16"))
     assert_allclose(rows, exact, atol=0.01)
     assert abs(np.mean(rows - exact)) < 1e-4
+
+
+def test_the_guard_watches_a_stock_optimizers_gradient_as_the_tables_alone():
+    optimizer, hook = STOCK["momentum"](), SilentFaultHook(sample_interval=1)
+    model = Model(make_table(value_dtype=tf.bfloat16), optimizer)
+    with tf.train.MonitoredSession(hooks=[hook, GraphModifierHook()]) as session:
+        model.train(session, zipf_batches(2))
+    assert hook.watched == ["items"]
 
 
 def test_a_gather_at_a_gradients_rows_gives_numbers():

@@ -52,8 +52,9 @@ def test_the_movie_model_reaches_its_auc_on_the_emulated_card(monkeypatch):
 
 @pytest.mark.estimator
 def test_the_movie_model_admits_evicts_and_exports():
-    history = ("--admit-after", 2, "--evict-after-days", 30)
-    done = run("movie_ratings/train.py", *SMALL, *history, "--model-dir", "kept", "--export", "out")
+    more = ("--admit-after", 2, "--evict-after-days", 30)
+    more += ("--value-dtype", "bfloat16", "--optimizer", "rowwise_adagrad")
+    done = run("movie_ratings/train.py", *SMALL, *more, "--model-dir", "kept", "--export", "out")
     assert "synthetic" in done.stdout
     train, test = ratings.load(None, 8000, 8)
     admitted = sum(count >= 2 for count in collections.Counter(train["user"]).values())

@@ -27,7 +27,9 @@ class Model:
         self.loss = self.evaluation_loss = 0.0
         for spec in program.tables:
             start = tf.random_normal_initializer(stddev=0.3, seed=program.seed)
-            more = dict(placement.tables[spec.name], padding_keys=spec.padding)
+            more = dict(
+                placement.tables[spec.name], padding_keys=spec.padding, value_dtype=spec.dtype
+            )
             table = self.tables[spec.name] = create_table(
                 tf.int64, spec.dim, spec.name, start, **more
             )

@@ -38,6 +38,7 @@ class Lookup:
 class Table:
     name: str
     dim: int
+    dtype: str
     optimizer: str
     admit: object
     coefficient: int
@@ -106,6 +107,7 @@ def _table(r, name):
         optimizer=r.choice([*OPTIMIZERS, "wrapped"]),
         admit=r.choice([None, 2, 5]),
         coefficient=r.choice([1, 1, 2]),
+        dtype=r.choice(["float32", "float32", "bfloat16", "float16"]),
         expire=r.choice([None, 1, 6]),
         padding=r.choice([(), (), (0,), (0, -(2**63))]),
         lookups=tuple(_lookup(r, i == 0) for i in range(r.choice([1, 2, 3]))),

@@ -2,15 +2,18 @@
 
 import numpy as np
 
+from tests.support import rounding
 from tests.support.reference import OPTIMIZERS
 
 
 class Reference:
-    def __init__(self, table, first_rows):
+    def __init__(self, table, first_rows, seed):
+        self.seed = seed
         self.table, self.first_rows, self.threshold = table, first_rows, table.admit
         self.rows, self.slots, self.counts, self.stamps = {}, {}, {}, {}
         self.clock, self.updates = None, 0
         self.sums = {}  # The gradients of the round that is under way.
+        self.unrounded = set()  # The keys of a 16-bit table that the last update moved.
 
     def observe(self, batch):
         """Counts, stamps and admits a training batch's keys."""
@@ -47,7 +50,27 @@ class Reference:
         for key in set(self.sums) - set(self.table.padding):
             slots = self.slots.setdefault(key, {})
             self.rows[key] = rule(self.rows[key], self.sums[key], slots, self.updates)
+            if self.table.dtype != "float32":
+                self.unrounded.add(key)
         self.sums = {}
+
+    def round_as(self, found):
+        """Takes the table's updated rows, which must be its own with the same noise.
+
+        The table computes in float32, which now and then tips a rounding the other way.
+        """
+        for key in self.unrounded & set(self.rows):
+            row, noise = (
+                self.rows[key],
+                rounding.noise(self.seed, key, self.updates - 1, self.table.dim),
+            )
+            margin = 4e-6 * (1 + abs(row))
+            least, most = (
+                rounding.stochastic(row + m, self.table.dtype, noise) for m in (-margin, margin)
+            )
+            assert np.all((least <= found[key]) & (found[key] <= most)), (key, found[key], row)
+            self.rows[key] = found[key].astype(np.float64)
+        self.unrounded = set()
 
     def evict(self):
         expire = self.table.expire

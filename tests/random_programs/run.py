@@ -35,7 +35,7 @@ class Run:
         self.trace, self._saves, self._next, self._in_round = [], [], 0, 0
         self._open()
         self._references = [
-            Reference(spec, dict(zip(program.keys, self._first_rows(spec))))
+            Reference(spec, dict(zip(program.keys, self._first_rows(spec))), program.seed)
             for spec in program.tables
         ]
 
@@ -70,6 +70,7 @@ class Run:
         distributed.barrier()
         for reference in self._references:
             rows = found[reference.table.name]
+            reference.round_as(dict(zip(self.program.keys, rows)))
             assert_allclose(rows, reference.read(self.program.keys), **CLOSE)
             self.trace.append(rows.tobytes())
 
@@ -80,6 +81,8 @@ class Run:
             reference.update()
             if reference.updates % self.program.evict_every == 0:
                 reference.evict()
+        if any(reference.unrounded for reference in self._references):
+            self.check_rows()
 
     def forward(self, _):
         # In mid-round its keys would stay cached too, and the cache has no room for that.

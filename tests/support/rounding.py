@@ -9,23 +9,23 @@ FORMATS = {"bfloat16": (7, -126), "float16": (10, -14)}
 def spacing(values, dtype):
     """The distance from each value, cut short to the type, to the next one away from zero."""
     bits, least = FORMATS[dtype]
-    exponents = np.where(values == 0, least, np.frexp(np.float64(values))[1] - 1)
+    exponents = np.where(values == 0, least, np.frexp(np.asarray(values, np.float64))[1] - 1)
     return 2.0 ** (np.maximum(exponents, least) - bits)
 
 
 def nearest(values, dtype):
-    values = np.float32(values)
+    values = np.asarray(values, np.float32)
     unit = spacing(values, dtype)
-    return np.float32(np.rint(values / unit) * unit)
+    return (np.rint(values / unit) * unit).astype(np.float32)
 
 
 def stochastic(values, dtype, chances):
     """Goes away from zero where the fraction that is dropped, and the chance, add up to one."""
-    values = np.float32(values)
+    values = np.asarray(values, np.float32)
     unit = spacing(values, dtype)
     steps = 2 ** (23 - FORMATS[dtype][0])  # Only so many fractions can be told apart.
     whole = np.floor(np.abs(values) / unit + np.floor(chances * steps) / steps)
-    return np.float32(np.copysign(whole * unit, values))
+    return np.copysign(whole * unit, values).astype(np.float32)
 
 
 def noise(seed, key, update, dim):

@@ -77,6 +77,26 @@ def every_gradient_is_applied_exactly_once(mode):
         assert_array_equal(session.run(reads[2])[:, 0], 2 * occurrences([7] * RANKS))
 
 
+@scenario(cases=[("sync",), *RELAXED])
+def steps_too_small_for_16_bit_rows_add_up(mode):
+    init(sync_mode=mode, sync_every_steps=4, backend="cpu")
+    more = {"dim": 17, "emb_initializer": tf.ones_initializer(), "value_dtype": tf.bfloat16}
+    tables = [make_table("split", **more), make_table("copied", is_dp=True, **more)]
+    loss = -(1 + RANK) * sum(tf.reduce_sum(sparse_lookup(table, KEYS)) for table in tables)
+    unit, steps = 2**-7, 20
+    step = gradient_descent.create_hash_optimizer(unit / 30).minimize(loss)
+    reads = [reader(table) for table in tables]
+    copies = collectives.allgather(reads[1][None])
+    with started_session() as session:
+        for _ in range(steps):
+            session.run(step)
+        distributed.barrier()
+        for rows in session.run(reads):
+            assert_array_equal(rows % unit, 0)
+            assert (rows.mean() - 1) / unit == pytest.approx(3 * steps / 30, abs=0.15)
+        assert_array_equal(*session.run(copies))
+
+
 @scenario(cases=RELAXED, marks=["releases"])
 def a_save_by_one_rank_has_the_gradients_of_a_slower_one(mode):
     init(sync_mode=mode, sync_every_steps=100, backend="cpu")
