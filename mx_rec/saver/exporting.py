@@ -53,8 +53,8 @@ def export_tables(
         with_state: Adds what training goes on from: slots, counters and history.
 
     Returns:
-        `tables`, with each one's `keys`, `dim`, `value_dtype` and `slots`; `notes` on what was left out; and the
-        number of `dense_variables` written.
+        `tables`, with each one's `keys`, `dim`, `value_dtype` and `slots`; `notes` on what was left
+        out; and the number of `dense_variables` written.
 
     Example:
         >>> from mx_rec.saver import checkpoint, importing

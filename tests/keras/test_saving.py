@@ -15,8 +15,9 @@ import tensorflow as tf
 from numpy.testing import assert_array_equal
 
 from mx_rec.core.embedding import create_table, sparse_lookup
-from mx_rec.keras import Embedding, EmbeddingCollection
+from mx_rec.keras import Embedding, EmbeddingCollection, RowwiseAdagrad
 from mx_rec.saver.checkpoint import open_checkpoint
+from mx_rec.saver.freeze import freeze
 from mx_rec.saver.warm_start import Source, WarmStartHook
 from tests.keras.saved import (
     IS_KERAS_2,
@@ -375,3 +376,28 @@ def test_a_graph_mode_saver_is_refused():
     model = filled()
     with pytest.raises(ValueError, match="would leave out the rows of table 'items'"):
         tf.compat.v1.train.Saver(model.weights).save(None, "./model")
+
+
+def test_small_records_resume_with_the_same_bits_and_load_in_another_precision():
+    def model_of(dtype):
+        return make_model(RowwiseAdagrad(0.1, initial_accumulator_value=0.5), value_dtype=dtype)
+
+    unbroken = model_of("bfloat16")
+    train(unbroken, 1)
+    unbroken.save("model.keras")
+    table, halfway = open_checkpoint("model.keras").table("items"), rows_of(unbroken)
+    assert (table.value_dtype, table.row_wise_slots) == ("bfloat16", table.slots)
+    resumed, wider = keras.models.load_model("model.keras"), built(model_of("float32"))
+    wider.set_weights(unbroken.get_weights())
+    assert_array_equal(rows_of(wider), halfway)
+    for model in (unbroken, resumed, wider):
+        train(model, 2)
+    assert_array_equal(rows_of(resumed), rows_of(unbroken))
+    np.testing.assert_allclose(rows_of(wider), rows_of(unbroken), atol=0.005)
+
+    unbroken.export("export")
+    freeze("export", "frozen")
+    ids = tf.constant(KEYS.reshape(-1, 2))
+    for path in ("export", "frozen"):
+        loaded = tf.saved_model.load(path)
+        assert_array_equal(loaded.serve(ids), unbroken(ids))

@@ -64,11 +64,12 @@ def test_a_chain_ends_between_file_systems_and_at_twenty_increments(ram):
 
 
 def test_saving_over_a_prefix_leaves_only_the_new_files(ram):
-    job = Job()
+    job = Job("rowwise_adagrad", value_dtype=tf.bfloat16)
     for part in (BATCHES[:5], BATCHES[5:]):
         prefix = job.train(part).save(ram / "model")
     assert len(names(ram / "model.sparse")) == 1
-    assert_array_equal(Job().restore(prefix).rows(), job.rows())
+    for widened in (Job(), Reader(tier="ddr")):
+        assert_array_equal(widened.restore(prefix).rows(), job.rows())
     with pytest.raises(tf.errors.InvalidArgumentError, match="names no checkpoint inside"):
         job.save(ram)
 

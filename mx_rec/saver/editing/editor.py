@@ -61,7 +61,7 @@ def edit_checkpoint(
         assign: For each, a pair of keys and rows, or the path of a file of them.
         resize, stddev: For each, the new dim; and the deviation of the weights in new columns.
         clock: For each, the time that eviction goes by.
-        value_dtype: For each, how to store its rows: float32, bfloat16 or float16. They round to nearest.
+        value_dtype: For each, float32, bfloat16 or float16. Its rows are rounded to nearest.
         progress: As for `freeze`.
 
     Returns:
