@@ -172,9 +172,11 @@ def admission_counts_over_the_ranks(mode):
     assert rows[1, 0] >= 1 and not rows[2].any()
 
 
-@scenario(cases=[("rowwise_adam",), ("ftrl",)])
-def with_a_barrier_at_every_step_one_training_rank_is_exact(optimizer):
-    init(sync_mode="half_async", sync_every_steps=1, backend="cpu")
+@scenario(
+    cases=[("half_async", "rowwise_adam"), ("half_async", "ftrl"), ("geo", "rowwise_adagrad")]
+)
+def with_a_barrier_at_every_step_one_training_rank_is_exact(mode, optimizer):
+    init(sync_mode=mode, sync_every_steps=1, backend="cpu")
     model, batches = Model(make_table(tier="ddr"), optimizer), zipf_batches(8)
     with started_session() as session:
         model.train(session, batches if RANK == 0 else batches[:, :0])
