@@ -18,12 +18,15 @@ inline int64_t StatOf(const RowStore& store, const std::string& name) {
   return std::map<std::string, int64_t>(stats.begin(), stats.end()).at(name);
 }
 
-inline size_t FloatsOf(const TableConfig& config) { return config.layout.size() * config.dim(); }
+inline size_t FloatsOf(const TableConfig& config) {
+  return config.layout.record_bytes() / sizeof(float);
+}
 inline const float* FloatsAt(const std::byte* bytes) {
   return reinterpret_cast<const float*>(bytes);
 }
 
-// A RowStore with an SSD tier, beside a plain map of what it should hold.
+// A RowStore with an SSD tier, beside a plain map of what it should hold. It takes a record
+// for words of no meaning, as a tier must.
 class CheckedStore {
  public:
   static TableConfig Config(int dim, int64_t cache_rows, int64_t ddr_rows,
@@ -44,7 +47,12 @@ class CheckedStore {
       : config_(std::move(config)),
         cache_(config_.cache_rows * FloatsOf(config_)),
         store_(config_, 0) {
-    store_.Bind({{AsBytes(cache_.data()), AsBytes(cache_.data() + cache_.size() / 2)}, nullptr});
+    CacheBuffers buffers;
+    for (size_t f = 0; f < config_.layout.size(); ++f) {
+      buffers.fields.push_back(AsBytes(cache_.data()) +
+                               config_.cache_rows * config_.layout[f].offset);
+    }
+    store_.Bind(std::move(buffers));
   }
 
   RowStore* operator->() { return &store_; }
@@ -58,14 +66,16 @@ class CheckedStore {
     store_.UnpinAll();
     store_.Observe(keys.data(), once.data(), keys.size(), time);
     store_.Swap(store_.Plan(keys.data(), keys.size(), rows.data()));
-    const size_t dim = config_.dim();
     for (size_t i = 0; i < keys.size(); ++i) {
       Entry& entry = expected_[keys[i]];
       const Entry old = std::exchange(entry, {++versions_, time});
-      for (size_t c = 0; c < 2 * dim; ++c) {
-        float& cached = AsFloats(store_.buffers().fields[c / dim])[rows[i] * dim + c % dim];
-        if (cached != old.Value(c)) FAIL() << "key " << keys[i] << ", column " << c;
-        cached = entry.Value(c);
+      for (size_t f = 0, c = 0; f < config_.layout.size(); ++f) {
+        const size_t words = config_.layout[f].bytes() / sizeof(float);
+        float* const cached = AsFloats(store_.buffers().fields[f]) + rows[i] * words;
+        for (size_t word = 0; word < words; ++word, ++c) {
+          if (cached[word] != old.Value(c)) FAIL() << "key " << keys[i] << ", column " << c;
+          cached[word] = entry.Value(c);
+        }
       }
     }
   }
@@ -90,14 +100,15 @@ class CheckedStore {
   }
 
   void CheckRead(const std::vector<Key>& keys) {
-    const size_t dim = config_.dim();
-    std::vector<float> values(keys.size() * dim);
+    const size_t words = config_.layout.weights().bytes() / sizeof(float);
+    std::vector<float> values(keys.size() * words);
     const auto found = std::make_unique<bool[]>(keys.size());
     store_.Read(keys.data(), keys.size(), AsBytes(values.data()), found.get());
     for (size_t i = 0; i < keys.size(); ++i) {
       const auto entry = expected_.find(keys[i]);
       ASSERT_EQ(found[i], entry != expected_.end()) << "key " << keys[i];
-      ASSERT_TRUE((found[i] ? entry->second : Entry()).Matches(&values[i * dim], dim)) << keys[i];
+      ASSERT_TRUE((found[i] ? entry->second : Entry()).Matches(&values[i * words], words))
+          << keys[i];
     }
   }
 

@@ -87,8 +87,9 @@ TEST(LiveTest, FollowsAMapInEveryTierOnSeveralThreads) {
   SetThreads(3);
   for (int variant = 0; variant < 6; ++variant) {
     TableConfig config;
-    config.layout = RecordLayout(kDim);
-    config.layout.AddSlot("slot", 1);
+    const auto dtype = static_cast<DType>(variant % 3);
+    config.layout = RecordLayout(kDim, dtype);
+    config.layout.AddSlot("slot", 1, variant % 2 == 1);
     config.cache_rows = variant < 2 ? kKeys : kBatch;
     config.ddr_rows = variant < 2 ? 0 : variant < 4 ? kKeys : kBatch;
     config.ssd_rows = variant < 4 ? 0 : kKeys;
@@ -112,6 +113,9 @@ TEST(LiveTest, FollowsAMapInEveryTierOnSeveralThreads) {
       const Key* assigned = &keys[kBatch / 2];
       values = CoarseFloats(kBatch * kDim, random);
       AssignRows(table, {assigned, {kBatch}, values.data(), {kBatch, kDim}, variant % 2 == 0});
+      std::vector<std::byte> stored(kBatch * RowBytes(dtype, kDim));
+      Narrow(dtype, values.data(), kBatch, kDim, stored.data());
+      Widen(dtype, stored.data(), kBatch, kDim, values.data());
       for (int64_t i = 0; i < kBatch; ++i) {
         expected[assigned[i]].assign(&values[i * kDim], &values[i * kDim] + kDim);
       }

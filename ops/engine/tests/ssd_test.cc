@@ -12,12 +12,17 @@ std::vector<std::string> NamesIn(const std::string& directory) {
 }
 
 TEST(Ssd, AgreesWithAMap) {
-  for (const int dim : {1, 33, 2500}) {
+  const std::pair<int, DType> shapes[] = {
+      {1, DType::kFloat16}, {33, DType::kBfloat16}, {2500, DType::kFloat32}};
+  for (const auto& [dim, dtype] : shapes) {
     SCOPED_TRACE(dim);
     const TemporaryDirectory root;
     const size_t batch = 4 + 150 / (1 + dim / 20), keys = 15 * batch;
     constexpr int kAge = 40;
     TableConfig config = CheckedStore::Config(dim, batch, batch / 2, {root / "a", root / "b"});
+    config.layout = RecordLayout(dim, dtype);
+    config.layout.AddSlot("by row", 0, true);
+    config.layout.AddSlot("by value", 0, false);
     config.eviction_threshold = kAge;
     {
       CheckedStore store(config);
