@@ -94,12 +94,12 @@ class MpiTransport(Transport):
                 [split.inverse_indices for split in splits],
                 [split.received for split in splits],
                 [split.rows for split in splits],
+                lazy=self._backend.cache_on_host,
             )
             outputs = waiting.received(sent, key, listener, dtypes)
-        return [
-            RowGradient(
-                self._backend.to_device(shaped(rows, [None]), split.most_owned, -1),
-                self._backend.to_device(shaped(values, [None, split.dim]), split.most_owned, 0.0),
-            )
-            for split, rows, values in zip(splits, outputs[0::2], outputs[1::2])
-        ]
+        totals, to_device = [], self._backend.to_device
+        for split, rows, values in zip(splits, outputs[0::2], outputs[1::2]):
+            sums = self._backend.kernels.written_out(shaped(values, [None, split.dim]))
+            rows = to_device(shaped(rows, [None]), split.most_owned, -1)
+            totals.append(RowGradient(rows, to_device(sums, split.most_owned, 0.0)))
+        return totals

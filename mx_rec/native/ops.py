@@ -247,6 +247,8 @@ def sum_gradients(rows: tf.Tensor, gradients: Sequence[LookupGradient], dim: int
 def unsummed(gradient: RowGradient) -> RowGradient:
     """If it comes straight from `sum_gradients`, a twin whose sums are lazy, for `update` to make."""
     op = gradient.values.op
+    if op.type == "MxRecWriteOut":  # The ranks' sums, which are lazy before it.
+        return RowGradient(gradient.rows, op.inputs[0])
     if op.type != "MxRecSumGradients" or gradient.rows is not op.outputs[0]:
         return gradient
     with tf.control_dependencies(op.control_inputs):

@@ -51,13 +51,8 @@ def _send(op: Any, name: str, sentinel: tf.Tensor, *inputs: Any) -> Request:
     return Request(shaped(request, [2]), shaped(is_pending, []))
 
 
-def _send_as(
-    plain: Any, typed: Any, name: str, sentinel: tf.Tensor, dtypes: Sequence[str], *inputs: Any
-) -> Request:
-    """`dtypes` has what each group's values travel as."""
-    if set(dtypes) == {"float32"}:
-        return _send(plain, name, sentinel, *inputs)
-    return _send(typed, name, sentinel, list(map(VALUE_DTYPES.index, dtypes)), *inputs)
+def _numbers(dtypes: Sequence[str]) -> list[int]:
+    return [VALUE_DTYPES.index(dtype) for dtype in dtypes]
 
 
 def _or_empty(tensors: Sequence[tf.Tensor | None]) -> list[tf.Tensor]:
@@ -88,9 +83,14 @@ def send_rows(
     inverse: Sequence[tf.Tensor],
     received: Sequence[tf.Tensor],
 ) -> Request:
-    """Each group receives the rows of the keys that this rank sent, and which were found."""
-    forms = library.mx_rec_send_rows, library.mx_rec_send_rows_as
-    return _send_as(*forms, name, sentinel, dtypes, values, found, inverse, received)
+    """Each group receives the rows of the keys that this rank sent, and which were found.
+
+    `dtypes` has what each group's `values` travel as. Those may be lazy.
+    """
+    lists = values, found, inverse, received
+    if set(dtypes) == {"float32"}:
+        return _send(library.mx_rec_send_rows, name, sentinel, *lists)
+    return _send(library.mx_rec_send_rows_as, name, sentinel, _numbers(dtypes), *lists)
 
 
 def send_gradients(
@@ -103,11 +103,13 @@ def send_gradients(
     inverse: Sequence[tf.Tensor],
     received: Sequence[tf.Tensor],
     rows: Sequence[tf.Tensor],
+    lazy: bool,
 ) -> Request:
     """`indices` are among the sent keys. Each group receives cache rows, and all ranks' sums."""
     lists = indices, sums, _or_empty(sent), inverse, received, rows
-    forms = library.mx_rec_send_gradients, library.mx_rec_send_gradients_as
-    return _send_as(*forms, name, sentinel, dtypes, *lists)
+    if set(dtypes) == {"float32"} and not lazy:
+        return _send(library.mx_rec_send_gradients, name, sentinel, *lists)
+    return _send(library.mx_rec_send_gradients_as, name, sentinel, _numbers(dtypes), lazy, *lists)
 
 
 def receive(request: Request, dtypes: Sequence[tf.DType]) -> list[tf.Tensor]:

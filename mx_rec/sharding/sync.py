@@ -165,11 +165,8 @@ class SyncSharding(ShardingStrategy):
                 sent = arrived.sizes if batch.keys.sizes is None else tf.identity(batch.keys.sizes)
                 batch.splits = self.splits(batch, sent, arrived.sizes, inverse_indices, None)
                 most = batch.splits.most_owned
-                requests.append(
-                    FetchRequest(
-                        batch.shard, batch.handle, keys.unique, counts, arrived.times, most
-                    )
-                )
+                wanted = keys.unique, counts, arrived.times, most
+                requests.append(FetchRequest(batch.shard, batch.handle, *wanted, in_place=True))
         return requests
 
     def _exchange_keys(self, batches: Sequence[Batch]) -> list[key_exchange.Keys]:

@@ -8,6 +8,7 @@
 #include "engine/ranks/encoding.h"
 #include "engine/ranks/pending_exchange.h"
 #include "tf/kernel.h"
+#include "tf/lazy_rows.h"
 
 namespace mxrec::tf {
 namespace {
@@ -158,31 +159,39 @@ void SendRows(Context& context) {
   std::vector<Column> columns;
   std::vector<OwnedRows> owned;
   for (int g = 0; g < groups.size(); ++g) {
-    const Matrix values = groups.at(kValues, g).matrix();
-    const Tensor& found = groups.at(kFound, g);
-    found.ExpectSize(values.rows, "the flags of fetched rows");
-    signature += InSignature(values.dim, dtypes[g]);
-    owned.push_back({RequestedKeysOf(groups.at(kInverse, g), groups.at(kReceived, g), values.rows),
-                     values, found.data<bool>(), dtypes[g]});
-    for (Column& column : RowColumns(owned[g], TheExchanges().rank())) {
-      columns.push_back(std::move(column));
-    }
+    WithUniqueRows(groups.at(kValues, g), [&](Matrix values) {
+      const Tensor& found = groups.at(kFound, g);
+      found.ExpectSize(values.rows, "the flags of fetched rows");
+      signature += InSignature(values.dim, dtypes[g]);
+      owned.push_back(
+          {RequestedKeysOf(groups.at(kInverse, g), groups.at(kReceived, g), values.rows), values,
+           found.data<bool>(), dtypes[g]});
+      for (Column& column : RowColumns(owned[g], TheExchanges().rank())) {
+        columns.push_back(std::move(column));
+      }
+    });
   }
   Send(context, signature, std::move(columns), [=](Context& out, const std::vector<Gathered>& got) {
     for (int g = 0; g < groups.size(); ++g) {
-      const ReceivedRows rows = ReceiveRows(owned[g], &got[2 * g]);
-      const auto n = static_cast<int64_t>(rows.found.size);
-      Output<float>(out, 2 * g, rows.values, {n, static_cast<int64_t>(owned[g].values.dim)});
-      Output<bool>(out, 2 * g + 1, rows.found, {n});
+      WithUniqueRows(groups.at(kValues, g), [&](Matrix values) {
+        OwnedRows now = owned[g];
+        now.values = values;  // Lazy rows may have left the cache meanwhile.
+        const ReceivedRows rows = ReceiveRows(now, &got[2 * g]);
+        const auto n = static_cast<int64_t>(rows.found.size);
+        Output<float>(out, 2 * g, rows.values, {n, static_cast<int64_t>(values.dim)});
+        Output<bool>(out, 2 * g + 1, rows.found, {n});
+      });
     }
   });
 }
 
 // For each group it receives cache rows and their sums over the ranks, as from MxRecSumGradients.
+// The typed op can be asked for lazy sums.
 template <bool kIsTyped>
 void SendGradients(Context& context) {
   enum { kIndices, kSums, kSent, kInverse, kReceived, kRows, kLists };
-  const Groups groups(context, 2 + kIsTyped, kLists);
+  const Groups groups(context, 2 + 2 * kIsTyped, kLists);
+  const bool is_lazy = kIsTyped && context.input(3).scalar<bool>();
   const std::vector<DType> dtypes = DTypesIn(context, kIsTyped, groups.size());
   std::string signature = "gradients of dim";
   std::vector<Column> columns;
@@ -206,8 +215,13 @@ void SendGradients(Context& context) {
       const size_t dim = groups.at(kSums, g).matrix().dim;
       const ReceivedGradients gradients(requested[g], &got[2 * g], dim, dtypes[g]);
       const Tensor& rows = groups.at(kRows, g);
-      out.output_sums(2 * g, GradientSum(rows.data<int32_t>(), rows.size(), gradients.by_rank()),
-                      dim);
+      const GradientSum sum(rows.data<int32_t>(), rows.size(), gradients.by_rank());
+      if (!is_lazy) {
+        out.output_sums(2 * g, sum, dim);
+        continue;
+      }
+      int32_t* summed_rows = out.output<int32_t>(2 * g, {static_cast<int64_t>(sum.size())});
+      OutputLazy(out, 2 * g + 1, {nullptr, sum.Arrange(dim, summed_rows), {}, gradients.memory()});
     }
   });
 }
@@ -243,8 +257,9 @@ const bool kExchangeOpsRegistered[] = {
         {"ticket: int64", "pending: bool"}),
     StatefulOp<SendGradients<true>>(
         "MxRecSendGradientsAs",
-        {"purpose: uint8", "token: int64", "dtypes: int32", "places: G * int32", "sums: G * float",
-         "sent: G * int32", "positions: G * int32", "received: G * int32", "rows: G * int32"},
+        {"purpose: uint8", "token: int64", "dtypes: int32", "lazy: bool", "places: G * int32",
+         "sums: G * float", "sent: G * int32", "positions: G * int32", "received: G * int32",
+         "rows: G * int32"},
         {"ticket: int64", "pending: bool"}),
     StatefulOp<Receive>("MxRecReceive", {"ticket: int64"}, {"results: T"}),
 };

@@ -16,12 +16,21 @@ namespace mxrec::tf {
 struct LazyRows {
   std::shared_ptr<FetchedRows> fetched;  // Either a batch's unique rows,
   std::optional<Segments> sums;          // or a group's gradients, sorted by key,
-  std::vector<Tensor> gradients;         // which point into these.
+  std::vector<Tensor> gradients;         // which point into these,
+  std::vector<Bytes> received = {};      // or into these, from the ranks.
 };
 
 void OutputLazy(Context& context, int index, LazyRows rows);
 
 // Null for real rows.
 std::shared_ptr<LazyRows> LazyIn(const Tensor& tensor);
+
+// Calls `use(matrix)` on a group's unique rows, which may be lazy.
+template <typename Use>
+void WithUniqueRows(const Tensor& values, const Use& use) {
+  const std::shared_ptr<LazyRows> lazy = LazyIn(values);
+  if (lazy != nullptr && lazy->fetched) return lazy->fetched->Read(use);
+  use(values.matrix());
+}
 
 }  // namespace mxrec::tf

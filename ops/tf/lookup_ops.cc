@@ -79,14 +79,6 @@ Occurrences InBags(Occurrences keys, const Tensor& bags, const Tensor& weights, 
   return keys;
 }
 
-// Calls `use(matrix)` on a group's unique rows, which may be lazy.
-template <typename Use>
-void WithUniqueRows(const Tensor& values, const Use& use) {
-  const std::shared_ptr<LazyRows> lazy = LazyIn(values);
-  if (lazy != nullptr && lazy->fetched) return lazy->fetched->Read(use);
-  use(values.matrix());
-}
-
 void WriteOut(Context& context) {
   const Tensor values = context.input(0);
   const std::shared_ptr<LazyRows> lazy = LazyIn(values);

@@ -32,7 +32,9 @@ void GroupByOwner(Context& context) {
     const size_t n = inverse.size();
     CheckIndices(before, n, keys.size(), "A key's inverse index");
     int32_t* after = context.output<int32_t>(lookup, inverse.shape());
-    for (size_t i = 0; i < n; ++i) after[i] = order.new_indices[before[i]];
+    const int32_t* const new_indices = order.new_indices.data();
+#pragma GCC unroll 8
+    for (size_t i = 0; i < n; ++i) after[i] = new_indices[before[i]];
   }
 }
 

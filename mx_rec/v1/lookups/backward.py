@@ -31,7 +31,8 @@ def gradient_of(table: Table, parts: Sequence[GroupGradient]) -> RowGradient:
         refusal = unbound(table)
         with table.backend.device_scope():
             rows = defer(refusal.rows, [None], "gradient_rows")
-            result = RowGradient(rows, defer(refusal.values, [None, table.dim], "gradient"))
+            values = defer(refusal.values, [None, table.dim], "gradient")
+            result = RowGradient(rows, table.backend.kernels.written_out(values))
         pending = PendingGradient(parts, result)
         if graphs.building_control_flow() or all(group.is_lowered for group, _ in parts):
             _exchange([pending])
@@ -48,8 +49,8 @@ def exchange_pending(model: GraphModel) -> None:
     """One exchange for those from one `tf.gradients` call, or from calls that need the same inputs."""
     pending, model.pending_gradients = model.pending_gradients, []
     finder = SourceFinder()
-    for _, result in pending:
-        for tensor in result:
+    for parts, result in pending:
+        for tensor in parts[0][0].table.backend.kernels.unsummed(result):
             finder.declare(tensor.op, result.values.op)
     labels: dict[int, list[Hashable]] = {}
     for i, (parts, _) in enumerate(pending):
@@ -76,9 +77,10 @@ def _exchange(together: Sequence[PendingGradient]) -> None:
         [(_with_splits(group), own) for group, own in parts] for parts, _ in together
     ]
     sharding = together[0].parts[0][0].table.sharding
+    unsummed = sharding.backend.kernels.unsummed
     for (_, deferred), total in zip(together, sharding.backward(tables)):
-        bind(deferred.rows, total.rows)
-        bind(deferred.values, total.values)
+        for unbound_tensor, tensor in zip(unsummed(deferred), unsummed(total)):
+            bind(unbound_tensor, tensor)
 
 
 def _batch(group: Group) -> Batch:

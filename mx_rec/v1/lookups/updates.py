@@ -11,7 +11,7 @@ from mx_rec.backends.base import Algorithm, OptimizerSpec, UpdateRequest
 from mx_rec.compat import inspection, tf
 from mx_rec.compat.variables import StandIn, buffer_of
 from mx_rec.compat.walks import reach
-from mx_rec.distributed.ranks import get_rank_size
+from mx_rec.distributed.gradient_kind import Kind
 from mx_rec.native import ops
 from mx_rec.native.library import shaped
 from mx_rec.native.ops import RowGradient
@@ -55,7 +55,8 @@ def distinct(table: Table, gradient: Any, is_private: bool = False) -> RowGradie
     values.set_shape([None, table.dim])
     table.applied_gradients.append(values)
     rows, are_distinct = gradient.indices, cache_rows.are_distinct(table, gradient)
-    if is_private and are_distinct and get_rank_size() == 1:
+    # A relaxed mode's gradient may be queued, by Python.
+    if is_private and are_distinct and table.sharding.gradient_kind(table.config) is not Kind.LOCAL:
         rows, values = table.backend.kernels.unsummed(RowGradient(rows, values))
     with table.backend.device_scope():
         values = inspection.labelled(values, inspection.GRADIENT_OF, table.table_name)

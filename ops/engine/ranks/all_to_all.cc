@@ -25,13 +25,21 @@ void GatherAs(DType dtype, Matrix from, const int32_t* indices, size_t n, std::b
   }
 }
 
+bool AllFound(const OwnedRows& owned) {
+  return owned.values.rows == 0 || std::memchr(owned.found, 0, owned.values.rows) == nullptr;
+}
+
 void GatherOwnRows(const OwnedRows& owned, size_t rank, float* values, bool* found) {
   const std::vector<int32_t>& sizes = owned.requested.sizes;
   const int32_t* inverse =
       owned.requested.inverse + std::accumulate(sizes.begin(), sizes.begin() + rank, size_t{0});
   const size_t n = sizes[rank], dim = owned.values.dim;
-  for (size_t i = 0; i < n; ++i) found[i] = owned.found[inverse[i]];
-  if (owned.dtype == DType::kFloat32) return GatherRows(owned.values, inverse, n, values);
+  std::fill_n(found, n, true);
+  if (!AllFound(owned)) {
+    for (size_t i = 0; i < n; ++i) found[i] = owned.found[inverse[i]];
+  }
+  if (owned.dtype == DType::kFloat32 || owned.dtype == owned.values.dtype)
+    return GatherRows(owned.values, inverse, n, values);
   const Bytes narrow = Bytes::Allocate(n * RowBytes(owned.dtype, dim));
   GatherAs(owned.dtype, owned.values, inverse, n, narrow.as<std::byte>());
   Widen(owned.dtype, narrow.as<std::byte>(), n, dim, values);
@@ -109,8 +117,7 @@ RequestedKeys::RequestedKeys(const int32_t* inverse, size_t n, std::vector<int32
 std::vector<Column> RowColumns(const OwnedRows& owned, size_t rank) {
   const std::vector<int32_t>& sizes = owned.requested.sizes;
   const size_t row_bytes = RowBytes(owned.dtype, owned.values.dim);
-  const bool all_found =
-      owned.values.rows == 0 || std::memchr(owned.found, 0, owned.values.rows) == nullptr;
+  const bool all_found = AllFound(owned);
   Column rows{Bytes::Allocate(owned.requested.n * row_bytes), row_bytes, {}};
   std::vector<std::string> masks(sizes.size());
   std::vector<int32_t> places, sources;
@@ -189,7 +196,8 @@ std::vector<Column> GradientColumns(const int32_t* indices, size_t n, Bytes sums
 ReceivedGradients::ReceivedGradients(const RequestedKeys& requested, const Gathered* columns,
                                      size_t dim, DType dtype) {
   const Gathered& sums = columns[0];
-  if (dtype != DType::kFloat32) widened_ = Bytes::Allocate(sums.rows() * dim * sizeof(float));
+  memory_ = {sums.bytes, sums.own};
+  if (dtype != DType::kFloat32) memory_ = {Bytes::Allocate(sums.rows() * dim * sizeof(float))};
   const std::vector<int32_t>& sizes = requested.sizes;
   for (size_t rank = 0, start = 0; rank < sizes.size(); start += sizes[rank++]) {
     const Column::Piece piece = sums.pieces[rank];
@@ -204,7 +212,7 @@ ReceivedGradients::ReceivedGradients(const RequestedKeys& requested, const Gathe
     }
     float* values = sums.from(rank).as<float>();
     if (dtype != DType::kFloat32) {
-      values = widened_.as<float>() + piece.first * dim;
+      values = memory_[0].as<float>() + piece.first * dim;
       Widen(dtype, sums.from(rank).as<std::byte>(), piece.rows, dim, values);
     }
     gradients_.push_back({{piece.rows, inverse}, values});

@@ -45,7 +45,7 @@ ReceivedRows ReceiveRows(const OwnedRows& owned, const Gathered* columns);
 std::vector<Column> GradientColumns(const int32_t* indices, size_t n, Bytes sums, size_t dim,
                                     DType dtype, const std::vector<int32_t>& sent, size_t ranks);
 
-// What those columns add to the fetched keys: a gradient for each rank. It points into them.
+// What those columns add to the fetched keys: a gradient for each rank.
 class ReceivedGradients {
  public:
   ReceivedGradients(const RequestedKeys& requested, const Gathered* columns, size_t dim,
@@ -53,11 +53,13 @@ class ReceivedGradients {
   ReceivedGradients(const ReceivedGradients&) = delete;
 
   const std::vector<LookupGradient>& by_rank() const { return gradients_; }
+  // What their values are in.
+  const std::vector<Bytes>& memory() const { return memory_; }
 
  private:
   std::vector<LookupGradient> gradients_;
   std::vector<std::vector<int32_t>> inverse_;  // Of the ranks that left some keys out.
-  Bytes widened_;
+  std::vector<Bytes> memory_;
 };
 
 }  // namespace mxrec

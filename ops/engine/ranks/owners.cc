@@ -3,8 +3,16 @@
 #include <limits>
 
 #include "engine/base/error.h"
+#include "engine/math/vector.h"
 
 namespace mxrec {
+namespace {
+
+MXREC_VECTORIZED void FindOwners(const Key* keys, size_t n, uint32_t ranks, uint32_t* owners) {
+  for (size_t i = 0; i < n; ++i) owners[i] = OwnerOf(keys[i], ranks);
+}
+
+}  // namespace
 
 OwnerOrder::OwnerOrder(const Key* keys, size_t n, uint32_t ranks, size_t pad_to)
     : new_indices(n), sizes(ranks) {
@@ -15,9 +23,17 @@ OwnerOrder::OwnerOrder(const Key* keys, size_t n, uint32_t ranks, size_t pad_to)
          ranks, " ranks. Use a smaller batch or send_count.");
   }
   std::vector<uint32_t> owners(n);
-  for (size_t i = 0; i < n; ++i) owners[i] = OwnerOf(keys[i], ranks);
+  FindOwners(keys, n, ranks, owners.data());
   // Counting waits for memory at every key. Few ranks are quicker served by a pass each.
-  if (ranks <= kMostPasses) {
+  if (ranks == 2) {
+    int32_t seconds = 0;
+    for (size_t i = 0; i < n; ++i) {
+      const int32_t firsts = static_cast<int32_t>(i) - seconds, is_second = owners[i];
+      new_indices[i] = firsts + ((seconds - firsts) & -is_second);
+      seconds += is_second;
+    }
+    sizes = {static_cast<int32_t>(n) - seconds, seconds};
+  } else if (ranks <= kMostPasses) {
     for (uint32_t rank = 0; rank < ranks; ++rank) {
       int32_t count = 0;
       for (size_t i = 0; i < n; ++i) {
