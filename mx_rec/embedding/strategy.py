@@ -30,6 +30,8 @@ from mx_rec.native.ops import Fetched, RowGradient
 class ShardingStrategy:
     """In one process every key is already where it belongs. `mx_rec.sharding` has the others."""
 
+    exchange_dtype = "float32"  # What gradients travel as.
+
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
 

@@ -14,6 +14,7 @@ from mx_rec.distributed import reductions, turns, waiting
 from mx_rec.distributed.exchanges import CollectiveKey, Column
 from mx_rec.distributed.job import Job
 from mx_rec.distributed.waits import PeerError, Work
+from mx_rec.distributed.wire import RowFormat
 from mx_rec.keras.updates import TableGradient
 from mx_rec.native import engine
 from mx_rec.native.library import shaped
@@ -32,6 +33,7 @@ class _Route(NamedTuple):
     to_owners: bool  # Else every rank gets all of it.
     is_summed: bool  # By key.
     is_averaged: bool
+    row_format: RowFormat | None = None  # A table's.
 
 
 def joined(
@@ -52,7 +54,8 @@ def joined(
         kind = "none" if gradient is None else str(list(weight.shape))
         if isinstance(gradient, TableGradient):
             config = gradient.table.config
-            route = _Route(not config.replicated, True, config.averages_over_ranks)
+            row_format = RowFormat(gradient.table.sharding.exchange_dtype, config.dim)
+            route = _Route(not config.replicated, True, config.averages_over_ranks, row_format)
             sparse[i], kind = (route, gradient.keys, gradient.values), config.name
         elif isinstance(gradient, tf.IndexedSlices):
             indices = tf.cast(gradient.indices, tf.int64)
@@ -97,6 +100,8 @@ def _join(
     columns = [Column(progress[None])]
     for route, keys, values in zip(routes, sparse[0::2], sparse[1::2]):
         sizes = None
+        if route.row_format is not None:
+            values = route.row_format.pack(values)
         if route.to_owners:
             places, counts = engine.order_by_owner(keys, job.size)
             order, sizes = np.empty_like(places), counts.tolist()
@@ -109,6 +114,8 @@ def _join(
         vector = (yield from reductions.reduce(job, _DENSE, vector.copy(), "sum")) / job.size
     outputs = [vector]
     for route, keys, values in zip(routes, arrived[0::2], arrived[1::2]):
+        if route.row_format is not None:
+            values = route.row_format.unpack(values)
         if route.is_summed:
             keys, inverse_indices = engine.distinct(keys)
             values = engine.sum_at(inverse_indices, len(keys), [values], values.shape[1])

@@ -83,7 +83,7 @@ class AsyncSharding(RelaxedSharding):
 
     def _put(self, spec: OptimizerSpec, request: UpdateRequest) -> tf.Tensor:
         name, fields = request.shard.config.name, tuple(request.field_indices)
-        row_format = RowFormat(self.settings.exchange_dtype, request.shard.config.dim)
+        row_format = RowFormat(self.exchange_dtype, request.shard.config.dim)
 
         def work(handle: np.ndarray, *arrays: np.ndarray) -> Work:
             parameters, rows, values = arrays

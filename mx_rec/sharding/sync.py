@@ -32,7 +32,7 @@ from mx_rec.sharding.save_lock import SaveLock
 class SyncSharding(ShardingStrategy):
     def __init__(self, backend: Backend, settings: Settings) -> None:
         super().__init__(backend)
-        self.settings = settings
+        self.settings, self.exchange_dtype = settings, settings.exchange_dtype
         self.job = job.current()
         self.published: dict[str, Shard] = {}  # The trained tables, which other ranks may ask for.
         self._over_mpi = MpiTransport(self.job, backend)
@@ -45,9 +45,9 @@ class SyncSharding(ShardingStrategy):
         self._save_locks: dict[tf.Operation, SaveLock] = {}  # By the op of a Saver's prefix.
 
     def refuse_exchange_dtype(self, because: str) -> None:
-        if self.settings.exchange_dtype != "float32":
+        if self.exchange_dtype != "float32":
             raise ValueError(
-                f"init's exchange_dtype={self.settings.exchange_dtype!r} cannot apply to these "
+                f"init's exchange_dtype={self.exchange_dtype!r} cannot apply to these "
                 f"tables' rows: {because} float32 alone. Leave exchange_dtype out."
             )
 
@@ -145,7 +145,7 @@ class SyncSharding(ShardingStrategy):
             rows,
             dim=config.dim,
             row_dtype=shares.row_dtype(self.settings, config),
-            gradient_dtype=self.settings.exchange_dtype,
+            gradient_dtype=self.exchange_dtype,
             is_replicated=config.replicated,
             most_asked=most_owned if batch.has_send_count or self._padding(batch) else most,
             most_owned=most_owned,

@@ -44,6 +44,7 @@ from tests.keras.reference import (
 )
 from tests.keras.test_training import CLIPS
 from tests.support import search
+from tests.support.rounding import nearest
 
 RANK, RANKS = get_rank_id(), get_rank_size()
 IDS, LABELS = reference.data(6)
@@ -110,6 +111,25 @@ def fit_starts_equal_and_follows_one_process():
         loss = np.mean((expected.predict(ids) - LABELS[0]) ** 2)
         assert model.evaluate(ids, LABELS[0], verbose=0) == pytest.approx(loss, rel=1e-4)
     check(expected, model)
+
+
+@scenario
+def bfloat16_exchanges_round_rows_and_gradients():
+    init(exchange_dtype=tf.bfloat16, peer_timeout_seconds=90)
+    layer, keys = layer_in(), np.arange(20)
+    start, *gradients = np.random.RandomState(0).randn(1 + RANKS, 20, DIM).astype(np.float32)
+    layer.table.assign(keys, start)
+    with tf.GradientTape() as tape:
+        rows = layer(keys, training=True)
+        loss = tf.reduce_sum(rows * gradients[RANK])
+    weights = layer.trainable_weights
+    for_tables(keras.optimizers.SGD(1.0)).apply_gradients(
+        zip(tape.gradient(loss, weights), weights)
+    )
+    assert_allclose(rows, nearest(start, "bfloat16"), rtol=0)
+    assert_allclose(
+        layer.table.read(keys), start - nearest(gradients, "bfloat16").mean(0), atol=1e-6
+    )
 
 
 @scenario
