@@ -60,9 +60,8 @@ def modelled_ms(costs: Costs, sent: float, ranks: int, megabits: float, delay_ms
 def model(flags: argparse.Namespace, costs: Costs | None = None) -> None:
     """With bfloat16 exchanges in brackets."""
     costs = costs or Costs()
-    print(
-        "| Ranks | MB sent by a rank | ms a step at 1 Gb/s | At 10 Gb/s | Million keys a second, at 10 Gb/s |"
-    )
+    print("| Ranks | MB sent by a rank | ms a step at 1 Gb/s | At 10 Gb/s |", end=" ")
+    print("Million keys a second, at 10 Gb/s |")
     print("|--:|--:|--:|--:|--:|")
     for ranks in (2, 8, 64, 512):
         sent = [modelled_bytes(STANDARD_UNIQUE_KEYS, flags.dim, ranks, n, n) for n in (4, 2)]
