@@ -63,7 +63,7 @@ class Job:
 
     def running(self) -> list[int]:
         """The process ids of the ranks that have not ended."""
-        found = []
+        found: list[int] = []
         for path in self.directory.glob("*.pid"):
             with path.open() as file:
                 try:
