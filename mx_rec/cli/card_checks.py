@@ -19,6 +19,8 @@ from mx_rec.native import engine
 MESSAGE_MIB = (1, 16, 128)
 _NUMBER = tf.TensorSpec([1], tf.int64)
 _REPEATED_INIT = 100002
+# A word whose upper half is zero looks like a tiny float32, which a card might flush.
+_HALVES = [[1, 0, 0x3C01, 0], [0x8001, 0x8000, 0x7BFF, 0xFBFF], [0, 1, 0x3FF, 0x1234]]
 _FAILURES = (CheckFailedError, tf.errors.OpError, RuntimeError, ValueError, ImportError, EOFError)
 _IN_STEP = "Pass init(swap='in_step')."
 
@@ -283,8 +285,7 @@ def _shared_memory(probe: Probe) -> str:
 
 
 def _packed_words(probe: Probe) -> str:
-    # A word whose upper half is zero looks like a tiny float32, which a card might flush.
-    halves = np.uint16([[1, 0, 0x3C01, 0], [0x8001, 0x8000, 0x7BFF, 0xFBFF], [0, 1, 0x3FF, 0x1234]])
+    halves = np.array(_HALVES, np.uint16)
     words, count = halves.view(np.float32), len(halves)
     exact = {
         "bfloat16": (halves.astype(np.uint32) << 16).view(np.float32),

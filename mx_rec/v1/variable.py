@@ -115,6 +115,9 @@ class CacheVariable(FieldVariable, savers.SaverOnly):
         if self.table.is_packed:
             with tf.control_dependencies([updates.subtract(self.table, sparse_delta)]):
                 return tf.identity(self)
+        if self._guard.updated is self.table:  # Under `for_tables`, which has leased the rows.
+            delta = sparse_delta
+            return tf.scatter_sub(self, delta.indices, delta.values, use_locking, name)
         results = []
 
         def subtract(delta: tf.IndexedSlices, weights: tf.Variable) -> tf.Tensor:

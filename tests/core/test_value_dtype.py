@@ -125,7 +125,13 @@ STOCK = {
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param("own", marks=[pytest.mark.releases, pytest.mark.card]), *list(STOCK)[1:]]
+    "name",
+    [
+        pytest.param("own", marks=pytest.mark.releases),
+        "momentum",
+        pytest.param("accumulated", marks=pytest.mark.card),
+        pytest.param("descent", marks=pytest.mark.card),
+    ],
 )
 def test_an_optimizer_of_stock_ops_follows_float32_in_any_tier(name):
     def trained(tier, dtype, **more):
@@ -158,7 +164,7 @@ def test_a_gather_at_a_gradients_rows_gives_numbers():
     descent(0.1).apply_gradients([(gradient, table.variable)])
     with started_session() as session:
         assert_array_equal(session.run(gathered), initial_rows(table, [4, 9]))
-        assert session.run(gradient.dense_shape).tolist() == [1000, 3]
+        assert session.run(gradient.dense_shape).tolist() == [table.variable.shape[0], 3]
 
 
 class Remembering(tf.train.GradientDescentOptimizer, CustomizedOptimizer):

@@ -136,7 +136,9 @@ def _on_stand_ins(
     with _uncolocated(), table.backend.device_scope(), by_backend([table]):
         words, *slots = (tf.gather(buffer_of(field), rows) for field in table.fields)
         old = widened(table, words)
-        stand_ins = StandIn.for_each(table.fields, [old, *slots])
+        # With no input they could land in an earlier cluster of a card, which no ref can leave.
+        with tf.control_dependencies([old, *slots, gradient.values]):
+            stand_ins = StandIn.for_each(table.fields, [old, *slots])
         places = RowGradient(tf.range(tf.size(rows)), gradient.values)
     table.stand_ins += stand_ins
     with guard.standing_in(table, stand_ins):
