@@ -29,8 +29,7 @@ void Locate(const Matrix from, const int32_t* indices, size_t n, const float* ze
   const size_t words = from.words();
   for (size_t i = 0; i < n; ++i) {
     const int32_t row = from.order != nullptr ? from.order[indices[i]] : indices[i];
-    const float* const choices[] = {zeros, from.data + std::max(row, 0) * words};
-    rows[i] = choices[row >= 0];
+    rows[i] = (row >= 0 ? from.data : zeros) + std::max(row, 0) * words;
   }
 }
 
@@ -40,9 +39,9 @@ struct CopyRows {
   MXREC_INLINE static void Run(const float* const* rows, size_t n, size_t dim, size_t ahead,
                                float* out) {
     const size_t words = RowWords(kDType, dim);
-    for (size_t i = 0; i < std::min(ahead, n); ++i) PrefetchRow(rows[i], words);
     for (size_t i = 0; i < n; ++i, out += dim) {
-      if (i + ahead < n) PrefetchRow(rows[i + ahead], words);
+      InBursts<kBurst>(i, n, [&](size_t j) MXREC_INLINE { __builtin_prefetch(rows[j]); });
+      if (i + ahead < n) PrefetchRest(rows[i + ahead], words);
       simd::WidenRow<Set, kDType>(AsBytes(rows[i]), dim, out);
     }
   }

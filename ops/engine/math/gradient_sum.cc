@@ -27,6 +27,7 @@ GradientSum::GradientSum(const int32_t* rows, size_t unique,
 
 // A counting sort. The gradients of keys with no row go after all the others.
 Segments GradientSum::Arrange(size_t dim, int32_t* rows) const {
+  constexpr size_t kBlock = 1024;
   const size_t unique = counts_.size();
   std::vector<uint32_t> starts(size_ + 1), cursors(unique);
   uint32_t front = 0, back = static_cast<uint32_t>(terms_);
@@ -48,10 +49,18 @@ Segments GradientSum::Arrange(size_t dim, int32_t* rows) const {
   uint32_t* const next = cursors.data();
   for (const LookupGradient& lookup : lookups_) {
     const auto [keys, gradient] = lookup;
-    for (size_t i = 0; i < keys.n; ++i) {
-      const uint32_t term = next[keys.inverse_indices[i]]++;
-      terms[term] = gradient + (keys.bags != nullptr ? keys.bags[i] : i) * dim;
-      if (is_weighted) weights[term] = keys.weights != nullptr ? keys.weights[i] : 1.0f;
+    // Two passes, so that no store's address waits for a count: see Select.
+    uint32_t places[kBlock];
+    for (size_t begin = 0; begin < keys.n; begin += kBlock) {
+      const size_t end = std::min(keys.n, begin + kBlock);
+#pragma GCC unroll 4
+      for (size_t i = begin; i < end; ++i) places[i - begin] = next[keys.inverse_indices[i]]++;
+#pragma GCC unroll 4
+      for (size_t i = begin; i < end; ++i) {
+        const uint32_t term = places[i - begin];
+        terms[term] = gradient + (keys.bags != nullptr ? keys.bags[i] : i) * dim;
+        if (is_weighted) weights[term] = keys.weights != nullptr ? keys.weights[i] : 1.0f;
+      }
     }
   }
   return segments;

@@ -160,16 +160,15 @@ struct UpdateRows {
                         : (Formula::kIsRowWise && f + 1 == kFields ? 1 : dim);
       record_words += std::max(words[f], kLineFloats);
     }
-    const auto prefetch = [&](size_t i) MXREC_INLINE {
-      for (size_t f = 0; f < kFields; ++f)
-        PrefetchRow(of.fields[f] + of.rows[i] * words[f], words[f]);
-      if (is_narrow) __builtin_prefetch(of.rounding.complemented_keys + of.rows[i]);
+    const auto prefetch_starts = [&](size_t j) MXREC_INLINE {
+      const size_t row = of.rows[of.begin + j];
+      for (size_t f = 0; f < kFields; ++f) __builtin_prefetch(of.fields[f] + row * words[f]);
+      if (is_narrow) __builtin_prefetch(of.rounding.complemented_keys + row);
     };
     const size_t ahead = RowsAhead(record_words);
     // So few sums at a time that memory never runs out of rows to prefetch.
     const size_t block = std::max<size_t>(1, kSummedFloats / dim);
     alignas(kLineBytes) float widened[kMaxDim], sums[kMaxDim];
-    for (size_t i = of.begin; i < std::min(of.end, of.begin + ahead); ++i) prefetch(i);
     const float* gradient = of.segments != nullptr ? sums : of.gradients + of.begin * dim;
     for (size_t i = of.begin, summed = of.begin; i < of.end; ++i, gradient += dim) {
       if (i == summed && of.segments != nullptr) {
@@ -177,7 +176,10 @@ struct UpdateRows {
         of.segments->Sum(i, summed, of.end, sums);
         gradient = sums;
       }
-      if (i + ahead < of.end) prefetch(i + ahead);
+      InBursts<kBurst / 2>(i - of.begin, of.end - of.begin, prefetch_starts);
+      for (size_t f = 0; f < kFields && i + ahead < of.end; ++f) {
+        PrefetchRest(of.fields[f] + of.rows[i + ahead] * words[f], words[f]);
+      }
       float* const stored = of.fields[0] + of.rows[i] * words[0];
       Row row{is_narrow ? widened : stored, {}, gradient, dim};
       for (size_t f = 1; f < kFields; ++f) row.slots[f - 1] = of.fields[f] + of.rows[i] * words[f];

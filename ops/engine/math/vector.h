@@ -73,6 +73,25 @@ MXREC_INLINE inline void PrefetchRow(const T* row, size_t n) {
   asm volatile("");  // Or GCC finds that a function which only prefetches has no effect.
 }
 
+// The same but for its first line.
+MXREC_INLINE inline void PrefetchRest(const float* row, size_t n) {
+  if (n > kLineFloats) PrefetchRow(row + kLineFloats, n - kLineFloats);
+}
+
+constexpr size_t kBurst = 32;
+
+// For turn `i` of a loop over `n` items. Every kCount turns it calls `prefetch` on the kCount items
+// after the next ones. A prefetch stays among the CPU's instructions in flight until its page is
+// found, which takes long in a virtual machine. Back to back, many of those searches overlap.
+template <size_t kCount, typename Prefetch>
+MXREC_INLINE inline void InBursts(size_t i, size_t n, Prefetch prefetch) {
+  if (i % kCount != 0) return;
+  const size_t end = i + 2 * kCount < n ? i + 2 * kCount : n;
+#pragma GCC unroll 4
+  for (size_t j = i == 0 ? 0 : i + kCount; j < end; ++j) prefetch(j);
+  asm volatile("");  // Or GCC finds that a loop which only prefetches has no effect.
+}
+
 // How many rows of `n` T to prefetch ahead, to keep about 48 cache lines in flight.
 template <typename T = float>
 constexpr size_t RowsAhead(size_t n) {

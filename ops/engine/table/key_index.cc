@@ -3,11 +3,13 @@
 #include <utility>
 
 #include "engine/base/error.h"
+#include "engine/base/select.h"
+#include "engine/math/vector.h"
 
 namespace mxrec {
 namespace {
 
-constexpr size_t kProbeBlock = 1024, kProbesAhead = 32;
+constexpr size_t kProbeBlock = 2048;
 constexpr size_t kKeysOfHugePage = 100000;
 // Hashed keys need about two directory entries a segment. Only keys made to collide need more.
 constexpr size_t kMostEntriesPerSegment = 4096;
@@ -54,35 +56,33 @@ Location KeyIndex::Find(Key key) const {
 template <bool kSetsDirty>
 void KeyIndex::FindMany(const Key* keys, size_t n, Location* values) const {
   Bucket* buckets[kProbeBlock];
-  uint16_t open[kProbeBlock];
+  uint16_t open[kProbeBlock], still_open[kProbeBlock];
   for (; n > 0; keys += kProbeBlock, values += kProbeBlock, n -= std::min(n, kProbeBlock)) {
-    size_t waiting = 0;
-    const auto look = [&](size_t i) {
-      Bucket& bucket = *buckets[i];
+    const auto goes_on = [&](size_t i, Bucket& bucket) -> bool {
       const unsigned match = keys[i] != kNoKey ? bucket.Match(keys[i]) : 0;
       const Location absent = -Location{match == 0};
       values[i] = bucket.values[__builtin_ctz(match | 1 << (kSlots - 1))] | absent;
       if (kSetsDirty && (match & ~__atomic_load_n(&bucket.dirty_bits, __ATOMIC_RELAXED)) != 0) {
         __atomic_fetch_or(&bucket.dirty_bits, match, __ATOMIC_RELAXED);
       }
-      open[waiting] = static_cast<uint16_t>(i);
-      waiting += (match == 0) & (bucket.passed != 0);
+      return (match == 0) & (bucket.passed != 0);
     };
     const size_t block = std::min(n, kProbeBlock);
-    const auto start = [&](size_t i) { __builtin_prefetch(buckets[i] = Home(Hash(keys[i]))); };
-    for (size_t i = 0; i < std::min(block, kProbesAhead); ++i) start(i);
-    for (size_t i = 0; i < block; ++i) {
-      if (i + kProbesAhead < block) start(i + kProbesAhead);
-      look(i);
-    }
+    for (size_t i = 0; i < block; ++i) buckets[i] = Home(Hash(keys[i]));
+    const auto prefetch = [&](size_t i) MXREC_INLINE { __builtin_prefetch(buckets[i]); };
+    size_t waiting = Select(block, open, [&](size_t i) {
+      InBursts<kBurst>(i, block, prefetch);
+      return goes_on(i, *buckets[i]);
+    });
     for (size_t distance = 1; waiting > 0 && distance < kBuckets; ++distance) {
-      const size_t count = std::exchange(waiting, 0);
-      for (size_t j = 0; j < count; ++j) {
+      for (size_t j = 0; j < waiting; ++j) {
         Bucket*& bucket = buckets[open[j]];
         const bool wraps = (Hash(keys[open[j]]) + distance) % kBuckets == 0;
         __builtin_prefetch(bucket = wraps ? bucket - (kBuckets - 1) : bucket + 1);
       }
-      for (size_t j = 0; j < count; ++j) look(open[j]);
+      waiting = Select(waiting, still_open,
+                       [&](size_t j) { return goes_on(open[j], *buckets[open[j]]); });
+      for (size_t j = 0; j < waiting; ++j) open[j] = open[still_open[j]];
     }
   }
 }

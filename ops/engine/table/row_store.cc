@@ -8,13 +8,13 @@
 
 #include "engine/base/error.h"
 #include "engine/base/parallel.h"
+#include "engine/base/select.h"
 #include "engine/math/vector.h"
 
 namespace mxrec {
 namespace {
 
 constexpr size_t kProbeGrain = 4096;
-constexpr size_t kMovesAhead = 8;
 
 }  // namespace
 
@@ -186,12 +186,9 @@ SwapPlan RowStore::Plan(const Key* keys, size_t n, int32_t* rows, const int32_t*
       any_miss = true;
   });
   const size_t searched = any_miss ? n : 0;
-  std::vector<uint32_t> missed(searched + 1);
-  size_t misses = 0;
-  for (size_t i = 0; i < searched; ++i) {
-    missed[misses] = static_cast<uint32_t>(i);
-    misses += !InCache(locations[i]);
-  }
+  std::vector<uint32_t> missed(searched);
+  const size_t misses =
+      Select(searched, missed.data(), [&](size_t i) { return !InCache(locations[i]); });
 
   SwapPlan plan;
   plan.moves.reserve(misses);
@@ -274,9 +271,9 @@ RowStore::Staging RowStore::Stage(const SwapPlan& plan) {
     staging.from_ssd = ReadFromSsd(ssd_keys.data(), ssd_locations.data(), ssd_keys.size());
     ddr_.Allocate(homeless_victims, &fresh_records);
     for (; indexed < moves.size(); ++indexed) {
-      if (indexed + kMovesAhead < moves.size() && moves[indexed + kMovesAhead].source == kNowhere) {
-        index_.Prefetch(moves[indexed + kMovesAhead].key);
-      }
+      InBursts<kBurst>(indexed, moves.size(), [&](size_t i) MXREC_INLINE {
+        if (moves[i].source == kNowhere) index_.Prefetch(moves[i].key);
+      });
       if (moves[indexed].source == kNowhere) index_.Insert(moves[indexed].key, moves[indexed].row);
     }
     if (strings_) TakeOfferedStrings();
@@ -308,7 +305,7 @@ void RowStore::Exchange(const SwapPlan& plan, Address address) {
   const RecordLayout& layout = config_.layout;
   const size_t fields = layout.size(), record_bytes = layout.record_bytes();
 
-  const auto prefetch = [&](size_t i) {
+  const auto prefetch = [&](size_t i) MXREC_INLINE {
     const SwapPlan::Move& move = moves[i];
     for (size_t f = 0; f < fields; ++f) PrefetchRow(address(i, f), layout[f].bytes());
     if (move.source != kNowhere) index_.Prefetch(move.key);
@@ -349,7 +346,8 @@ void RowStore::Exchange(const SwapPlan& plan, Address address) {
   ParallelFor(moves.size(), GrainOfBytes(2 * record_bytes), [&](size_t begin, size_t end) {
     Initializer::Filler new_rows(initializer_);
     for (size_t i = begin; i < end; ++i) {
-      if (i + kMovesAhead < end) prefetch(i + kMovesAhead);
+      InBursts<kBurst / 4>(i - begin, end - begin,
+                           [&](size_t j) MXREC_INLINE { prefetch(begin + j); });
       exchange(i, new_rows);
     }
   });
