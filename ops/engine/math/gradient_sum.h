@@ -28,10 +28,17 @@ class GradientSum {
   Segments Arrange(size_t dim, int32_t* rows) const;
 
  private:
+  template <typename Visit>
+  void ForEachBlock(uint32_t* counts, const Visit& visit) const;
+
   const int32_t* rows_;
   const std::vector<LookupGradient>& lookups_;
-  std::vector<uint32_t> counts_;  // Of each unique key's gradients.
-  size_t terms_ = 0;
+  size_t unique_;
+  size_t terms_ =
+      0;  // The lookups' keys, end to end. Each thread sorts one of `parts_` runs of them.
+  size_t parts_;
+  std::vector<uint32_t>
+      counts_;  // [parts + 1, unique]: each key's gradients in each part, and in all.
   size_t size_ = 0;
 };
 

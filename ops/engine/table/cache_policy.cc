@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "engine/base/select.h"
+
 namespace mxrec {
 
 CachePolicy::CachePolicy(size_t rows, bool replaces, size_t first_rows)
@@ -28,18 +30,24 @@ void CachePolicy::BeginStep() {
 void CachePolicy::Touch(const int32_t* rows, size_t n) {
   if (!replaces_) return;
   if (is_rehearsing_) Note(rows, n);
-  constexpr size_t kAhead = 24;
+  constexpr size_t kBlock = 256;
   uint16_t* const all = states();
   const unsigned now = unsigned{epoch_} << kUseBits;
   size_t pinned = 0, warmed = 0;
-  for (size_t i = 0; i < n; ++i) {
-    if (i + kAhead < n) __builtin_prefetch(all + std::max(rows[i + kAhead], 0));
-    if (rows[i] < 0) continue;
-    const unsigned state = all[rows[i]], uses = state & kMaxUses;
-    if (state - uses == now) continue;
-    ++pinned;
-    warmed += uses == 0;
-    all[rows[i]] = static_cast<uint16_t>(now | (uses + (uses < kMaxUses)));
+  for (; n > 0; rows += std::min(n, kBlock), n -= std::min(n, kBlock)) {
+    uint16_t used[kBlock];
+    const size_t count = Select(std::min(n, kBlock), used, [&](size_t i) {
+      __builtin_prefetch(all + std::max(rows[i], 0));
+      return rows[i] >= 0;
+    });
+    for (size_t i = 0; i < count; ++i) {
+      uint16_t& state = all[rows[used[i]]];
+      const unsigned uses = state & kMaxUses;
+      if (state - uses == now) continue;
+      ++pinned;
+      warmed += uses == 0;
+      state = static_cast<uint16_t>(now | (uses + (uses < kMaxUses)));
+    }
   }
   pinned_ += pinned;
   warm_ += warmed;
@@ -63,19 +71,28 @@ void CachePolicy::TakeVictims(size_t n, int32_t* rows) {
   const size_t most_warm = rows_ - std::min(rows_, std::max(rows_ / 4, 2 * n));
   size_t hand = hand_, warm = warm_;
   const bool notes = is_rehearsing_;
-  // Nothing here branches on a row's state, which cannot be predicted.
-  for (size_t taken = 0, passed = 0; taken < n; ++passed) {
-    const unsigned state = all[hand], uses = state & kMaxUses;
-    const bool unpinned = state - uses != now;
-    const bool takes = unpinned & (uses == 0);
+  // A run of rows at a time, with no branch on a row's state, which cannot be predicted. Whether it
+  // cools is decided for the whole run, and it is too short to give more victims than are wanted.
+  constexpr size_t kRun = 256;
+  for (size_t taken = 0, passed = 0; taken < n;) {
+    const size_t run = std::min({kRun, n - taken, rows_ - hand});
+    uint16_t* const of_run = all + hand;
+    for (size_t i = 0; notes && i < run; ++i) before_.states.emplace_back(hand + i, of_run[i]);
+    const size_t count = Select(run, rows + taken, [&](size_t i) {
+      return ((of_run[i] & kMaxUses) == 0) & (of_run[i] != now);
+    });
     // After a whole turn, the cold rows that are left are all pinned.
-    const bool cools = unpinned & (uses != 0) & ((warm > most_warm) | (passed >= rows_));
-    if (notes && (takes | cools)) before_.states.emplace_back(hand, state);
-    all[hand] = static_cast<uint16_t>(takes ? now : state - cools);
-    warm -= cools & (uses == 1);
-    rows[taken] = static_cast<int32_t>(hand);
-    taken += takes;
-    if (++hand == rows_) hand = 0;
+    const size_t cooling = warm > most_warm || passed >= rows_ ? run : 0;
+    for (size_t i = 0; i < cooling; ++i) {
+      const unsigned state = of_run[i], uses = state & kMaxUses;
+      const bool cools = (state - uses != now) & (uses != 0);
+      of_run[i] = static_cast<uint16_t>(state - cools);
+      warm -= cools & (uses == 1);
+    }
+    for (size_t i = 0; i < count; ++i, ++taken)
+      all[rows[taken] += static_cast<int32_t>(hand)] = now;
+    passed += run;
+    hand = hand + run == rows_ ? 0 : hand + run;
   }
   hand_ = hand;
   warm_ = warm;

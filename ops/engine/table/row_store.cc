@@ -15,6 +15,7 @@ namespace mxrec {
 namespace {
 
 constexpr size_t kProbeGrain = 4096;
+constexpr size_t kMovesInBurst = 16;
 
 }  // namespace
 
@@ -305,21 +306,32 @@ void RowStore::Exchange(const SwapPlan& plan, Address address) {
   const RecordLayout& layout = config_.layout;
   const size_t fields = layout.size(), record_bytes = layout.record_bytes();
 
-  const auto prefetch = [&](size_t i) MXREC_INLINE {
-    const SwapPlan::Move& move = moves[i];
-    for (size_t f = 0; f < fields; ++f) PrefetchRow(address(i, f), layout[f].bytes());
-    if (move.source != kNowhere) index_.Prefetch(move.key);
-    if (move.victim != kNoKey) index_.Prefetch(move.victim);
-    if (move.victim != kNoKey || InDdr(move.source)) {
-      PrefetchRow(ddr_.data(staging.sources[i].record), record_bytes);
+  const auto stored_record = [&](size_t i) MXREC_INLINE {
+    const bool has_one = (moves[i].victim != kNoKey) | InDdr(moves[i].source);
+    return has_one ? ddr_.data(staging.sources[i].record) : nullptr;
+  };
+  // For move `at` of the `n` from `begin`. Each kind of address has a burst of its own.
+  const auto prefetch = [&](size_t begin, size_t at, size_t n) MXREC_INLINE {
+    const auto burst = [&](auto of_move) MXREC_INLINE {
+      InBursts<kMovesInBurst>(at, n, [&](size_t j) MXREC_INLINE { of_move(begin + j); });
+    };
+    for (size_t f = 0; f < fields; ++f) {
+      const size_t bytes = layout[f].bytes();
+      burst([&](size_t i) MXREC_INLINE { PrefetchRow(address(i, f), bytes); });
     }
+    burst([&](size_t i) MXREC_INLINE {
+      if (const std::byte* stored = stored_record(i)) PrefetchRow(stored, record_bytes);
+    });
+    burst([&](size_t i) MXREC_INLINE {
+      if (moves[i].source != kNowhere) index_.Prefetch(moves[i].key);
+      if (moves[i].victim != kNoKey) index_.Prefetch(moves[i].victim);
+    });
   };
   const auto exchange = [&](size_t i, Initializer::Filler& new_rows) {
     // Copies, since a store to bytes may alias anything, which would then be read again.
     const SwapPlan::Move move = moves[i];
     const auto [record, from_ssd] = staging.sources[i];
-    std::byte* const stored =
-        move.victim != kNoKey || InDdr(move.source) ? ddr_.data(record) : nullptr;
+    std::byte* const stored = stored_record(i);
     const std::byte* const incoming =
         OnSsd(move.source) ? &staging.from_ssd[from_ssd * record_bytes] : layout.initial_record();
     for (size_t f = 0; f < fields; ++f) {
@@ -346,8 +358,7 @@ void RowStore::Exchange(const SwapPlan& plan, Address address) {
   ParallelFor(moves.size(), GrainOfBytes(2 * record_bytes), [&](size_t begin, size_t end) {
     Initializer::Filler new_rows(initializer_);
     for (size_t i = begin; i < end; ++i) {
-      InBursts<kBurst / 4>(i - begin, end - begin,
-                           [&](size_t j) MXREC_INLINE { prefetch(begin + j); });
+      if ((i - begin) % kMovesInBurst == 0) prefetch(begin, i - begin, end - begin);
       exchange(i, new_rows);
     }
   });

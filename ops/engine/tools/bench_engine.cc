@@ -14,6 +14,7 @@
 #include "engine/math/dedup.h"
 #include "engine/math/gradient_sum.h"
 #include "engine/math/vector.h"
+#include "engine/table/fetched_rows.h"
 #include "engine/table/table.h"
 
 namespace mxrec {
@@ -35,8 +36,6 @@ class EngineLoop {
         table_(Config(work.dim)),
         weights_(kRows * work.dim * 4),
         accumulators_(kRows * work.dim * 4),
-        values_(work.n * work.dim * 4),
-        sums_(work.n * work.dim * 4),
         inverse_indices_(work.n),
         rows_(work.n),
         summed_rows_(work.n),
@@ -50,16 +49,16 @@ class EngineLoop {
     dedup_.Begin(work_.n);
     dedup_.Add(keys, work_.n, inverse_indices_.data());
     const size_t unique = dedup_.size();
-    table_.Fetch(++step_, {fields, nullptr}, dedup_.keys(), unique, values_.as<float>(),
-                 rows_.data(), found_.get());
-    GatherRows({values_.as<float>(), unique, work_.dim}, inverse_indices_.data(), work_.n,
-               work_.expanded.as<float>());
+    table_
+        .FetchInPlace(++step_, {fields, nullptr}, dedup_.keys(), unique, rows_.data(), found_.get())
+        ->Read([&](Matrix rows) {
+          GatherRows(rows, inverse_indices_.data(), work_.n, work_.expanded.as<float>());
+        });
     const std::vector<LookupGradient> lookups = {
         {{work_.n, inverse_indices_.data()}, work_.gradients.as<float>()}};
     const GradientSum sum(rows_.data(), unique, lookups);
-    sum.Write(work_.dim, summed_rows_.data(), sums_.as<float>());
     table_.Update(step_, OptimizerSpec::From(1, &kRate, 1), fields, summed_rows_.data(),
-                  sums_.as<float>(), sum.size());
+                  sum.Arrange(work_.dim, summed_rows_.data()));
   }
 
  private:
