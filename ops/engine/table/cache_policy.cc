@@ -78,7 +78,7 @@ void CachePolicy::TakeVictims(size_t n, int32_t* rows) {
     const size_t run = std::min({kRun, n - taken, rows_ - hand});
     uint16_t* const of_run = all + hand;
     for (size_t i = 0; notes && i < run; ++i) before_.states.emplace_back(hand + i, of_run[i]);
-    const size_t count = Select(run, rows + taken, [&](size_t i) {
+    const size_t count = Select(run, rows + taken, [&](size_t i) -> bool {
       return ((of_run[i] & kMaxUses) == 0) & (of_run[i] != now);
     });
     // After a whole turn, the cold rows that are left are all pinned.

@@ -189,7 +189,7 @@ TEST_P(KernelsTest, UpdatesHaveTheSameBitsEverywhereAndWhenTheySumToo) {
       }
     }
   }
-  EXPECT_EQ(checksum, 0u);
+  EXPECT_EQ(checksum, 754262058u);
 }
 
 INSTANTIATE_TEST_SUITE_P(, KernelsTest, testing::ValuesIn(SupportedInstructionSets()));

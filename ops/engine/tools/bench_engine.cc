@@ -73,7 +73,7 @@ class EngineLoop {
   Workload& work_;
   Table table_;
   Dedup dedup_;
-  Pages weights_, accumulators_, values_, sums_;
+  Pages weights_, accumulators_;
   std::vector<int32_t> inverse_indices_, rows_, summed_rows_;
   std::unique_ptr<bool[]> found_;
   BatchId step_ = 0;
