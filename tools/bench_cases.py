@@ -33,6 +33,8 @@ ROOT = Path(__file__).resolve().parents[1]
 TFRA, DENSE, FBGEMM = PEERS = ("TFRA", "dense variable", "FBGEMM")
 HALF_FBGEMM = "FBGEMM, float16"
 TRIAL_STEPS = 10
+# After its first pass, a peer with so slow a step goes through the batches in parts, one a round.
+SLOW_SECONDS, LEAST_PART = 0.02, 64
 # By name. That of one of a peer's several configurations is "peer: configuration".
 Makers = Mapping[str, Callable[[], Any]]
 Times = Mapping[str, list]
@@ -159,7 +161,7 @@ class Cases:
             yield Comparison(f"{device.name}, {tier}, staged", "in the step", staged, in_step)
 
     def memory(self) -> Iterator[bench_memory.Footprint]:
-        return bench_memory.footprints(self._distinct)
+        return bench_memory.footprints()
 
     def pooled(self) -> Iterator[Comparison]:
         keys = workload.batches(len(self._keys) // 2, (4096, 50))
@@ -301,7 +303,7 @@ class Cases:
 
     @contextlib.contextmanager
     def _started(self, makers: Makers, keys: np.ndarray) -> Iterator[dict[str, Any]]:
-        """The contenders. A peer's configurations have a short trial, and the best two may stay."""
+        """The contenders. Of a peer's configurations, a short trial leaves the best one or two."""
         gc.collect()
         trainers = {}
         for name, make in makers.items():
@@ -319,10 +321,13 @@ class Cases:
     def _warm(self, makers: Makers, keys: np.ndarray, check: str | None = None) -> Times:
         """`check` is the optimizer of those whose names start with "ours"."""
         with self._started(makers, keys) as trainers:
-            times: dict[str, list[float]] = {name: [] for name in trainers}
-            for _ in range(1 + self._rounds):
+            times = {name: [trainer.run(keys).mean()] for name, trainer in trainers.items()}
+            parts = np.array_split(keys, max(1, len(keys) // LEAST_PART))
+            for turn in range(self._rounds):
                 for name, trainer in trainers.items():
-                    times[name].append(trainer.run(keys).mean())
+                    is_slow = times[name][0] > SLOW_SECONDS and not name.startswith("ours")
+                    batches = parts[turn % len(parts)] if is_slow else keys
+                    times[name].append(trainer.run(batches).mean())
             for name, trainer in trainers.items():
                 if check is not None and name.startswith("ours"):
                     _check_rows(trainer, keys, 1 + self._rounds, check)
@@ -334,7 +339,7 @@ def _of_peer(peer: str, by_name: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _losers(trainers: Mapping[str, Any], keys: np.ndarray) -> list[str]:
-    """All but the fastest, and the next if it is within a fifth of that."""
+    """All but the fastest, and the next if it is not slow and within a fifth of that."""
     if len(trainers) < 2:
         return []
     best = dict.fromkeys(trainers, np.inf)
@@ -342,7 +347,7 @@ def _losers(trainers: Mapping[str, Any], keys: np.ndarray) -> list[str]:
         for name, trainer in trainers.items():
             best[name] = min(best[name], np.median(trainer.run(keys[:TRIAL_STEPS])))
     first, second, *others = sorted(best, key=best.__getitem__)
-    return others if best[second] < 1.2 * best[first] else [second, *others]
+    return others if best[second] < min(1.2 * best[first], SLOW_SECONDS) else [second, *others]
 
 
 def _against_peers(

@@ -12,6 +12,7 @@ from mx_rec.compat import tf
 from tools import bench_storage, contenders, usage
 
 DIM = 64
+KEYS = 2_500_000  # With few, the huge pages in which a table grows would show.
 RECORDS = {
     "float32, Adagrad": ("float32", "adagrad"),
     "bfloat16, row-wise Adagrad": ("bfloat16", "rowwise_adagrad"),
@@ -28,7 +29,7 @@ class Footprint:
     with_buffers: float
 
 
-def footprints(keys: int) -> Iterator[Footprint]:
+def footprints(keys: int = KEYS) -> Iterator[Footprint]:
     """Each has a new process, whose heap has no freed memory to hide a table in."""
     tiers = {
         "all cached": {"device_vocabulary_size": keys},
