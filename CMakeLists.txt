@@ -14,9 +14,11 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 # With no contraction a row gets the same bits from every instruction set and loop shape.
 add_compile_options(-O2 -Wall -Wextra -ffp-contract=off -fno-math-errno -fno-trapping-math)
 # Tests take longer to compile than to run, and most of all with a check at each access.
-set(test_optimization -O1)
+set(test_optimization -O0)
 if(MXREC_SANITIZE MATCHES address)
   set(test_optimization -Og)
+elseif(MXREC_SANITIZE)
+  set(test_optimization -O1)
 endif()
 if(MXREC_SANITIZE)
   add_compile_options(-fsanitize=${MXREC_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer

@@ -1,5 +1,5 @@
 # Which step of .ci/run waits for which. The longest chains come first.
-STEPS := compilers envs native lint packages test models ranks wheel tf115 tf222 asan aarch64 tsan gpu card browser tf26 tf221 install
+STEPS := compilers envs native lint packages test models ranks wheel tf115 tf222 examples asan aarch64 tsan gpu card browser tf26 tf221 install
 
 .PHONY: all $(STEPS)
 all: $(STEPS)
@@ -10,7 +10,7 @@ $(STEPS):
 
 envs packages: compilers
 native lint asan tsan: envs
-test models ranks wheel card gpu: native
+test models ranks examples wheel card gpu: native
 browser: native packages
 tf115 tf26 tf221 tf222 install: wheel
 aarch64: envs packages

@@ -6,6 +6,7 @@ import sys
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its threads spin as each process starts.
+gc.disable()  # Until the tests are collected. Imports make little garbage, and much to walk.
 
 import pytest
 
@@ -59,6 +60,11 @@ def pytest_configure(config):
         use_everywhere(patch, device, shapes == "static")
     elif device != SECOND_CPU:
         keep_tables_off_gpu(patch)
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.enable()
 
 
 def _use_emulated_card(config, shapes):
