@@ -1,3 +1,4 @@
+# ruff: noqa: E402
 import contextlib
 import faulthandler
 import gc

@@ -311,7 +311,7 @@ class Cases:
             if peer in self._peers or peer not in PEERS:
                 trainers[name] = make()
                 trainers[name].warm_up(keys)
-        for peer in PEERS:
+        for peer in (*PEERS, HALF_FBGEMM):
             for name in _losers(_of_peer(peer, trainers), keys):
                 trainers.pop(name).close()
         yield trainers

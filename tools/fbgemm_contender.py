@@ -54,12 +54,11 @@ class Setup:
 def setups(bag: int, columns: int, every: bool) -> list[Setup]:
     """Those that may be the fastest for a type of row, or with `every` the others as well."""
     best = Setup()
-    found = [best, replace(best, threads=1), replace(best, half=True)]
+    found = [Setup(threads, half=half) for half in (False, True) for threads in (best.threads, 1)]
     if every:
         found += [
             replace(best, index_bits=64),
             replace(best, row_wise=False),
-            replace(best, half=True, threads=1),
             replace(best, half=True, stochastic_rounding=True),
             replace(best, half=True, row_wise=False),
         ]
