@@ -13,6 +13,7 @@ from mx_rec.files import path_of
 from mx_rec.log import logger
 from mx_rec.monitor import dump_files, gradients
 from mx_rec.monitor.hook import MonitorHook, readable_name
+from mx_rec.native.ops import may_be_lazy
 from mx_rec.v1.lookups.lookup import sparse_lookup
 from mx_rec.v1.model import graph_model
 from mx_rec.v1.model.table import Table
@@ -73,7 +74,7 @@ class DumpHook(MonitorHook):
             if name in variables:
                 self._after_step[label] = readable_name(_checked(variables[name]))
             else:
-                self._in_step[label] = _tensor_named(graph, name).name
+                self._in_step[label] = _written_out(_tensor_named(graph, name)).name
         for name, keys in self._keys.items():
             table = graph_model.of(graph).table_named(name)
             with graphs.top_level(graph), tf.name_scope("mx_rec/dump/"):
@@ -196,6 +197,14 @@ def _tensor_named(graph: tf.Graph, name: str) -> tf.Tensor:
             "tensor that Session.run can fetch."
         )
     return tensor
+
+
+def _written_out(tensor: tf.Tensor) -> tf.Tensor:
+    """A name from the graph may be that of lazy rows, which a fetch would give as two numbers."""
+    if not may_be_lazy(tensor):
+        return tensor
+    with graphs.top_level(tensor.graph), tf.name_scope("mx_rec/dump/"):
+        return graph_model.of(tensor.graph).backend.kernels.written_out(tensor)
 
 
 def _table_and_keys(table: Any, keys: Any) -> tuple[str, np.ndarray]:

@@ -193,6 +193,15 @@ def read(handle: tf.Tensor, keys: tf.Tensor, dim: int) -> tuple[tf.Tensor, tf.Te
     return shaped(values, [None, dim]), shaped(found, [None])
 
 
+def may_be_lazy(tensor: tf.Tensor) -> bool:
+    """Whether it may be lazy rows, now or once it is bound."""
+    source = tensor.op
+    while source.type == "Identity":
+        source = source.inputs[0].op
+    makers = ("MxRecFetchInPlace", "MxRecSortGradients", "MxRecReceive", "MxRecRefuse")
+    return tensor.dtype == tf.float32 and tensor.shape.ndims == 2 and source.type in makers
+
+
 def written_out(values: tf.Tensor) -> tf.Tensor:
     """Rows that any op can take, from those that may be lazy. Real ones are not copied."""
     return shaped(library.mx_rec_write_out(values), values.shape)

@@ -99,6 +99,12 @@ def summed(table: Table, parts: Sequence[GroupGradient]) -> tf.IndexedSlices:
     return cache_rows.distinct_slices(table, RowGradient(rows, sums))
 
 
+def unhooked(sums: tf.Tensor) -> tf.Tensor:
+    """What `summed` has put behind its hook, if anything. For an op that has no gradient."""
+    is_hooked = isinstance(graph_model.of(sums.graph).gradient_hooks.get(sums.op), Table)
+    return sums.op.inputs[0] if is_hooked and sums.op.type == "IdentityN" else sums
+
+
 @tf.RegisterGradient("MxRecExchangedGradient")
 def _exchanged_gradient(op: tf.Operation, *_: object) -> list[Any]:
     raise ValueError(

@@ -57,7 +57,7 @@ def distinct(table: Table, gradient: Any, is_private: bool = False) -> RowGradie
     rows, are_distinct = gradient.indices, cache_rows.are_distinct(table, gradient)
     # A relaxed mode's gradient may be queued, by Python.
     if is_private and are_distinct and table.sharding.gradient_kind(table.config) is not Kind.LOCAL:
-        rows, values = table.backend.kernels.unsummed(RowGradient(rows, values))
+        rows, values = table.backend.kernels.unsummed(RowGradient(rows, gradients.unhooked(values)))
     with table.backend.device_scope():
         values = inspection.labelled(values, inspection.GRADIENT_OF, table.table_name)
     if are_distinct:

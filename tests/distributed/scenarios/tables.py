@@ -16,6 +16,7 @@ from mx_rec.core.embedding import sparse_lookup
 from mx_rec.core.feature_process import EvictHook
 from mx_rec.distributed import collectives
 from mx_rec.graph.modifier import GraphModifierHook
+from mx_rec.native.ops import may_be_lazy
 from mx_rec.optimizers import adagrad_by_addr, for_tables, gradient_descent
 from mx_rec.optimizers.accumulation import AccumulatingOptimizer
 from mx_rec.util.initialize import init
@@ -93,6 +94,9 @@ def smoke():
             loss, _ = session.run([total, model.train_op], {model.ids: own})
             assert loss == pytest.approx(reference.train(batch), rel=1e-4)
         assert_allclose(model.read(session), reference.read(KEYS), **CLOSE)
+    if model.table.backend.cache_on_host:
+        (update,) = (op for op in model.loss.graph.get_operations() if op.type == "MxRecUpdate")
+        assert sum(map(may_be_lazy, update.inputs)) == 1, "The update does not make the sums."
 
 
 @scenario(ranks=(3,), marks=["gpu_path"])
