@@ -11,6 +11,8 @@ from mx_rec.compat import tf
 from mx_rec.native.library import as_bytes, library, shaped
 
 NO_KEY = -1
+# For narrower rows, sorting the gradients costs more than writing out their sums.
+_LEAST_SORTED_DIM = 32
 
 for _op_type in ("Refuse", "Fetch", "FetchInPlace", "Read", "Expand", "WriteOut"):
     tf.no_gradient(f"MxRec{_op_type}")
@@ -260,9 +262,12 @@ def unsummed(gradient: RowGradient) -> RowGradient:
         return RowGradient(gradient.rows, op.inputs[0])
     if op.type != "MxRecSumGradients" or gradient.rows is not op.outputs[0]:
         return gradient
+    dim = gradient.values.shape.as_list()[1]
+    if dim < _LEAST_SORTED_DIM:
+        return gradient
     with tf.control_dependencies(op.control_inputs):
         rows, sums = library.mx_rec_sort_gradients(*_arguments_of_sum(op))
-    return RowGradient.shaped(rows, sums, gradient.values.shape.as_list()[1])
+    return RowGradient.shaped(rows, sums, dim)
 
 
 def _arguments_of_sum(op: tf.Operation) -> list[Any]:

@@ -4,6 +4,7 @@
 // request's id, which is its number and the run's, and whether Python must see it through first.
 
 #include "engine/base/stages.h"
+#include "engine/math/gradient_sort.h"
 #include "engine/ranks/all_to_all.h"
 #include "engine/ranks/encoding.h"
 #include "engine/ranks/pending_exchange.h"
@@ -215,11 +216,11 @@ void SendGradients(Context& context) {
       const size_t dim = groups.at(kSums, g).matrix().dim;
       const ReceivedGradients gradients(requested[g], &got[2 * g], dim, dtypes[g]);
       const Tensor& rows = groups.at(kRows, g);
-      const GradientSum sum(rows.data<int32_t>(), rows.size(), gradients.by_rank());
       if (!is_lazy) {
-        out.output_sums(2 * g, sum, dim);
+        out.output_sums(2 * g, {rows.data<int32_t>(), rows.size(), gradients.by_rank()}, dim);
         continue;
       }
+      const GradientSort sum(rows.data<int32_t>(), rows.size(), gradients.by_rank());
       int32_t* summed_rows = out.output<int32_t>(2 * g, {static_cast<int64_t>(sum.size())});
       OutputLazy(out, 2 * g + 1, {nullptr, sum.Arrange(dim, summed_rows), {}, gradients.memory()});
     }

@@ -5,7 +5,7 @@
 #include "engine/base/pages.h"
 #include "engine/base/stages.h"
 #include "engine/math/dedup.h"
-#include "engine/math/gradient_sum.h"
+#include "engine/math/gradient_sort.h"
 #include "engine/staged/hints.h"
 #include "tf/kernel.h"
 #include "tf/lazy_rows.h"
@@ -148,8 +148,8 @@ void SumGradients(Context& context) {
     lookups.push_back({keys, gradient.data<float>()});
     gradients.push_back(gradient);
   }
-  const GradientSum sum(rows.data<int32_t>(), rows.size(), lookups);
-  if (!kIsLazy) return context.output_sums(0, sum, dim);
+  if (!kIsLazy) return context.output_sums(0, {rows.data<int32_t>(), rows.size(), lookups}, dim);
+  const GradientSort sum(rows.data<int32_t>(), rows.size(), lookups);
   int32_t* summed_rows = context.output<int32_t>(0, {static_cast<int64_t>(sum.size())});
   OutputLazy(context, 1, {nullptr, sum.Arrange(dim, summed_rows), std::move(gradients)});
 }

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "engine/base/error.h"
-#include "engine/base/select.h"
 
 namespace mxrec {
 namespace {
@@ -47,7 +46,6 @@ void Dedup::Resize(size_t keys) {
 
 void Dedup::Add(const Key* keys, size_t n, int32_t* inverse_indices) {
   uint32_t homes[kBlock];
-  uint16_t open[kBlock];
   for (size_t begin = 0; begin < n; begin += kBlock) {
     const size_t block = std::min(kBlock, n - begin);
     if (3 * (size_ + block) > slots_.size()) Resize(size_ + block);
@@ -58,22 +56,20 @@ void Dedup::Add(const Key* keys, size_t n, int32_t* inverse_indices) {
       homes[i] = SlotOf(keys[begin + i]);
       __builtin_prefetch(slots + homes[i]);
     }
-    // Most keys are repeats, and are in their first slot. A pass that only reads finds those.
-    const size_t waiting = Select(block, open, [&](size_t i) -> bool {
-      const int32_t index = inverse_indices[begin + i] = slots[homes[i]];
-      return (index < 0) | (unique[std::max(index, 0)] != keys[begin + i]);
-    });
-    auto size = static_cast<int32_t>(size_);
-    for (size_t j = 0; j < waiting; ++j) {
-      const size_t i = open[j];
+    // Whether a key is new cannot be predicted, so nothing branches on it: the key is written at
+    // the next index first, and an empty slot stands for that index.
+    auto size = static_cast<uint32_t>(size_);
+    for (size_t i = 0; i < block; ++i) {
       const Key key = keys[begin + i];
+      unique[size] = key;
       uint32_t slot = homes[i];
-      while (slots[slot] >= 0 && unique[slots[slot]] != key) slot = (slot + 1) & mask;
-      if (slots[slot] < 0) {
-        unique[size] = key;
-        slots[slot] = size++;
+      uint32_t index = std::min(static_cast<uint32_t>(slots[slot]), size);
+      while (unique[index] != key) {
+        slot = (slot + 1) & mask;
+        index = std::min(static_cast<uint32_t>(slots[slot]), size);
       }
-      inverse_indices[begin + i] = slots[slot];
+      slots[slot] = inverse_indices[begin + i] = static_cast<int32_t>(index);
+      size += index == size;
     }
     size_ = size;
   }

@@ -4,7 +4,6 @@
 #include <vector>
 
 #include "engine/math/expand.h"
-#include "engine/math/segments.h"
 
 namespace mxrec {
 
@@ -24,21 +23,12 @@ class GradientSum {
   size_t size() const { return size_; }
   // Fills `rows` [size] and `sums` [size, dim].
   void Write(size_t dim, int32_t* rows, float* sums) const;
-  // Fills `rows`, and gives a segment of gradients for each. It needs only the gradients to live.
-  Segments Arrange(size_t dim, int32_t* rows) const;
 
  private:
-  template <typename Visit>
-  void ForEachBlock(uint32_t* counts, const Visit& visit) const;
-
   const int32_t* rows_;
   const std::vector<LookupGradient>& lookups_;
   size_t unique_;
-  size_t terms_ =
-      0;  // The lookups' keys, end to end. Each thread sorts one of `parts_` runs of them.
-  size_t parts_;
-  std::vector<uint32_t>
-      counts_;  // [parts + 1, unique]: each key's gradients in each part, and in all.
+  std::vector<int32_t> targets_;  // Each unique key's row in the result, or -1. Empty if its own.
   size_t size_ = 0;
 };
 

@@ -8,7 +8,7 @@
 #include <random>
 
 #include "engine/base/crc32c.h"
-#include "engine/math/gradient_sum.h"
+#include "engine/math/gradient_sort.h"
 #include "engine/math/instruction_sets.h"
 #include "engine/math/optimizers.h"
 #include "engine/table/fetched_rows.h"
@@ -183,7 +183,7 @@ TEST_P(KernelsTest, UpdatesHaveTheSameBitsEverywhereAndWhenTheySumToo) {
         ApplyUpdate(spec, fields_of(plain), dim, rounding, summed_rows.data(), sums.data(),
                     sum.size());
         ApplyUpdate(spec, fields_of(fused), rounding, summed_rows.data(),
-                    sum.Arrange(dim, summed_rows.data()));
+                    GradientSort(rows.data(), kRows, lookups).Arrange(dim, summed_rows.data()));
         EXPECT_EQ(fused, plain);
         for (const auto& field : plain) checksum = Crc32c(field.data(), 4 * field.size(), checksum);
       }

@@ -8,7 +8,7 @@
 #include "engine/base/error.h"
 #include "engine/base/parallel.h"
 #include "engine/math/dedup.h"
-#include "engine/math/gradient_sum.h"
+#include "engine/math/gradient_sort.h"
 #include "engine/math/initializer.h"
 #include "engine/math/magnitude.h"
 
@@ -84,6 +84,13 @@ TEST_P(ThreadsTest, GradientsAreSummedInOrder) {
     got[summed_rows[i]].assign(sums.data() + i * kDim, sums.data() + (i + 1) * kDim);
   }
   EXPECT_EQ(got, expected);
+
+  const GradientSort sort(rows.data(), kUnique, lookups);
+  std::vector<int32_t> sorted_rows(sort.size());
+  std::vector<float> sorted_sums(sort.size() * kDim, NAN);
+  sort.Arrange(kDim, sorted_rows.data()).SumAll(sorted_sums.data());
+  EXPECT_EQ(sorted_rows, summed_rows);
+  EXPECT_EQ(sorted_sums, sums);
 }
 
 TEST_P(ThreadsTest, BagsArePooledInOrder) {

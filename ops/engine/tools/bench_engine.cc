@@ -12,7 +12,7 @@
 #include <thread>
 
 #include "engine/math/dedup.h"
-#include "engine/math/gradient_sum.h"
+#include "engine/math/gradient_sort.h"
 #include "engine/math/vector.h"
 #include "engine/table/fetched_rows.h"
 #include "engine/table/table.h"
@@ -36,6 +36,7 @@ class EngineLoop {
         table_(Config(work.dim)),
         weights_(kRows * work.dim * 4),
         accumulators_(kRows * work.dim * 4),
+        sums_(work.n * work.dim * 4),
         inverse_indices_(work.n),
         rows_(work.n),
         summed_rows_(work.n),
@@ -56,9 +57,14 @@ class EngineLoop {
         });
     const std::vector<LookupGradient> lookups = {
         {{work_.n, inverse_indices_.data()}, work_.gradients.as<float>()}};
+    const OptimizerSpec adagrad = OptimizerSpec::From(1, &kRate, 1);
+    if (work_.dim >= 32) {  // As `unsummed` in Python decides.
+      const Segments sums = GradientSort(rows_.data(), unique, lookups).Arrange(work_.dim, summed_rows_.data());
+      return table_.Update(step_, adagrad, fields, summed_rows_.data(), sums);
+    }
     const GradientSum sum(rows_.data(), unique, lookups);
-    table_.Update(step_, OptimizerSpec::From(1, &kRate, 1), fields, summed_rows_.data(),
-                  sum.Arrange(work_.dim, summed_rows_.data()));
+    sum.Write(work_.dim, summed_rows_.data(), sums_.as<float>());
+    table_.Update(step_, adagrad, fields, summed_rows_.data(), sums_.as<float>(), sum.size());
   }
 
  private:
@@ -73,7 +79,7 @@ class EngineLoop {
   Workload& work_;
   Table table_;
   Dedup dedup_;
-  Pages weights_, accumulators_;
+  Pages weights_, accumulators_, sums_;
   std::vector<int32_t> inverse_indices_, rows_, summed_rows_;
   std::unique_ptr<bool[]> found_;
   BatchId step_ = 0;
