@@ -11,6 +11,8 @@
 namespace mxrec {
 namespace {
 
+constexpr size_t kLeastStreamedBytes = size_t{24} << 20;
+
 MXREC_VECTORIZED uint32_t Largest(const int32_t* indices, size_t n) {
   uint32_t largest = 0;
   for (size_t i = 0; i < n; ++i) largest = std::max(largest, static_cast<uint32_t>(indices[i]));
@@ -33,17 +35,27 @@ void Locate(const Matrix from, const int32_t* indices, size_t n, const float* ze
   }
 }
 
+// If it `streams`, each row of `out` is whole cache lines.
 template <DType kDType>
 struct CopyRows {
   template <typename Set>
   MXREC_INLINE static void Run(const float* const* rows, size_t n, size_t dim, size_t ahead,
-                               float* out) {
+                               bool streams, float* out) {
     const size_t words = RowWords(kDType, dim);
     for (size_t i = 0; i < n; ++i, out += dim) {
       InBursts<kBurst>(i, n, [&](size_t j) MXREC_INLINE { __builtin_prefetch(rows[j]); });
       if (i + ahead < n) PrefetchRest(rows[i + ahead], words);
-      simd::WidenRow<Set, kDType>(AsBytes(rows[i]), dim, out);
+      if (!Set::kStreams || !streams) {
+        simd::WidenRow<Set, kDType>(AsBytes(rows[i]), dim, out);
+      } else if constexpr (Set::kStreams) {
+        for (size_t column = 0; column < dim; column += Set::kLanes) {
+          typename Set::Floats values;
+          simd::Load<Set, kDType>(AsBytes(rows[i]), column, values);
+          Set::Stream(values, out + column);
+        }
+      }
     }
+    if constexpr (Set::kStreams) Set::EndStreaming();
   }
 };
 
@@ -89,10 +101,14 @@ void GatherRows(Matrix from, const int32_t* indices, size_t n, float* out, bool*
   const std::vector<float> zeros(from.words());
   // With an order, most indices are repeats, and few of the rows in flight come from memory.
   const size_t ahead = RowsAhead(from.words()) * (from.order != nullptr ? 2 : 1);
+  // Such a result would leave the CPU's caches before it is read, and push the table's rows out.
+  const bool streams = n * from.dim * sizeof(float) >= kLeastStreamedBytes &&
+                       from.dim % kLineFloats == 0 &&
+                       reinterpret_cast<uintptr_t>(out) % kLineBytes == 0;
   ParallelFor(n, std::min(kBlock, 2 * GrainOfRows(from.dim)), [&](size_t begin, size_t end) {
     const float* rows[kBlock];
     Locate(from, indices + begin, end - begin, zeros.data(), rows);
-    copy(rows, end - begin, from.dim, ahead, out + begin * from.dim);
+    copy(rows, end - begin, from.dim, ahead, streams, out + begin * from.dim);
     for (size_t i = begin; found != nullptr && i < end; ++i) {
       found[i] = rows[i - begin] != zeros.data();
     }

@@ -32,7 +32,7 @@ void GradientSort::ForEachBlock(uint32_t* counts, const Visit& visit) const {
 }
 
 GradientSort::GradientSort(const int32_t* rows, size_t unique,
-                         const std::vector<LookupGradient>& lookups)
+                           const std::vector<LookupGradient>& lookups)
     : rows_(rows), lookups_(lookups), unique_(unique) {
   for (const LookupGradient& lookup : lookups) terms_ += lookup.keys.n;
   if (terms_ > UINT32_MAX) {

@@ -25,8 +25,8 @@ class GradientSort {
   const int32_t* rows_;
   const std::vector<LookupGradient>& lookups_;
   size_t unique_;
-  size_t terms_ = 0;  // The lookups' keys, end to end.
-  size_t parts_;      // Runs of those, each for one thread.
+  size_t terms_ = 0;              // The lookups' keys, end to end.
+  size_t parts_;                  // Runs of those, each for one thread.
   std::vector<uint32_t> counts_;  // Of each key's gradients: in each part, and then in all.
   size_t size_ = 0;
 };

@@ -23,6 +23,8 @@ namespace mxrec::simd {
 template <size_t kCount>
 struct Vectors {
   static constexpr size_t kLanes = kCount;
+  // Whether the set has Stream, an aligned store past the CPU's caches, and EndStreaming.
+  static constexpr bool kStreams = false;
   typedef float Floats __attribute__((vector_size(4 * kCount)));
   typedef uint32_t Bits __attribute__((vector_size(4 * kCount)));
   typedef int32_t Signed __attribute__((vector_size(4 * kCount)));
@@ -113,6 +115,10 @@ using Baseline = Portable<4>;
 #define MXREC_AVX512 __attribute__((target("avx512f,f16c")))
 
 struct Avx2 : Vectors<8> {
+  static constexpr bool kStreams = true;
+  MXREC_AVX2 static void Stream(const Floats& from, float* to) { _mm256_stream_ps(to, from); }
+  static void EndStreaming() { _mm_sfence(); }
+
   static __m128i Load(const std::byte* from) {
     return _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
   }
@@ -140,6 +146,9 @@ struct Avx2 : Vectors<8> {
 // GCC 12 warns of an uninitialized value in the forms that have no mask.
 struct Avx512 : Vectors<16> {
   static constexpr __mmask16 kAll = 0xffff;
+  static constexpr bool kStreams = true;
+  MXREC_AVX512 static void Stream(const Floats& from, float* to) { _mm512_stream_ps(to, from); }
+  static void EndStreaming() { _mm_sfence(); }
 
   MXREC_AVX512 static void LoadBfloat16(const std::byte* from, Bits& to) {
     const __m256i halves = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));

@@ -141,6 +141,19 @@ TEST_P(KernelsTest, RowsAreGatheredAndPooledThroughAnOrder) {
   }
 }
 
+TEST_P(KernelsTest, AResultThatIsStreamedHasTheSameRows) {
+  constexpr size_t kDim = 2048, kKeys = 3072;
+  std::mt19937 random(6);
+  const std::vector<float> rows = Draws(3 * kDim, random);
+  std::vector<int32_t> indices(kKeys);
+  for (int32_t& index : indices) index = random() % 3;
+  const Pages out(kKeys * kDim * sizeof(float));
+  GatherRows({rows.data(), 3, kDim}, indices.data(), kKeys, out.as<float>());
+  for (size_t i = 0; i < kKeys; ++i) {
+    ASSERT_EQ(std::memcmp(out.as<float>() + i * kDim, &rows[indices[i] * kDim], 4 * kDim), 0);
+  }
+}
+
 // The Python tests compare the formulas with NumPy. The checksum keeps their bits the same on
 // every CPU, and from one release to the next.
 TEST_P(KernelsTest, UpdatesHaveTheSameBitsEverywhereAndWhenTheySumToo) {

@@ -59,7 +59,8 @@ class EngineLoop {
         {{work_.n, inverse_indices_.data()}, work_.gradients.as<float>()}};
     const OptimizerSpec adagrad = OptimizerSpec::From(1, &kRate, 1);
     if (work_.dim >= 32) {  // As `unsummed` in Python decides.
-      const Segments sums = GradientSort(rows_.data(), unique, lookups).Arrange(work_.dim, summed_rows_.data());
+      const Segments sums =
+          GradientSort(rows_.data(), unique, lookups).Arrange(work_.dim, summed_rows_.data());
       return table_.Update(step_, adagrad, fields, summed_rows_.data(), sums);
     }
     const GradientSum sum(rows_.data(), unique, lookups);
