@@ -42,6 +42,8 @@ _REACH = {
     Distribution.NORMAL: 5.5,
     Distribution.TRUNCATED_NORMAL: 2.0,
 }
+# Each 16-bit type's largest value, and the next type by range.
+_LIMITS = {"float16": (65504.0, "bfloat16"), "bfloat16": (float.fromhex("0x1.fep127"), "float32")}
 
 # What was drawn from initializers that keep a generator of their own, and so never repeat a draw.
 _first_draws: weakref.WeakKeyDictionary[Any, dict[object, np.ndarray]] = weakref.WeakKeyDictionary()
@@ -112,15 +114,16 @@ def describe(initializer: Any, use: Use) -> InitializerConfig:
 
 def check_range(start: InitializerConfig, use: Use) -> None:
     """Refuses new rows that the table's type would round to infinity."""
-    if use.table.value_dtype != "float16":
+    dtype = use.table.value_dtype
+    if dtype not in _LIMITS:
         return
     listed = start.constant_row if start.sample is None else np.frombuffer(start.sample, "<f4")
     drawn = abs(start.center) + _REACH[start.distribution] * abs(start.spread)
-    largest, limit = np.abs(listed).max(initial=drawn), float(np.finfo(np.float16).max)
+    largest, (limit, wider) = np.abs(listed).max(initial=drawn), _LIMITS[dtype]
     if largest > limit:
         raise ValueError(
-            f"{use.what} gives values up to {largest:g}, and float16 ends at {limit:g}. Scale them "
-            "down, or pass value_dtype=tf.bfloat16, which has the range of float32."
+            f"{use.what} gives values up to {largest:g}, and {dtype} ends at {limit:g}. Scale them "
+            f"down, or pass value_dtype=tf.{wider}, which has a wider range."
         )
 
 

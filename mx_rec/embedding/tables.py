@@ -139,13 +139,18 @@ def _padding_keys(what: str, keys: Any, key_dtype: tf.DType) -> tuple[int, ...]:
     return tuple(sorted({arguments.integer(f"Each of {what}", key, -(2**63)) for key in listed}))
 
 
+def _float32_row_bytes(config: TableConfig) -> int:
+    """What a cache is sized by. Its slots are not known yet, and they are float32 in any table."""
+    return 4 * config.dim
+
+
 def _with_tiers(config: TableConfig, device: Any, host: Any, ssd: Any, paths: Any) -> TableConfig:
     of = f"of table '{config.name}'"
     ranks = 1 if config.replicated else get_rank_size()
     most = MAX_RAM_ROWS * ranks
     ddr_rows = arguments.integer(f"host_vocabulary_size {of}", host, 0, most)
     ssd_rows = arguments.integer(f"ssd_vocabulary_size {of}", ssd, 0, (2**31 - 1) * ranks)
-    automatic = min(_AUTOMATIC_CACHE_ROWS, _AUTOMATIC_CACHE_BYTES // config.layout.record_bytes)
+    automatic = min(_AUTOMATIC_CACHE_ROWS, _AUTOMATIC_CACHE_BYTES // _float32_row_bytes(config))
     if device is AUTOMATIC:
         device = min(automatic * ranks, ddr_rows + ssd_rows or most)
     if isinstance(device, str) and device == "auto":
@@ -183,7 +188,7 @@ def _with_growing_cache(
     """Its sizes are those of one rank. With no `capacity` the table has no limit."""
     unlimited = config.unlimited or capacity == 0
     rows = min(
-        _GROWING_CACHE_BYTES // config.layout.record_bytes, MAX_RAM_ROWS if unlimited else capacity
+        _GROWING_CACHE_BYTES // _float32_row_bytes(config), MAX_RAM_ROWS if unlimited else capacity
     )
     is_scarce = has_ssd or config.max_ram_bytes != OFF
     first = min(rows, _FIRST_ROWS_IF_RAM_IS_SCARCE if is_scarce else usual)
@@ -198,7 +203,7 @@ def within_allocators_limit(config: TableConfig, earlier_caches: int) -> TableCo
     """
     ram = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     share = ram // (_PARTS_OF_RAM * (1 + earlier_caches))
-    rows = min(config.cache_rows, max(1, share // config.layout.record_bytes))
+    rows = min(config.cache_rows, max(1, share // _float32_row_bytes(config)))
     first = min(rows, config.cache_start_rows)
     return dataclasses.replace(config, cache_rows=rows, cache_start_rows=first)
 

@@ -12,6 +12,7 @@ from mx_rec.monitor import SilentFaultHook
 from mx_rec.optimizers import AccumulatingOptimizer, for_tables
 from mx_rec.optimizers.base import CustomizedOptimizer
 from mx_rec.optimizers.gradient_descent import create_hash_optimizer as descent
+from mx_rec.util.initialize import init
 from tests.core.test_live import Live
 from tests.core.test_optimizers import OwnAdagrad
 from tests.support import rounding, search
@@ -202,6 +203,23 @@ def test_new_rows_that_float16_cannot_hold_are_refused(start):
     make_table("wide", 1, emb_initializer=start, value_dtype=tf.bfloat16)
     with pytest.raises(ValueError, match=r"'items' gives values up to .* value_dtype=tf.bfloat16"):
         make_table(dim=1, emb_initializer=start, value_dtype=tf.float16)
+
+
+def test_new_rows_that_bfloat16_cannot_hold_are_refused():
+    with pytest.raises(ValueError, match=r"bfloat16 ends at .* value_dtype=tf.float32"):
+        make_table(emb_initializer=tf.constant_initializer(3.4e38), value_dtype=tf.bfloat16)
+
+
+@pytest.mark.parametrize("size", ["auto", 1])
+def test_a_chosen_cache_has_no_more_rows_than_in_float32_since_its_slots_are_no_smaller(size):
+    init(backend="cpu", use_dynamic_expansion=True)
+
+    def slot_shape(dtype):
+        with tf.Graph().as_default():
+            model = Model(make_table(dim=128, device_vocabulary_size=size, value_dtype=dtype))
+            return model.optimizer.get_slot(model.table.variable, "accumulator").shape.as_list()
+
+    assert slot_shape(tf.bfloat16) == slot_shape(tf.float32)
 
 
 def test_a_column_takes_the_type():
