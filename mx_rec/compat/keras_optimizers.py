@@ -143,10 +143,17 @@ class Delegating:
             return pairs
 
 
+# Arguments of its former optimizers that Keras takes with a warning, and then does not use.
+_DROPPED_BY_KERAS = {"lr": "learning_rate", "decay": "a schedule as the learning_rate"}
+
+
 class Portable(keras.optimizers.Optimizer):
     """A base for optimizers of ours, which are then written once for Keras 2 and 3."""
 
     def __init__(self, learning_rate: Any, **options: Any) -> None:
+        for old, new in _DROPPED_BY_KERAS.items():
+            if old in options:
+                raise TypeError(f"{type(self).__name__} has no argument '{old}'. Pass {new}.")
         if IS_KERAS_3:
             super().__init__(learning_rate=learning_rate, **options)
         else:

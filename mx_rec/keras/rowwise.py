@@ -11,6 +11,12 @@ from mx_rec.compat.keras import keras
 from mx_rec.config import arguments
 
 
+def _checked(weight_decay: Any) -> Any:
+    if weight_decay is None or tf.is_tensor(weight_decay) or hasattr(weight_decay, "assign"):
+        return weight_decay
+    return arguments.number("weight_decay", weight_decay, 0)
+
+
 def _one_for_each_row(variable: Any) -> list[int]:
     return [size if axis == 0 else 1 for axis, size in enumerate(variable.shape)]
 
@@ -57,7 +63,7 @@ class RowwiseAdagrad(keras_optimizers.Portable):
         name: str = "RowwiseAdagrad",
         **kwargs: Any,
     ) -> None:
-        super().__init__(learning_rate, weight_decay=weight_decay, name=name, **kwargs)
+        super().__init__(learning_rate, weight_decay=_checked(weight_decay), name=name, **kwargs)
         start = arguments.number("initial_accumulator_value", initial_accumulator_value, 0)
         self.initial_accumulator_value = start
         # With both at 0, a new row whose gradient is zero would get 0 / 0.
@@ -129,7 +135,7 @@ class RowwiseAdam(keras_optimizers.Portable):
         name: str = "RowwiseAdam",
         **kwargs: Any,
     ) -> None:
-        super().__init__(learning_rate, weight_decay=weight_decay, name=name, **kwargs)
+        super().__init__(learning_rate, weight_decay=_checked(weight_decay), name=name, **kwargs)
         self.beta_1 = arguments.number("beta_1", beta_1, 0, BELOW_ONE)
         self.beta_2 = arguments.number("beta_2", beta_2, 0, BELOW_ONE)
         self.epsilon = arguments.number("epsilon", epsilon, LEAST_DIVISOR)

@@ -68,6 +68,10 @@ def test_bad_numbers_are_refused_and_so_is_an_optimizer_that_was_not_adapted():
         RowwiseAdagrad(epsilon=0)
     with pytest.raises(ValueError, match="beta_2 must be"):
         RowwiseAdam(beta_2=1)
+    with pytest.raises(ValueError, match="weight_decay must be"):
+        RowwiseAdam(weight_decay=-0.1)
+    with pytest.raises(TypeError, match="no argument 'lr'"):
+        RowwiseAdagrad(lr=0.1)
     layer = layer_in()
     with tf.GradientTape() as tape:
         loss = tf.reduce_sum(layer(IDS[0], training=True))
