@@ -51,9 +51,8 @@ class UpdateRequest:
 
 # Limits of the formulas' parameters, which are float32.
 BELOW_ONE = 1 - 2**-24
-LEAST_DIVISOR = (
-    1e-30  # A row-wise formula divides the learning rate by it, which must not overflow.
-)
+# A row-wise formula divides the learning rate by it, which must not overflow.
+LEAST_DIVISOR = 1e-30
 
 
 class Algorithm(enum.IntEnum):

@@ -68,6 +68,11 @@ def choice(what: str, value: Any, choices: Sequence[str]) -> str:
     return value
 
 
+def dtype_name(dtype: Any) -> Any:
+    """Of a dtype of TensorFlow's or NumPy's. Anything else, a name too, is given back."""
+    return getattr(dtype, "__name__", None) or getattr(dtype, "name", dtype)
+
+
 def device(what: str, value: Any) -> str:
     """Takes "GPU:1", "/gpu:1" or "/device:GPU:1", and gives the last."""
     match = isinstance(value, str) and re.fullmatch(

@@ -66,7 +66,7 @@ def _cpus(what: str, cpus: Iterable[int]) -> tuple[int, ...]:
 
 
 def _exchange_dtype(what: str, dtype: Any) -> str:
-    name = getattr(dtype, "__name__", None) or getattr(dtype, "name", dtype)
+    name = arguments.dtype_name(dtype)
     if isinstance(name, str) and name == "float16":
         raise ValueError(
             f"{what} cannot be float16, in which small gradients vanish and large ones overflow. "

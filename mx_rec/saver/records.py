@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Collection, Iterable
 
+from mx_rec.config import arguments
 from mx_rec.config.table import VALUE_DTYPES
 
 
@@ -19,7 +20,7 @@ def slot_labels(slots: Iterable[str], row_wise: Collection[str]) -> list[str]:
 
 def dtype_name(what: str, dtype: object) -> str:
     """Of a dtype of TensorFlow's or NumPy's, or the name itself."""
-    name = getattr(dtype, "__name__", None) or getattr(dtype, "name", dtype)
+    name = arguments.dtype_name(dtype)
     if not isinstance(name, str) or name not in VALUE_DTYPES:
         raise ValueError(f"{what} must be float32, bfloat16 or float16, not {dtype!r}.")
     return name

@@ -29,9 +29,8 @@ class TableFacts:
     key_type: str | None = None
     state: dict[str, int] = field(default_factory=dict)
     keep_strings: bool = False
-    value_dtype: str = (
-        "float32"  # How a table stores the rows. The columns are float32 all the same.
-    )
+    # How a table stores the rows. The columns are float32 all the same.
+    value_dtype: str = "float32"
     row_wise_slots: list[str] = field(default_factory=list)
 
     @property
