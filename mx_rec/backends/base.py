@@ -100,6 +100,10 @@ class Kernels(abc.ABC):
         """Rows that any op can take, from those that may be lazy."""
         return values
 
+    def keep_in_place(self, values: tf.Tensor) -> None:
+        """Call it on an Identity of rows that may be lazy, which no other device may copy."""
+        return None
+
     def unsummed(self, gradient: ops.RowGradient) -> ops.RowGradient:
         """For an update alone: perhaps a twin of a `sum_gradients` result, with lazy sums."""
         return gradient

@@ -7,7 +7,8 @@ from typing import ContextManager, Sequence
 from mx_rec.backends import base
 from mx_rec.backends.base import FetchRequest, OptimizerSpec, TableShard, UpdateRequest
 from mx_rec.backends.placement import Placement
-from mx_rec.compat import devices, tf
+from mx_rec.compat import devices, graphs, tf
+from mx_rec.compat.plugin import STAYS_ON_HOST
 from mx_rec.compat.variables import buffer_of
 from mx_rec.config.table import TableConfig
 from mx_rec.native import ops
@@ -46,6 +47,13 @@ class HostKernels(base.Kernels):
     def written_out(self, values: tf.Tensor) -> tf.Tensor:
         with self._on.host_scope():
             return ops.written_out(values)
+
+    def keep_in_place(self, values: tf.Tensor) -> None:
+        # Huawei's plug-in takes ops for its card whatever their device is.
+        op = values.op if ops.may_be_lazy(values) else None
+        while op is not None and op.type == "Identity":
+            graphs.set_flag(op, STAYS_ON_HOST)
+            op = op.inputs[0].op
 
     def unsummed(self, gradient: ops.RowGradient) -> ops.RowGradient:
         with self._on.host_scope():

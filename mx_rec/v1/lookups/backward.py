@@ -32,6 +32,7 @@ def gradient_of(table: Table, parts: Sequence[GroupGradient]) -> RowGradient:
         with table.backend.device_scope():
             rows = defer(refusal.rows, [None], "gradient_rows")
             values = defer(refusal.values, [None, table.dim], "gradient")
+            table.backend.kernels.keep_in_place(values)
             result = RowGradient(rows, table.backend.kernels.written_out(values))
         pending = PendingGradient(parts, result)
         if graphs.building_control_flow() or all(group.is_lowered for group, _ in parts):

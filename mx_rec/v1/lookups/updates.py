@@ -60,6 +60,8 @@ def distinct(table: Table, gradient: Any, is_private: bool = False) -> RowGradie
         rows, values = table.backend.kernels.unsummed(RowGradient(rows, gradients.unhooked(values)))
     with table.backend.device_scope():
         values = inspection.labelled(values, inspection.GRADIENT_OF, table.table_name)
+    if is_private:
+        table.backend.kernels.keep_in_place(values)
     if are_distinct:
         return RowGradient(rows, values)
     rows = tf.cast(gradient.indices, tf.int32)

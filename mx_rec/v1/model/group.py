@@ -95,6 +95,8 @@ class Group:
             for one, tensor in zip(deferred, fetched):
                 if one is not None:
                     bind(one, tensor)
+            if self.is_train:
+                self.table.backend.kernels.keep_in_place(deferred.values)
 
 
 GroupGradient = Tuple[Group, Sequence[LookupGradient]]
