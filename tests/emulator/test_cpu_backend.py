@@ -18,11 +18,11 @@ COUNTED = {"access_threshold": 1}
 def model():
     """Two groups that count, and so are ordered. Each step halves a row."""
     init(backend="cpu")
-    table = make_table(emb_initializer=tf.ones_initializer())
+    table = make_table(dim=32, emb_initializer=tf.ones_initializer())
     left, right = ids_placeholder(), ids_placeholder()
     rows = [sparse_lookup(table, ids, access_and_evict_config=COUNTED) for ids in (left, right)]
     loss = tf.nn.l2_loss(rows[0]) + tf.nn.l2_loss(rows[1])
-    with tf.control_dependencies([tf.exp(loss)]):
+    with tf.control_dependencies([tf.tanh(loss)]):
         step = gradient_descent.create_hash_optimizer(0.5).minimize(loss)
     start_asc_pipeline()
     return [rows, step], {left: [1], right: [2]}
@@ -34,7 +34,7 @@ def test_they_train_with_the_variables_on_the_host(grappler):
     with session(grappler=grappler, variable_placement=b"Host") as card:
         card.run(tf.global_variables_initializer())
         for expected in (1, 0.5, 0.25):
-            assert_allclose(card.run(step, feeds)[0], np.full((2, 1, 4), expected))
+            assert_allclose(card.run(step, feeds)[0], np.full((2, 1, 32), expected))
 
 
 def test_a_cache_that_the_card_has_taken_is_refused():
