@@ -65,6 +65,13 @@ def test_a_loop_sums_its_gradients(combiner):
         assert_allclose(session.run(rows), reference.read(ALL_KEYS), atol=1e-5)
 
 
+def test_a_gradient_inside_a_function_is_refused_with_the_remedy():
+    table = make_table()
+    loss = tf.reduce_sum(sparse_lookup(table, [1]))
+    with pytest.raises(ValueError, match="only apply_gradients inside"):
+        tf.function(lambda: tf.gradients(loss, [table.variable]), autograph=False)()
+
+
 def test_keys_from_inside_a_body_can_be_read_but_not_trained():
     model = Model()
 

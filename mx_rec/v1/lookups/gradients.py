@@ -145,6 +145,12 @@ def _idle_gradient(op: tf.Operation, gradient: Any, _: object) -> list[Any]:
 @tf.RegisterGradient("MxRecVariable")
 def _variable_gradient(op: tf.Operation, gradient: Any) -> tf.IndexedSlices:
     table = _owner_of(op)
+    if isinstance(gradient, tf.IndexedSlices) and gradient.indices.graph is not table.graph:
+        raise ValueError(
+            f"The gradient of table '{table.table_name}' is computed inside a function-style cond "
+            "or loop, or a tf.function. Call compute_gradients before it, and only apply_gradients "
+            "inside."
+        )
     if not isinstance(gradient, tf.IndexedSlices) or not cache_rows.are_distinct(table, gradient):
         raise dense_gradient_error(table)
     return gradient
