@@ -59,9 +59,9 @@ def create_table(
         name: Matches `[A-Za-z0-9_.]{1,100}`, and is unique in the graph. Checkpoints know it by this.
         emb_initializer: Any initializer, a function of a shape, or an array. See docs/api.md#new-rows.
         device_vocabulary_size: Rows in the cache. It needs room for one step's distinct keys. Under
-            `use_dynamic_expansion` it has at least 2²⁰ rows or 256 MiB of float32 rows, whichever is less.
-            `"auto"`, on the CPU backend, grows with the steps. With it and no other size the table
-            has no limit.
+            `use_dynamic_expansion` it has at least 2²⁰ rows or 256 MiB of float32 rows, whichever is
+            less. `"auto"`, on the CPU backend, grows with the steps. With it and no other size the
+            table has no limit.
         host_vocabulary_size: The table's capacity with a DDR tier, or 0 for no such tier.
         ssd_vocabulary_size: Further rows on SSD. It needs `host_vocabulary_size` or `max_ram_bytes`.
         ssd_data_path: One or more local directories for those rows.

@@ -103,7 +103,7 @@ def _batch(r, keys, time):
 def _table(r, name):
     return Table(
         name,
-        dim=r.choice([1, 3, 17]),
+        dim=r.choice([1, 3, 33]),
         optimizer=r.choice([*OPTIMIZERS, "wrapped"]),
         admit=r.choice([None, 2, 5]),
         coefficient=r.choice([1, 1, 2]),
