@@ -114,8 +114,11 @@ def test_several_ranks_without_mpi4py_say_what_to_install(monkeypatch):
 @pytest.mark.parametrize("by_mean, expected", [(False, [4, 5]), (True, [2, 5])])
 def test_queued_gradients_of_a_key_are_summed_or_averaged(by_mean, expected):
     """In a job, which gradients meet in the queue depends on timing."""
+    as_is = gradient_queue.RowFormat("float32", 1)
     queued = [
-        gradient_queue.Gradient(None, None, None, np.int64(keys), np.float32(values), by_mean)
+        gradient_queue.Gradient(
+            None, None, None, np.int64(keys), np.float32(values), by_mean, as_is
+        )
         for keys, values in [([7], [[1]]), ([7, 9], [[3], [5]])]
     ]
     (keys,), (merged,) = gradient_queue._merged(queued, 1)

@@ -378,8 +378,8 @@ def rank_0_saves_for_all():
         with pytest.raises(ValueError, match="rank 0 saves"):
             tf.train.Checkpoint(model=model).write("saved")
     for refused in (
-        lambda: model.save("model.keras"),
-        lambda: model.save_weights("model.weights.h5"),
+        lambda: model.save(f"model-{RANK}.keras"),
+        lambda: model.save_weights(f"model-{RANK}.weights.h5"),
         lambda: model.get_weights(),
         lambda: tf.saved_model.save(model, f"export-{RANK}"),
     ):

@@ -2,7 +2,7 @@
 
 import pytest
 import tensorflow as tf
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 from mx_rec import files
 from tests.keras.conftest import HAS_KERAS_LAYER, graph  # noqa: F401
@@ -35,7 +35,8 @@ def test_an_export_is_loaded_and_frozen(root, capsys):
     run_json(capsys, "freeze", root / "export", root / "frozen")
     for name in ("export", "frozen"):
         loaded = tf.saved_model.load(str(root / name))
-        assert_array_equal(loaded.serve(ids), model(ids))
+        # In a graph TensorFlow may fuse the dense layer's ops, which changes their rounding.
+        assert_allclose(loaded.serve(ids), model(ids), atol=1e-5)
 
 
 def test_the_readers_open_kerass_own_files(ram):
