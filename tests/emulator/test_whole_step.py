@@ -145,8 +145,8 @@ def test_launches_of_one_session_take_turns():
         with pytest.raises(tf.errors.DeadlineExceededError):
             card.run(fast, options=tf.RunOptions(timeout_in_ms=50))
         may_end.set()
+        running.result()  # First, since TensorFlow's mutex is left open by a wait that is cancelled.
         card.run(fast)
-        running.result()
     assert events == ["host", "second", "first", "second"]
 
 
