@@ -23,6 +23,8 @@ import sys
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import IO, Any, Iterator, NamedTuple
 
+from mx_rec.files import staging
+
 BLOCK_BYTES = 4 * 2**20
 
 _BLOCKS_AHEAD = 4
@@ -154,8 +156,13 @@ def names_in(path: str) -> list[str]:
 
 def make_directories(path: str) -> None:
     """An object store may have no directory until a file is in it."""
+    scheme, rest = split(path)
+    if "/" in rest and _is_first_s3_client(scheme):  # It would open this file with no `staging`.
+        if _reported_status(path) is None:
+            Writer(f"{path}/").close()
+        return
     with _gfile("make the directory", path) as gfile:
-        gfile.makedirs(path if "/" in split(path)[1] else f"{path}/")
+        gfile.makedirs(path if "/" in rest else f"{path}/")
 
 
 def remove_file(path: str) -> None:
@@ -175,12 +182,19 @@ class Writer:
     """Writes a file from front to back. Until `close` returns, any part of it may be there."""
 
     def __init__(self, path: str) -> None:
-        self._path = path
-        if split(path)[0] == "ram":  # It would append.
+        self._path, scheme = path, split(path)[0]
+        if scheme == "ram":  # It would append.
             remove_file(path)
-        with _gfile("create", path) as gfile:
-            self._file = gfile.GFile(path, "wb")
-            self._file.write(b"")
+        if _is_first_s3_client(scheme):
+            self._file = staging.opened_alone(path, self._open)
+        else:
+            self._file = self._open()
+
+    def _open(self) -> Any:
+        with _gfile("create", self._path) as gfile:
+            file = gfile.GFile(self._path, "wb")
+            file.write(b"")
+        return file
 
     def write(self, data: bytes) -> None:
         with _gfile("write", self._path):

@@ -54,10 +54,23 @@ def finish(table: Table, prefix: tf.Tensor) -> None:
     if not manifests or saver.is_finished or last is None:
         return
     saver.is_finished = True
-    if table.sharding.locks_save(prefix):  # A sharded Saver writes each device's variables apart.
-        for op in reach([last], lambda op: () if op.type == "SaveV2" else before(op)):
-            if op.type == "SaveV2":
-                graphs.add_control_input(op, manifests[0].op)
+    # A sharded Saver writes each device's variables apart.
+    earlier = reach([last], lambda op: () if op.type == "SaveV2" else before(op))
+    saves = [op for op in earlier if op.type == "SaveV2"]
+    if tf.VERSION.startswith("1."):
+        _write_in_turn(manifests[-1].op, saves)
+    elif table.sharding.locks_save(prefix):
+        for op in saves:
+            graphs.add_control_input(op, manifests[0].op)
     with table.on_host(), tf.control_dependencies(last.control_inputs):
         finished = checkpoint_ops.finish_save(prefix, manifests)
     graphs.add_control_input(last, finished)
+
+
+def _write_in_turn(tables: tf.Operation, saves: list[tf.Operation]) -> None:
+    """No task opens two files at once, which on S3 would mix them. See `mx_rec.files.staging`."""
+    latest: dict[tuple[str | None, int | None], tf.Operation] = {}
+    for op in saves:
+        device = tf.DeviceSpec.from_string(op.device)
+        graphs.add_control_input(op, latest.get((device.job, device.task), tables))
+        latest[device.job, device.task] = op
