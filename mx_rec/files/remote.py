@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import ctypes
 import functools
 import glob
 import importlib
@@ -23,7 +22,7 @@ import sys
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import IO, Any, Iterator, NamedTuple
 
-from mx_rec.files import staging
+from mx_rec.files import exiting, staging
 
 BLOCK_BYTES = 4 * 2**20
 
@@ -60,14 +59,7 @@ def load_client(scheme: str) -> None:
         importlib.import_module("tensorflow_io")
     version = getattr(sys.modules.get("tensorflow_io"), "__version__", "")
     if scheme == "s3" and version.startswith(("0.35.", "0.36.", "0.37.")):
-        atexit.register(_skip_static_destructors)
-
-
-def _skip_static_destructors() -> None:
-    """One of these releases' aborts any process that has used S3. Python has ended by then."""
-    libc = ctypes.CDLL(None)
-    libc.fflush(None)
-    libc.on_exit(libc._exit, None)
+        atexit.register(exiting.skip_static_destructors)
 
 
 @contextlib.contextmanager

@@ -111,9 +111,11 @@ def test_a_lease_is_renewed_until_it_is_released(store, bucket, monkeypatch):
     assert not files.path_of(bucket / "file.lock").exists()
 
 
+@pytest.mark.releases
 def test_two_ranks_save_and_restore(mpi, bucket, tmp_path):  # noqa: F811
     finished = jobs.run(2, program.__name__, str(bucket), directory=tmp_path)
     assert finished.returncode == 0, finished.stdout[-6000:]
+    assert "Rank 1 has ended." in finished.stdout
     table = open_checkpoint(bucket).table("items")
     assert (table.shards, table.increments, table.size) == (2, 1, np.unique(BATCHES).size)
     assert not list(bucket.glob("*.sparse/*.lock"))
