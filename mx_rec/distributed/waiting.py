@@ -198,7 +198,7 @@ def received(
             return tf.numpy_function(finish, [threads.on_own_thread(resume, copy)], tf.int64)
         return tf.numpy_function(lambda given: finish(resume(given)), [copy], tf.int64)
 
-    with devices.placed_on(devices.HOST):
+    with devices.placed_on(devices.HOST), _off_card():
         waited = _if_pending(request, wait) if _can_park() else wait(request.id)
         with tf.control_dependencies([waited]):
             return rank_ops.receive(request, dtypes)

@@ -50,7 +50,7 @@ void Bind(Context& context) {
   const auto table = context.table(0);
   int next = 1;
   CacheBuffers buffers = context.cache_buffers(table->config(), &next);
-  Table::Locked(*table).store().Bind(std::move(buffers));
+  Table::Locked(*table).BindVariables(std::move(buffers));
   context.forward(0, context.input(0));
 }
 

@@ -48,13 +48,6 @@ std::shared_ptr<FetchedRows> Table::FetchInPlace(BatchId batch, CacheBuffers buf
                                                  const Key* keys, size_t n, int32_t* update_rows,
                                                  bool* found) {
   Locked locked(*this);
-  const std::vector<std::byte*>& bound = locked.store().buffers().fields;
-  if (!bound.empty() && bound[0] != buffers.fields[0]) {
-    Fail(Code::kFailedPrecondition, "Table '", config_.name,
-         "' has the CPU backend, and its variable is on another device, so each step gets a copy "
-         "and its update is lost. With an NpuOptimizer in the session's config, use "
-         "init(backend='ascend'), or set its variable_placement to 'Host'.");
-  }
   const RowStore& store = locked.Acquire(batch, std::move(buffers), keys, n, update_rows);
   std::transform(update_rows, update_rows + n, found, [](int32_t row) { return row >= 0; });
   const auto fetched =
@@ -72,10 +65,21 @@ void Table::DetachFetched() {
   fetched_.reset();
 }
 
+void Table::Locked::BindVariables(CacheBuffers buffers) {
+  const std::vector<std::byte*>& bound = store().buffers().fields;
+  if (!bound.empty() && bound[0] != buffers.fields[0]) {
+    Fail(Code::kFailedPrecondition, "Table '", table_.config_.name,
+         "' has the CPU backend, and its variable is on another device, so each step gets a copy "
+         "and its update is lost. With an NpuOptimizer in the session's config, use "
+         "init(backend='ascend'), or set its variable_placement to 'Host'.");
+  }
+  store().Bind(std::move(buffers));
+}
+
 RowStore& Table::Locked::Acquire(BatchId batch, CacheBuffers buffers, const Key* keys, size_t n,
                                  int32_t* rows) {
+  BindVariables(std::move(buffers));
   RowStore& store = EnterBatch(batch, keys, n);
-  store.Bind(std::move(buffers));
   SwapPlan plan;
   {
     StageTimer timer(Stage::kAcquire);

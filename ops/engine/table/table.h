@@ -140,6 +140,8 @@ class Table {
     const TableConfig& config() const { return table_.config(); }
     Lookahead*& lookahead() { return table_.lookahead_; }  // Null if there is none.
 
+    // The CPU backend's cache. Until the contents are replaced, any other memory is refused.
+    void BindVariables(CacheBuffers buffers);
     // See BatchQueue::Enter and BeforeUpdate.
     RowStore& EnterBatch(BatchId batch, const Key* keys, size_t n);
     void BeforeUpdate(BatchId batch) { batches().BeforeUpdate(batch, store()); }

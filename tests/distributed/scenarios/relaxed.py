@@ -16,6 +16,8 @@ from mx_rec.saver.checkpoint import open_checkpoint
 from mx_rec.util.initialize import init
 from tests.distributed.scenarios import RANK, RANKS, from_list, one_thread, scenario, until_end
 from tests.distributed.scenarios.tables import CLOSE, KEYS, reader, trained
+from tests.emulator.support import config as card_config
+from tests.support.card import emulated_card
 from tests.support.models import (
     Model,
     ids_placeholder,
@@ -193,3 +195,18 @@ def what_a_mode_cannot_do_is_refused():
     init(sync_mode="geo", device="CPU:0")
     with tf.Graph().as_default(), pytest.raises(ValueError, match="cache in host memory"):
         make_table()
+
+
+@scenario(cases=[("sync",), *RELAXED])
+def beside_a_card_a_cpu_cache_must_stay_on_the_host(mode):
+    with emulated_card():
+        init(sync_mode=mode, sync_every_steps=1, backend="cpu")
+        model, batches = Model(), zipf_batches(2)
+        with started_session(card_config(variable_placement=b"Host")) as session:
+            for batch in batches:
+                model.train(session, [batch if RANK == 0 else batch[:0]])
+                distributed.barrier()
+            assert_allclose(model.read(session), trained(model.table, batches), **CLOSE)
+        with started_session(card_config()) as session:
+            with pytest.raises(tf.errors.OpError, match="variable_placement"):
+                model.train(session, batches)
