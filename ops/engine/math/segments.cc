@@ -19,10 +19,9 @@ MXREC_INLINE inline void SumColumns(const Terms& terms, size_t begin, size_t end
   constexpr size_t kBytes = kVectors * Set::kLanes * SizeOf(kDType);
   Floats sums[kVectors] = {};
   for (size_t i = begin; i < end; ++i) {
-    if (column == 0 && i % kBurst == 0) {
-      const size_t last = std::min(i + 2 * kBurst, terms.prefetch_end + 1);
-#pragma GCC unroll 4
-      for (size_t j = i + kBurst; j < last; ++j) __builtin_prefetch(terms.rows[j]);
+    if (column == 0) {
+      InBursts<kBurst>(i, terms.prefetch_end + 1,
+                       [&](size_t j) MXREC_INLINE { __builtin_prefetch(terms.rows[j]); });
     }
     const std::byte* later = AsBytes(terms.rows[std::min(i + terms.ahead, terms.prefetch_end)]);
 #pragma GCC unroll 8
