@@ -28,7 +28,8 @@ esac
 shift
 make -s googletest
 export PATH=$PWD/.venvs/tf215/bin:$PATH
-options+=(-DMXREC_TESTS=ON "-DMXREC_GTEST_SOURCE=$PWD/.venvs/googletest" -DCMAKE_RULE_MESSAGES=OFF)
+options+=(-DMXREC_TESTS=ON "-DMXREC_GTEST_SOURCE=$PWD/.venvs/googletest")
+options+=(-DMXREC_ONE_UNIT=ON -DCMAKE_RULE_MESSAGES=OFF)
 cmake -S . -B "build/$variant" "${options[@]}" >/dev/null
 cmake --build "build/$variant" --target engine_tests --parallel "${JOBS:-$(nproc)}"
 "${launcher[@]}" "build/$variant/engine_tests" --gtest_brief=1 "$@"

@@ -32,7 +32,7 @@ int DefaultThreads() {
   return std::min(CPU_COUNT(&cores), most);
 }
 
-struct Job {
+struct Loop {
   size_t tasks;
   void (*run)(const void*, size_t);
   const void* body;
@@ -51,12 +51,12 @@ void Linger(Condition is_met) {
   while (!is_met() && std::chrono::steady_clock::now() < end) std::this_thread::yield();
 }
 
-// Serves one job at a time. A caller that finds it taken works alone.
+// Serves one loop at a time. A caller that finds it taken works alone.
 class Pool {
  public:
-  void Run(Job& job, int helpers) {
-    const bool offered = Offer(job, helpers);
-    job.Work();
+  void Run(Loop& loop, int helpers) {
+    const bool offered = Offer(loop, helpers);
+    loop.Work();
     if (!offered) return;
     std::unique_lock<std::mutex> lock(mutex_);
     vacancies_ = 0;
@@ -66,7 +66,7 @@ class Pool {
       lock.lock();
     }
     finished_.wait(lock, [this] { return working_ == 0; });
-    job_ = nullptr;
+    loop_ = nullptr;
   }
 
   void KeepTo(const std::vector<int>& cpus) {
@@ -78,16 +78,16 @@ class Pool {
   }
 
  private:
-  bool Offer(Job& job, int helpers) {
+  bool Offer(Loop& loop, int helpers) {
     {
       std::lock_guard<std::mutex> lock(mutex_);
-      if (job_ != nullptr) return false;
+      if (loop_ != nullptr) return false;
       try {
         for (; threads_ < helpers; ++threads_) std::thread([this] { Serve(); }).detach();
       } catch (const std::system_error&) {
         // With no more threads to be had, those that exist do the work.
       }
-      job_ = &job;
+      loop_ = &loop;
       vacancies_ = helpers;
     }
     for (int i = 0; i < helpers; ++i) offered_.notify_one();
@@ -103,9 +103,9 @@ class Pool {
       applied_version = cpus_version_;
       --vacancies_;
       ++working_;
-      Job* job = job_;
+      Loop* loop = loop_;
       lock.unlock();
-      job->Work();
+      loop->Work();
       lock.lock();
       if (--working_ == 0) finished_.notify_one();
       lock.unlock();
@@ -117,7 +117,7 @@ class Pool {
   std::mutex mutex_;
   std::condition_variable offered_;
   std::condition_variable finished_;
-  Job* job_ = nullptr;
+  Loop* loop_ = nullptr;
   int threads_ = 0;
   std::atomic<int> vacancies_{0};  // These two change only with the mutex.
   std::atomic<int> working_{0};
@@ -139,10 +139,10 @@ int Threads() {
 }
 
 void RunTasks(size_t tasks, void (*run)(const void*, size_t), const void* body) {
-  Job job{tasks, run, body};
+  Loop loop{tasks, run, body};
   const size_t threads = std::min<size_t>(Threads(), tasks);
-  if (threads <= 1) return job.Work();
-  OnePerProcess<Pool>().Run(job, static_cast<int>(threads) - 1);
+  if (threads <= 1) return loop.Work();
+  OnePerProcess<Pool>().Run(loop, static_cast<int>(threads) - 1);
 }
 
 void RunAll(const std::vector<std::function<void()>>& tasks) {

@@ -17,7 +17,7 @@ constexpr size_t kLeastDepth = 8;
 constexpr size_t kMostThreads = 16, kSpansPerThread = 16;
 
 // One read, which covers the records [first, end).
-struct Span {
+struct BlockSpan {
   const File* file;
   uint64_t offset;
   size_t bytes;
@@ -32,15 +32,15 @@ class SpanReads {
         span_bytes_(std::max<size_t>(
             kSharedReadBytes, RoundUp(format.bytes(), kDirectAlignment) + kDirectAlignment)) {}
 
-  std::vector<Span> Spans() const {
-    std::vector<Span> spans;
+  std::vector<BlockSpan> Spans() const {
+    std::vector<BlockSpan> spans;
     spans.reserve(reads_.size());
     for (size_t i = 0; i < reads_.size(); ++i) {
       const RecordRead& read = reads_[i];
       const size_t unit = read.file->alignment();
       const uint64_t from = read.offset / unit * unit;
       const uint64_t to = RoundUp(read.offset + format_.bytes(), unit);
-      Span* last = spans.empty() ? nullptr : &spans.back();
+      BlockSpan* last = spans.empty() ? nullptr : &spans.back();
       if (last != nullptr && last->file == read.file && to - last->offset <= span_bytes_ &&
           from <= last->offset + last->bytes + kMostGapBytes) {
         last->bytes = to - last->offset;
@@ -53,16 +53,17 @@ class SpanReads {
   }
 
   // Returns the spans that did not come back whole, or all if the system has no asynchronous I/O.
-  std::vector<Span> ReadWithAio(FileSystem& system, const std::vector<Span>& spans) const {
+  std::vector<BlockSpan> ReadWithAio(FileSystem& system,
+                                     const std::vector<BlockSpan>& spans) const {
     const size_t depth = std::max(kRingBytes / span_bytes_, kLeastDepth);
     const AioRing::Lease ring = AioRing::Borrow(depth * span_bytes_);
     if (!ring) return spans;
-    std::vector<Span> failed;
+    std::vector<BlockSpan> failed;
     std::vector<size_t> free_slots(depth), span_in_slot(depth);
     std::iota(free_slots.rbegin(), free_slots.rend(), 0);
     for (size_t next = 0; next < spans.size() || ring->pending() > 0;) {
       for (; next < spans.size() && !free_slots.empty(); ++next) {
-        const Span& span = spans[next];
+        const BlockSpan& span = spans[next];
         size_t bytes = span.bytes;
         if (system.Intercept(IoCall::kRead, span.file->path(), &bytes) != 0) {
           failed.push_back(span);
@@ -75,7 +76,7 @@ class SpanReads {
                         bytes, slot);
       }
       for (const auto [slot, result] : ring->Wait()) {
-        const Span& span = spans[span_in_slot[slot]];
+        const BlockSpan& span = spans[span_in_slot[slot]];
         if (result != static_cast<int64_t>(span.bytes) ||
             Deliver(span, ring->buffer() + slot * span_bytes_) != span.end) {
           failed.push_back(span);
@@ -86,12 +87,12 @@ class SpanReads {
     return failed;
   }
 
-  void ReadWithThreads(const std::vector<Span>& spans) const {
+  void ReadWithThreads(const std::vector<BlockSpan>& spans) const {
     std::atomic<size_t> next{0};
     const auto work = [&] {
       const Pages buffer(span_bytes_);
       for (size_t i; (i = next++) < spans.size();) {
-        const Span& span = spans[i];
+        const BlockSpan& span = spans[i];
         ReadSegment(*span.file, span.offset, buffer.as<char>(), span.bytes);
         const size_t stop = Deliver(span, buffer.as<char>());
         if (stop != span.end) FailDamaged(span.file->path(), reads_[stop].offset);
@@ -110,7 +111,7 @@ class SpanReads {
 
  private:
   // Copies out the span's records, up to the first that is damaged. Returns where it stopped.
-  size_t Deliver(const Span& span, const char* data) const {
+  size_t Deliver(const BlockSpan& span, const char* data) const {
     for (size_t i = span.first; i < span.end; ++i) {
       const char* stored = data + (reads_[i].offset - span.offset);
       if (RecordFormat::KeyOf(stored) != reads_[i].key || !format_.IsWhole(stored)) return i;
@@ -129,7 +130,7 @@ class SpanReads {
 size_t ReadRecords(FileSystem& system, const RecordFormat& format,
                    const std::vector<RecordRead>& reads, ReadMethod method) {
   const SpanReads span_reads(format, reads);
-  std::vector<Span> spans = span_reads.Spans();
+  std::vector<BlockSpan> spans = span_reads.Spans();
   const size_t count = spans.size();
   // What fails here is tried once more by a plain read, which knows how to report it.
   if (count > 0 && method == ReadMethod::kAioIfPresent)
