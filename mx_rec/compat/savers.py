@@ -12,6 +12,7 @@ from tensorflow.python.training.saving.saveable_object import SaveSpec as SaveSp
 
 from mx_rec.compat import callers, tf
 from mx_rec.compat.variables import RefVariable
+from mx_rec.compat.walks import before, reach
 
 _LISTERS = ("get_collection", "op_list_to_dict")
 
@@ -143,6 +144,12 @@ def last_save_op(prefix: tf.Tensor) -> tf.Operation | None:
         if op.type in ("Identity", "ShardedFilespec") and op.control_inputs
     ]
     return max(ends, key=lambda op: op._id, default=None)
+
+
+def save_ops_before(last: tf.Operation, prefix: tf.Tensor) -> list[tf.Operation]:
+    """The `SaveV2` of each part of that Saver, and none of an older one that it waits for."""
+    earlier = reach([last], lambda op: before(op) if op._id > prefix.op._id else ())
+    return [op for op in earlier if op.type == "SaveV2" and op._id > prefix.op._id]
 
 
 def names_saved_with(entry: tf.Tensor) -> list[str] | None:

@@ -8,11 +8,10 @@ again, so taking the name away harms no file.
 from __future__ import annotations
 
 import contextlib
-import glob
 import os
 import secrets
 import time
-from typing import Callable, Iterator, TypeVar
+from typing import Callable, TypeVar
 
 File = TypeVar("File")
 
@@ -22,12 +21,14 @@ _LONGEST_PAUSE_MS = 50
 
 def opened_alone(path: str, open_file: Callable[[], File]) -> File:
     """`open_file` must write nothing. What it gives is dropped unless its staging file is its own."""
+    from mxrec_pybind import open_files  # Not through `mx_rec.native`, which imports this package.
+
     for attempt in range(_ATTEMPTS):
         start = _millisecond()
         _unlink_names(start, start)  # Or opening it would empty another's.
         file = open_file()
-        found = list(_open_files(_unlink_names(start, _millisecond())))
-        if len({one.st_ino for one in found if one.st_size == 0}) == len(found):
+        found = open_files(_unlink_names(start, _millisecond()))
+        if len({inode for inode, size in found if size == 0}) == len(found):
             return file
         del file
         time.sleep((1 + secrets.randbelow(min(2 + attempt, _LONGEST_PAUSE_MS))) / 1000)
@@ -41,7 +42,7 @@ def _millisecond() -> int:
     return time.time_ns() // 10**6
 
 
-def _unlink_names(first: int, last: int) -> tuple[str, ...]:
+def _unlink_names(first: int, last: int) -> list[str]:
     """Gives the names of those milliseconds. Whoever opens one of them from now on gets a new file."""
     names = []
     for millisecond in range(first, last + 1):
@@ -49,12 +50,4 @@ def _unlink_names(first: int, last: int) -> tuple[str, ...]:
         names.append(f"s3_filesystem_XXXXXX{second}{millisecond}")
         with contextlib.suppress(OSError):
             os.unlink(f"/tmp/{names[-1]}")
-    return tuple(names)
-
-
-def _open_files(names: tuple[str, ...]) -> Iterator[os.stat_result]:
-    """One for each descriptor, in any process, of a file that has had one of the names."""
-    for descriptor in glob.iglob("/proc/[0-9]*/fd/*"):
-        with contextlib.suppress(OSError):
-            if os.path.basename(os.readlink(descriptor)).startswith(names):
-                yield os.stat(descriptor)
+    return names

@@ -3,6 +3,12 @@
 
 #include "engine/base/remote.h"
 
+#include <glob.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <filesystem>
+
 #include "engine/base/error.h"
 #include "pybind/module.h"
 
@@ -107,7 +113,29 @@ class PythonRemote final : public Remote {
   py::handle host_;  // Owned, for ever.
 };
 
+// For each descriptor, in any process, of a file that has had one of the names: its inode and size.
+// In Python each of these thousands of calls would wait for the GIL.
+std::vector<std::pair<ino_t, off_t>> OpenFiles(const std::vector<std::string>& names) {
+  glob_t descriptors{};
+  const std::unique_ptr<glob_t, void (*)(glob_t*)> owner(&descriptors, globfree);
+  glob("/proc/[0-9]*/fd/*", GLOB_NOSORT, nullptr, &descriptors);
+  std::vector<std::pair<ino_t, off_t>> found;
+  for (size_t i = 0; i < descriptors.gl_pathc; ++i) {
+    std::error_code is_gone;
+    const std::string name =
+        std::filesystem::read_symlink(descriptors.gl_pathv[i], is_gone).filename();
+    const auto starts_it = [&](const std::string& start) { return name.rfind(start, 0) == 0; };
+    struct stat file;
+    if (std::any_of(names.begin(), names.end(), starts_it) &&
+        stat(descriptors.gl_pathv[i], &file) == 0) {
+      found.emplace_back(file.st_ino, file.st_size);
+    }
+  }
+  return found;
+}
+
 const bool kRemoteBound = AddBindings([](py::module_& module) {
+  module.def("open_files", OpenFiles, py::call_guard<py::gil_scoped_release>());
   module.def("install_remote", [](py::object host) {
     Remote::Install(host.is_none() ? nullptr : new PythonRemote(std::move(host)));
   });

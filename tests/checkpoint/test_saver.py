@@ -198,6 +198,20 @@ def test_another_dim_or_too_little_room_is_refused():
         assert_array_equal(job.rows(), before)
 
 
+@pytest.mark.releases
+def test_a_saver_may_wait_for_another_save(graph):
+    model, dense = Model(), tf.Variable(3.0, name="dense")
+    start_asc_pipeline()
+    first = tf.train.Saver([dense], filename="./first").saver_def.save_tensor_name
+    with tf.control_dependencies([graph.get_tensor_by_name(first)]):
+        second = tf.train.Saver(sharded=True)
+    with started_session() as session:
+        model.train(session, BATCHES[:1])
+        second.save(session, "./second", write_meta_graph=False)
+    assert tf.train.load_variable("./first", "dense") == 3
+    assert open_checkpoint("second").table("items").size == np.unique(BATCHES[0]).size
+
+
 @pytest.mark.parametrize("sharded", [False, True])
 def test_a_table_that_is_not_saved_comes_back_empty(sharded, capfd):
     job = Job("adam", is_save=False, saver={"sharded": sharded})

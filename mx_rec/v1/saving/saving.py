@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from mx_rec.compat import graphs, savers, tf
-from mx_rec.compat.walks import before, reach
 from mx_rec.embedding import checkpoint
 from mx_rec.native import checkpoint_ops
 from mx_rec.v1.model import graph_model
@@ -54,23 +53,13 @@ def finish(table: Table, prefix: tf.Tensor) -> None:
     if not manifests or saver.is_finished or last is None:
         return
     saver.is_finished = True
-    # A sharded Saver writes each device's variables apart.
-    earlier = reach([last], lambda op: () if op.type == "SaveV2" else before(op))
-    saves = [op for op in earlier if op.type == "SaveV2"]
-    if tf.VERSION.startswith("1."):
-        _write_in_turn(manifests[-1].op, saves)
+    saves = savers.save_ops_before(last, prefix)  # If it is sharded, one for each device.
+    if tf.VERSION.startswith("1."):  # Files that are opened at once mix on S3: see `files.staging`.
+        for op, previous in zip(saves, [manifests[-1].op, *saves]):
+            graphs.add_control_input(op, previous)
     elif table.sharding.locks_save(prefix):
         for op in saves:
             graphs.add_control_input(op, manifests[0].op)
     with table.on_host(), tf.control_dependencies(last.control_inputs):
         finished = checkpoint_ops.finish_save(prefix, manifests)
     graphs.add_control_input(last, finished)
-
-
-def _write_in_turn(tables: tf.Operation, saves: list[tf.Operation]) -> None:
-    """No task opens two files at once, which on S3 would mix them. See `mx_rec.files.staging`."""
-    latest: dict[tuple[str | None, int | None], tf.Operation] = {}
-    for op in saves:
-        device = tf.DeviceSpec.from_string(op.device)
-        graphs.add_control_input(op, latest.get((device.job, device.task), tables))
-        latest[device.job, device.task] = op
