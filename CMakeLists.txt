@@ -14,10 +14,10 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
 # With no contraction a row gets the same bits from every instruction set and loop shape.
 add_compile_options(-O2 -Wall -Wextra -ffp-contract=off -fno-math-errno -fno-trapping-math)
-# Tests take longer to compile than to run, and most of all with a check inlined at each access.
 if(MXREC_ONE_UNIT)
   add_compile_options(-O1)
 endif()
+# Tests take longer to compile than to run, and most of all with a check inlined at each access.
 if(MXREC_SANITIZE MATCHES address)
   add_compile_options(-Og --param=asan-instrumentation-with-call-threshold=0)
 endif()
