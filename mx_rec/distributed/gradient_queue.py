@@ -156,7 +156,6 @@ class GradientQueue:
                 raise PeerError("it has finished the program, and never ran a training step.")
             yield f"has not run a training step of table '{address.table}'"
             yield from self._shards.resolve(address)
-        self._shards.served_writes += 1
         return handle
 
     def _serve_pull(self, request: Message) -> Replying:

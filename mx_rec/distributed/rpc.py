@@ -14,6 +14,7 @@ from mx_rec.distributed.communicator import Communicator
 from mx_rec.distributed.waits import PeerError, Wait
 from mx_rec.distributed.wire import Message
 from mx_rec.log import logger
+from mx_rec.native import engine
 
 _RETRY_SECONDS = 0.001
 
@@ -23,7 +24,8 @@ class Payload(NamedTuple):
     arrays: Sequence[np.ndarray] = ()
 
 
-# A service yields, with the reason, for as long as it cannot answer yet.
+# A service yields, with the reason, for as long as it cannot answer yet. Between two yields, no
+# table is initialized or restored.
 Replying = Generator[str, None, Payload]
 Service = Callable[[Message], Replying]
 Subscriber = Callable[[int, bytes], None]
@@ -107,7 +109,8 @@ class Rpc:
         replying, told, since = service(message), None, time.monotonic()
         try:
             while comm.failure is None:
-                reason = next(replying)
+                with engine.NoReplacements():
+                    reason = next(replying)
                 if reason != told and time.monotonic() - since > comm.timeout_seconds / 4:
                     comm.send(message.sender, "delay", (number, reason))
                     told = reason

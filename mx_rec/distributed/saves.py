@@ -60,10 +60,10 @@ class SaveCoordinator:
         address, progress, prefix, in_full = request.body
         handle = yield from self._shards.resolve(address, progress)
         engine.check_may_save(handle)  # A silent-fault guard here may know what the saver does not.
+        is_touched, kept = engine.unsaved_state(handle)
         stats = dict(engine.stats_at(handle))
-        figures = [stats[name] for name in ("steps", "keys", "assigned", "removed")]
-        state = (address, prefix, figures, self._shards.served_writes)
-        written = self._last_written.get(address.table)
+        state = (address, prefix, kept, stats["steps"], stats["counted_keys"])
+        written = None if is_touched else self._last_written.get(address.table)
         if written is None or written.state != state or request.sender in written.given_to:
             self._last_written.pop(address.table, None)
             written = _Written(state, engine.write_shard(handle, prefix, in_full), set())

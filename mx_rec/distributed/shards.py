@@ -74,7 +74,6 @@ class ShardDirectory:
         self._descriptions: dict[int, dict[int, Mapping[str, Any]]] = collections.defaultdict(dict)
         self._closed_early: list[Message] = []
         self._last_release = 0.0
-        self.served_writes = 0  # Requests that have changed a table outside any step.
         comm.on("graph", self._on_graph)
         comm.on("closed", self._on_closed)
         comm.poll_with(self._release_closed)

@@ -176,10 +176,29 @@ void LimitFinalize(double seconds, const std::string& message) {
   Py_AtExit([] { new Watchdog(limit->first, limit->second); });
 }
 
+// Within `with`, no table of this process is initialized or restored.
+struct NoReplacements {
+  void Enter() {
+    if (ReplacementGate().try_lock()) return;
+    py::gil_scoped_release released;
+    ReplacementGate().lock();
+  }
+  void Exit(const py::args&) { ReplacementGate().unlock(); }
+};
+
+// Whether a table's rows may differ from its last save's, and what else a save would keep.
+std::pair<bool, TableState> UnsavedState(int64_t handle) {
+  const auto table = TableOf(handle);
+  Table::Locked locked(*table, Access::kKeepsRows);
+  const RowStore* store = locked.store_if_writable();
+  return {store != nullptr && store->is_touched(), locked.rows().state()};
+}
+
 const bool kRanksBound = AddBindings([](py::module_& module) {
   const py::call_guard<py::gil_scoped_release> without_gil;
   module.def("replacements", [](int64_t handle) { return TableOf(handle)->replacements(); });
   module.def("stats_at", [](int64_t handle) { return TableOf(handle)->stats(); }, without_gil);
+  module.def("unsaved_state", UnsavedState, without_gil);
   module.def("is_bound", [](int64_t handle) { return IsBound(*TableOf(handle)); }, without_gil);
   module.def("read_rows", ReadRows);
   module.def("pull_rows", PullRows);
@@ -200,6 +219,10 @@ const bool kRanksBound = AddBindings([](py::module_& module) {
     }
     return events;
   });
+  py::class_<NoReplacements>(module, "NoReplacements")
+      .def(py::init())
+      .def("__enter__", &NoReplacements::Enter)
+      .def("__exit__", &NoReplacements::Exit);
   py::class_<Watchdog>(module, "Watchdog")
       .def(py::init<double, std::string>())
       .def("cancel", &Watchdog::Cancel);

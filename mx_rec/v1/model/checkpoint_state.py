@@ -86,7 +86,8 @@ class CheckpointState:
 
         self.synced = tf.no_op(name="synced")  # It waits for whatever a save needs first.
         self.opened = tf.no_op(name="opened")  # It starts what a session's table needs beside it.
-        starts = [ops.reset(handle), self.proxy.initializer, self.opened]
+        self.reset = ops.reset(handle)  # Until it has run, other ranks may be reading the cache.
+        starts = [self.reset, self.proxy.initializer, self.opened]
         with placement.joining_scope(), tf.control_dependencies(starts):
             self.emptied = tf.no_op(name="emptied")  # It also allocates each field of the cache.
         # For each restore: the op that allocates the cache anew, and what that waits for.

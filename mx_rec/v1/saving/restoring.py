@@ -126,8 +126,9 @@ def blank(table: Table, index: int) -> tf.Tensor:
 
 def allocate_with_table(table: Table, index: int) -> None:
     """Has the table's initializer, and each restore that is built already, allocate a new field."""
-    state = table.checkpoint
-    graphs.add_control_input(state.emptied, _keeping_its_input(table.fields[index].initializer))
+    state, assign = table.checkpoint, _keeping_its_input(table.fields[index].initializer)
+    graphs.add_control_input(assign, state.reset)
+    graphs.add_control_input(state.emptied, assign)
     for allocated, after in state.allocations:
         with tf.control_dependencies(after):
             graphs.add_control_input(allocated, _allocation(table, index))

@@ -308,6 +308,7 @@ void StagedRestore::ReadVariable(const std::string& prefix, const Manifest& entr
 
 void StagedRestore::Install() {
   if (!rows_) Fail(Code::kFailedPrecondition, "A restore cannot be installed twice.");
+  const std::shared_lock gate(ReplacementGate());
   Table::Locked locked(*table_);
   locked.Replace(std::move(rows_));
   locked.layers().lineage = std::move(lineage_);

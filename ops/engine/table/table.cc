@@ -13,6 +13,11 @@
 
 namespace mxrec {
 
+std::shared_mutex& ReplacementGate() {
+  struct Gate : std::shared_mutex {};
+  return OnePerProcess<Gate>();
+}
+
 Table::Table(TableConfig config) : config_(std::move(config)), batches_(config_) {}
 
 const TableConfig& Table::ConfigWith(const std::vector<Slot>& slots) {
@@ -29,6 +34,7 @@ const TableConfig& Table::ConfigWith(const std::vector<Slot>& slots) {
 }
 
 void Table::Reset() {
+  const std::shared_lock gate(ReplacementGate());
   Locked(*this).Replace(std::make_unique<RowStore>(config_, config_.initializer.seed));
 }
 

@@ -4,6 +4,7 @@
 #include <list>
 #include <memory>
 #include <mutex>
+#include <shared_mutex>
 
 #include "engine/base/fork.h"
 #include "engine/math/optimizers.h"
@@ -41,6 +42,10 @@ enum class Access {
   // counts no key. So a plan that was made ahead can stand.
   kKeepsRows,
 };
+
+// A reset or a restore shares this, and takes it before its table's lock. Whoever holds it alone
+// can check which contents a table has, and then use them.
+std::shared_mutex& ReplacementGate();
 
 // One rank's contents of one table. Any thread may call any method; each holds the table's lock.
 // The caller owns every array. Until Reset or Replace, every use is an error.

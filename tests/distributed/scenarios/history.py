@@ -74,6 +74,29 @@ def one_ranks_milliseconds_do_not_move_the_clock(sync_mode):
         assert held(model, session) == list(range(20, 40))
 
 
+def saved_in_turn(saver, session, path, change):
+    """Every rank makes the change and then saves. Rank 1 has done both before rank 0 begins."""
+    for rank in (1, 0):
+        if rank == RANK:
+            change()
+            prefix = saver.save(session, path, write_meta_graph=False)
+        distributed.barrier()
+    return prefix
+
+
+@scenario()
+def the_last_save_has_a_late_ranks_threshold():
+    with mock.patch.dict(os.environ, {mode.REC_SDK_VARIABLE: "1"}):
+        model = Model(make_table(is_dp=True), access_and_evict_config={"access_threshold": 1})
+        change = import_host_pipeline_ops().set_threshold(3)
+    saver = tf.train.Saver()
+    with started_session() as session:
+        model.train(session, [[1, 2, 2]])
+        assert held(model, session) == [1, 2]
+        saver.restore(session, saved_in_turn(saver, session, "./late", lambda: session.run(change)))
+        assert held(model, session) == [2]
+
+
 @scenario(marks=["gpu_path"])
 def a_replicas_waiting_eviction_follows_a_restore():
     model, train = timed_model(is_dp=True)
@@ -84,11 +107,12 @@ def a_replicas_waiting_eviction_follows_a_restore():
         train(session, [3], 200)
         before = saver.save(session, "./waiting/before")
         hooked.run([])
+        distributed.barrier()
         saver.restore(session, before)
         train(session, [3], 200)
         assert held(model, session) == [1, 2, 3]
-        hooked.run([])
-        saver.restore(session, saver.save(session, "./waiting/after"))
+        after = saved_in_turn(saver, session, "./waiting/after", lambda: hooked.run([]))
+        saver.restore(session, after)
         train(session, [3], 200)
         assert held(model, session) == [3]
 

@@ -1,12 +1,18 @@
 """Checkpoints. The job of 2 ranks runs first, and leaves its files for the others."""
 
+import threading
+import time
+from unittest import mock
+
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from mx_rec import distributed
 from mx_rec.compat import tf
 from mx_rec.core.embedding import sparse_lookup
 from mx_rec.graph.modifier import GraphModifierHook
+from mx_rec.native import engine
 from mx_rec.saver.checkpoint import open_checkpoint
 from mx_rec.saver.editing import edit_checkpoint
 from mx_rec.saver.exporting import export_tables
@@ -84,13 +90,64 @@ def every_rank_saves(path, increments):
         assert_allclose(model.read(session), trained(model.table, BATCHES[:5]), **CLOSE)
 
 
+@scenario(cases=[("restore",), ("initializer",)])
+def a_table_is_not_replaced_in_the_middle_of_an_answer(how):
+    """Rank 0 has no barrier. It replaces its table just as it begins to read rows for rank 1."""
+    model, saver = Model(make_table(tier="ddr")), tf.train.Saver()
+    initializer, is_asked = tf.global_variables_initializer(), threading.Event()
+
+    def slow_read(*arguments, read=engine.read_rows):
+        is_asked.set()
+        time.sleep(0.3)
+        return read(*arguments)
+
+    def replace():
+        saver.restore(session, empty) if how == "restore" else session.run(initializer)
+
+    with started_session() as session:
+        empty = saver.save(session, f"replaced/{how}", write_meta_graph=False)
+        model.train(session, mine(BATCHES[:4]))
+        if RANK == 0:
+            with mock.patch.object(engine, "read_rows", slow_read):
+                distributed.barrier()
+                assert is_asked.wait(60)
+                replace()
+            distributed.barrier()
+        else:
+            distributed.barrier()
+            rows = model.read(session)
+            distributed.barrier()
+            with pytest.raises(tf.errors.OpError, match=r"restored table 'items' again.*barrier"):
+                model.read(session)
+            replace()
+        distributed.barrier()
+        assert not model.read(session).any()
+        if RANK == 1:
+            assert_allclose(rows, trained(model.table, BATCHES[:4]), **CLOSE)
+
+
+@scenario(cases=[(False,), (True,)], marks=["gpu_path"])
+def ranks_that_save_one_step_write_its_shards_once(is_dp):
+    model, saver = Model(make_table(tier="ddr", is_dp=is_dp)), tf.train.Saver()
+    counted = mock.patch.object(engine, "write_shard", wraps=engine.write_shard)
+    with started_session() as session, counted as write_shard:
+        for step, batch in enumerate(mine(BATCHES[:2]), 1):
+            model.train(session, [batch])
+            prefix = saver.save(session, f"once/{is_dp}", write_meta_graph=False)
+            distributed.barrier()
+            assert write_shard.call_count == step
+        assert_saved(prefix, model.table, BATCHES[:2])
+
+
 @scenario()
 def changes_come_from_the_increments_of_every_rank():
     init(incremental_saves=3)
     model, saver = Model(make_table(tier="ddr")), tf.train.Saver()
 
     def saved(name):
-        return open_checkpoint(saver.save(session, f"changing/{name}", write_meta_graph=False))
+        prefix = saver.save(session, f"changing/{name}", write_meta_graph=False)
+        distributed.barrier()
+        return open_checkpoint(prefix)
 
     with started_session() as session:
         model.train(session, mine(BATCHES[:8]))
