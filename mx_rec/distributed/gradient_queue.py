@@ -156,6 +156,7 @@ class GradientQueue:
                 raise PeerError("it has finished the program, and never ran a training step.")
             yield f"has not run a training step of table '{address.table}'"
             yield from self._shards.resolve(address)
+        self._shards.writes_by_peers += 1
         return handle
 
     def _serve_pull(self, request: Message) -> Replying:

@@ -106,6 +106,7 @@ class LiveOperations:
             )
         self._geo.apply_received()
         yield from self._on_all(key, check)
+        self._shards.writes_by_peers += 1
         return (yield from self._on_all(key, apply))
 
     def _on_all(self, key: CollectiveKey, action: Callable[[], int]) -> Work:

@@ -1,7 +1,7 @@
 """One rank saves at a time, and the others supply their shards without their trainers' help.
 
-So it makes no difference whether one rank calls `save` or all do. A shard that is asked for again,
-for the same checkpoint and with no change in between, is not written again.
+So one rank may call `save`, or all. If all do, the checkpoint has each shard as it was at its own
+rank's call, whichever rank is late. A shard is written again only if it changed before that call.
 """
 
 from __future__ import annotations
@@ -20,7 +20,8 @@ _LOCK_SERVER = 0  # The rank that keeps the lock on saving.
 
 @dataclass(frozen=True)
 class _Written:
-    state: object
+    save: object  # The same for the ranks' calls at one point of the program.
+    state: object  # What a rank can change alone between steps, beside its rows.
     description: bytes
     given_to: set[int]
 
@@ -60,13 +61,15 @@ class SaveCoordinator:
         address, progress, prefix, in_full = request.body
         handle = yield from self._shards.resolve(address, progress)
         engine.check_may_save(handle)  # A silent-fault guard here may know what the saver does not.
-        is_touched, kept = engine.unsaved_state(handle)
         stats = dict(engine.stats_at(handle))
-        state = (address, prefix, kept, stats["steps"], stats["counted_keys"])
-        written = None if is_touched else self._last_written.get(address.table)
-        if written is None or written.state != state or request.sender in written.given_to:
-            self._last_written.pop(address.table, None)
-            written = _Written(state, engine.write_shard(handle, prefix, in_full), set())
-            self._last_written[address.table] = written
+        save = (address, prefix, progress.steps[0], stats["steps"], self._shards.writes_by_peers)
+        is_touched, state = engine.unsaved_state(handle)
+        state = (state, stats["counted_keys"])
+        written = self._last_written.pop(address.table, None)
+        if written is not None and self._comm.rank not in written.given_to:
+            written = None if is_touched or state != written.state else written
+        if written is None or written.save != save or request.sender in written.given_to:
+            written = _Written(save, state, engine.write_shard(handle, prefix, in_full), set())
+        self._last_written[address.table] = written
         written.given_to.add(request.sender)
         return Payload(written.description)

@@ -74,6 +74,7 @@ class ShardDirectory:
         self._descriptions: dict[int, dict[int, Mapping[str, Any]]] = collections.defaultdict(dict)
         self._closed_early: list[Message] = []
         self._last_release = 0.0
+        self.writes_by_peers = 0  # Changes outside any step in which another rank had a part.
         comm.on("graph", self._on_graph)
         comm.on("closed", self._on_closed)
         comm.poll_with(self._release_closed)

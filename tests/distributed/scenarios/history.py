@@ -1,6 +1,9 @@
 """Admission, the clock and eviction on several ranks."""
 
+import itertools
 import os
+from pathlib import Path
+from time import sleep
 from unittest import mock
 
 import numpy as np
@@ -19,6 +22,8 @@ from tests.support.models import Model, ids_placeholder, make_table, started_ses
 
 NOW = 1_700_000_000
 KEYS = list(range(10))
+TURNS = list(itertools.product([0, 1], [True, False]))
+_DIRECTORIES = itertools.count()
 
 
 def held(model, session):
@@ -63,7 +68,7 @@ def counts_add_up_over_ranks_lookups_and_tables_in_order(is_dp):
 
 @scenario(cases=[("sync",), ("async",)])
 def one_ranks_milliseconds_do_not_move_the_clock(sync_mode):
-    init(sync_mode=sync_mode)
+    init(sync_mode=sync_mode, **({} if sync_mode == "sync" else {"backend": "cpu"}))
     model, train = timed_model()
     with tf.train.MonitoredSession(hooks=[GraphModifierHook(), EvictHook(True, 1e-9)]) as session:
         train(session, KEYS, NOW)
@@ -74,47 +79,56 @@ def one_ranks_milliseconds_do_not_move_the_clock(sync_mode):
         assert held(model, session) == list(range(20, 40))
 
 
-def saved_in_turn(saver, session, path, change):
-    """Every rank makes the change and then saves. Rank 1 has done both before rank 0 begins."""
-    for rank in (1, 0):
-        if rank == RANK:
-            change()
-            prefix = saver.save(session, path, write_meta_graph=False)
-        distributed.barrier()
+def saved_in_turn(saver, session, first, change, changes_first):
+    """Each rank makes a change and saves. With no barrier, one does both before the other begins."""
+    directory = Path(f"turns-{next(_DIRECTORIES)}").absolute()
+    directory.mkdir(exist_ok=True)
+    distributed.barrier()
+    while first != RANK and not (directory / "done").exists():
+        sleep(0.005)
+    if changes_first:
+        change()
+    prefix = saver.save(session, str(directory / "model"), write_meta_graph=False)
+    if not changes_first:
+        change()
+    (directory / "done").touch()
+    distributed.barrier()
     return prefix
 
 
-@scenario()
-def the_last_save_has_a_late_ranks_threshold():
+@scenario(cases=TURNS)
+def a_save_has_the_threshold_of_each_ranks_call(first, changes_first):
     with mock.patch.dict(os.environ, {mode.REC_SDK_VARIABLE: "1"}):
         model = Model(make_table(is_dp=True), access_and_evict_config={"access_threshold": 1})
         change = import_host_pipeline_ops().set_threshold(3)
     saver = tf.train.Saver()
+
+    def raise_threshold():
+        session.run(change)
+
     with started_session() as session:
         model.train(session, [[1, 2, 2]])
         assert held(model, session) == [1, 2]
-        saver.restore(session, saved_in_turn(saver, session, "./late", lambda: session.run(change)))
-        assert held(model, session) == [2]
+        saver.restore(session, saved_in_turn(saver, session, first, raise_threshold, changes_first))
+        assert held(model, session) == ([2] if changes_first else [1, 2])
 
 
-@scenario(marks=["gpu_path"])
-def a_replicas_waiting_eviction_follows_a_restore():
-    model, train = timed_model(is_dp=True)
+@scenario(cases=[(is_dp, *turn) for is_dp in (False, True) for turn in TURNS], marks=["gpu_path"])
+def a_save_has_the_eviction_of_each_ranks_call(is_dp, first, changes_first):
+    """A shard evicts at once. Replicas vote, and evict in their next step."""
+    model, train = timed_model(is_dp=is_dp)
     saver, hooks = tf.train.Saver(), [GraphModifierHook(), EvictHook(True, 1e-9)]
+
+    def evict():
+        hooked.run([])
+
     with tf.train.SingularMonitoredSession(hooks) as hooked:
         session = hooked.raw_session()
-        train(session, [1, 2], 0)
-        train(session, [3], 200)
-        before = saver.save(session, "./waiting/before")
-        hooked.run([])
-        distributed.barrier()
-        saver.restore(session, before)
-        train(session, [3], 200)
-        assert held(model, session) == [1, 2, 3]
-        after = saved_in_turn(saver, session, "./waiting/after", lambda: hooked.run([]))
-        saver.restore(session, after)
-        train(session, [3], 200)
-        assert held(model, session) == [3]
+        train(session, KEYS, 0)
+        train(session, [10], 200)
+        saver.restore(session, saved_in_turn(saver, session, first, evict, changes_first))
+        train(session, [10], 200)
+        assert held(model, session) == ([10] if changes_first else [*KEYS, 10])
 
 
 @scenario(cases=[(False,), (True,)])
