@@ -1,5 +1,6 @@
 """One rank of a job of two that goes wrong in the way that its argument names."""
 
+import importlib
 import os
 import signal
 import sys
@@ -10,9 +11,15 @@ RANK = int(os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ["PMI_RANK"])
 
 
 def never_starts():
+    import mpi4py
+
     from mx_rec.distributed import job
 
-    job.set_timeout(1)
+    # Loading MPI from a cold disk can outlast this timeout, and mpiexec ends a job only for a rank
+    # that MPI has announced to it.
+    mpi4py.rc(initialize=False)
+    importlib.import_module("mpi4py.MPI")
+    job.set_timeout(2)
     if RANK == 1:
         time.sleep(600)
     job.current()

@@ -11,7 +11,7 @@ from tests.support.models import make_table, zipf_batches
 
 KILLED = r"(?i)signal 9|exit code: 9|killed"  # The launcher says so.
 CAUSES = {
-    "never_starts": r"rank 0 waited 1 s for the other ranks to start",
+    "never_starts": r"rank 0 waited 2 s for the other ranks to start",
     "stopped_while_the_other_exits": r"heard nothing from rank 1 for 1 s",
     "stuck_while_staged": r"Rank 0 waited 1 s for rank 1 in a training lookup of table 'items'",
     "rounds_alone": r"init's exchange_dtype is 'b?float\d+' on rank \d, and 'b?float\d+' on rank",
