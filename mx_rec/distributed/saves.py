@@ -1,7 +1,8 @@
 """One rank saves at a time, and the others supply their shards without their trainers' help.
 
-So one rank may call `save`, or all. If all do, the checkpoint has each shard as it was at its own
-rank's call, whichever rank is late. A shard is written again only if it changed before that call.
+So one rank may call `save`, or all. If all make the same one save between two steps, it has each
+shard as it was at its own rank's call, whichever rank is late. Only a table's last write is reused,
+since a later save may have deleted the files of an earlier one.
 """
 
 from __future__ import annotations

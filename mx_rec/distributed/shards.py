@@ -113,7 +113,17 @@ class ShardDirectory:
     def resolve(
         self, address: Address, progress: Progress | None = None
     ) -> Generator[str, None, int]:
-        """For a service: this rank's handle, once it has caught up with the rank that asks."""
+        """For a service: this rank's handle, once it has caught up with the rank that asks.
+
+        It stands for the address only until the service next yields.
+        """
+        while True:
+            handle = yield from self._find(address)
+            if progress is None or not self._is_behind(progress):
+                return handle
+            yield "has not finished its step"
+
+    def _find(self, address: Address) -> Generator[str, None, int]:
         name = f"table '{address.table}'"
         while address.graph >= self._graphs:
             yield f"has not built the graph that trains {name}"
@@ -130,14 +140,12 @@ class ShardDirectory:
                 f"it has initialized or restored {name} again while another rank still used it. "
                 "Call mx_rec.distributed.barrier() on every rank first."
             )
-        while progress is not None and self._is_behind(progress):
-            yield "has not finished its step"
         return handle
 
     def handle_of(self, address: Address) -> int | None:
         """As `resolve`, but it gives None in place of waiting."""
         try:
-            next(self.resolve(address))
+            next(self._find(address))
         except StopIteration as resolved:
             return resolved.value
         return None

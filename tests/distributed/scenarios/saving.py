@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from mx_rec import distributed
 from mx_rec.compat import tf
 from mx_rec.core.embedding import sparse_lookup
+from mx_rec.distributed.shards import ShardDirectory
 from mx_rec.graph.modifier import GraphModifierHook
 from mx_rec.native import engine
 from mx_rec.saver.checkpoint import open_checkpoint
@@ -124,6 +125,32 @@ def a_table_is_not_replaced_in_the_middle_of_an_answer(how):
         assert not model.read(session).any()
         if RANK == 1:
             assert_allclose(rows, trained(model.table, BATCHES[:4]), **CLOSE)
+
+
+@scenario(cases=[("read",), ("save",)])
+def a_request_that_waits_for_a_step_notices_a_replacement(request):
+    """Rank 0 has no barrier. It empties its table while rank 1's request waits for its step."""
+    model, saver = Model(make_table(tier="ddr")), tf.train.Saver()
+    initializer, is_waiting = tf.global_variables_initializer(), threading.Event()
+    is_behind = mock.patch.object(
+        ShardDirectory, "_is_behind", side_effect=lambda _: is_waiting.set() or not is_emptied
+    )
+    is_emptied = False
+    with started_session() as session:
+        model.train(session, mine(BATCHES[:4]))
+        if RANK == 0:
+            with is_behind:
+                distributed.barrier()
+                assert is_waiting.wait(60)
+                session.run(initializer)
+                is_emptied = True
+                distributed.barrier()
+        else:
+            distributed.barrier()
+            with pytest.raises(tf.errors.OpError, match=r"restored table 'items' again.*barrier"):
+                model.read(session) if request == "read" else saver.save(session, "waited/model")
+            distributed.barrier()
+            assert tf.train.latest_checkpoint("waited") is None
 
 
 @scenario(cases=[(False,), (True,)], marks=["gpu_path"])
