@@ -292,11 +292,10 @@ class Cases:
     ) -> dict[str, Callable[[], Any]]:
         if self._worker is None:
             return {}
-        columns = self._keys.shape[-1]
-        bag = columns if is_pooled else 1
+        bag = self._keys.shape[-1] if is_pooled else 1
         make = functools.partial(fbgemm_contender.Fbgemm, self._worker, dim, bag)
         makers: dict[str, Callable[[], Any]] = {}
-        for setup in fbgemm_contender.setups(bag, columns, every):
+        for setup in fbgemm_contender.setups(bag, every):
             peer = HALF_FBGEMM if half_apart and setup.half else FBGEMM
             makers[f"{peer}: {setup}"] = functools.partial(make, setup)
         return makers

@@ -35,7 +35,7 @@ class Setup:
     half: bool = False
     stochastic_rounding: bool = False
     index_bits: int = 32
-    features: int = 1  # They share the one table.
+    features: int = 1  # They share the one table, and each has an equal part of the bags.
     no_bags: bool = False
 
     def __str__(self) -> str:
@@ -51,10 +51,12 @@ class Setup:
         return ", ".join(filter(None, parts))
 
 
-def setups(bag: int, columns: int, every: bool) -> list[Setup]:
+def setups(bag: int, every: bool) -> list[Setup]:
     """Those that may be the fastest for a type of row, or with `every` the others as well."""
     best = Setup()
-    found = [Setup(threads, half=half) for half in (False, True) for threads in (best.threads, 1)]
+    # With float32 rows, several features are much faster than one on some CPUs.
+    ways = [best, replace(best, threads=1), replace(best, features=32)]
+    found = [replace(way, half=half) for half in (False, True) for way in ways]
     if every:
         found += [
             replace(best, index_bits=64),
@@ -63,7 +65,7 @@ def setups(bag: int, columns: int, every: bool) -> list[Setup]:
             replace(best, half=True, row_wise=False),
         ]
         if bag == 1:
-            found += [replace(best, features=columns), replace(best, no_bags=True)]
+            found.append(replace(best, no_bags=True))
     return list(dict.fromkeys(found))
 
 

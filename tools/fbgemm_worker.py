@@ -48,8 +48,6 @@ class Table:
         """Seconds for each step. The batches are put in FBGEMM's form before the clock starts."""
         torch.set_num_threads(self._setup["threads"])
         keys = torch.from_numpy(np.load(path)).to(self._index_type)
-        if self._setup["features"] > 1:
-            keys = keys.transpose(1, 2)
         batches = keys.reshape(len(keys), -1)
         offsets = torch.arange(0, batches.shape[1] + 1, self._bag, dtype=self._index_type)
         times = [time.perf_counter()]
