@@ -70,10 +70,6 @@ class ShardingStrategy:
         """Has every rank write its shard, and gives their descriptions, joined."""
         return checkpoint_ops.write_shard(shard.handle, prefix)
 
-    def locks_save(self, prefix: tf.Tensor) -> bool:
-        """Whether `write_shards` takes a lock for this save, which its other writes must wait for."""
-        return False
-
     def on_end(self) -> None:
         """Called before a session closes."""
 

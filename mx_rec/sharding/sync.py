@@ -113,9 +113,6 @@ class SyncSharding(ShardingStrategy):
         inputs = [shard.handle, as_bytes(prefix)]
         return shaped(waiting.op(work, inputs, [tf.uint8], lock.listener, lock.sentinel)[0], [None])
 
-    def locks_save(self, prefix: tf.Tensor) -> bool:
-        return prefix.op in self._save_locks
-
     def on_end(self) -> None:
         if self.published:
             waiting.barrier()

@@ -2,12 +2,13 @@
 
 import os
 import shutil
+from time import sleep
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from mx_rec.compat import tf
+from mx_rec.compat import graphs, tf
 from mx_rec.core.asc.manager import start_asc_pipeline
 from mx_rec.core.embedding import sparse_lookup
 from mx_rec.saver.checkpoint import TableWriter, open_checkpoint, write_checkpoint
@@ -196,6 +197,20 @@ def test_another_dim_or_too_little_room_is_refused():
         with pytest.raises(tf.errors.OpError, match=message):
             job.restore(prefix)
         assert_array_equal(job.rows(), before)
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_save_makes_its_directory_however_late_the_table_is(sharded):
+    model = Model()
+    tf.Variable(3.0, name="dense")
+    saver = tf.train.Saver(sharded=sharded)
+    delay = tf.numpy_function(lambda: sleep(0.2), [], [])
+    graphs.add_control_input(model.table.checkpoint.synced, delay)
+    with started_session() as session:
+        model.train(session, BATCHES[:1])
+        prefix = saver.save(session, "./not/there/model", write_meta_graph=False)
+    assert tf.train.load_variable(prefix, "dense") == 3
+    assert open_checkpoint(prefix).table("items").size == np.unique(BATCHES[0]).size
 
 
 @pytest.mark.releases

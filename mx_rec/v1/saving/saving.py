@@ -57,7 +57,7 @@ def finish(table: Table, prefix: tf.Tensor) -> None:
     if tf.VERSION.startswith("1."):  # Files that are opened at once mix on S3: see `files.staging`.
         for op, previous in zip(saves, [manifests[-1].op, *saves]):
             graphs.add_control_input(op, previous)
-    elif table.sharding.locks_save(prefix):
+    else:  # The first table makes the directory, and on several ranks takes the lock on saving.
         for op in saves:
             graphs.add_control_input(op, manifests[0].op)
     with table.on_host(), tf.control_dependencies(last.control_inputs):
