@@ -64,12 +64,16 @@ class SaveCoordinator:
         engine.check_may_save(handle)  # A silent-fault guard here may know what the saver does not.
         stats = dict(engine.stats_at(handle))
         save = (address, prefix, progress.steps[0], stats["steps"], self._shards.writes_by_peers)
-        is_touched, state = engine.unsaved_state(handle)
-        state = (state, stats["counted_keys"])
+        is_touched, kept = engine.unsaved_state(handle)
+        state = (kept, stats["counted_keys"])
         written = self._last_written.pop(address.table, None)
-        if written is not None and self._comm.rank not in written.given_to:
-            written = None if is_touched or state != written.state else written
-        if written is None or written.save != save or request.sender in written.given_to:
+        if (
+            written is None
+            or written.save != save
+            or request.sender in written.given_to
+            # A change counts only until this rank has made the call itself.
+            or (self._comm.rank not in written.given_to and (is_touched or written.state != state))
+        ):
             written = _Written(save, state, engine.write_shard(handle, prefix, in_full), set())
         self._last_written[address.table] = written
         written.given_to.add(request.sender)
