@@ -4,7 +4,6 @@ import contextlib
 import gc
 import importlib
 import os
-import time
 import weakref
 from pathlib import Path
 
@@ -18,6 +17,7 @@ from mx_rec.monitor import SilentFaultError, SilentFaultHook
 from mx_rec.optimizers import gradient_descent, lazy_adam
 from tests.monitor.support import Clock, FedGradients, flipped, found, hooked_session
 from tests.support import models
+from tests.support.waiting import wait_until
 
 RATINGS = Path(__file__).resolve().parents[3] / "shared/data/movietweetings/ratings.dat"
 
@@ -50,14 +50,6 @@ def guard_threads():
             if Path(f"/proc/self/task/{thread}/comm").read_text() == "mx_rec_guard\n":
                 threads.add(thread)
     return threads
-
-
-def wait_until(is_done):
-    """The kernel lists a thread for a moment after it is joined."""
-    deadline = time.monotonic() + 30
-    while not is_done():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def events_of(magnitudes, **arguments):
@@ -248,6 +240,7 @@ def test_its_thread_ends_with_the_session_or_else_with_the_hook():
     with hooked_session(hook) as session:
         session.run(train, model.feed())
         assert len(guard_threads() - others) == 1
+    # The kernel lists a thread for a moment after it is joined.
     wait_until(lambda: guard_threads() <= others)
     with pytest.raises(SilentFaultError), tf.train.SingularMonitoredSession([hook]) as session:
         session.run(train, model.feed(items=np.nan))

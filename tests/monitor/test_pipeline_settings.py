@@ -15,16 +15,10 @@ from mx_rec.util.initialize import init
 from tests.monitor.support import hooked_session
 from tests.monitor.test_profiler import profiled, slow_cut
 from tests.support import models
+from tests.support.waiting import wait_until
 
 CPUS = sorted(os.sched_getaffinity(0))
 needs_two_cpus = pytest.mark.skipif(len(CPUS) < 2, reason="affinity cannot show on one CPU")
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
 
 
 def calling(function, tensor, stateful=True):

@@ -3,7 +3,6 @@
 import itertools
 import os
 from pathlib import Path
-from time import sleep
 from unittest import mock
 
 import numpy as np
@@ -19,6 +18,7 @@ from mx_rec.util.ops import import_host_pipeline_ops
 from tests.core.test_admission import counted, descend, ones_table, steps_of
 from tests.distributed.scenarios import RANK, one_thread, scenario
 from tests.support.models import Model, ids_placeholder, make_table, started_session
+from tests.support.waiting import wait_until
 
 NOW = 1_700_000_000
 KEYS = list(range(10))
@@ -84,8 +84,8 @@ def saved_in_turn(saver, session, first, change, changes_first):
     directory = Path(f"turns-{next(_DIRECTORIES)}").absolute()
     directory.mkdir(exist_ok=True)
     distributed.barrier()
-    while first != RANK and not (directory / "done").exists():
-        sleep(0.005)
+    if first != RANK:
+        wait_until((directory / "done").exists)
     if changes_first:
         change()
     prefix = saver.save(session, str(directory / "model"), write_meta_graph=False)
